@@ -1,0 +1,3 @@
+from cia_cli.commands.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Runs attack plugins on a view and hands their scores to evaluation."""

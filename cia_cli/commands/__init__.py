@@ -1,0 +1,1 @@
+"""Commands parse and show. They import the computation on use, so that --help stays fast."""

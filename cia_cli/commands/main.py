@@ -1,0 +1,38 @@
+"""The `cia` command."""
+
+from typing import Annotated
+
+import typer
+
+from cia_cli import __version__
+from cia_cli.commands import t2i
+from cia_cli.commands.shared import MessagesNotTracebacks
+
+app = typer.Typer(
+    name="cia",
+    cls=MessagesNotTracebacks,
+    no_args_is_help=True,
+    add_completion=False,
+    # A traceback's local variables could show private records.
+    pretty_exceptions_enable=False,
+)
+app.add_typer(t2i.app, name="t2i")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"cia {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Audit what trained models give away about their training data."""
+
+
+def main() -> None:
+    app(prog_name="cia")

@@ -1,0 +1,57 @@
+"""What all commands share: options, the printing of results, and errors as messages."""
+
+import errno
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer.core import TyperGroup
+
+from cia_cli.display.console import show, show_error
+from cia_cli.documents.base import Document
+from cia_cli.errors import CiaError
+
+DocumentT = TypeVar("DocumentT", bound=Document)
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting or a plugin's option."),
+]
+
+
+def emit(document: DocumentT, as_json: bool, render: Callable[[DocumentT], Any]) -> None:
+    if as_json:
+        print(document.model_dump_json(indent=2))
+    else:
+        show(render(document))
+
+
+class MessagesNotTracebacks(TyperGroup):
+    """Turns the errors that a user can act on into a message and an exit code."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CiaError as error:
+            show_error(error.cause, error.remedy)
+            raise typer.Exit(error.exit_code) from error
+        except KeyboardInterrupt as error:
+            show_error("Interrupted.", "Finished work is kept. Training goes on with --resume.")
+            raise typer.Exit(130) from error
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                show_error(
+                    "The disk is full.",
+                    "Free some space and run the command again; training goes on with --resume.",
+                )
+            elif error.filename:
+                show_error(
+                    f"Cannot use {error.filename}: {error.strerror}.",
+                    "Check the path and its permissions.",
+                )
+            else:
+                raise
+            raise typer.Exit(2) from error

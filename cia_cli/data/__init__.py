@@ -1,0 +1,1 @@
+"""Data sets, their split into roles and their partition among clients."""

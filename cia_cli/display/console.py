@@ -1,0 +1,63 @@
+"""Prints results and errors. Strings become `Text`, so a user's words are never read as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from cia_cli.documents.base import Figure
+
+_UNWRAPPED = 10_000
+
+
+def console(stderr: bool = False) -> Console:
+    """A console that wraps to the terminal, and leaves lines whole in a pipe."""
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else _UNWRAPPED
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def text(words: str, style: str = "") -> Text:
+    """`words` with control characters spelt out, so that a name cannot drive the terminal."""
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in words)
+    return Text("".join(shown), style=style)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> Table:
+    """A table whose first `left` columns are aligned left and the others right."""
+    result = Table(box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, show_edge=False)
+    result.pad_edge, result.collapse_padding = False, sys.stdout.isatty()
+    for place, column in enumerate(columns):
+        result.add_column(
+            text(column), justify="left" if place < left else "right", overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*map(text, row))
+    return result
+
+
+def percent(figure: Figure | None) -> str:
+    if figure is None:
+        return "undefined"
+    # A small rate must not round to a reassuring 0.0%.
+    digits = 2 if 0 < figure.value < 0.01 else 1
+    value, low, high = (f"{100 * x:.{digits}f}" for x in (figure.value, figure.low, figure.high))
+    return f"{value}% [{low}, {high}]"
+
+
+def decimal(figure: Figure | None) -> str:
+    if figure is None:
+        return "undefined"
+    return f"{figure.value:.3f} [{figure.low:.3f}, {figure.high:.3f}]"
+
+
+def show(renderable: RenderableType) -> None:
+    console().print(renderable)
+
+
+def show_error(cause: str, remedy: str) -> None:
+    message = Text.assemble(text("Error: ", "bold red"), text(f"{cause}\n{remedy}"))
+    console(stderr=True).print(message, soft_wrap=True)

@@ -1,0 +1,33 @@
+"""Errors that reach the user as one message, with a cause and a remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CiaError(Exception):
+    """The work failed."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
+
+
+class InputError(CiaError):
+    """The user's options, files or settings cannot be used."""
+
+    exit_code = 2
+
+
+def unknown_name(what: str, name: str, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest one suggested."""
+    known = sorted(choices)
+    nearest = get_close_matches(name, known, n=1)
+    hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    listing = f"Choose from: {', '.join(known)}." if known else "There is none to choose from."
+    return InputError(f"Unknown {what} '{name}'.", hint + listing)

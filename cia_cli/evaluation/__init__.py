@@ -1,0 +1,1 @@
+"""Thresholds, figures and controls. Only this package compares scores with the truth."""

@@ -1,0 +1,1 @@
+"""The round stream, and the simulator that emits it."""

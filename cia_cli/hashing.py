@@ -1,0 +1,50 @@
+"""Digests of content, and the seeds derived from them."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+
+def digest(*parts: object) -> str:
+    """A SHA-256 over tensors, arrays, bytes, options, JSON values and containers of them."""
+    hasher = hashlib.sha256()
+    for chunk in _chunks(parts):
+        # The length keeps ("ab", "c") apart from ("a", "bc").
+        hasher.update(len(chunk).to_bytes(8, "little"))
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def derive_seed(seed: int, purpose: str, *keys: int | str) -> int:
+    """The seed for one use, such as a client's round. No use depends on those before it."""
+    return int(digest(seed, purpose, *keys)[:15], 16)
+
+
+def derive_rng(seed: int, purpose: str, *keys: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(seed, purpose, *keys))
+
+
+def _chunks(part: object) -> Iterator[bytes | memoryview]:
+    if isinstance(part, torch.Tensor):
+        yield f"tensor {part.dtype} {tuple(part.shape)}".encode()
+        yield part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    elif isinstance(part, np.ndarray):
+        yield from _chunks(torch.from_numpy(part.copy()))
+    elif isinstance(part, BaseModel):
+        yield from _chunks(part.model_dump(mode="json"))
+    elif isinstance(part, Mapping):
+        yield b"mapping"
+        yield from _chunks([(key, part[key]) for key in sorted(part)])
+    elif isinstance(part, list | tuple):
+        yield f"sequence {len(part)}".encode()
+        for item in part:
+            yield from _chunks(item)
+    elif isinstance(part, bytes):
+        yield b"bytes"
+        yield part
+    else:
+        yield json.dumps(part).encode()

@@ -1,0 +1,87 @@
+"""The hooks through which plugins register, and the specs that they return.
+
+Listing plugins imports this module, so it must not import torch.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Literal
+
+import pluggy
+
+from cia_cli.errors import CiaError
+from cia_cli.settings import Options, validated
+
+hookspec = pluggy.HookspecMarker("cia")
+hookimpl = pluggy.HookimplMarker("cia")
+
+ViewName = Literal["model", "aggregate", "server"]
+Grant = Literal["own_records", "known_members", "training_recipe"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """What is known of a plugin without loading its code."""
+
+    kind: ClassVar[str]
+
+    name: str
+    version: str
+    summary: str
+    paper: str
+    code: str | Callable[..., Any]
+    """The function, or a `module:function` reference that is imported on use."""
+    view: ViewName = "model"
+    options: type[Options] = Options
+
+    def load(self) -> Callable[..., Any]:
+        if not isinstance(self.code, str):
+            return self.code
+        try:
+            function: Callable[..., Any] = resolve_name(self.code)
+        except (ImportError, AttributeError) as error:
+            raise CiaError(
+                f"The {self.kind} plugin '{self.name}' cannot load {self.code}: {error}.",
+                "Reinstall the package that provides it.",
+            ) from error
+        return function
+
+    def parse_options(self, values: Mapping[str, Any]) -> Options:
+        return validated(self.options, values, prefix=f"{self.kind}.{self.name}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MembershipAttack(Spec):
+    """`code(context, candidates, options)` gives one score a record. Higher means member."""
+
+    kind = "membership"
+
+    grants: tuple[Grant, ...] = ()
+    decision: float | None = None
+    """The score above which the attack itself says "member", if it has one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceAttack(Spec):
+    """`code(context, candidates, options)` gives records x clients scores. Higher means owner."""
+
+    kind = "source"
+
+    view: ViewName = "server"
+    grants: tuple[Grant, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainAttack(Spec):
+    """`code(evidence, options)` gives each record's client by its column, or -1 for none."""
+
+    kind = "chain"
+
+    view: ViewName = "server"
+
+
+@hookspec
+def register_attacks() -> Iterable[Spec]:
+    """Returns the specs of the attacks that a plugin provides, of any kind."""
+    return ()

@@ -1,0 +1,55 @@
+"""Tensors on disk, keyed by everything that they were computed from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from cia_cli.files import write_atomically
+from cia_cli.hashing import digest
+
+Tensors = dict[str, torch.Tensor]
+
+
+def serialised(tensors: Tensors) -> bytes:
+    return safetensors.torch.save(
+        {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    )
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A key is anything that `digest` takes: pass the content itself, never a name for it."""
+
+    folder: Path
+
+    def get(self, key: object) -> Tensors | None:
+        """The entry, or None if it is absent or damaged."""
+        try:
+            content = self._path(key).read_bytes()
+            entry = safetensors.torch.load(content)
+        except (FileNotFoundError, safetensors.SafetensorError):
+            return None
+        checksum = entry.pop("__checksum__", torch.empty(0))
+        return entry if checksum.tolist() == _checksum(entry).tolist() else None
+
+    def put(self, key: object, tensors: Tensors) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry = {**tensors, "__checksum__": _checksum(tensors)}
+        write_atomically(self._path(key), serialised(entry))
+
+    def get_or_compute(self, key: object, compute: Callable[[], Tensors]) -> Tensors:
+        entry = self.get(key)
+        if entry is None:
+            entry = compute()
+            self.put(key, entry)
+        return entry
+
+    def _path(self, key: object) -> Path:
+        return self.folder / f"{digest(key)}.safetensors"
+
+
+def _checksum(tensors: Tensors) -> torch.Tensor:
+    return torch.tensor(list(bytes.fromhex(digest(tensors))), dtype=torch.uint8)

@@ -1,0 +1,1 @@
+"""What attacks measure on a model, record by record."""

@@ -1,0 +1,1 @@
+"""Training of many small models: clients and shadow models alike."""

@@ -1,0 +1,1 @@
+"""The built-in plugins. They reach the core as any other plugin does."""

@@ -1,0 +1,1 @@
+"""Registers the attacks on text-to-image models."""
