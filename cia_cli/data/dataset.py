@@ -1,0 +1,48 @@
+"""A whole data set, as it is before the split."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cia_cli.arrays import Ints
+from cia_cli.data.records import Records
+from cia_cli.hashing import digest
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """The rows of the training part, then those of the test part if the source has one."""
+
+    records: Records
+    classes: tuple[str, ...]
+    train_size: int
+    sites: tuple[str, ...] | None = None
+    """The client column's value for each row of the training part."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.records.fingerprint, self.classes, self.train_size, self.sites)
+
+    @cached_property
+    def content_rank(self) -> Ints:
+        """Each record's place when sorted by a hash of its content. Copies share a place.
+
+        Work done in this order does not depend on the order of the rows, and the order says
+        nothing about which records are members.
+        """
+        hashes = [
+            hashlib.blake2b(row.tobytes() + label.tobytes(), digest_size=16).digest()
+            for row, label in zip(
+                self.records.stored.numpy(), self.records.labels.numpy(), strict=True
+            )
+        ]
+        return np.unique(np.array(hashes, dtype="S16"), return_inverse=True)[1]
+
+    def in_content_order(self, rows: Ints) -> Ints:
+        return rows[np.argsort(self.content_rank[rows], kind="stable")]
+
+    def select(self, rows: Ints) -> Records:
+        """Those rows' records, in content order."""
+        return self.records[self.in_content_order(rows)]

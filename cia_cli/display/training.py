@@ -1,0 +1,53 @@
+"""The table of rounds."""
+
+import shlex
+from datetime import timedelta
+
+from rich.console import Group, RenderableType
+
+from cia_cli.display.console import percent, table, text
+from cia_cli.documents.training import RoundResult, TrainingDocument, TrainingProgress
+
+_COLUMNS = ("Round", "Loss", "Train accuracy", "Test accuracy")
+_ROWS_ON_SCREEN = 15
+
+
+def live_rounds(progress: TrainingProgress) -> RenderableType:
+    rows = (
+        [*_cells(result, progress.rounds_planned), _time_left(progress, result)]
+        for result in progress.rounds[-_ROWS_ON_SCREEN:]
+    )
+    return table([*_COLUMNS, "Time left"], rows, left=0)
+
+
+def latest_round(progress: TrainingProgress) -> str:
+    result = progress.rounds[-1]
+    number, loss, train, test = _cells(result, progress.rounds_planned)
+    left = _time_left(progress, result)
+    return f"Round {number}: loss {loss}, train {train}, test {test}, {left} left"
+
+
+def training_summary(document: TrainingDocument) -> RenderableType:
+    total, counts = len(document.rounds), document.counts
+    stride = -(-total // 10)
+    shown = document.rounds[::-stride][::-1]
+    return Group(
+        table(_COLUMNS, (_cells(result, total) for result in shown), left=0),
+        text(
+            f"\n{counts.clients:,} clients trained on {counts.members:,} records; "
+            f"{counts.test_records:,} tested. Brackets hold 95% intervals.",
+            "dim",
+        ),
+        text(f"Run: {document.run}", "bold"),
+        text(f"Next: cia attack chain --mia grad --run {shlex.quote(document.run)}"),
+    )
+
+
+def _cells(result: RoundResult, total: int) -> list[str]:
+    accuracies = map(percent, (result.train_accuracy, result.test_accuracy))
+    return [f"{result.round}/{total}", f"{result.loss:.4f}", *accuracies]
+
+
+def _time_left(progress: TrainingProgress, result: RoundResult) -> str:
+    seconds = progress.seconds_left.get(result.round)
+    return "" if seconds is None else str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,129 @@
+"""`cia fl train`: starts a simulated run, or resumes one."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from cia_cli import __version__
+from cia_cli.data.sources import load_dataset, locate
+from cia_cli.documents.training import TrainingDocument
+from cia_cli.errors import InputError
+from cia_cli.federation.plan import Plan
+from cia_cli.federation.simulation import simulate
+from cia_cli.files import require_disk, require_unused
+from cia_cli.models.architecture import size_in_bytes
+from cia_cli.profile import DEFAULT_PROFILE, Profile, amended, load_profile, training_settings
+from cia_cli.progress import Listener, Note, silent
+from cia_cli.runs.catalogue import find_run, newest_unfinished_run, unused_run_folder
+from cia_cli.runs.manifest import MANIFEST, Manifest, Simulation, read_manifest
+from cia_cli.runs.reader import training_data
+from cia_cli.runs.stored import is_intact
+from cia_cli.runs.writer import TAKEN_REMEDY, create_run, reopen_run
+
+_LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")
+_SPARE_BYTES = 10**7
+
+
+def train(
+    profile: str | Path | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    progress: Listener = silent,
+) -> TrainingDocument:
+    """Trains a federation into a run folder.
+
+    `profile` is a shipped name or a path, and `settings` overrides its dotted keys, such as
+    {"federation.clients": 5}. `resume` goes on with `out`, or with the newest unfinished run.
+    """
+    settings = settings or {}
+    if resume:
+        folder = newest_unfinished_run() if out is None else find_run(out, progress)
+        # A command killed before it wrote anything is resumed by running it.
+        if (folder / MANIFEST).exists() or not (profile or settings):
+            return _resume(folder, profile, settings, progress)
+        progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
+    return _start(load_profile(profile or DEFAULT_PROFILE, settings), out, progress)
+
+
+def _start(profile: Profile, out: str | Path | None, listener: Listener) -> TrainingDocument:
+    source = locate(profile.data.source)
+    profile = amended(profile, {"data.source": source})
+    label = re.sub(r"\W+", "-", Path(source).stem)[:40]
+    folder = unused_run_folder(label) if out is None else Path(out).expanduser()
+    require_unused(folder, TAKEN_REMEDY)
+    plan = Plan.draw(profile, load_dataset(profile.data))
+    _require_room(plan, folder, rounds_done=0)
+    manifest = Manifest(
+        created=datetime.now(UTC),
+        libraries={"cia": __version__} | {name: version(name) for name in _LIBRARIES},
+        architecture=plan.architecture,
+        simulation=Simulation(
+            profile=profile,
+            data_fingerprint=plan.dataset.fingerprint,
+            hardware=plan.runtime.description,
+        ),
+    )
+    with create_run(folder, manifest) as writer:
+        listener(Note(f"Training {folder} on {plan.runtime.description}"))
+        writer.attach_truth(plan.truth)
+        return simulate(plan, writer, listener)
+
+
+def _resume(
+    folder: Path, name: str | Path | None, settings: Mapping[str, Any], listener: Listener
+) -> TrainingDocument:
+    manifest = read_manifest(folder)
+    stored = manifest.simulation.profile
+    profile = amended(stored, settings) if name is None else load_profile(name, settings)
+    _require_same_training(folder, stored, profile)
+    moved_to = profile.data.source if "data.source" in settings else None
+    plan = Plan.draw(profile, training_data(folder, manifest, moved_to))
+    with reopen_run(folder) as writer:
+        done = len(writer.markers)
+        _require_room(plan, folder, done)
+        listener(Note(f"Resuming {folder}, which has {done} of {len(plan.schedule)} rounds"))
+        if done < len(plan.schedule):
+            _warn_about_platform(manifest, plan, listener)
+            writer.discard_later_rounds()
+        if not (writer.manifest.records and is_intact(folder, writer.manifest.records)):
+            writer.attach_truth(plan.truth)
+        return simulate(plan, writer, listener)
+
+
+def _require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
+    before = training_settings(stored)
+    for key, value in training_settings(wanted).items():
+        # The data may have moved. Its fingerprint is checked instead.
+        if key != "data.source" and value != before[key]:
+            raise InputError(
+                f"The run {folder} was started with {key}={before[key]}, not {value}.",
+                "Resume it with no other options, or leave out --resume to start a new run.",
+            )
+
+
+def _warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> None:
+    before = f"{manifest.simulation.hardware} with torch {manifest.libraries['torch']}"
+    now = f"{plan.runtime.description} with torch {version('torch')}"
+    if before != now:
+        listener(
+            Note(
+                f"The run was started on {before} and goes on on {now}. Rounding differs, so the "
+                "weights will not be exactly those of an uninterrupted run."
+            )
+        )
+
+
+def _require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
+    models = (rounds_done == 0) + sum(1 + len(kept) for kept in plan.kept_updates[rounds_done:])
+    if models:
+        require_disk(
+            folder,
+            models * size_in_bytes(plan.start) + _SPARE_BYTES,
+            "Free some space. A new run can also go to another disk with --out, or keep only "
+            "each client's last update with --set storage.keep_updates=1.",
+        )

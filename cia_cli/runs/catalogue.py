@@ -1,0 +1,77 @@
+"""Finds, names and lists the runs under the runs folder."""
+
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from cia_cli.documents.listings import RunEntry, RunsDocument
+from cia_cli.errors import InputError
+from cia_cli.files import runs_root
+from cia_cli.progress import Listener, Note
+from cia_cli.runs.manifest import MANIFEST, read_manifest, read_markers
+from cia_cli.runs.stored import require_all_rounds
+
+
+def unused_run_folder(label: str) -> Path:
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
+    folders = (runs_root() / (stem if n == 1 else f"{stem}-{n}") for n in count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def list_runs() -> RunsDocument:
+    """Newest first. A run that cannot be read is listed with the reason."""
+    entries = [_entry(path.parent) for path in runs_root().glob(f"*/{MANIFEST}")]
+    return RunsDocument(runs=sorted(entries, key=lambda entry: entry.created, reverse=True))
+
+
+def find_run(run: str | Path | None, listener: Listener) -> Path:
+    """The run at a path or of a name under the runs folder; by default the newest complete one."""
+    if run is not None:
+        folder = Path(run).expanduser()
+        return runs_root() / run if not folder.exists() and (runs_root() / run).is_dir() else folder
+    # A damaged run is chosen and then refused: passing over it would audit another model.
+    for entry in list_runs().runs:
+        if entry.state != "unfinished":
+            listener(Note(f"Using the newest run, {entry.run}"))
+            return Path(entry.run)
+        listener(Note(f"Passing over {entry.run}, which is unfinished."))
+    raise InputError(
+        f"There is no complete run under {runs_root()}.",
+        "Make one with `cia fl train`, or name one with --run DIR.",
+    )
+
+
+def newest_unfinished_run() -> Path:
+    for entry in list_runs().runs:
+        if entry.state == "unfinished":
+            return Path(entry.run)
+    raise InputError(
+        f"There is no unfinished run under {runs_root()} to resume.",
+        "Name one with --out DIR, or leave out --resume to start a new one.",
+    )
+
+
+def _entry(folder: Path) -> RunEntry:
+    try:
+        manifest = read_manifest(folder)
+    except (InputError, OSError) as error:
+        changed = datetime.fromtimestamp((folder / MANIFEST).stat().st_mtime, UTC)
+        return RunEntry(run=str(folder), created=changed, state="unreadable", problem=str(error))
+    markers = read_markers(folder)
+    profile = manifest.simulation.profile
+    entry = RunEntry(
+        run=str(folder),
+        created=manifest.created,
+        state="unfinished" if manifest.rounds is None else "complete",
+        data=profile.data.source,
+        clients=len({client for marker in markers for client in marker.participants}),
+        rounds=len(markers),
+        rounds_planned=profile.federation.rounds,
+        test_accuracy=markers[-1].metrics.test_accuracy if markers else None,
+    )
+    if manifest.rounds is not None:
+        try:
+            require_all_rounds(folder, manifest.rounds, markers)
+        except InputError as error:
+            return entry.model_copy(update={"state": "damaged", "problem": str(error)})
+    return entry

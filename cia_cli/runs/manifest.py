@@ -1,0 +1,138 @@
+"""The JSON files of a run folder. docs/run-format.md describes them; none needs torch to read."""
+
+import hashlib
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError
+
+from cia_cli.documents.base import Figure, Part
+from cia_cli.errors import InputError
+from cia_cli.files import write_atomically
+from cia_cli.profile import Profile
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MARKER = "round.json"
+
+UpdateKind = Literal["weights", "gradient"]
+UpdateStage = Literal["before_defence", "after_defence"]
+
+
+class Architecture(Part):
+    name: str
+    input_shape: tuple[int, ...]
+    classes: int
+
+
+class StoredFile(Part):
+    path: Annotated[str, Field(pattern=r"^(rounds/\d+/)?[\w-]+\.(safetensors|parquet)$")]
+    """Relative to the run folder, which the pattern keeps it from leaving."""
+    size: int
+    sha256: str
+
+    def holds(self, content: bytes) -> bool:
+        return hashlib.sha256(content).hexdigest() == self.sha256
+
+
+class Simulation(Part):
+    """What a run knows only if `cia` trained it."""
+
+    profile: Profile
+    data_fingerprint: str
+    hardware: str
+
+
+class Manifest(Part):
+    format_version: int = FORMAT_VERSION
+    created: datetime
+    libraries: dict[str, str]
+    architecture: Architecture
+    simulation: Simulation
+    records: StoredFile | None = None
+    """The table of roles and owners, once it is attached."""
+    rounds: int | None = None
+    """The number of rounds, once the run is complete."""
+
+
+class Metrics(Part):
+    """Of a round's resulting global model."""
+
+    loss: float
+    train_accuracy: Figure
+    test_accuracy: Figure
+
+
+class StoredUpdate(Part):
+    client: str
+    count: int
+    kind: UpdateKind
+    stage: UpdateStage
+    file: StoredFile | None
+    """None if the update was not kept."""
+
+
+class RoundMarker(Part):
+    """Written last. A round counts once its marker is in place."""
+
+    number: int
+    start: StoredFile
+    result: StoredFile
+    participants: tuple[str, ...]
+    updates: tuple[StoredUpdate, ...]
+    metrics: Metrics
+
+    def files(self) -> list[StoredFile]:
+        return [self.start, self.result, *(update.file for update in self.updates if update.file)]
+
+
+def round_folder(number: int) -> str:
+    return f"rounds/{number:04d}"
+
+
+def write_json(path: Path, part: Part) -> None:
+    write_atomically(path, part.model_dump_json(indent=2).encode())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(
+            f"There is no run at {folder}: "
+            + (f"it has no {MANIFEST}." if folder.exists() else "it does not exist."),
+            "`cia runs` lists the runs, and `cia fl train` makes one.",
+        )
+    content = path.read_bytes()
+    try:
+        # The version comes first: a newer manifest need not have today's keys.
+        version = json.loads(content)["format_version"]
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"The run {folder} has format {version}, which is newer than the format "
+                f"{FORMAT_VERSION} that this cia reads.",
+                "Upgrade cia to open it.",
+            )
+        return Manifest.model_validate_json(content)
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"The run {folder} is damaged: its {MANIFEST} is truncated or malformed.",
+            "Restore that file from a copy, or train a new run.",
+        ) from error
+
+
+def read_markers(folder: Path) -> list[RoundMarker]:
+    """The markers of rounds 1, 2 and so on, up to the first that is missing or unreadable."""
+    markers: list[RoundMarker] = []
+    while True:
+        number = len(markers) + 1
+        try:
+            marker = RoundMarker.model_validate_json(
+                (folder / round_folder(number) / MARKER).read_bytes()
+            )
+        except (FileNotFoundError, ValidationError):
+            return markers
+        if marker.number != number:
+            return markers
+        markers.append(marker)

@@ -1,0 +1,59 @@
+"""A run's files, written with a checksum and read against it."""
+
+import hashlib
+import shlex
+from pathlib import Path
+
+from cia_cli.errors import InputError
+from cia_cli.files import write_atomically
+from cia_cli.runs.manifest import MARKER, RoundMarker, StoredFile, round_folder
+
+
+def store(folder: Path, path: str, content: bytes) -> StoredFile:
+    write_atomically(folder / path, content)
+    return StoredFile(path=path, size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+
+def fetch(folder: Path, file: StoredFile) -> bytes:
+    _require_whole(folder, file)
+    content = (folder / file.path).read_bytes()
+    if not file.holds(content):
+        raise damaged(folder, f"{file.path} does not match its checksum")
+    return content
+
+
+def is_intact(folder: Path, file: StoredFile) -> bool:
+    try:
+        fetch(folder, file)
+    except InputError:
+        return False
+    return True
+
+
+def require_all_rounds(folder: Path, rounds: int, markers: list[RoundMarker]) -> None:
+    """The check that costs no reading: every round's files are there, at their sizes."""
+    if len(markers) < rounds:
+        raise damaged(folder, f"{round_folder(len(markers) + 1)}/{MARKER} is missing or truncated")
+    for marker in markers:
+        for file in marker.files():
+            _require_whole(folder, file)
+
+
+def _require_whole(folder: Path, file: StoredFile) -> None:
+    path = folder / file.path
+    if not path.is_file():
+        raise damaged(folder, f"{file.path} is missing")
+    if (size := path.stat().st_size) != file.size:
+        state = "truncated" if size < file.size else "too long"
+        raise damaged(folder, f"{file.path} is {state} ({size:,} of {file.size:,} bytes)")
+
+
+def resume_command(folder: Path) -> str:
+    return f"cia fl train --resume --out {shlex.quote(str(folder))}"
+
+
+def damaged(folder: Path, problem: str) -> InputError:
+    return InputError(
+        f"The run {folder} is damaged: {problem}.",
+        f"Restore it from a copy, or train the damaged part again: {resume_command(folder)}",
+    )

@@ -1,0 +1,30 @@
+"""The truth as Parquet, one row a record. It is stored apart from the rounds."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cia_cli.data.truth import NOBODY, Truth
+
+
+def encode_truth(truth: Truth) -> bytes:
+    names = np.array([*truth.clients, None])
+    table = pa.table(
+        {
+            "record": np.arange(len(truth.owner)),
+            "role": truth.role,
+            "member": truth.member,
+            "owner": pa.array(names[truth.owner], pa.string()),
+        }
+    )
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    return bytes(sink.getvalue())
+
+
+def decode_truth(content: bytes, clients: tuple[str, ...]) -> Truth:
+    """The truth, with each owner given by its place in `clients`."""
+    table = pq.read_table(pa.BufferReader(content))
+    places = {None: NOBODY} | {client: place for place, client in enumerate(clients)}
+    owner = np.array([places[name] for name in table["owner"].to_pylist()])
+    return Truth(clients, owner, np.array(table["role"].to_pylist()))

@@ -1,0 +1,115 @@
+"""Stores a stream of rounds in a run folder."""
+
+import shutil
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+
+from cia_cli.data.truth import Truth
+from cia_cli.federation.stream import Round
+from cia_cli.files import UNFINISHED_PREFIX, make_private_folder, require_unused, sole_writer
+from cia_cli.runs.cache import serialised
+from cia_cli.runs.manifest import (
+    MANIFEST,
+    MARKER,
+    Manifest,
+    Metrics,
+    RoundMarker,
+    StoredFile,
+    StoredUpdate,
+    read_manifest,
+    read_markers,
+    round_folder,
+    write_json,
+)
+from cia_cli.runs.stored import is_intact, store
+from cia_cli.runs.truth_table import encode_truth
+
+TAKEN_REMEDY = "Choose another --out. If it is an unfinished run, add --resume."
+
+
+class RunWriter:
+    """Get one from `create_run` or `reopen_run`, which hold the folder's lock."""
+
+    def __init__(self, folder: Path, manifest: Manifest, markers: list[RoundMarker]) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.markers = markers
+
+    def attach_truth(self, truth: Truth) -> None:
+        self._amend(records=store(self.folder, "records.parquet", encode_truth(truth)))
+
+    def append(self, round: Round, metrics: Metrics, keep: Container[str]) -> None:
+        """Stores the round, with the updates of the clients in `keep`."""
+        prefix = round_folder(round.number)
+        if (self.folder / prefix).exists():
+            shutil.rmtree(self.folder / prefix)
+        (self.folder / prefix).mkdir(parents=True)
+
+        def put(name: str, content: bytes) -> StoredFile:
+            return store(self.folder, f"{prefix}/{name}.safetensors", content)
+
+        # Files are named by place, since a client's name may be any text.
+        updates = tuple(
+            StoredUpdate(
+                client=update.client,
+                count=update.count,
+                kind=update.kind,
+                stage=update.stage,
+                file=put(f"update-{place:04d}", serialised(update.load()))
+                if update.client in keep
+                else None,
+            )
+            for place, update in enumerate(round.updates)
+        )
+        start = serialised(round.start())
+        previous = self.markers[-1].result if self.markers else None
+        marker = RoundMarker(
+            number=round.number,
+            start=previous if previous and previous.holds(start) else put("start", start),
+            result=put("result", serialised(round.result())),
+            participants=round.participants,
+            updates=updates,
+            metrics=metrics,
+        )
+        write_json(self.folder / prefix / MARKER, marker)
+        self.markers.append(marker)
+
+    def discard_later_rounds(self) -> None:
+        """Withdraws the rounds after the last sound one, so that old and new cannot mix."""
+        self._amend(rounds=None)
+        for marker in self.folder.glob(f"rounds/*/{MARKER}"):
+            if marker.parent.name.isdigit() and int(marker.parent.name) > len(self.markers):
+                marker.unlink()
+
+    def finish(self) -> None:
+        self._amend(rounds=len(self.markers))
+
+    def _amend(self, **changes: object) -> None:
+        self.manifest = self.manifest.model_copy(update=changes)
+        write_json(self.folder / MANIFEST, self.manifest)
+
+
+@contextmanager
+def create_run(folder: Path, manifest: Manifest) -> Iterator[RunWriter]:
+    require_unused(folder, TAKEN_REMEDY)
+    make_private_folder(folder)
+    with sole_writer(folder):
+        # Another command may have started and finished a manifest since the first look.
+        require_unused(folder, TAKEN_REMEDY)
+        write_json(folder / MANIFEST, manifest)
+        yield RunWriter(folder, manifest, [])
+
+
+@contextmanager
+def reopen_run(folder: Path) -> Iterator[RunWriter]:
+    """A writer that goes on after the last round whose files are all intact."""
+    with sole_writer(folder):
+        for leftover in folder.glob(f"{UNFINISHED_PREFIX}*"):
+            leftover.unlink()
+        sound = takewhile(
+            lambda marker: all(is_intact(folder, file) for file in marker.files()),
+            read_markers(folder),
+        )
+        yield RunWriter(folder, read_manifest(folder), list(sound))

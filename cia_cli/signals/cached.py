@@ -1,0 +1,61 @@
+"""The signals as attacks ask for them: by weights and records, through the run's cache."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from cia_cli.arrays import Floats
+from cia_cli.data.records import Records
+from cia_cli.models.architecture import Weights, build
+from cia_cli.runs.cache import Cache
+from cia_cli.runs.manifest import Architecture
+from cia_cli.runtime import Runtime
+from cia_cli.signals import gradients, outputs
+
+# Raise it when a signal's values change, so that cached ones are not used.
+_VERSION = 1
+
+
+class Signals:
+    """Each method gives float64 values, one row a record."""
+
+    def __init__(self, architecture: Architecture, runtime: Runtime, cache: Cache) -> None:
+        self._architecture = architecture
+        self._runtime = runtime
+        self._cache = cache
+
+    def logits(self, model: Weights, records: Records) -> Floats:
+        return self._measure(outputs.logits, model, records).numpy()
+
+    def losses(self, model: Weights, records: Records) -> Floats:
+        return outputs.losses(self._measure(outputs.logits, model, records), records.labels).numpy()
+
+    def margins(self, model: Weights, records: Records) -> Floats:
+        """log p(label) - log(1 - p(label)): ranks as minus the loss does, and does not tie at 0."""
+        logits = self._measure(outputs.logits, model, records)
+        return outputs.margins(logits, records.labels).numpy()
+
+    def gradient_norms(self, model: Weights, records: Records) -> Floats:
+        """Records x layers: the L2 norm of the loss gradient in each layer."""
+        return self._measure(gradients.gradient_norms, model, records).numpy()
+
+    def _measure(
+        self,
+        signal: Callable[[nn.Module, Records, Runtime], torch.Tensor],
+        model: Weights,
+        records: Records,
+    ) -> torch.Tensor:
+        architecture, runtime = self._architecture, self._runtime
+        key = (
+            signal.__name__,
+            _VERSION,
+            architecture,
+            model,
+            records.fingerprint,
+            runtime.precision,
+        )
+        entry = self._cache.get_or_compute(
+            key, lambda: {"values": signal(build(architecture, model, runtime), records, runtime)}
+        )
+        return entry["values"]

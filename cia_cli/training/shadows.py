@@ -1,0 +1,118 @@
+"""Shadow models: trained like the target on the attacker's records, so their members are known."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cia_cli.arrays import Ints
+from cia_cli.data.records import Records
+from cia_cli.errors import InputError
+from cia_cli.files import require_disk
+from cia_cli.hashing import derive_rng, derive_seed
+from cia_cli.models.architecture import Weights, initial_weights, is_finite, size_in_bytes
+from cia_cli.profile import TrainingOptions
+from cia_cli.progress import Listener, Note, track
+from cia_cli.runs.cache import Cache
+from cia_cli.runs.manifest import Architecture
+from cia_cli.runtime import Runtime
+from cia_cli.training.trainer import Job, train_many
+
+# Raise it when shadow training changes, so that cached models are not used.
+_VERSION = 1
+_LEAST_SHARE_LEFT_OUT = 0.1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the attacker is told about the target's training."""
+
+    options: TrainingOptions
+    epochs: int
+    size: int
+    loss: float
+    """The final mean loss on the training set. Shadows stop there, which gives a like fit."""
+
+
+@dataclass(frozen=True)
+class Shadow:
+    model: Weights
+    members: Ints
+    """The rows of the attacker's own records that trained it, in random order."""
+    non_members: Ints
+    """All the other rows, in random order."""
+
+
+@dataclass(frozen=True)
+class ShadowTrainer:
+    architecture: Architecture
+    recipe: Recipe
+    pool: Records
+    count: int
+    seed: int
+    runtime: Runtime
+    cache: Cache
+    listener: Listener
+
+    @property
+    def size(self) -> int:
+        """The records of each shadow: as many as the target had, if that leaves some out."""
+        return min(self.recipe.size, int(len(self.pool) * (1 - _LEAST_SHARE_LEFT_OUT)))
+
+    def __iter__(self) -> Iterator[Shadow]:
+        """Yields the shadows one at a time. Each is cached as soon as it is trained."""
+        if self.size < self.recipe.size:
+            self.listener(
+                Note(
+                    f"The attacker has only {len(self.pool):,} records, so each shadow model trains "
+                    f"on {self.size:,} where the target had {self.recipe.size:,}. That weakens the "
+                    "attack; a lower split.members avoids it."
+                )
+            )
+        self._train([n for n in range(self.count) if self.cache.get(self._key(n)) is None])
+        for number in track(range(self.count), "Reading shadow models", self.count, self.listener):
+            model = self.cache.get(self._key(number))
+            if model is None:
+                raise InputError(
+                    f"The cache {self.cache.folder} was changed during the attack.",
+                    "Run the command again.",
+                )
+            yield Shadow(model, *self._rows(number))
+
+    def _train(self, numbers: list[int]) -> None:
+        if not numbers:
+            return
+        require_disk(
+            self.cache.folder,
+            len(numbers) * size_in_bytes(self._job(numbers[0]).start),
+            "Free some space, or train fewer shadow models with --set shadows.count=N.",
+        )
+        models = train_many(self.architecture, map(self._job, numbers), self.runtime)
+        pairs = zip(numbers, models, strict=True)
+        for number, model in track(pairs, "Training shadow models", len(numbers), self.listener):
+            if not is_finite(model):
+                raise InputError(
+                    f"Shadow model {number + 1} diverged.",
+                    "Try other shadows with --set attack.seed=N, or a run with a lower "
+                    "training.learning_rate.",
+                )
+            self.cache.put(self._key(number), model)
+
+    def _rows(self, number: int) -> list[Ints]:
+        order = derive_rng(self.seed, "shadow records", number).permutation(len(self.pool))
+        return np.split(order, [self.size])
+
+    def _job(self, number: int) -> Job:
+        seed = derive_seed(self.seed, "shadow", number)
+        return Job(
+            start=initial_weights(self.architecture, seed, self.runtime),
+            records=self.pool[self._rows(number)[0]],
+            options=self.recipe.options,
+            epochs=self.recipe.epochs,
+            seed=seed,
+            stop_at_loss=self.recipe.loss,
+        )
+
+    def _key(self, number: int) -> object:
+        made_from = (self.architecture, vars(self.recipe), self.pool.fingerprint, self.seed, number)
+        return ("shadow", _VERSION, self.runtime.precision, made_from)

@@ -1,0 +1,74 @@
+"""`train_many`, through which every client and every shadow model is trained."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from cia_cli.data.records import Records
+from cia_cli.hashing import derive_rng
+from cia_cli.models.architecture import Weights, build, weights_of
+from cia_cli.profile import TrainingOptions
+from cia_cli.runs.manifest import Architecture
+from cia_cli.runtime import Runtime
+from cia_cli.signals import outputs
+
+_PROBE_SIZE = 1000
+_PROBES_PER_EPOCH = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """Train `start` on `records` with SGD and a fresh optimiser."""
+
+    start: Weights
+    records: Records
+    options: TrainingOptions
+    epochs: int
+    seed: int
+    stop_at_loss: float | None = None
+    """Stop early once the mean loss on a sample of the records is this low."""
+
+
+def train_many(
+    architecture: Architecture, jobs: Iterable[Job], runtime: Runtime
+) -> Iterator[Weights]:
+    """Yields each job's weights, in order. A result depends on its own job alone."""
+    for job in jobs:
+        network = build(architecture, job.start, runtime)
+        with runtime.seeded(job.seed):
+            _train(network, job, runtime)
+        yield weights_of(network)
+
+
+def epoch_order(job: Job, epoch: int) -> torch.Tensor:
+    return torch.from_numpy(derive_rng(job.seed, "order", epoch).permutation(len(job.records)))
+
+
+def _train(network: nn.Module, job: Job, runtime: Runtime) -> None:
+    options = job.options
+    optimiser = torch.optim.SGD(
+        network.parameters(), lr=options.learning_rate, momentum=options.momentum, fused=True
+    )
+    records = job.records.to(runtime.device)
+    network.train()
+    for epoch in range(job.epochs):
+        batches = epoch_order(job, epoch).to(runtime.device).split(options.batch_size)
+        steps_between_probes = max(len(batches) // _PROBES_PER_EPOCH, 1)
+        for step, rows in enumerate(batches, start=1):
+            batch = records[rows]
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(network(batch.inputs), batch.labels).backward()
+            optimiser.step()
+            if step % steps_between_probes == 0 and _fits(network, job, runtime):
+                return
+
+
+def _fits(network: nn.Module, job: Job, runtime: Runtime) -> bool:
+    if job.stop_at_loss is None:
+        return False
+    probe = job.records[:_PROBE_SIZE]
+    logits = outputs.logits(network.eval(), probe, runtime)
+    network.train()
+    return bool(outputs.losses(logits, probe.labels).mean() <= job.stop_at_loss)
