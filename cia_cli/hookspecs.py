@@ -81,6 +81,23 @@ class ChainAttack(Spec):
     view: ViewName = "server"
 
 
+@dataclass(frozen=True, kw_only=True)
+class T2IAttack(Spec):
+    """`code(context, queries, options)` gives each picture's `Evidence`, from the model alone."""
+
+    kind = "t2i"
+
+    needs_text: bool = False
+    """Whether the model must take a prompt."""
+    needs_captions: bool = False
+    """Whether a picture without a caption is given one by a captioning model."""
+    needs_embedder: bool = False
+    builds_on: Callable[[Any], Iterable[str]] | None = None
+    """Names, from the options, the attacks whose evidence arrives in `Query.evidence`."""
+    fit: str | Callable[..., Any] | None = None
+    """`fit(members, non_members, options)` learns from the evidence of labelled pictures."""
+
+
 @hookspec
 def register_attacks() -> Iterable[Spec]:
     """Returns the specs of the attacks that a plugin provides, of any kind."""
