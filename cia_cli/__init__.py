@@ -1,3 +1,29 @@
-"""Audit what trained models give away about their training data."""
+"""Audit what trained models give away about their training data.
+
+The public API is the `__all__` of this module, of `cia_cli.plugin` and of `cia_cli.t2i`.
+Every other module is internal.
+"""
+
+from typing import TYPE_CHECKING
+
+from cia_cli.errors import CiaError, InputError
+from cia_cli.lazy import lazy_attributes
 
 __version__ = "0.1.0"
+__all__ = ["CiaError", "InputError", "attack_chain", "attack_mia", "attack_sia", "train"]
+
+if TYPE_CHECKING:
+    from cia_cli.attacks.chain import attack_chain
+    from cia_cli.attacks.membership import attack_mia
+    from cia_cli.attacks.source import attack_sia
+    from cia_cli.federation.train import train
+else:
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "attack_chain": "cia_cli.attacks.chain",
+            "attack_mia": "cia_cli.attacks.membership",
+            "attack_sia": "cia_cli.attacks.source",
+            "train": "cia_cli.federation.train",
+        },
+    )

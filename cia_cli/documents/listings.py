@@ -41,6 +41,7 @@ class PluginsDocument(Document):
 class ProfileEntry(Part):
     name: str
     description: str
+    toml: str
 
 
 class ProfilesDocument(Document):

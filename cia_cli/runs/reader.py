@@ -16,6 +16,7 @@ from cia_cli.runs.cache import Cache
 from cia_cli.runs.manifest import Manifest, RoundMarker, StoredFile, read_manifest, read_markers
 from cia_cli.runs.stored import damaged, fetch, require_all_rounds, resume_command
 from cia_cli.runs.truth_table import decode_truth
+from cia_cli.runs.views import clients_of
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,13 @@ class Run:
     def cache(self) -> Cache:
         return Cache(self.folder / "cache")
 
-    @property
-    def clients(self) -> tuple[str, ...]:
-        """Every client that took part, in order of first appearance."""
-        return tuple({client: None for marker in self.markers for client in marker.participants})
-
     def rounds(self) -> tuple[Round, ...]:
         return tuple(stored_round(self.folder, marker) for marker in self.markers)
 
     def truth(self) -> Truth:
         if self.manifest.records is None:
             raise damaged(self.folder, "it has no table of records")
-        return decode_truth(fetch(self.folder, self.manifest.records), self.clients)
+        return decode_truth(fetch(self.folder, self.manifest.records), clients_of(self.rounds()))
 
 
 def stored_round(folder: Path, marker: RoundMarker) -> Round:

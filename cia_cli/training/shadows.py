@@ -64,7 +64,7 @@ class ShadowTrainer:
         if self.size < self.recipe.size:
             self.listener(
                 Note(
-                    f"The attacker has only {len(self.pool):,} records, so each shadow model trains "
+                    f"The attacker has only {len(self.pool):,} records, so each shadow trains "
                     f"on {self.size:,} where the target had {self.recipe.size:,}. That weakens the "
                     "attack; a lower split.members avoids it."
                 )

@@ -1,1 +1,48 @@
-"""x"""
+"""Registers the membership attacks."""
+
+from pydantic import Field
+
+from cia_cli.plugin import MembershipAttack, Options, hookimpl
+
+
+class PredictionOptions(Options):
+    hidden: int = Field(64, ge=1, description="units in the hidden layer of each class's MLP")
+    steps: int = Field(1000, ge=1, description="Adam steps for each MLP, rounded up to epochs")
+    examples: int = Field(10_000, ge=1, description="the most members taken from one shadow")
+
+
+class GradOptions(Options):
+    regularisation: float = Field(1, gt=0, description="the L2 penalty of the regression")
+
+
+@hookimpl
+def register_attacks() -> list[MembershipAttack]:
+    return [
+        MembershipAttack(
+            name="prediction",
+            version="1",
+            summary="Learns from shadow models how a member's softmax looks.",
+            paper="Shokri et al., arXiv 1610.05820",
+            code=f"{__name__}.prediction:score",
+            options=PredictionOptions,
+            grants=("own_records", "training_recipe"),
+            decision=0.5,
+        ),
+        MembershipAttack(
+            name="grad",
+            version="1",
+            summary="Learns from known members how large a member's gradients are.",
+            paper="Nasr et al., arXiv 1812.00910",
+            code=f"{__name__}.grad:score",
+            options=GradOptions,
+            grants=("known_members", "own_records"),
+            decision=0,
+        ),
+        MembershipAttack(
+            name="loss",
+            version="1",
+            summary="Takes a low loss for a member.",
+            paper="Yeom et al., arXiv 1709.01604",
+            code=f"{__name__}.loss:score",
+        ),
+    ]

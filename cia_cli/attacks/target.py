@@ -1,0 +1,150 @@
+"""A run under attack. It holds the truth, and lets each plugin have only what its spec declares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cia_cli.arrays import Floats, Ints
+from cia_cli.attacks.context import AttackContext, Granted
+from cia_cli.data.dataset import Dataset
+from cia_cli.data.records import Records
+from cia_cli.data.truth import Role, Truth
+from cia_cli.documents.attacks import PluginUse, SideData
+from cia_cli.errors import CiaError, InputError
+from cia_cli.hookspecs import MembershipAttack, SourceAttack, Spec
+from cia_cli.profile import TRAINING_KEYS, Profile, amended, options_for
+from cia_cli.progress import Listener
+from cia_cli.runs.catalogue import find_run
+from cia_cli.runs.reader import Run, training_data
+from cia_cli.runs.views import view_of
+from cia_cli.runtime import Runtime
+from cia_cli.signals.cached import Signals
+from cia_cli.training.shadows import Recipe, ShadowTrainer
+
+_SHADOWS_ON_GPU = 100
+_SHADOWS_ON_CPU = 8
+
+
+@dataclass(frozen=True)
+class Target:
+    run: Run
+    profile: Profile
+    dataset: Dataset
+    truth: Truth
+    runtime: Runtime
+    listener: Listener
+
+    @classmethod
+    def open(
+        cls,
+        name: str | Path | None,
+        data: str | Path | None,
+        settings: Mapping[str, Any] | None,
+        listener: Listener,
+    ) -> "Target":
+        run = Run.open(find_run(name, listener))
+        profile = amended(run.manifest.simulation.profile, settings or {})
+        for key in settings or ():
+            if key.split(".")[0] in TRAINING_KEYS:
+                raise InputError(
+                    f"'{key}' was fixed when the run was trained.",
+                    "Give it to `cia fl train` for a new run. The attacker's seed is attack.seed.",
+                )
+        dataset = training_data(run.folder, run.manifest, None if data is None else str(data))
+        return cls(run, profile, dataset, run.truth(), Runtime.create(profile.runtime), listener)
+
+    def rows(self, *roles: Role, member: bool | None = None) -> Ints:
+        """The records of those roles in content order, in which members do not stand out."""
+        return self.dataset.in_content_order(self.truth.rows(*roles, member=member))
+
+    def scores(
+        self, spec: MembershipAttack | SourceAttack, rows: Ints, last_round: int | None = None
+    ) -> Floats:
+        """The plugin's scores for those records, had it seen the run up to `last_round`."""
+        options = options_for(spec, self.profile)
+        seed, cache = self.profile.attack.seed, self.run.cache
+        context = AttackContext(
+            view_of(self.run.rounds()[:last_round], spec.view),
+            Signals(self.run.manifest.architecture, self.runtime, cache),
+            self._granted(spec),
+            seed,
+            cache,
+            (spec.kind, spec.name, spec.version, options, seed, self.runtime.precision),
+            self.listener,
+        )
+        scores = spec.load()(context, self.dataset.records[rows], options)
+        if isinstance(spec, SourceAttack):
+            return checked(spec, scores, (len(rows), len(context.view.clients)))
+        return checked(spec, scores, (len(rows),))
+
+    def describe(self, spec: Spec) -> PluginUse:
+        grants = spec.grants if isinstance(spec, MembershipAttack | SourceAttack) else ()
+        sizes = {
+            "own_records": len(self.truth.rows("fit", member=False)),
+            "known_members": len(self.truth.rows("fit", member=True)),
+        }
+        return PluginUse(
+            kind=spec.kind,
+            name=spec.name,
+            version=spec.version,
+            view=spec.view,
+            options=options_for(spec, self.profile).model_dump(mode="json"),
+            side_data=[SideData(name=grant, records=sizes.get(grant)) for grant in grants],
+            shadow_models=self._shadow_count if "training_recipe" in grants else None,
+        )
+
+    @property
+    def _shadow_count(self) -> int:
+        default = _SHADOWS_ON_GPU if self.runtime.accelerated else _SHADOWS_ON_CPU
+        return self.profile.shadows.count or default
+
+    def _granted(self, spec: MembershipAttack | SourceAttack) -> Granted:
+        own, known = (
+            self.dataset.records[self.rows("fit", member=member)] if grant in spec.grants else None
+            for grant, member in (("own_records", False), ("known_members", True))
+        )
+        if known is not None and not len(known):
+            raise InputError(
+                f"The attack '{spec.name}' needs known members, and the run has none to spare.",
+                "Train a run in which the clients hold more records.",
+            )
+        shadows = self._shadows(own) if own and "training_recipe" in spec.grants else None
+        return Granted(own, known, shadows)
+
+    def _shadows(self, pool: Records) -> ShadowTrainer:
+        recipe = Recipe(
+            options=self.profile.training,
+            epochs=self.profile.training.local_epochs * len(self.run.markers),
+            size=int(self.truth.member.sum()),
+            loss=self.run.markers[-1].metrics.loss,
+        )
+        return ShadowTrainer(
+            architecture=self.run.manifest.architecture,
+            recipe=recipe,
+            pool=pool,
+            count=self._shadow_count,
+            seed=self.profile.attack.seed,
+            runtime=self.runtime,
+            cache=self.run.cache,
+            listener=self.listener,
+        )
+
+
+def checked(spec: Spec, returned: object, shape: tuple[int, ...]) -> Floats:
+    """What a plugin returned, if it can be evaluated. NaN would pass for "not flagged"."""
+    values = np.asarray(returned, dtype=np.float64)
+    if values.shape != shape:
+        raise faulty(spec, f"shape {values.shape} where {shape} was due")
+    if np.isnan(values).any():
+        raise faulty(spec, "NaN")
+    return values
+
+
+def faulty(spec: Spec, returned: str) -> CiaError:
+    return CiaError(
+        f"The {spec.kind} attack '{spec.name}' returned {returned}.",
+        "No figure can be given. Report it to the plugin's authors.",
+    )

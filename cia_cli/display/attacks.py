@@ -1,0 +1,122 @@
+"""The tables of the membership, source and chained attacks."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+
+from cia_cli.display.console import decimal, percent, table, text
+from cia_cli.documents.attacks import (
+    AttackDocument,
+    ChainDocument,
+    MembershipDocument,
+    MembershipPoint,
+    PluginUse,
+    SourceDocument,
+    SourceFigures,
+)
+
+_VIEWS = {
+    "model": "the final model",
+    "aggregate": "every global model",
+    "server": "every client's updates",
+}
+_SIDE_DATA = {
+    "own_records": "non-members of its own",
+    "known_members": "known members",
+    "training_recipe": "the training recipe",
+}
+_BAR_WIDTH = 40
+
+
+def membership_tables(document: MembershipDocument) -> RenderableType:
+    return Group(*_membership(document), _footer(document))
+
+
+def source_tables(document: SourceDocument) -> RenderableType:
+    return Group(*_source(document), *_curve(document.sia), _footer(document))
+
+
+def chain_tables(document: ChainDocument) -> RenderableType:
+    rows = (
+        [
+            _threshold(point),
+            percent(point.chain.accuracy),
+            percent(point.chain.recall),
+            percent(point.chain.accuracy_without_non_members),
+        ]
+        for point in document.points
+    )
+    return Group(
+        *_membership(document),
+        text(""),
+        *_source(document),
+        text(""),
+        text("Chain: flagged records given to their true owner", "bold"),
+        table(["Threshold", "Accuracy", "Recall", "Flagged members only"], rows),
+        _footer(document),
+    )
+
+
+def _membership(document: MembershipDocument | ChainDocument) -> Iterator[RenderableType]:
+    yield text(f"Membership: {document.mia.method}, AUC {decimal(document.mia.auc)}", "bold")
+    yield from _adversary(document, "membership")
+    rows = (
+        [_threshold(point), *map(percent, (point.mia.precision, point.mia.tpr, point.mia.fpr))]
+        for point in document.points
+    )
+    yield table(["Threshold", "Precision", "TPR", "FPR"], rows)
+
+
+def _source(document: SourceDocument | ChainDocument) -> Iterator[RenderableType]:
+    sia = document.sia
+    yield text(f"Source: {sia.method}, after round {sia.round}, on members only", "bold")
+    yield from _adversary(document, "source")
+    row = [percent(sia.accuracy), percent(sia.label_only_accuracy), f"{100 * sia.chance:.3g}%"]
+    yield table(["Accuracy", "From the label alone", "Chance"], [row], left=0)
+
+
+def _curve(sia: SourceFigures) -> Iterator[RenderableType]:
+    if not sia.by_round:
+        return
+    rows = (
+        [str(each.round), percent(each.accuracy), "#" * round(_BAR_WIDTH * each.accuracy.value)]
+        for each in sia.by_round
+    )
+    yield text("\nBy round. An attacker cannot know which round is best.", "bold")
+    yield table(["Round", "Accuracy", ""], rows, left=3)
+
+
+def _adversary(document: AttackDocument, kind: str) -> Iterator[RenderableType]:
+    for plugin in document.plugins:
+        if plugin.kind == kind:
+            yield text(_means(plugin), "dim")
+
+
+def _means(plugin: PluginUse) -> str:
+    side_data = [
+        _SIDE_DATA[each.name]
+        if each.records is None
+        else f"{each.records:,} {_SIDE_DATA[each.name]}"
+        for each in plugin.side_data
+    ]
+    shadows = f" Trains {plugin.shadow_models} shadow models." if plugin.shadow_models else ""
+    return f"Has {', '.join([_VIEWS[plugin.view], *side_data])}.{shadows}"
+
+
+def _threshold(point: MembershipPoint) -> str:
+    return "its own" if point.fpr_target is None else f"FPR {100 * point.fpr_target:g}%"
+
+
+def _footer(document: AttackDocument) -> RenderableType:
+    counts = document.counts
+    evaluated = f"{counts.members:,} members of {counts.clients:,} clients"
+    if not counts.non_members:
+        return text(f"\nEvaluated on {evaluated}. Brackets hold 95% intervals.", "dim")
+    figures = "Precision and chain accuracy" if isinstance(document, ChainDocument) else "Precision"
+    origin = "as here" if document.member_share == document.evaluated_member_share else "--prior"
+    return text(
+        f"\nEvaluated on {evaluated}, and {counts.non_members:,} non-members.\n"
+        f"{figures}: if {100 * document.member_share:.3g}% of candidates are members ({origin}).\n"
+        "Brackets hold 95% intervals. A stronger attack may find more.",
+        "dim",
+    )

@@ -1,0 +1,56 @@
+"""What one adversary can see of a run."""
+
+from dataclasses import dataclass, replace
+
+from cia_cli.errors import CiaError
+from cia_cli.federation.stream import Loader, Round
+from cia_cli.hookspecs import ViewName
+
+
+@dataclass(frozen=True)
+class View:
+    """Built from the rounds alone, so it holds neither the truth nor the seed."""
+
+    name: ViewName
+    final_model: Loader
+    _rounds: tuple[Round, ...]
+
+    @property
+    def rounds(self) -> tuple[Round, ...]:
+        """Every round in order. Only the server's view has their updates."""
+        if self.name == "model":
+            raise CiaError(
+                "The attack asked for the rounds, and its view 'model' has only the final model.",
+                "Declare view='aggregate' or view='server' in its spec.",
+            )
+        return self._rounds
+
+    @property
+    def clients(self) -> tuple[str, ...]:
+        return clients_of(self.rounds)
+
+
+def view_of(rounds: tuple[Round, ...], name: ViewName) -> View:
+    seen = {
+        "model": (),
+        "aggregate": tuple(replace(round, updates=()) for round in rounds),
+        "server": rounds,
+    }
+    return View(name, rounds[-1].result, seen[name])
+
+
+def clients_of(rounds: tuple[Round, ...]) -> tuple[str, ...]:
+    """Every client that took part, in order of first appearance."""
+    return tuple({client: None for round in rounds for client in round.participants})
+
+
+def fully_stored_rounds(rounds: tuple[Round, ...]) -> list[int]:
+    """The rounds at whose end the latest update of every client so far is in the run."""
+    numbers = []
+    missing: set[str] = set()
+    for round in rounds:
+        missing |= set(round.participants)
+        missing -= {update.client for update in round.updates}
+        if not missing:
+            numbers.append(round.number)
+    return numbers

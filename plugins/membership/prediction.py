@@ -1,0 +1,73 @@
+"""A model answers differently on its members (Shokri et al., arXiv 1610.05820).
+
+The attacker trains shadow models on its own records, so it knows their members. For each class,
+an MLP learns "in" or "out" from the shadows' softmax vectors, and is then applied to the target's.
+The score is the MLP's probability of "in".
+
+Departures: the classes' scores are pooled, so that one threshold can set a false-positive rate.
+A class of which the shadows lack members or non-members scores 0.5, and is not flagged by default.
+"""
+
+import math
+import warnings
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPClassifier
+
+from cia_cli.plugin import AttackContext, Floats, Ints, Records
+
+from . import PredictionOptions
+
+_BATCH_SIZE = 200
+
+
+def score(context: AttackContext, candidates: Records, options: PredictionOptions) -> Floats:
+    vectors, labels, is_in = _shadow_answers(context, options)
+    answers = softmax(context.signals.logits(context.view.final_model(), candidates), axis=1)
+    candidate_labels = candidates.labels.numpy()
+
+    def classify() -> Floats:
+        scores = np.full(len(candidates), 0.5)
+        classes = np.unique(candidate_labels)
+        for label in context.track(classes, "Fitting an MLP for each class", len(classes)):
+            known, asked = labels == label, candidate_labels == label
+            if len(np.unique(is_in[known])) == 2:
+                mlp = _fit(vectors[known], is_in[known], options, context.seed(f"class {label}"))
+                scores[asked] = mlp.predict_proba(answers[asked])[:, 1]
+        return scores
+
+    return context.cached((vectors, labels, is_in, answers, candidate_labels), classify)
+
+
+def _shadow_answers(
+    context: AttackContext, options: PredictionOptions
+) -> tuple[Floats, Ints, Ints]:
+    """Each shadow's softmax on as many of its members as of its non-members."""
+    vectors, labels, is_in = [], [], []
+    for shadow in context.shadows():
+        size = min(len(shadow.members), len(shadow.non_members), options.examples)
+        rows = np.concatenate([shadow.members[:size], shadow.non_members[:size]])
+        records = context.own_records[rows]
+        vectors.append(softmax(context.signals.logits(shadow.model, records), axis=1))
+        labels.append(records.labels.numpy())
+        is_in.append(np.repeat([1, 0], size))
+    return np.concatenate(vectors), np.concatenate(labels), np.concatenate(is_in)
+
+
+def _fit(vectors: Floats, is_in: Ints, options: PredictionOptions, seed: int) -> MLPClassifier:
+    batch_size = min(_BATCH_SIZE, len(vectors))
+    epochs = math.ceil(options.steps / math.ceil(len(vectors) / batch_size))
+    # A smooth network and a fixed number of steps keep rounding in the inputs out of the scores.
+    mlp = MLPClassifier(
+        (options.hidden,),
+        activation="tanh",
+        learning_rate_init=0.01,
+        batch_size=batch_size,
+        max_iter=epochs,
+        n_iter_no_change=epochs,
+        random_state=seed,
+    )
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return mlp.fit(vectors, is_in)
