@@ -6,7 +6,10 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
+from cia_cli import train
 from cia_cli.commands.main import app
+from cia_cli.registry import installed
+from tests.samples import MEMORISING, QUICK, noisy_table, save
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -50,3 +53,34 @@ def real_data():
     if not os.environ.get("CIA_TEST_DATA"):
         pytest.skip("CIA_TEST_DATA does not name a folder of real data")
     return Path(os.environ["CIA_TEST_DATA"])
+
+
+@pytest.fixture
+def data(tmp_path):
+    return save(noisy_table(), tmp_path / "data.parquet")
+
+
+@pytest.fixture
+def run(data, tmp_path):
+    """A small run of the test's own, which it may damage."""
+    train(settings=QUICK | {"data.source": str(data)}, out=tmp_path / "run")
+    return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def memorised_run(tmp_path_factory):
+    """A run whose model has learnt its members' random labels by heart."""
+    folder = tmp_path_factory.mktemp("memorised")
+    source = save(noisy_table(2400), folder / "data.parquet")
+    train(settings=MEMORISING | {"data.source": str(source)}, out=folder / "run")
+    return folder / "run"
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Adds specs to the registry for one test."""
+
+    def add(*specs):
+        monkeypatch.setattr(installed(), "specs", [*installed().specs, *specs])
+
+    return add

@@ -19,8 +19,10 @@ def exactly(value: float) -> Figure:
 
 def proportion(successes: int, trials: int) -> Figure:
     """A share with its Clopper-Pearson interval. `trials` must be above 0."""
-    interval = stats.binomtest(successes, trials).proportion_ci(1 - 2 * TAIL)
-    return Figure(value=successes / trials, low=interval.low, high=interval.high)
+    failures = trials - successes
+    low = special.betaincinv(successes, failures + 1, TAIL) if successes else 0
+    high = special.betaincinv(successes + 1, failures, 1 - TAIL) if failures else 1
+    return Figure(value=successes / trials, low=low, high=high)
 
 
 def share(hits: Flags) -> Figure | None:

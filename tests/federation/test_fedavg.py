@@ -1,0 +1,80 @@
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from cia_cli.federation.fedavg import FedAvg, draw_schedule
+from cia_cli.models.architecture import choose_architecture, initial_weights
+from cia_cli.profile import FederationOptions, TrainingOptions
+from cia_cli.training.trainer import epoch_order
+from tests.samples import CPU, random_records
+
+OPTIONS = TrainingOptions(local_epochs=2, batch_size=8, learning_rate=0.02, momentum=0.9)
+SCHEDULE = [("a", "b", "c"), ("a", "c"), ("b", "c")]
+
+
+def federation(shape, schedule=SCHEDULE):
+    sizes = {"a": 5, "b": 12, "c": 25}
+    clients = {name: random_records(size, shape, seed=size) for name, size in sizes.items()}
+    architecture = choose_architecture("cnn", shape, 4)
+    start = initial_weights(architecture, 0, CPU)
+    return FedAvg(architecture, clients, schedule, OPTIONS, 7, CPU), start
+
+
+def textbook_cnn(channels, start):
+    model = nn.Sequential(
+        *(nn.Conv2d(channels, 32, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 128), nn.ReLU(), nn.Linear(128, 4)),
+    )
+    model.load_state_dict(dict(zip(model.state_dict(), start.values(), strict=True)))
+    return model
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_fedavg_equals_a_hand_written_loop(channels):
+    fedavg, start = federation((channels, 20, 20))
+    model = textbook_cnn(channels, start)
+    for round in fedavg.rounds(start):
+        before = flat(model.parameters())
+        total, mean = sum(len(fedavg.clients[name]) for name in round.participants), 0
+        for update in round.updates:
+            records, local = fedavg.clients[update.client], copy.deepcopy(model)
+            sgd = torch.optim.SGD(local.parameters(), lr=0.02, momentum=0.9)
+            for epoch in range(2):
+                order = epoch_order(fedavg.job(start, round.number, update.client), epoch)
+                for rows in order.split(8):
+                    sgd.zero_grad()
+                    logits = local(records.stored[rows] / 255 * 2 - 1)
+                    nn.functional.cross_entropy(logits, records.labels[rows]).backward()
+                    sgd.step()
+
+            expected = flat(local.parameters())
+            error = (flat(update.load().values()) - expected).norm()
+            assert error < 0.01 * (expected - before).norm()
+            mean = mean + expected * len(records) / total
+        nn.utils.vector_to_parameters(mean, model.parameters())
+        assert (flat(round.result().values()) - mean).norm() < 0.01 * (mean - before).norm()
+    assert round.number == 3
+
+
+def test_a_clients_update_does_not_depend_on_who_trained_before_it():
+    updates = []
+    for participants in [("a", "b", "c"), ("c",)]:
+        fedavg, start = federation((1, 8, 8), [participants])
+        updates.append(next(fedavg.rounds(start)).updates[-1].load())
+    torch.testing.assert_close(*updates, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("fraction", "size"), [(1, 10), (0.3, 3), (0.01, 1)])
+def test_schedule_draws_the_fraction_and_reaches_every_client(fraction, size):
+    options = FederationOptions(fraction=fraction, rounds=200)
+    schedule = draw_schedule(list("abcdefghij"), options, seed=0)
+    assert {len(set(participants)) for participants in schedule} == {size}
+    assert len(Counter(client for participants in schedule for client in participants)) == 10

@@ -1,0 +1,68 @@
+"""Small data sets and settings that tests train on."""
+
+import io
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+
+from cia_cli.data.records import Records
+from cia_cli.runtime import Runtime
+
+CPU = Runtime(torch.device("cpu"), batch_size=16)
+
+QUICK = {"federation.clients": 3, "federation.rounds": 3, "training.local_epochs": 1}
+MEMORISING = {
+    "split.test": 800,
+    "split.members": 600,
+    "federation.partition": "iid",
+    "federation.clients": 4,
+    "federation.rounds": 12,
+    "training.local_epochs": 5,
+    "training.batch_size": 32,
+    "training.learning_rate": 0.05,
+    "shadows.count": 3,
+    "membership.prediction.steps": 200,
+}
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def noisy_table(rows=400, seed=0, features=24):
+    """Numbers whose first four decide the label, but for the 60% of labels drawn at random."""
+    rng = np.random.default_rng(seed)
+    inputs = rng.normal(size=(rows, features))
+    labels = np.where(rng.random(rows) < 0.6, rng.integers(4, size=rows), inputs[:, :4].argmax(1))
+    return pa.table({f"x{n}": column for n, column in enumerate(inputs.T)} | {"label": labels})
+
+
+def save(table, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path)
+    return path
+
+
+def png(pixels):
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, "PNG")
+    return content.getvalue()
+
+
+def picture_table(pictures, labels):
+    cells = [{"bytes": png(picture), "path": None} for picture in pictures]
+    return pa.table({"image": cells, "label": labels})
+
+
+def random_records(count, shape, classes=4, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    pixels = torch.randint(256, (count, *shape), generator=generator, dtype=torch.uint8)
+    return Records(pixels, torch.randint(classes, (count,), generator=generator))
+
+
+def snapshot(folder, pattern="**/*"):
+    files = (path for path in folder.glob(pattern) if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
