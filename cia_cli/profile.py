@@ -136,7 +136,7 @@ def amended(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
 
 def training_settings(profile: Profile) -> dict[str, Any]:
     """The settings that decide the content of a run, by dotted key."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, section in profile.model_dump(include=set(TRAINING_KEYS)).items():
         if isinstance(section, dict):
             settings |= {f"{name}.{key}": value for key, value in section.items()}

@@ -8,12 +8,12 @@ from typing import Any
 from cia_cli.attacks.framing import framing
 from cia_cli.attacks.score_file import ScoreFile
 from cia_cli.attacks.target import Target
-from cia_cli.documents.attacks import MembershipDocument, MembershipPoint
+from cia_cli.documents.attacks import MembershipDocument, MembershipPoint, MembershipUnderWay
 from cia_cli.evaluation.membership import ORACLE, Verdicts, membership_figures
 from cia_cli.evaluation.prior import require_prior
 from cia_cli.evaluation.thresholds import Threshold, require_rate
 from cia_cli.hookspecs import MembershipAttack
-from cia_cli.progress import Listener, silent
+from cia_cli.progress import Listener, Partial, silent
 from cia_cli.registry import installed
 
 DEFAULT_FPR = 0.1
@@ -75,8 +75,10 @@ class MembershipStage:
         member = target.truth.member[target.rows("evaluate")]
         for rate in self.rates:
             require_rate(rate, len(target.truth.rows("calibrate")))
+        targets: list[float | None] = [*self.rates] or [None]
         if self.spec is None:
-            return [Verdicts.of_oracle(member, rate) for rate in self.rates or [None]]
+            return [Verdicts.of_oracle(member, rate) for rate in targets]
+        target.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=targets)))
         # Scored as one set, so that the attack cannot treat the calibration records differently.
         rows = target.rows("evaluate", "calibrate")
         scores = target.scores(self.spec, rows)

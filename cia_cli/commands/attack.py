@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cia_cli.commands.shared import Json, Set, emit
-from cia_cli.display.attacks import chain_tables, membership_tables, source_tables
+from cia_cli.display.attacks import chain_tables, live_tables, membership_tables, source_tables
 from cia_cli.display.live import watch
 from cia_cli.progress import Note
 from cia_cli.settings import parse_assignments
@@ -24,13 +24,16 @@ Run = Annotated[
 Fpr = Annotated[
     list[float] | None,
     typer.Option(
+        metavar="RATE",
         help="The false-positive rate to set the threshold at. Repeat it for several.",
         show_default="the attack's own decision, or 0.1",
     ),
 ]
 Prior = Annotated[
     float | None,
-    typer.Option(help="Restate the figures for this share of members among candidates."),
+    typer.Option(
+        metavar="SHARE", help="Restate the figures for this share of members among candidates."
+    ),
 ]
 Round = Annotated[
     int | None,
@@ -58,7 +61,7 @@ def mia(
     """Membership: was a record used in training?"""
     from cia_cli.attacks.membership import attack_mia
 
-    with watch() as progress:
+    with watch(live_tables) as progress:
         document = attack_mia(
             method,
             run=run,
@@ -78,8 +81,8 @@ def sia(
     run: Run = None,
     last_round: Round = None,
     curve: Annotated[bool, typer.Option(help="Also give the accuracy after each round.")] = True,
-    fpr: Annotated[list[float] | None, typer.Option(help=_NO_EFFECT)] = None,
-    prior: Annotated[float | None, typer.Option(help=_NO_EFFECT)] = None,
+    fpr: Annotated[list[float] | None, typer.Option(metavar="RATE", help=_NO_EFFECT)] = None,
+    prior: Annotated[float | None, typer.Option(metavar="SHARE", help=_NO_EFFECT)] = None,
     scores: Scores = None,
     data: Data = None,
     assignments: Set = None,
@@ -89,7 +92,7 @@ def sia(
     from cia_cli.attacks.membership import checked_rates
     from cia_cli.attacks.source import attack_sia
 
-    with watch(source_tables) as progress:
+    with watch(live_tables) as progress:
         if checked_rates(fpr or (), prior) or prior:
             progress(Note("Only members are scored here. --fpr and --prior act on `attack chain`."))
         document = attack_sia(
@@ -124,7 +127,7 @@ def chain(
     """Both: find the members, then name the client of each."""
     from cia_cli.attacks.chain import attack_chain
 
-    with watch(membership_tables) as progress:
+    with watch(live_tables) as progress:
         document = attack_chain(
             mia,
             sia,

@@ -23,7 +23,7 @@ class Truth:
 
     @property
     def member(self) -> Flags:
-        return self.owner != NOBODY
+        return self.owner > NOBODY
 
     def rows(self, *roles: Role, member: bool | None = None) -> Ints:
         chosen = np.isin(self.role, roles)

@@ -9,10 +9,10 @@ from cia_cli.documents.attacks import (
     AttackDocument,
     ChainDocument,
     MembershipDocument,
-    MembershipPoint,
+    MembershipUnderWay,
     PluginUse,
+    RoundAccuracy,
     SourceDocument,
-    SourceFigures,
 )
 
 _VIEWS = {
@@ -25,7 +25,19 @@ _SIDE_DATA = {
     "known_members": "known members",
     "training_recipe": "the training recipe",
 }
+_MEMBERSHIP_COLUMNS = ("Threshold", "Precision", "TPR", "FPR")
 _BAR_WIDTH = 40
+_ROUNDS_ON_SCREEN = 12
+
+
+def live_tables(so_far: MembershipUnderWay | MembershipDocument | SourceDocument) -> RenderableType:
+    if isinstance(so_far, MembershipDocument):
+        return Group(*_membership(so_far), text(""))
+    if isinstance(so_far, SourceDocument):
+        return Group(*_source(so_far), *_curve(so_far.sia.by_round[-_ROUNDS_ON_SCREEN:]))
+    rows = ([_threshold(target), "...", "...", "..."] for target in so_far.fpr_targets)
+    heading = text(f"Membership: {so_far.method}", "bold")
+    return Group(heading, table(_MEMBERSHIP_COLUMNS, rows), text(""))
 
 
 def membership_tables(document: MembershipDocument) -> RenderableType:
@@ -33,13 +45,13 @@ def membership_tables(document: MembershipDocument) -> RenderableType:
 
 
 def source_tables(document: SourceDocument) -> RenderableType:
-    return Group(*_source(document), *_curve(document.sia), _footer(document))
+    return Group(*_source(document), *_curve(document.sia.by_round), _footer(document))
 
 
 def chain_tables(document: ChainDocument) -> RenderableType:
     rows = (
         [
-            _threshold(point),
+            _threshold(point.fpr_target),
             percent(point.chain.accuracy),
             percent(point.chain.recall),
             percent(point.chain.accuracy_without_non_members),
@@ -61,10 +73,13 @@ def _membership(document: MembershipDocument | ChainDocument) -> Iterator[Render
     yield text(f"Membership: {document.mia.method}, AUC {decimal(document.mia.auc)}", "bold")
     yield from _adversary(document, "membership")
     rows = (
-        [_threshold(point), *map(percent, (point.mia.precision, point.mia.tpr, point.mia.fpr))]
+        [
+            _threshold(point.fpr_target),
+            *map(percent, (point.mia.precision, point.mia.tpr, point.mia.fpr)),
+        ]
         for point in document.points
     )
-    yield table(["Threshold", "Precision", "TPR", "FPR"], rows)
+    yield table(_MEMBERSHIP_COLUMNS, rows)
 
 
 def _source(document: SourceDocument | ChainDocument) -> Iterator[RenderableType]:
@@ -75,12 +90,12 @@ def _source(document: SourceDocument | ChainDocument) -> Iterator[RenderableType
     yield table(["Accuracy", "From the label alone", "Chance"], [row], left=0)
 
 
-def _curve(sia: SourceFigures) -> Iterator[RenderableType]:
-    if not sia.by_round:
+def _curve(by_round: list[RoundAccuracy]) -> Iterator[RenderableType]:
+    if not by_round:
         return
     rows = (
         [str(each.round), percent(each.accuracy), "#" * round(_BAR_WIDTH * each.accuracy.value)]
-        for each in sia.by_round
+        for each in by_round
     )
     yield text("\nBy round. An attacker cannot know which round is best.", "bold")
     yield table(["Round", "Accuracy", ""], rows, left=3)
@@ -103,8 +118,8 @@ def _means(plugin: PluginUse) -> str:
     return f"Has {', '.join([_VIEWS[plugin.view], *side_data])}.{shadows}"
 
 
-def _threshold(point: MembershipPoint) -> str:
-    return "its own" if point.fpr_target is None else f"FPR {100 * point.fpr_target:g}%"
+def _threshold(fpr_target: float | None) -> str:
+    return "its own" if fpr_target is None else f"FPR {100 * fpr_target:g}%"
 
 
 def _footer(document: AttackDocument) -> RenderableType:

@@ -107,3 +107,10 @@ class ChainDocument(AttackDocument):
     sia: SourceFigures
     chain: ChainFigures
     points: list[ChainPoint]
+
+
+class MembershipUnderWay(Part):
+    """For the live table: the rows that a membership attack is about to fill."""
+
+    method: str
+    fpr_targets: list[float | None]

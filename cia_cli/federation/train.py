@@ -1,6 +1,5 @@
 """`cia fl train`: starts a simulated run, or resumes one."""
 
-import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -13,11 +12,11 @@ from cia_cli.documents.training import TrainingDocument
 from cia_cli.errors import InputError
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.simulation import simulate
-from cia_cli.files import require_disk, require_unused
+from cia_cli.files import require_disk, require_unused, runs_root
 from cia_cli.models.architecture import size_in_bytes
 from cia_cli.profile import DEFAULT_PROFILE, Profile, amended, load_profile, training_settings
 from cia_cli.progress import Listener, Note, silent
-from cia_cli.runs.catalogue import find_run, newest_unfinished_run, unused_run_folder
+from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
 from cia_cli.runs.manifest import MANIFEST, Manifest, Simulation, read_manifest
 from cia_cli.runs.reader import training_data
 from cia_cli.runs.stored import is_intact
@@ -25,6 +24,11 @@ from cia_cli.runs.writer import TAKEN_REMEDY, create_run, reopen_run
 
 _LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")
 _SPARE_BYTES = 10**7
+_IGNORED_BY_PARTITION = {
+    "dirichlet": (),
+    "iid": ("federation.alpha",),
+    "column": ("federation.alpha", "federation.clients"),
+}
 
 
 def train(
@@ -47,17 +51,28 @@ def train(
         if (folder / MANIFEST).exists() or not (profile or settings):
             return _resume(folder, profile, settings, progress)
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
-    return _start(load_profile(profile or DEFAULT_PROFILE, settings), out, progress)
+    resolved = load_profile(profile or DEFAULT_PROFILE, settings)
+    _require_effect(settings, resolved.federation.partition)
+    return _start(resolved, None if out is None else Path(out).expanduser(), progress)
 
 
-def _start(profile: Profile, out: str | Path | None, listener: Listener) -> TrainingDocument:
+def _require_effect(settings: Mapping[str, Any], partition: str) -> None:
+    for key in _IGNORED_BY_PARTITION[partition]:
+        if key in settings:
+            raise InputError(
+                f"{key} has no effect when the partition is '{partition}'.",
+                "Leave it out, or use federation.partition=dirichlet.",
+            )
+
+
+def _start(profile: Profile, out: Path | None, listener: Listener) -> TrainingDocument:
     source = locate(profile.data.source)
     profile = amended(profile, {"data.source": source})
-    label = re.sub(r"\W+", "-", Path(source).stem)[:40]
-    folder = unused_run_folder(label) if out is None else Path(out).expanduser()
-    require_unused(folder, TAKEN_REMEDY)
+    if out:
+        require_unused(out, TAKEN_REMEDY)
     plan = Plan.draw(profile, load_dataset(profile.data))
-    _require_room(plan, folder, rounds_done=0)
+    _require_room(plan, out or runs_root(), rounds_done=0)
+    folder = out or reserve_run_folder(source)
     manifest = Manifest(
         created=datetime.now(UTC),
         libraries={"cia": __version__} | {name: version(name) for name in _LIBRARIES},

@@ -32,8 +32,7 @@ def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.
         network = _network(architecture)
     network.to_empty(device=runtime.device).load_state_dict(weights)
     # Channels-last is the layout that the convolution kernels work in.
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return network.eval()
+    return network.to(memory_format=torch.channels_last).eval()
 
 
 def weights_of(network: nn.Module) -> Weights:

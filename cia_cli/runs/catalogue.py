@@ -1,7 +1,7 @@
 """Finds, names and lists the runs under the runs folder."""
 
+import re
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 
 from cia_cli.documents.listings import RunEntry, RunsDocument
@@ -12,10 +12,19 @@ from cia_cli.runs.manifest import MANIFEST, read_manifest, read_markers
 from cia_cli.runs.stored import require_all_rounds
 
 
-def unused_run_folder(label: str) -> Path:
-    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
-    folders = (runs_root() / (stem if n == 1 else f"{stem}-{n}") for n in count(1))
-    return next(folder for folder in folders if not folder.exists())
+def reserve_run_folder(source: str) -> Path:
+    """Makes an empty folder, named for the time and the data, that no other command will get."""
+    label = re.sub(r"\W+", "-", Path(source).stem)[:40]
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
+    runs_root().mkdir(parents=True, exist_ok=True)
+    folder, attempt = runs_root() / name, 1
+    while True:
+        try:
+            folder.mkdir(mode=0o700)
+            return folder
+        except FileExistsError:
+            attempt += 1
+            folder = runs_root() / f"{name}-{attempt}"
 
 
 def list_runs() -> RunsDocument:

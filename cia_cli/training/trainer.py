@@ -48,8 +48,10 @@ def epoch_order(job: Job, epoch: int) -> torch.Tensor:
 
 def _train(network: nn.Module, job: Job, runtime: Runtime) -> None:
     options = job.options
+    # On a GPU, torch's default already steps all the tensors together.
+    fused = None if runtime.accelerated else True
     optimiser = torch.optim.SGD(
-        network.parameters(), lr=options.learning_rate, momentum=options.momentum, fused=True
+        network.parameters(), lr=options.learning_rate, momentum=options.momentum, fused=fused
     )
     records = job.records.to(runtime.device)
     network.train()

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from cia_cli.plugin import ChainAttack, MembershipAttack, Options, SourceAttack
-from tests.samples import QUICK, flags, noisy_table, save, snapshot
+from tests.samples import noisy_table, save, snapshot
 
 ABOUT = {"version": "1", "summary": "A test.", "paper": "None"}
 
@@ -113,7 +113,7 @@ def test_names_stay_text_in_tables_and_spreadsheets(cia, tmp_path):
     source = save(noisy_table().append_column("site", sites), tmp_path / "[bold].parquet")
     out = "runs/[red]x:smile:"
     trained = cia.ok(
-        "fl", "train", "--data", source, "--client-column", "site", "--out", out, *flags(QUICK)
+        "fl", "train", "--data", source, "--client-column", "site", "--out", out, "--rounds", 2
     )
     assert f"--run '{out}'" in trained.stdout
     assert "[red]x:smile:  [bold].parquet" in cia.ok("runs").stdout

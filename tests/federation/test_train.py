@@ -148,7 +148,9 @@ def test_model_that_learnt_nothing_gets_a_warning(cia, command):
         (["--set", "seed.x=1"], ["is a value"]),
         (["--set", "split.members=1.5"], ["split.members", "a share between 0 and 1"]),
         (["--set", "split.members=9000"], ["0 for the server", "split.members"]),
-        (["--set", "federation.partition=column"], ["--client-column"]),
+        (["--set", "data.client_column=x0"], ["--client-column"]),
+        (["--client-column", "x0"], ["federation.clients has no effect"]),
+        (["--set", "federation.partition=iid", "--alpha", 1], ["federation.alpha has no effect"]),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(cia, command, arguments, words):
