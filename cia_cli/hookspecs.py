@@ -83,19 +83,25 @@ class ChainAttack(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class T2IAttack(Spec):
-    """`code(context, queries, options)` gives each picture's `Evidence`, from the model alone."""
+    """`code(context, queries, options)` gives one `Evidence` a picture."""
 
     kind = "t2i"
 
     needs_text: bool = False
     """Whether the model must take a prompt."""
-    needs_captions: bool = False
-    """Whether a picture without a caption is given one by a captioning model."""
     needs_embedder: bool = False
-    builds_on: Callable[[Any], Iterable[str]] | None = None
-    """Names, from the options, the attacks whose evidence arrives in `Query.evidence`."""
+    captions: Literal["unused", "optional", "required"] = "unused"
+    """Where a picture has none, "optional" gets the empty prompt and "required" one from BLIP."""
+    builds_on: tuple[str, ...] = ()
+    """Attacks whose evidence arrives in `Query.evidence`: those of them that apply."""
     fit: str | Callable[..., Any] | None = None
-    """`fit(members, non_members, options)` learns from the evidence of labelled pictures."""
+    """`fit(members, non_members, options)` turns labelled evidence into a scoring function."""
+    needs_members: bool = False
+    """Whether its score means nothing until `fit` has run."""
+    decision: float | None = None
+    """The score from which the attack itself says "member". It replaces the p-value's verdict."""
+    work: Callable[[Any], Mapping[Literal["denoise", "invert", "generate"], int]] | None = None
+    """The denoiser steps that one picture takes under these options, for the time estimate."""
 
 
 @hookspec

@@ -1,5 +1,164 @@
 """`cia t2i`: membership of pictures in text-to-image models."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from cia_cli.commands.shared import Json, Set, emit
+from cia_cli.diffusion.options import DEFAULT_MODEL
+from cia_cli.display import t2i as display
+from cia_cli.display.live import watch
+from cia_cli.display.t2i_live import glimpse_line, glimpse_screen
+from cia_cli.settings import parse_assignments
+
 app = typer.Typer(help="Ask whether pictures trained a text-to-image model.", no_args_is_help=True)
+
+_MODEL = "A hub id, a diffusers folder or a .safetensors checkpoint."
+_MEMBERS = "Pictures that trained the model."
+_NON_MEMBERS = "Pictures from the same source that did not train the model."
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ID|PATH", help=f"{_MODEL} Default: the calibration's, or {DEFAULT_MODEL}"
+    ),
+]
+Lora = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A .safetensors LoRA to put on the model.")
+]
+Calibration = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="From `cia t2i calibrate`. Default: the newest that matches."),
+]
+Methods = Annotated[
+    list[str] | None,
+    typer.Option("--method", metavar="NAME", help="An attack; repeat for more. Default: all."),
+]
+Embedder = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="clip, dinov2 or pixels. Default: the model folder's, or clip."
+    ),
+]
+Fpr = Annotated[float, typer.Option(help="The share of non-members that may be called members.")]
+NonMembers = Annotated[Path, typer.Option(metavar="DIR", help=_NON_MEMBERS)]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder to write to.")]
+
+
+@app.command()
+def infer(
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Files and folders.")],
+    model: Model = None,
+    lora: Lora = None,
+    calibration: Calibration = None,
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="The attack. `cia plugins` lists them.")
+    ] = "ti-ga",
+    fpr: Fpr = 0.05,
+    embedder: Embedder = None,
+    caption: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The caption of every picture given.")
+    ] = None,
+    out: Out = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Give each picture, and the set, a p-value and a verdict."""
+    from cia_cli.t2i import infer
+
+    with watch(glimpse_screen, glimpse_line) as progress:
+        document = infer(
+            images,
+            model=model,
+            lora=lora,
+            calibration=calibration,
+            method=method,
+            fpr=fpr,
+            embedder=embedder,
+            caption=caption,
+            settings=parse_assignments(assignments or []),
+            out=out,
+            progress=progress,
+        )
+    emit(document, as_json, display.inference)
+
+
+@app.command()
+def calibrate(
+    model: Annotated[str, typer.Option(metavar="ID|PATH", help=_MODEL)],
+    non_members: NonMembers,
+    members: Annotated[Path | None, typer.Option(metavar="DIR", help=_MEMBERS)] = None,
+    lora: Lora = None,
+    methods: Methods = None,
+    embedder: Embedder = None,
+    out: Out = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Score known non-members, and members if you have any. Run it again to resume."""
+    from cia_cli.t2i import calibrate
+
+    with watch() as progress:
+        document = calibrate(
+            model,
+            non_members,
+            members,
+            lora=lora,
+            methods=methods or (),
+            embedder=embedder,
+            settings=parse_assignments(assignments or []),
+            out=out,
+            progress=progress,
+        )
+    emit(document, as_json, display.calibration)
+
+
+@app.command()
+def evaluate(
+    members: Annotated[Path, typer.Option(metavar="DIR", help=_MEMBERS)],
+    non_members: NonMembers,
+    calibration: Calibration = None,
+    model: Model = None,
+    lora: Lora = None,
+    methods: Methods = None,
+    fpr: Fpr = 0.05,
+    embedder: Embedder = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Compare the attacks on labelled pictures, beside a control that never sees the model."""
+    from cia_cli.t2i import evaluate
+
+    with watch() as progress:
+        document = evaluate(
+            members,
+            non_members,
+            calibration=calibration,
+            model=model,
+            lora=lora,
+            methods=methods or (),
+            fpr=fpr,
+            embedder=embedder,
+            settings=parse_assignments(assignments or []),
+            progress=progress,
+        )
+    emit(document, as_json, display.evaluation)
+
+
+@app.command("testbed")
+def make_testbed(
+    images: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Pictures to use instead of the embedded.")
+    ] = None,
+    out: Out = None,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Train a small Stable Diffusion pipeline whose members are known."""
+    from cia_cli.t2i import make_testbed
+
+    with watch() as progress:
+        settings = parse_assignments(assignments or [])
+        document = make_testbed(images, settings=settings, out=out, progress=progress)
+    emit(document, as_json, display.testbed)

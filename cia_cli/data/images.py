@@ -1,7 +1,16 @@
-"""Turns a decoded picture into the pixels that a viewer shows."""
+"""Turns a picture into the pixels that a viewer shows."""
+
+import warnings
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from cia_cli.errors import InputError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF")
+MOST_PIXELS = 80_000_000
+_REPLACE_IT = "Replace it with a sound copy in one of JPEG, PNG, WebP and TIFF, or leave it out."
 
 
 def as_shown(image: Image.Image) -> Image.Image:
@@ -17,3 +26,32 @@ def as_shown(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def read_image(path: Path) -> Image.Image:
+    """The picture in a file as a viewer shows it, or an error that names the file."""
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(path, formats=FORMATS) as image,
+        ):
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+                raise ValueError("its samples are signed or 32 bits wide, so white is undefined")
+            image.load()
+            return as_shown(image)
+    except FileNotFoundError as error:
+        raise InputError(f"There is no image {path}.", "Check the path.") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{path} is too large: the limit is {MOST_PIXELS // 10**6} million pixels.",
+            "Scale it down.",
+        ) from error
+    except UnidentifiedImageError as error:
+        problem = "is not a whole JPEG, PNG, WebP or TIFF image"
+        raise InputError(
+            f"{path} {problem if path.stat().st_size else 'is empty'}.", _REPLACE_IT
+        ) from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"Cannot read the image {path}: {error}.", _REPLACE_IT) from error

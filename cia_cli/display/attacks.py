@@ -114,8 +114,8 @@ def _means(plugin: PluginUse) -> str:
         else f"{each.records:,} {_SIDE_DATA[each.name]}"
         for each in plugin.side_data
     ]
-    shadows = f" Trains {plugin.shadow_models} shadow models." if plugin.shadow_models else ""
-    return f"Has {', '.join([_VIEWS[plugin.view], *side_data])}.{shadows}"
+    shadows = f" It trains {plugin.shadow_models} shadow models." if plugin.shadow_models else ""
+    return f"The attacker has {', '.join([_VIEWS[plugin.view], *side_data])}.{shadows}"
 
 
 def _threshold(fpr_target: float | None) -> str:

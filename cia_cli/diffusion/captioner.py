@@ -1,0 +1,29 @@
+"""Writes captions with BLIP, for attacks that need one where a picture has none."""
+
+import torch
+from transformers import AutoProcessor, BlipForConditionalGeneration
+
+from cia_cli.data.images import read_image
+from cia_cli.diffusion.hub import complete_model, loading
+from cia_cli.diffusion.pictures import Picture
+from cia_cli.runtime import Runtime
+
+BLIP = "Salesforce/blip-image-captioning-base"
+_MOST_TOKENS = 30
+
+
+class Captioner:
+    def __init__(self, runtime: Runtime) -> None:
+        remedy = (
+            "Give captions with --caption, metadata.jsonl or a .txt file beside each image, "
+            "or choose a --method that needs none: ti-ga, loss, pia or secmi."
+        )
+        with loading(f"the captioning model {BLIP}", remedy):
+            self._model = complete_model(BlipForConditionalGeneration, BLIP).to(runtime.device)
+            self._processor = AutoProcessor.from_pretrained(BLIP)
+
+    @torch.no_grad()
+    def __call__(self, picture: Picture) -> str:
+        inputs = self._processor(read_image(picture.path), return_tensors="pt")
+        words = self._model.generate(**inputs.to(self._model.device), max_new_tokens=_MOST_TOKENS)
+        return str(self._processor.decode(words[0], skip_special_tokens=True))

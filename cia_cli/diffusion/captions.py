@@ -1,0 +1,74 @@
+"""Finds a picture's caption in `metadata.jsonl`, or in a `.txt` file beside it."""
+
+import json
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+from cia_cli.errors import InputError
+
+METADATA = "metadata.jsonl"
+_CAPTION_KEYS = ("text", "caption", "prompt")
+_LINE_FORM = 'Write one object a line, as in {"file_name": "cat.png", "text": "a cat"}.'
+
+
+class Captions:
+    """Reads each metadata file once."""
+
+    def __init__(self) -> None:
+        self._tables: dict[Path, dict[str, str]] = {}
+
+    def of(self, image: Path, top: Path) -> str | None:
+        """The nearest metadata, in the image's folder or above it up to `top`, comes first."""
+        for folder in image.parents[: len(image.relative_to(top).parts)]:
+            if folder not in self._tables:
+                file = folder / METADATA
+                self._tables[folder] = _read_metadata(file) if file.is_file() else {}
+            if caption := self._tables[folder].get(_key(image.relative_to(folder).as_posix())):
+                return caption
+        beside = (image.with_suffix(suffix) for suffix in (".txt", ".TXT", f"{image.suffix}.txt"))
+        return next((tidy(_read_text(file)) or None for file in beside if file.is_file()), None)
+
+
+def tidy(caption: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", caption).split())
+
+
+def _key(name: str) -> str:
+    # macOS decomposes the accents in file names, and Windows writes backslashes.
+    return unicodedata.normalize("NFC", PureWindowsPath(name.strip()).as_posix())
+
+
+def _read_metadata(file: Path) -> dict[str, str]:
+    table: dict[str, str] = {}
+    for number, line in enumerate(_read_text(file).split("\n"), start=1):
+        if not line.strip():
+            continue
+        where = f"Line {number} of {file}"
+        try:
+            row = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{where} is not JSON: {error.msg}.", _LINE_FORM) from error
+        name = _key(_field(row, ("file_name",), where))
+        caption = tidy(_field(row, _CAPTION_KEYS, where))
+        if table.setdefault(name, caption) != caption:
+            raise InputError(f"{where} gives {name} a second caption.", "Keep one of the two.")
+    return table
+
+
+def _field(row: object, keys: Sequence[str], where: str) -> str:
+    if isinstance(row, dict):
+        for key in keys:
+            if key in row and isinstance(row[key], str | None):
+                return row[key] or ""
+    raise InputError(f"{where} has no string under {' or '.join(map(repr, keys))}.", _LINE_FORM)
+
+
+def _read_text(file: Path) -> str:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text.", "Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{file} is not UTF-8 text.", "Save it as UTF-8.")
+    return text

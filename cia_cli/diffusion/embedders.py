@@ -1,0 +1,108 @@
+"""Embedders: what "alike" means for two pictures. None stands in for another."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from huggingface_hub import hf_hub_download
+from torch.nn import functional
+
+from cia_cli.diffusion.batching import Batcher
+from cia_cli.diffusion.hub import complete_model, loading
+from cia_cli.diffusion.options import EmbedderName
+from cia_cli.errors import InputError
+from cia_cli.hashing import digest
+from cia_cli.runtime import Runtime
+
+CLIP = "timm/vit_base_patch32_clip_224.openai"
+DINOV2 = "facebook/dinov2-small"
+_ALTERNATIVES = {"clip": f"--embedder dinov2 ({DINOV2})", "dinov2": f"--embedder clip ({CLIP})"}
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_DINOV2_SIDE = 224
+_PIXELS_SIDE = 32
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """Gives unit vectors, so that the product of two is their cosine."""
+
+    name: EmbedderName
+    fingerprint: str
+    _of_pixels: Callable[[torch.Tensor], torch.Tensor]
+    _of_texts: Callable[[Sequence[str]], torch.Tensor] | None
+    _batcher: Batcher
+
+    def pictures(self, pixels: torch.Tensor) -> torch.Tensor:
+        """One vector for each 3 x side x side picture, under any leading dimensions."""
+        flat = pixels.flatten(0, -4)
+        vectors = self._batcher.map("embedding", len(flat), lambda r: self._of_pixels(flat[r]))
+        return functional.normalize(vectors, dim=1).reshape(*pixels.shape[:-3], -1)
+
+    def texts(self, texts: Sequence[str]) -> torch.Tensor:
+        if self._of_texts is None:
+            raise InputError(
+                f"The embedder {self.name} cannot embed a caption.",
+                "Use --embedder clip, or options that compare pictures only.",
+            )
+        return functional.normalize(self._of_texts(texts), dim=1)
+
+
+def load_embedder(name: EmbedderName, runtime: Runtime) -> Embedder:
+    batcher = Batcher(min(_BATCH, runtime.batch_size))
+    if name == "pixels":
+        return Embedder(name, digest(name), _centred_pixels, None, batcher)
+    remedy = (
+        f"Check the connection to huggingface.co, or use {_ALTERNATIVES[name]} "
+        "or --embedder pixels (no download)."
+    )
+    with loading(f"the embedder {name} ({CLIP if name == 'clip' else DINOV2})", remedy):
+        return _clip(runtime, batcher) if name == "clip" else _dinov2(runtime, batcher)
+
+
+def _clip(runtime: Runtime, batcher: Batcher) -> Embedder:
+    import open_clip
+
+    # Without this file open_clip would go on to a pickle.
+    hf_hub_download(CLIP, "open_clip_model.safetensors")
+    model = open_clip.create_model_from_pretrained(
+        f"hf-hub:{CLIP}", force_quick_gelu=True, device=runtime.device, return_transform=False
+    )
+    model.eval().requires_grad_(False)
+    tokenizer = open_clip.SimpleTokenizer(context_length=model.context_length)
+    wanted = model.visual.preprocess_cfg
+
+    def of_pixels(pixels: torch.Tensor) -> torch.Tensor:
+        prepared = _prepared(pixels, wanted["size"], wanted["mean"], wanted["std"])
+        return torch.as_tensor(model.encode_image(prepared))
+
+    def of_texts(texts: Sequence[str]) -> torch.Tensor:
+        return torch.as_tensor(model.encode_text(tokenizer(list(texts)).to(runtime.device)))
+
+    return Embedder("clip", digest(model.state_dict()), of_pixels, of_texts, batcher)
+
+
+def _dinov2(runtime: Runtime, batcher: Batcher) -> Embedder:
+    from transformers import Dinov2Model
+
+    model = complete_model(Dinov2Model, DINOV2).to(runtime.device)
+
+    def of_pixels(pixels: torch.Tensor) -> torch.Tensor:
+        prepared = _prepared(pixels, _DINOV2_SIDE, _IMAGENET_MEAN, _IMAGENET_STD)
+        return torch.as_tensor(model(prepared).pooler_output)
+
+    return Embedder("dinov2", digest(model.state_dict()), of_pixels, None, batcher)
+
+
+def _centred_pixels(pixels: torch.Tensor) -> torch.Tensor:
+    """Less each colour's mean, or any two pictures of one hue would pass for copies."""
+    small = functional.adaptive_avg_pool2d(pixels, _PIXELS_SIDE)
+    return (small - small.mean(dim=(2, 3), keepdim=True)).flatten(1)
+
+
+def _prepared(
+    pixels: torch.Tensor, size: int | tuple[int, int], mean: Sequence[float], std: Sequence[float]
+) -> torch.Tensor:
+    resized = functional.interpolate(pixels, size, mode="bicubic", antialias=True).clamp(0, 1)
+    centre, spread = (pixels.new_tensor(values)[:, None, None] for values in (mean, std))
+    return (resized - centre) / spread

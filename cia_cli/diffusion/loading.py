@@ -1,0 +1,93 @@
+"""Loads a target by hub id, folder or single file. Only safetensors files are read."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from cia_cli.diffusion.hub import complete_model, loading
+from cia_cli.diffusion.lora import add_lora
+from cia_cli.diffusion.options import ModelOptions, read_hints
+from cia_cli.diffusion.single_file import load_single_file
+from cia_cli.diffusion.target import Target
+from cia_cli.errors import InputError
+from cia_cli.runtime import Runtime
+
+# Each pipeline's own default guidance.
+_SUPPORTED = {
+    "StableDiffusionPipeline": 7.5,
+    "StableDiffusionXLPipeline": 5.0,
+    "DDPMPipeline": 1.0,
+    "DDIMPipeline": 1.0,
+}
+_TEXT_ENCODERS = {
+    "text_encoder": transformers.CLIPTextModel,
+    "text_encoder_2": transformers.CLIPTextModelWithProjection,
+}
+_REMEDY = (
+    "Give --model a hub id that this machine can download, a diffusers folder with safetensors "
+    "weights, or a .safetensors checkpoint. `cia t2i testbed` trains a small model to try."
+)
+
+
+def load_target(model: str, lora: str | None, options: ModelOptions, runtime: Runtime) -> Target:
+    with loading(f"the model {model}", _REMEDY):
+        pipeline = _read(model, options)
+        scheduler = _scheduler(pipeline.scheduler.config, options)
+        if lora is not None:
+            add_lora(pipeline, lora)
+        for part in pipeline.components.values():
+            if isinstance(part, torch.nn.Module):
+                part.to(runtime.device, torch.float32).eval().requires_grad_(False)
+        resolution = options.resolution or _resolution(pipeline)
+    guidance = options.guidance or read_hints(model).guidance or _SUPPORTED[type(pipeline).__name__]
+    return Target(pipeline, scheduler, runtime, resolution, guidance)
+
+
+def _read(model: str, options: ModelOptions) -> Any:
+    path = Path(model)
+    if path.is_file():
+        return load_single_file(path, options)
+    if not path.exists() and (path.suffix == ".safetensors" or model.count("/") != 1):
+        raise FileNotFoundError("there is no such file or folder, and it is not a hub id")
+    index = diffusers.DiffusionPipeline.load_config(model)
+    kind = index.get("_class_name")
+    if str(kind) not in _SUPPORTED:
+        raise ValueError(f"it is a {kind}, not Stable Diffusion 1.x, 2.x or XL, or a DDPM")
+    reading = {"use_safetensors": True, "variant": options.variant, "dtype": torch.float32}
+    encoders = {
+        name: complete_model(encoder, model, subfolder=name, variant=options.variant)
+        for name, encoder in _TEXT_ENCODERS.items()
+        if index.get(name, [None])[0]
+    }
+    pipeline = getattr(diffusers, kind).from_pretrained(model, **reading, **encoders)
+    channels = pipeline.vae.config.latent_channels if hasattr(pipeline, "vae") else 3
+    if {pipeline.unet.config.in_channels, pipeline.unet.config.out_channels} != {channels}:
+        raise ValueError(f"its denoiser does not take and give {channels} channels")
+    if getattr(pipeline, "text_encoder", True) is None:
+        raise ValueError("it lacks its first text encoder, as a refiner does")
+    return pipeline
+
+
+def _scheduler(config: Any, options: ModelOptions) -> Any:
+    """DDIM on the model's own noise schedule, whichever sampler the model ships with."""
+    if "beta_schedule" not in config:
+        raise ValueError("its scheduler has no betas")
+    return diffusers.DDIMScheduler.from_config(
+        config,
+        prediction_type=options.prediction or config.get("prediction_type", "epsilon"),
+        clip_sample=False,
+        timestep_spacing="trailing",
+    )
+
+
+def _resolution(pipeline: Any) -> int:
+    side = pipeline.unet.config.sample_size
+    if not isinstance(side, int):
+        raise InputError(
+            f"The model gives its size as {side}, not as one number.",
+            "Give the side of its square pictures with --set model.resolution=PIXELS.",
+        )
+    return side * int(getattr(pipeline, "vae_scale_factor", 1))

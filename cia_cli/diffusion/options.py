@@ -1,0 +1,43 @@
+"""How a model is named and read."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from cia_cli.errors import InputError
+from cia_cli.settings import Options
+
+DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+HINTS = "cia.json"
+
+EmbedderName = Literal["clip", "dinov2", "pixels"]
+Prediction = Literal["epsilon", "v_prediction", "sample"]
+
+
+class ModelOptions(Options):
+    """`--set model.KEY=VALUE`. What is left unset is read from the model."""
+
+    prediction: Prediction | None = Field(None, description="what the denoiser outputs")
+    resolution: int | None = Field(None, ge=8, le=2048, multiple_of=8, description="in pixels")
+    guidance: float | None = Field(None, ge=1, description="the guidance scale; 1 is none")
+    variant: str | None = Field(None, description="the weights' variant, such as fp16")
+    config: str | None = Field(None, description="for a single file: a pipeline of its layout")
+
+
+class Hints(Options):
+    """What a model's folder says, in `HINTS`, about how to audit it."""
+
+    format: Literal[1] = 1
+    embedder: EmbedderName = "clip"
+    guidance: float | None = Field(None, ge=1)
+
+
+def read_hints(model: str) -> Hints:
+    path = Path(model) / HINTS
+    try:
+        return Hints.model_validate_json(path.read_bytes()) if path.is_file() else Hints()
+    except ValidationError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.errors()[0]['msg']}.", "Mend the file, or delete it."
+        ) from error

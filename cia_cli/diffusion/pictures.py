@@ -1,0 +1,123 @@
+"""Finds the pictures that a user names, and checks every one before any model loads."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from cia_cli.data.images import read_image
+from cia_cli.diffusion.captions import METADATA, Captions, tidy
+from cia_cli.errors import InputError
+from cia_cli.files import runs_root
+from cia_cli.hashing import digest
+from cia_cli.progress import Listener, Note, track
+
+_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff"}
+_NAMED_IN_A_NOTE = 3
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    digest: str
+    """Of the decoded pixels, so that it outlives a new name or a lossless conversion."""
+    size: tuple[int, int]
+    caption: str | None
+
+    @property
+    def name(self) -> str:
+        return printable(self.path)
+
+    def pixels(self, side: int) -> torch.Tensor:
+        """The centre square, as training scripts take it: 3 x side x side, from 0 to 1."""
+        square = ImageOps.fit(read_image(self.path), (side, side), Image.Resampling.LANCZOS)
+        return torch.from_numpy(np.array(square)).permute(2, 0, 1) / 255
+
+
+def find_pictures(
+    paths: Iterable[str | Path], progress: Listener, caption: str | None = None
+) -> list[Picture]:
+    """The pictures in files and folders. `caption` replaces any that they have."""
+    found: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        files = _pictures_in(path, progress) if path.is_dir() else [path]
+        found |= dict.fromkeys(files, path if path.is_dir() else path.parent)
+    if not found:
+        raise InputError("No picture is named.", "Give at least one file or folder.")
+    captions, pictures = Captions(), []
+    for file, top in track(found.items(), "Reading pictures", len(found), progress):
+        image = read_image(file)
+        words = captions.of(file, top) if caption is None else tidy(caption)
+        pictures.append(Picture(file, digest(image.size, image.tobytes()), image.size, words))
+    return pictures
+
+
+def distinct(pictures: Sequence[Picture], progress: Listener) -> list[Picture]:
+    """One of each picture, in an order that does not depend on their names.
+
+    A copy is no second piece of evidence: it would narrow intervals and lower p-values.
+    """
+    first: dict[str, Picture] = {}
+    copies = [p.path for p in pictures if first.setdefault(p.digest, p) is not p]
+    if copies:
+        progress(Note(f"Counting copies of a picture once: {some(copies)}."))
+    return [first[key] for key in sorted(first)]
+
+
+def labelled_pictures(
+    members: str | Path | None, non_members: str | Path, progress: Listener
+) -> tuple[list[Picture], list[Picture]]:
+    inside, outside = (
+        [] if folder is None else distinct(find_pictures([folder], progress), progress)
+        for folder in (members, non_members)
+    )
+    known = {picture.digest: picture for picture in inside}
+    for picture in outside:
+        if twin := known.get(picture.digest):
+            raise InputError(
+                f"The member {twin.path} and the non-member {picture.path} are the same picture.",
+                "Remove the one that is wrongly labelled.",
+            )
+    return inside, outside
+
+
+def printable(path: Path) -> str:
+    """A name that is not valid UTF-8 cannot go into JSON as it is."""
+    return bytes(path).decode(errors="backslashreplace")
+
+
+def some(paths: Sequence[Path]) -> str:
+    named = ", ".join(map(printable, paths[:_NAMED_IN_A_NOTE]))
+    more = len(paths) - _NAMED_IN_A_NOTE
+    return f"{named} and {more:,} more" if more > 0 else named
+
+
+def _pictures_in(folder: Path, progress: Listener) -> list[Path]:
+    files = list(_files_under(folder))
+    pictures = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    stray = [
+        file
+        for file in files
+        if file.suffix.lower() not in {*_SUFFIXES, ".txt"} and file.name != METADATA
+    ]
+    if stray:
+        progress(Note(f"Skipping what is not JPEG, PNG, WebP or TIFF: {some(stray)}."))
+    if not pictures:
+        raise InputError(
+            f"The folder {folder} holds no pictures.", "Put JPEG, PNG, WebP or TIFF files in it."
+        )
+    return pictures
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith("."):
+            continue
+        if not entry.is_dir():
+            yield entry
+        # The runs folder holds contact sheets, and a linked folder may hold its own parent.
+        elif not entry.is_symlink() and entry.resolve() != runs_root().resolve():
+            yield from _files_under(entry)

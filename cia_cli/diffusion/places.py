@@ -1,0 +1,38 @@
+"""Where the text-to-image commands write."""
+
+from itertools import count
+from pathlib import Path
+
+from cia_cli.files import make_private_folder, require_unused, runs_root
+
+
+def home() -> Path:
+    return runs_root() / "t2i"
+
+
+def cache_folder() -> Path:
+    make_private_folder(home())
+    return home() / "cache"
+
+
+def check_output(out: str | Path | None) -> None:
+    """Refuses, before the work, an `--out` that `output_folder` would refuse after it."""
+    if out is not None:
+        require_unused(Path(out), "Choose another folder with --out, or delete that one.")
+        make_private_folder(Path(out))
+
+
+def output_folder(out: str | Path | None, kind: str) -> Path:
+    """An empty private folder: `out`, or the next of `kind-1`, `kind-2` and so on."""
+    check_output(out)
+    if out is not None:
+        return Path(out)
+    make_private_folder(home())
+    numbers = count(1)
+    while True:
+        folder = home() / f"{kind}-{next(numbers)}"
+        try:
+            folder.mkdir(mode=0o700)
+        except FileExistsError:
+            continue
+        return folder

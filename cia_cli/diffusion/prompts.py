@@ -1,0 +1,92 @@
+"""Turns prompts into what the denoiser is conditioned on, with a learnt token if there is one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+TEMPLATE = "a photo of a"
+TOKEN = "<query>"
+
+Conditioning = dict[str, Any]
+"""Keyword arguments of the denoiser."""
+
+
+class Prompter:
+    """A learnt token is one vector. For XL it is those of both text encoders, end to end."""
+
+    def __init__(self, pipeline: Any, resolution: int) -> None:
+        self._pipeline = pipeline
+        self._resolution = resolution
+        self._is_xl = hasattr(pipeline, "text_encoder_2")
+        suffixes = ("", "_2") if self._is_xl else ("",)
+        self._tokenizers = [getattr(pipeline, f"tokenizer{suffix}") for suffix in suffixes]
+        self._tables = [
+            getattr(pipeline, f"text_encoder{suffix}").get_input_embeddings() for suffix in suffixes
+        ]
+        self._word_lengths = [float(table.weight.norm(dim=1).mean()) for table in self._tables]
+
+    def texts(self, prompts: Sequence[str]) -> Conditioning:
+        states, _, *pooled = self._encode(prompts, guided=False)
+        return self._conditioning(states, pooled)
+
+    def unguided(self, count: int) -> Conditioning:
+        """What guidance steers away from. For XL that is zeros, not the empty prompt."""
+        _, states, *pooled = self._encode([""] * count, guided=True)
+        return self._conditioning(states, pooled[1:])
+
+    def tokens(self, tokens: torch.Tensor) -> Conditioning:
+        """The template with each row of `tokens` as its last word."""
+        with self._last_word_replaced(tokens):
+            return self.texts([f"{TEMPLATE} a"] * len(tokens))
+
+    def first_guess(self) -> torch.Tensor:
+        """The mean of all words, since nothing is known of what a query shows."""
+        return torch.cat([table.weight.mean(dim=0) for table in self._tables])
+
+    def no_longer_than_words(self, tokens: torch.Tensor) -> torch.Tensor:
+        parts = zip(self._per_encoder(tokens), self._word_lengths, strict=True)
+        return torch.cat([part.renorm(2, 0, length) for part, length in parts], dim=1)
+
+    def as_saved(self, token: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The token under the keys that `load_textual_inversion` and its users expect."""
+        names = ("clip_l", "clip_g") if self._is_xl else (TOKEN,)
+        parts = self._per_encoder(token[None])
+        return {name: part.clone() for name, part in zip(names, parts, strict=True)}
+
+    def _encode(self, prompts: Sequence[str], guided: bool) -> Any:
+        return self._pipeline.encode_prompt(
+            prompt=list(prompts),
+            device=self._tables[0].weight.device,
+            num_images_per_prompt=1,
+            do_classifier_free_guidance=guided,
+        )
+
+    def _conditioning(self, states: torch.Tensor, pooled: list[torch.Tensor]) -> Conditioning:
+        conditioning: Conditioning = {"encoder_hidden_states": states}
+        if self._is_xl:
+            side = self._resolution
+            uncropped = states.new_tensor([side, side, 0, 0, side, side]).expand(len(states), -1)
+            conditioning["added_cond_kwargs"] = {"text_embeds": pooled[0], "time_ids": uncropped}
+        return conditioning
+
+    def _per_encoder(self, tokens: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.split(tokens, [table.weight.shape[1] for table in self._tables], dim=1)
+
+    @contextmanager
+    def _last_word_replaced(self, tokens: torch.Tensor) -> Iterator[None]:
+        # A hook changes no tokenizer, and gives each row of a batch a vector of its own.
+        parts = self._per_encoder(tokens)
+        with ExitStack() as hooks:
+            for tokenizer, table, part in zip(self._tokenizers, self._tables, parts, strict=True):
+                place = len(tokenizer(TEMPLATE).input_ids) - 1
+                hooks.enter_context(table.register_forward_hook(partial(_replace, place, part)))
+            yield
+
+
+def _replace(
+    place: int, vectors: torch.Tensor, _table: object, _ids: object, words: torch.Tensor
+) -> torch.Tensor:
+    return torch.cat([words[:, :place], vectors[:, None].to(words), words[:, place + 1 :]], dim=1)

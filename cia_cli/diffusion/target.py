@@ -1,0 +1,149 @@
+"""The model under audit, behind one interface for Stable Diffusion and unconditional DDPMs."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from cia_cli.diffusion.batching import Batcher
+from cia_cli.diffusion.prompts import Conditioning, Prompter
+from cia_cli.errors import InputError
+from cia_cli.hashing import derive_seed, digest
+from cia_cli.runtime import Runtime
+
+_SMALL_SIDE = 32
+
+
+class Target:
+    """Pixels are pictures x 3 x side x side, from 0 to 1. Tensors live on the runtime's device."""
+
+    def __init__(
+        self,
+        pipeline: Any,
+        scheduler: Any,
+        runtime: Runtime,
+        resolution: int,
+        guidance: float,
+    ) -> None:
+        self.pipeline = pipeline
+        self.scheduler = scheduler
+        self.runtime = runtime
+        self.resolution = resolution
+        self.guidance = guidance
+        self.takes_text = hasattr(pipeline, "text_encoder")
+        self.batcher = Batcher(_first_batch(runtime, resolution))
+        self._alpha_bars: torch.Tensor = scheduler.alphas_cumprod.to(runtime.device)
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.pipeline, self.resolution)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that decides the model's output, whatever file it came from."""
+        parts: list[object] = [self._alpha_bars, self.prediction, self.resolution, self.guidance]
+        for name, part in sorted(self.pipeline.components.items()):
+            if name.startswith("tokenizer"):
+                parts.append(part.get_vocab())
+            elif name.startswith(("unet", "vae", "text_encoder")):
+                lora_scales = [list(m.scaling.values()) for m in part.modules() if is_lora(m)]
+                parts += [dict(part.named_parameters()), lora_scales]
+        return digest(*parts, self.pipeline.vae.config.scaling_factor if self.takes_text else 1)
+
+    @property
+    def prediction(self) -> str:
+        return str(self.scheduler.config.prediction_type)
+
+    @property
+    def timesteps(self) -> int:
+        return len(self._alpha_bars)
+
+    def alpha_bar(self, t: int) -> torch.Tensor:
+        """The share of the variance that is still signal at time `t`."""
+        if t >= self.timesteps:
+            raise InputError(
+                f"The attack asks for timestep {t}, and the model has only {self.timesteps}.",
+                "Lower the attack's timestep with --set.",
+            )
+        return self._alpha_bars[t]
+
+    def noise(self, count: int, seed: int, purpose: str) -> torch.Tensor:
+        """Drawn on the CPU and given to every picture, so no score depends on batch or device."""
+        side = self.resolution // getattr(self.pipeline, "vae_scale_factor", 1)
+        shape = (count, self.pipeline.unet.config.in_channels, side, side)
+        generator = torch.Generator().manual_seed(derive_seed(seed, purpose))
+        return torch.randn(shape, generator=generator).to(self.runtime.device)
+
+    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, t: int) -> torch.Tensor:
+        return self.alpha_bar(t).sqrt() * latents + (1 - self.alpha_bar(t)).sqrt() * noise
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        """What the denoiser works on: the autoencoder's mean, or the pixels from -1 to 1."""
+        centred = 2 * pixels - 1
+        if not self.takes_text:
+            return centred
+        vae = self.pipeline.vae
+        return self.batcher.map(
+            "encoding",
+            len(pixels),
+            lambda rows: vae.encode(centred[rows]).latent_dist.mean * vae.config.scaling_factor,
+        )
+
+    def decode(self, latents: torch.Tensor) -> torch.Tensor:
+        vae = self.pipeline.vae
+        scaled = latents / vae.config.scaling_factor
+        centred = self.batcher.map("decoding", len(scaled), lambda r: vae.decode(scaled[r]).sample)
+        return (centred / 2 + 0.5).clamp(0, 1)
+
+    def predict_noise(self, noisy: torch.Tensor, t: int, captions: Sequence[str]) -> torch.Tensor:
+        """The noise that the model sees in each row: unguided, and in full precision."""
+
+        def predict(rows: slice) -> torch.Tensor:
+            conditioning = self.prompter.texts(captions[rows]) if self.takes_text else {}
+            return self.as_noise(self.denoise(noisy[rows], t, conditioning), noisy[rows], t)
+
+        return self.batcher.map("denoising", len(noisy), predict)
+
+    def denoise(self, noisy: torch.Tensor, t: int, conditioning: Conditioning) -> torch.Tensor:
+        """The denoiser's own output, be it noise, velocity or the clean sample."""
+        output: torch.Tensor = self.pipeline.unet(noisy, t, **conditioning).sample
+        return output.float()
+
+    def wanted(self, latents: torch.Tensor, noise: torch.Tensor, t: int) -> torch.Tensor:
+        """The output that the denoiser was trained to give."""
+        if self.prediction == "v_prediction":
+            return self.add_noise(noise, -latents, t)
+        return latents if self.prediction == "sample" else noise.expand_as(latents)
+
+    def as_noise(self, output: torch.Tensor, noisy: torch.Tensor, t: int) -> torch.Tensor:
+        signal, spread = self.alpha_bar(t).sqrt(), (1 - self.alpha_bar(t)).sqrt()
+        if self.prediction == "v_prediction":
+            return signal * output + spread * noisy
+        return (noisy - signal * output) / spread if self.prediction == "sample" else output
+
+    def half_precision(self) -> AbstractContextManager[object]:
+        """For sampling and inversion. Not for XL's autoencoder, nor for small differences."""
+        dtype = self.runtime.half_dtype
+        return torch.autocast(self.runtime.device.type, dtype, enabled=dtype != torch.float32)
+
+    def screened(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Generations fit to show: black where the model's safety checker, if any, objects."""
+        if getattr(self.pipeline, "safety_checker", None) is None:
+            return pixels
+        _, objections = self.pipeline.run_safety_checker(
+            2 * pixels - 1, self.runtime.device, torch.float32
+        )
+        return pixels * ~torch.tensor(objections, device=pixels.device)[:, None, None, None]
+
+
+def is_lora(module: torch.nn.Module) -> bool:
+    return hasattr(module, "lora_A")
+
+
+def _first_batch(runtime: Runtime, resolution: int) -> int:
+    if runtime.accelerated:
+        return runtime.batch_size
+    # Out of main memory a process is killed rather than told, so there is no second try.
+    return max(1, runtime.batch_size * _SMALL_SIDE**2 // max(resolution, _SMALL_SIDE) ** 2)

@@ -1,0 +1,174 @@
+"""The results of the `cia t2i` commands."""
+
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from cia_cli.display.console import decimal, table, text
+from cia_cli.documents.base import Figure
+from cia_cli.documents.t2i import (
+    T2ICalibrationDocument,
+    T2IEvaluationDocument,
+    T2IInferenceDocument,
+    T2ISetup,
+    T2ISkipped,
+    T2ITestbedDocument,
+)
+
+_LONGEST_COMMAND_LINE = 76
+
+
+def inference(document: T2IInferenceDocument) -> RenderableType:
+    counts, images = document.counts, document.images
+    rows = [[i.path, f"{i.score:.4g}", _chance(i.p_value), i.verdict] for i in images]
+    if counts.distinct_images > 1:
+        whole = document.set
+        name = f"The set of {counts.distinct_images:,}"
+        rows.append([name, "", _chance(whole.p_value), whole.verdict])
+    verdicts = table(["Picture", "Score", "p-value", "Verdict"], rows)
+    for column in verdicts.columns[1:]:
+        column.no_wrap = True
+    lines = [_setup(document.setup), text(f"Method: {document.method}")]
+    if document.calibration:
+        size = f"{counts.calibration_non_members:,} non-members"
+        lines.append(text(f"Calibration: {document.calibration} ({size})"))
+    notes = [text(line) for line in _reading(document)]
+    if saved := next((i.contact_sheet or i.embedding for i in images), None):
+        notes.append(text(f"Contact sheets and embeddings: {Path(saved).parent}"))
+    if document.calibrate_command:
+        notes.append(
+            text("\nA score means nothing alone. Put 19 or more non-members in DIR, then:")
+        )
+        notes.append(_command(shlex.split(document.calibrate_command)))
+    return Group(*lines, "", verdicts, "", *notes, *_warnings(document.warnings))
+
+
+def calibration(document: T2ICalibrationDocument) -> RenderableType:
+    rows = (
+        [
+            method.method,
+            f"{fit.members:,} + {fit.non_members:,}" if (fit := method.fitted_on) else "",
+            f"{method.threshold_non_members:,}",
+            f"{math.ceil(method.smallest_fpr * 1e4) / 1e4:g}",
+        ]
+        for method in document.methods
+    )
+    names = [method.method for method in document.methods]
+    method = [] if "ti-ga" in names else ["--method", names[-1]]
+    return Group(
+        _setup(document.setup),
+        "",
+        table(["Method", "Fitted on", "Non-members for threshold", "Lowest --fpr"], rows),
+        "",
+        *_skipped(document.skipped),
+        text(f"Calibration: {document.calibration}", "bold"),
+        text("Next:"),
+        _command(["cia", "t2i", "infer", "IMAGE", "--calibration", document.calibration, *method]),
+    )
+
+
+def evaluation(document: T2IEvaluationDocument) -> RenderableType:
+    rows = [
+        [
+            result.method + ("*" if result.tpr and result.fpr_target is None else ""),
+            _auc(result.auc),
+            *map(_rate, (result.tpr, result.tnr, result.accuracy)),
+            f"{result.seconds_per_image:.3f}"[:5].rstrip("."),
+        ]
+        for result in document.methods
+    ]
+    own_rules = any(row[0].endswith("*") for row in rows)
+    rows.append(["blind", _auc(document.blind.auc), "", "", "", ""])
+    counts = document.counts
+    legend = (
+        f"{counts.members:,} members and {counts.non_members:,} non-members. Brackets hold 95% "
+        "intervals. Cost is seconds a picture. blind sees the pictures and not the model."
+    )
+    lines = [_setup(document.setup)]
+    if document.calibration:
+        lines.append(text(f"Calibration: {document.calibration}, at --fpr {document.fpr_target:g}"))
+    return Group(
+        *lines,
+        "",
+        table(["Method", "AUC", "TPR %", "TNR %", "Accuracy %", "Cost"], rows),
+        "",
+        text(legend + (" * decides by its own rule, not by --fpr." if own_rules else ""), "dim"),
+        *_skipped(document.skipped),
+        *_warnings(document.warnings),
+    )
+
+
+def testbed(document: T2ITestbedDocument) -> RenderableType:
+    def folders(role: str) -> list[str]:
+        base = Path(document.testbed) / role
+        return ["--members", str(base / "members"), "--non-members", str(base / "non-members")]
+
+    roles = {"calibration": document.calibration, "evaluation": document.evaluation}
+    rows = ([role, f"{n.members:,}", f"{n.non_members:,}"] for role, n in roles.items())
+    return Group(
+        table(["Pictures", "Members", "Non-members"], rows),
+        "",
+        text(f"Testbed: {document.testbed}, trained in {document.seconds:.0f} s", "bold"),
+        text("Next:"),
+        _command(["cia", "t2i", "calibrate", "--model", document.model, *folders("calibration")]),
+        _command(["cia", "t2i", "evaluate", *folders("evaluation")]),
+    )
+
+
+def _reading(document: T2IInferenceDocument) -> Iterator[str]:
+    if not document.calibration:
+        return
+    if document.fpr_target is None:
+        yield "Verdicts follow the method's own rule, whose false-positive rate is unknown."
+    else:
+        yield f"A member has p <= {document.fpr_target:g}, as will up to that share of non-members."
+    if document.counts.distinct_images > 1:
+        yield "The set's verdict is about some of its pictures, not about each one."
+
+
+def _setup(setup: T2ISetup) -> Text:
+    model = f"{setup.model} with {setup.lora}" if setup.lora else setup.model
+    embedder = f"\nEmbedder: {setup.embedder}" if setup.embedder else ""
+    return text(f"Model: {model} ({setup.resolution} pixels, {setup.prediction}){embedder}")
+
+
+def _command(words: Sequence[str]) -> Text:
+    """A command that can be pasted: a terminal would break a long line where a shell cannot."""
+    lines = [" "]
+    for place, word in enumerate(words):
+        with_value = shlex.join(words[place : place + 2])
+        if word.startswith("--") and len(lines[-1] + with_value) > _LONGEST_COMMAND_LINE:
+            lines.append("   ")
+        lines[-1] += f" {shlex.quote(word)}"
+    command = text(" \\\n".join(lines))
+    command.no_wrap, command.overflow = True, "ignore"
+    return command
+
+
+def _chance(p_value: float | None) -> str:
+    return "" if p_value is None else f"{p_value:.3g}"
+
+
+def _auc(figure: Figure | None) -> str:
+    return decimal(figure).replace("[0.", "[.").replace(", 0.", ", .").replace("1.000]", "1]")
+
+
+def _rate(figure: Figure | None) -> str:
+    if figure is None:
+        return ""
+    # Rounded outward, so that an interval never looks tighter than it is.
+    low, high = math.floor(100 * figure.low), math.ceil(100 * figure.high)
+    value = f"{100 * figure.value:.{1 if 0 < min(figure.value, 1 - figure.value) < 0.01 else 0}f}"
+    return f"{value} [{low}, {high}]"
+
+
+def _skipped(skipped: Sequence[T2ISkipped]) -> Iterator[Text]:
+    return (text(f"Skipped {one.name}: {one.reason}.", "dim") for one in skipped)
+
+
+def _warnings(warnings: Sequence[str]) -> Iterator[Text]:
+    return (text(warning, "yellow") for warning in warnings)

@@ -1,0 +1,65 @@
+"""ti-ga's four measures, and their statistics in its three scopes."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from cia_cli.t2i import pixel_measures
+
+MEASURES = ("cosine", "mse", "psnr", "ssim")
+STATISTICS = ("average", "over")
+SCOPES = ("total", "iter", "range")
+_RANGE = 5
+
+Values = Mapping[tuple[str, str], torch.Tensor]
+"""For each kind of pair and each measure, the value of every pair in one iteration."""
+
+
+def measure(
+    query: torch.Tensor, query_vector: torch.Tensor, pictures: torch.Tensor, vectors: torch.Tensor
+) -> Values:
+    """One query's generations are candidates x n. Each meets the query and its n - 1 siblings."""
+    one, other = torch.combinations(torch.arange(pictures.shape[1])).T
+    sides = {
+        "query": (pictures, query.expand_as(pictures), vectors @ query_vector),
+        "generated": (
+            pictures[:, one],
+            pictures[:, other],
+            (vectors[:, one] * vectors[:, other]).sum(dim=-1),
+        ),
+    }
+    values = {}
+    for pairs, (first, second, cosines) in sides.items():
+        measured = pixel_measures(first.flatten(0, 1), second.flatten(0, 1))
+        # Negated, so that higher means member for every measure.
+        measured |= {"cosine": cosines.flatten(), "mse": -measured["mse"]}
+        values |= {(pairs, name): measured[name].cpu().double() for name in MEASURES}
+    return values
+
+
+def statistics(iterations: Sequence[Values]) -> dict[str, list[float]]:
+    """Keyed `pairs.measure.statistic.scope`, with a value for each block of the scope.
+
+    `iterations[0]` is the inverted token's, and joins the first range. `pictures.scope` is the
+    number of generations in each block.
+    """
+    last = len(iterations)
+    blocks = {
+        "total": [slice(0, last)],
+        "iter": [slice(start, start + 1) for start in range(last)],
+        "range": [
+            slice(0 if start == 1 else start, start + _RANGE)
+            for start in range(1, max(last, 2), _RANGE)
+        ],
+    }
+    sizes = [len(one["query", "cosine"]) for one in iterations]
+    found = {
+        f"pictures.{scope}": [float(sum(sizes[part])) for part in parts]
+        for scope, parts in blocks.items()
+    }
+    for pairs, name in iterations[0]:
+        for scope, parts in blocks.items():
+            groups = [torch.cat([one[pairs, name] for one in iterations[part]]) for part in parts]
+            found[f"{pairs}.{name}.average.{scope}"] = [float(g.mean()) for g in groups]
+            found[f"{pairs}.{name}.over.{scope}"] = [float((g > g.mean()).sum()) for g in groups]
+    return found
