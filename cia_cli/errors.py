@@ -24,6 +24,10 @@ class InputError(CiaError):
     exit_code = 2
 
 
+class DivergenceError(InputError):
+    """Training blew up. The same settings would do so again."""
+
+
 def unknown_name(what: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     known = sorted(choices)

@@ -20,6 +20,11 @@ def runs_root() -> Path:
     return Path(os.environ.get("CIA_RUNS") or "runs")
 
 
+def user_path(path: str | Path) -> Path:
+    # Path.expanduser raises on a name such as ~draft.csv.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Afterwards `path` holds all of `content`, or is as it was. Only the user can read it."""
     descriptor, temporary = tempfile.mkstemp(prefix=UNFINISHED_PREFIX, dir=path.parent)

@@ -6,7 +6,7 @@ Listing plugins imports this module, so it must not import torch.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import pluggy
 
@@ -34,6 +34,15 @@ class Spec:
     """The function, or a `module:function` reference that is imported on use."""
     view: ViewName = "model"
     options: type[Options] = Options
+
+    def __post_init__(self) -> None:
+        for value, kind in ((self.view, ViewName), *((grant, Grant) for grant in self.granted)):
+            if value not in get_args(kind):
+                raise ValueError(f"{self.name}: {value!r} is not among {get_args(kind)}")
+
+    @property
+    def granted(self) -> tuple[Grant, ...]:
+        return getattr(self, "grants", ())
 
     def load(self) -> Callable[..., Any]:
         if not isinstance(self.code, str):

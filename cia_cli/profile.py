@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationInfo, WrapValidator
 
 from cia_cli.errors import InputError, unknown_name
+from cia_cli.files import user_path
 from cia_cli.hookspecs import ChainAttack, MembershipAttack, SourceAttack, Spec
 from cia_cli.registry import installed
 from cia_cli.settings import Options, RuntimeOptions, overridden, validated
@@ -106,7 +107,7 @@ def shipped_profiles() -> dict[str, Path]:
 
 def load_profile(name: str | Path, overrides: Mapping[str, Any]) -> Profile:
     """Reads a shipped profile by name, or a TOML file, and sets the dotted `overrides`."""
-    path = shipped_profiles().get(str(name), Path(name).expanduser())
+    path = shipped_profiles().get(str(name), user_path(name))
     if not path.is_file():
         error = unknown_name("profile", str(name), shipped_profiles())
         raise InputError(error.cause, f"{error.remedy} Or give the path of a TOML file.")
@@ -132,6 +133,10 @@ def amended(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
     mentioned = overridden({}, overrides)
     _check_plugin_options(result, only=mentioned)
     return result
+
+
+def is_training_key(key: str) -> bool:
+    return key.split(".")[0] in TRAINING_KEYS
 
 
 def training_settings(profile: Profile) -> dict[str, Any]:

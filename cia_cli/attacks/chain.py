@@ -14,7 +14,7 @@ from cia_cli.attacks.score_file import ScoreFile
 from cia_cli.attacks.source import chosen_round, infer_sources
 from cia_cli.attacks.target import Target, checked, faulty
 from cia_cli.data.truth import NOBODY
-from cia_cli.documents.attacks import ChainDocument, ChainPoint
+from cia_cli.documents.attacks import ChainDocument, ChainPoint, ChainUnderWay
 from cia_cli.evaluation.chain import chain_figures
 from cia_cli.hookspecs import ChainAttack, SourceAttack
 from cia_cli.profile import options_for
@@ -46,7 +46,7 @@ def attack_chain(
 
     verdicts = stage.verdicts(target)
     membership = stage.document(target, verdicts)
-    progress(Partial(membership))
+    progress(Partial(ChainUnderWay(membership=membership, source=source.name)))
     # Every record is scored, since source accuracy is also given for the members that were missed.
     by_client, sources = infer_sources(target, source, rows, round)
 

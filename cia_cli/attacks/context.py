@@ -58,9 +58,9 @@ class AttackContext:
         return derive_seed(self._attack_seed, "attack", purpose) % 2**32
 
     def cached(self, inputs: object, compute: Callable[[], Floats]) -> Floats:
-        """`compute()`, kept for these `inputs` and this plugin's version, options and seed.
+        """`compute()`, kept for these `inputs` and for all that the attack was handed.
 
-        `inputs` must hold all else that the result depends on: arrays, tensors, JSON values.
+        `inputs` tells one call from another: arrays, tensors, JSON values.
         """
         entry = self._cache.get_or_compute(
             (self._cache_scope, inputs), lambda: {"values": torch.tensor(compute())}

@@ -32,4 +32,5 @@ def framing(
         "fpr_target": fpr_target,
         "member_share": prior or float(member.mean()),
         "evaluated_member_share": float(member.mean()),
+        "warnings": list(target.warnings(specs)),
     }

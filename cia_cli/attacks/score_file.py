@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from cia_cli.arrays import Flags, Floats, Ints
 from cia_cli.attacks.target import Target
 from cia_cli.data.truth import NOBODY
 from cia_cli.errors import InputError
-from cia_cli.files import write_atomically
+from cia_cli.files import user_path, write_atomically
 
 _COLUMNS = ("record", "member", "owner", "score", "flagged", "guess", "label", "part", "row")
 
@@ -25,10 +26,11 @@ class ScoreFile:
         """Checks the path before the work, which may be long, begins."""
         if path is None:
             return None
-        path = Path(path).expanduser()
-        if not path.parent.is_dir():
+        path = user_path(path)
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise InputError(
-                f"The folder of --scores {path} does not exist.", "Make it, or give another path."
+                f"The folder of --scores {path} does not exist, or cannot be written to.",
+                "Make it, or give another path.",
             )
         if path.exists() and not _replaceable(path):
             raise InputError(

@@ -1,6 +1,6 @@
 """A run under attack. It holds the truth, and lets each plugin have only what its spec declares."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,17 @@ from cia_cli.data.records import Records
 from cia_cli.data.truth import Role, Truth
 from cia_cli.documents.attacks import PluginUse, SideData
 from cia_cli.errors import CiaError, InputError
+from cia_cli.evaluation import caveats
+from cia_cli.hashing import digest
 from cia_cli.hookspecs import MembershipAttack, SourceAttack, Spec
-from cia_cli.profile import TRAINING_KEYS, Profile, amended, options_for
+from cia_cli.profile import Profile, amended, is_training_key, options_for
 from cia_cli.progress import Listener
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.reader import Run, training_data
 from cia_cli.runs.views import view_of
 from cia_cli.runtime import Runtime
 from cia_cli.signals.cached import Signals
-from cia_cli.training.shadows import Recipe, ShadowTrainer
+from cia_cli.training.shadows import Recipe, ShadowTrainer, shadow_size
 
 _SHADOWS_ON_GPU = 100
 _SHADOWS_ON_CPU = 8
@@ -48,7 +50,7 @@ class Target:
         run = Run.open(find_run(name, listener))
         profile = amended(run.manifest.simulation.profile, settings or {})
         for key in settings or ():
-            if key.split(".")[0] in TRAINING_KEYS:
+            if is_training_key(key):
                 raise InputError(
                     f"'{key}' was fixed when the run was trained.",
                     "Give it to `cia fl train` for a new run. The attacker's seed is attack.seed.",
@@ -66,22 +68,31 @@ class Target:
         """The plugin's scores for those records, had it seen the run up to `last_round`."""
         options = options_for(spec, self.profile)
         seed, cache = self.profile.attack.seed, self.run.cache
+        candidates, granted = self.dataset.records[rows], self._granted(spec)
+        # A digest, since the checksums and the counts are not the attack's to see.
+        scope = digest(
+            (spec.kind, spec.name, spec.version, spec.view, options, seed, self.runtime.precision),
+            self.run.markers[:last_round],
+            candidates.fingerprint,
+            [data.fingerprint for data in (granted.own_records, granted.known_members) if data],
+            granted.shadows and granted.shadows.count,
+        )
         context = AttackContext(
             view_of(self.run.rounds()[:last_round], spec.view),
             Signals(self.run.manifest.architecture, self.runtime, cache),
-            self._granted(spec),
+            granted,
             seed,
             cache,
-            (spec.kind, spec.name, spec.version, options, seed, self.runtime.precision),
+            scope,
             self.listener,
         )
-        scores = spec.load()(context, self.dataset.records[rows], options)
+        scores = spec.load()(context, candidates, options)
         if isinstance(spec, SourceAttack):
             return checked(spec, scores, (len(rows), len(context.view.clients)))
         return checked(spec, scores, (len(rows),))
 
     def describe(self, spec: Spec) -> PluginUse:
-        grants = spec.grants if isinstance(spec, MembershipAttack | SourceAttack) else ()
+        grants = spec.granted
         sizes = {
             "own_records": len(self.truth.rows("fit", member=False)),
             "known_members": len(self.truth.rows("fit", member=True)),
@@ -95,6 +106,18 @@ class Target:
             side_data=[SideData(name=grant, records=sizes.get(grant)) for grant in grants],
             shadow_models=self._shadow_count if "training_recipe" in grants else None,
         )
+
+    def warnings(self, specs: Sequence[Spec]) -> Iterator[str]:
+        yield from caveats.about_data(self.dataset, self.truth)
+        yield from caveats.about_model(self.dataset, self.truth, self.run.markers[-1].metrics)
+        if any(self.describe(spec).shadow_models for spec in specs):
+            pool, members = len(self.truth.rows("fit", member=False)), int(self.truth.member.sum())
+            if (size := shadow_size(members, pool)) < members:
+                yield (
+                    f"The attacker has only {pool:,} records, so each shadow trains on {size:,} "
+                    f"where the target had {members:,}. That weakens the attack; a lower "
+                    "split.members avoids it."
+                )
 
     @property
     def _shadow_count(self) -> int:

@@ -55,7 +55,8 @@ def _download(name: str) -> Dataset:
         raise InputError(
             f"Could not download {name} into {folder}: {' '.join(str(error).split())}",
             "Give a local copy with --data PATH (a Parquet file, or a folder with train.parquet "
-            "and test.parquet), or set CIA_DATA to a folder that holds torchvision's download.",
+            "and test.parquet), or set CIA_DATA to a folder that holds torchvision's download. "
+            "If a download was cut short, delete it from that folder.",
         ) from error
     pixels = torch.cat([torch.as_tensor(part.data) for part in (train, test)])
     pixels = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)

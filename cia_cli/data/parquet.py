@@ -1,6 +1,7 @@
 """Reads pictures or rows of numbers from Parquet."""
 
 import io
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,16 @@ def load_parquet(path: Path, label: str, client_column: str | None) -> Dataset:
     ]
     table = _joined(parts, path)
     labels, classes = _labels(table[label], label)
+    if test is not None and not torch.isin(labels[len(train) :], labels[: len(train)]).any():
+        raise InputError(
+            f"No class in the test part of {path} occurs in its training part.",
+            "If the test part is unlabelled, give only the training file with --data.",
+        )
     first = table[columns[0]]
-    stored = _pictures(first, path) if _is_picture(first.type) else _numbers(table.select(columns))
+    if _is_picture(first.type):
+        stored = _pictures(first, f"the column '{columns[0]}' of {path}")
+    else:
+        stored = _numbers(table.select(columns))
     return Dataset(Records(stored, labels), classes, len(train), sites)
 
 
@@ -53,11 +62,13 @@ def _read(files: list[Path]) -> pa.Table:
     tables = []
     for file in files:
         try:
-            tables.append(pq.read_table(file))
+            tables.append(pq.ParquetFile(file).read())
         except (pa.ArrowException, OSError) as error:
             raise InputError(
                 f"{file} is not a whole Parquet file: {str(error).splitlines()[0]}", _LAYOUT
             ) from error
+        if repeated := [name for name, n in Counter(tables[-1].column_names).items() if n > 1]:
+            raise InputError(f"{file} has several columns named '{repeated[0]}'.", "Rename them.")
     table = _joined(tables, files[0].parent)
     if not len(table):
         raise InputError(f"{files[0]} has no rows.", "Give a file that holds records.")
@@ -83,6 +94,9 @@ def _column(table: pa.Table, name: str, path: Path) -> pa.ChunkedArray:
     column = table[name]
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    # Arrow computes little on these two types.
+    if plain := {pa.string_view(): pa.large_string(), pa.float16(): pa.float32()}.get(column.type):
+        column = column.cast(plain)
     gap = pc.index(column.is_null(nan_is_null=True), True).as_py()
     if gap >= 0:
         raise InputError(
@@ -115,9 +129,12 @@ def _input_columns(table: pa.Table, reserved: set[str | None], path: Path) -> li
 
 def _labels(column: pa.ChunkedArray, name: str) -> tuple[torch.Tensor, tuple[str, ...]]:
     remedy = "Name the column of classes with --label."
-    if pa.types.is_nested(column.type):
-        raise InputError(f"The label column '{name}' holds {column.type}, not classes.", remedy)
-    classes = pc.unique(column).sort()
+    try:
+        classes = pc.unique(column).sort()
+    except pa.ArrowException as error:
+        raise InputError(
+            f"The label column '{name}' holds {column.type}, not classes.", remedy
+        ) from error
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"The label column '{name}' has {len(classes):,} distinct value(s), "
@@ -147,10 +164,10 @@ def _numbers(table: pa.Table) -> torch.Tensor:
     return torch.from_numpy(features)
 
 
-def _pictures(column: pa.ChunkedArray, path: Path) -> torch.Tensor:
+def _pictures(column: pa.ChunkedArray, where: str) -> torch.Tensor:
     if pa.types.is_struct(column.type):
         column = pc.struct_field(column, "bytes")
-    height, width, _ = shape = _decode(column[0].as_py(), 0, path).shape
+    height, width, _ = shape = _decode(column[0].as_py(), 0, where).shape
     if len(column) * height * width * 3 > MAX_PIXEL_BYTES:
         raise InputError(
             f"{len(column):,} pictures of {width}x{height} pass the limit of "
@@ -160,10 +177,10 @@ def _pictures(column: pa.ChunkedArray, path: Path) -> torch.Tensor:
     pixels = np.empty((len(column), 3, height, width), dtype=np.uint8)
     grey = True
     for row, content in enumerate(column):
-        picture = _decode(content.as_py(), row, path)
+        picture = _decode(content.as_py(), row, where)
         if picture.shape != shape:
             raise InputError(
-                f"The picture of record {row} in {path} is {picture.shape[1]}x{picture.shape[0]}, "
+                f"The picture of record {row} in {where} is {picture.shape[1]}x{picture.shape[0]}, "
                 f"and the first is {width}x{height}.",
                 "Resize the pictures to one size.",
             )
@@ -172,12 +189,13 @@ def _pictures(column: pa.ChunkedArray, path: Path) -> torch.Tensor:
     return torch.from_numpy(pixels[:, :1].copy() if grey else pixels)
 
 
-def _decode(content: bytes | None, row: int, path: Path) -> np.typing.NDArray[np.uint8]:
+def _decode(content: bytes | None, row: int, where: str) -> np.typing.NDArray[np.uint8]:
     try:
         with Image.open(io.BytesIO(content or b"")) as image:
             return np.asarray(as_shown(image))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(
-            f"The picture of record {row} in {path} is missing, damaged or oversized.",
-            "Replace it or drop that row. The file must hold each picture's bytes, not its path.",
+            f"The picture of record {row} in {where} is missing, damaged or oversized.",
+            "Replace it or drop that row. The file must hold each picture's bytes, not its path. "
+            "If the column is not of pictures, drop the column.",
         ) from error

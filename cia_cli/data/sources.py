@@ -6,6 +6,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.named import NAMES, canonical_name, load_named
 from cia_cli.data.parquet import load_parquet
 from cia_cli.errors import InputError, unknown_name
+from cia_cli.files import user_path
 from cia_cli.profile import DataOptions
 
 
@@ -13,7 +14,7 @@ def locate(source: str) -> str:
     """A data set's name, or an absolute path that holds from any working directory."""
     if name := canonical_name(source):
         return name
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not source or not path.exists():
         raise InputError(
             f"'{source}' is neither a file nor the name of a data set.",

@@ -58,12 +58,6 @@ def without_absent_clients(truth: Truth, present: Collection[str]) -> Truth:
     return replace(truth, clients=clients, owner=owner, role=role)
 
 
-def copied_members(dataset: Dataset, truth: Truth) -> int:
-    """How many of the scored non-members are exact copies of a member."""
-    scored = truth.rows("evaluate", "calibrate", member=False)
-    return int(np.isin(dataset.content_rank[scored], dataset.content_rank[truth.member]).sum())
-
-
 def _amount(amount: int | float, available: int) -> int:
     return amount if isinstance(amount, int) else round(amount * available)
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display.console import decimal, percent, table, text
+from cia_cli.display.console import decimal, percent, table, text, warnings
 from cia_cli.documents.attacks import (
     AttackDocument,
     ChainDocument,
+    ChainUnderWay,
     MembershipDocument,
     MembershipUnderWay,
     PluginUse,
@@ -26,16 +27,24 @@ _SIDE_DATA = {
     "training_recipe": "the training recipe",
 }
 _MEMBERSHIP_COLUMNS = ("Threshold", "Precision", "TPR", "FPR")
+_CHAIN_COLUMNS = ("Threshold", "Accuracy", "Recall", "Flagged members only")
+_PENDING = ("...",) * 3
 _BAR_WIDTH = 40
 _ROUNDS_ON_SCREEN = 12
 
 
-def live_tables(so_far: MembershipUnderWay | MembershipDocument | SourceDocument) -> RenderableType:
-    if isinstance(so_far, MembershipDocument):
-        return Group(*_membership(so_far), text(""))
+def live_tables(so_far: MembershipUnderWay | ChainUnderWay | SourceDocument) -> RenderableType:
+    if isinstance(so_far, ChainUnderWay):
+        points = so_far.membership.points
+        return Group(
+            *_membership(so_far.membership),
+            text(f"\nChain: {so_far.source} is naming the clients", "bold"),
+            table(_CHAIN_COLUMNS, ([_threshold(p.fpr_target), *_PENDING] for p in points)),
+            text(""),
+        )
     if isinstance(so_far, SourceDocument):
         return Group(*_source(so_far), *_curve(so_far.sia.by_round[-_ROUNDS_ON_SCREEN:]))
-    rows = ([_threshold(target), "...", "...", "..."] for target in so_far.fpr_targets)
+    rows = ([_threshold(target), *_PENDING] for target in so_far.fpr_targets)
     heading = text(f"Membership: {so_far.method}", "bold")
     return Group(heading, table(_MEMBERSHIP_COLUMNS, rows), text(""))
 
@@ -64,7 +73,7 @@ def chain_tables(document: ChainDocument) -> RenderableType:
         *_source(document),
         text(""),
         text("Chain: flagged records given to their true owner", "bold"),
-        table(["Threshold", "Accuracy", "Recall", "Flagged members only"], rows),
+        table(_CHAIN_COLUMNS, rows),
         _footer(document),
     )
 
@@ -123,6 +132,19 @@ def _threshold(fpr_target: float | None) -> str:
 
 
 def _footer(document: AttackDocument) -> RenderableType:
+    return Group(_scope(document), *warnings([*document.warnings, *_unsure_prior(document)]))
+
+
+def _unsure_prior(document: AttackDocument) -> Iterator[str]:
+    if (
+        isinstance(document, MembershipDocument | ChainDocument)
+        and document.member_share < document.evaluated_member_share
+        and any(p.mia.fpr and p.mia.fpr.value == 0 < p.mia.fpr.high for p in document.points)
+    ):
+        yield "Where no non-member was flagged, --prior moves only the interval. Read its low end."
+
+
+def _scope(document: AttackDocument) -> RenderableType:
     counts = document.counts
     evaluated = f"{counts.members:,} members of {counts.clients:,} clients"
     if not counts.non_members:

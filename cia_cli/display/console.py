@@ -1,5 +1,6 @@
 """Prints results and errors. Strings become `Text`, so a user's words are never read as markup."""
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -43,7 +44,8 @@ def percent(figure: Figure | None) -> str:
     if figure is None:
         return "undefined"
     # A small rate must not round to a reassuring 0.0%.
-    digits = 2 if 0 < figure.value < 0.01 else 1
+    smallest = 100 * (figure.value or figure.high)
+    digits = 1 if smallest >= 1 or not smallest else max(2, -math.floor(math.log10(smallest)))
     value, low, high = (f"{100 * x:.{digits}f}" for x in (figure.value, figure.low, figure.high))
     return f"{value}% [{low}, {high}]"
 
@@ -52,6 +54,10 @@ def decimal(figure: Figure | None) -> str:
     if figure is None:
         return "undefined"
     return f"{figure.value:.3f} [{figure.low:.3f}, {figure.high:.3f}]"
+
+
+def warnings(messages: Iterable[str]) -> list[Text]:
+    return [text(f"Warning: {message}", "yellow") for message in messages]
 
 
 def show(renderable: RenderableType) -> None:

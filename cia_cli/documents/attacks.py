@@ -88,6 +88,7 @@ class AttackDocument(Document):
     """The share of members for which precision and chain accuracy are stated."""
     evaluated_member_share: float
     """The share among the evaluated records. It differs from `member_share` under --prior."""
+    warnings: list[str]
 
 
 class MembershipDocument(AttackDocument):
@@ -114,3 +115,10 @@ class MembershipUnderWay(Part):
 
     method: str
     fpr_targets: list[float | None]
+
+
+class ChainUnderWay(Part):
+    """For the live table: the first half of a chain."""
+
+    membership: MembershipDocument
+    source: str

@@ -9,7 +9,7 @@ from cia_cli.documents.base import Document, Figure, Part
 class RunEntry(Part):
     run: str
     created: datetime
-    state: Literal["complete", "unfinished", "damaged", "unreadable"]
+    state: Literal["complete", "unfinished", "diverged", "damaged", "unreadable"]
     problem: str | None = None
     data: str | None = None
     clients: int | None = None

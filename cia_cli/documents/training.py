@@ -24,6 +24,7 @@ class TrainingDocument(Document):
     test_accuracy: Figure
     counts: TrainingCounts
     rounds: list[RoundResult]
+    warnings: list[str]
 
 
 class TrainingProgress(Part):

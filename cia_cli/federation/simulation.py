@@ -3,14 +3,14 @@
 import math
 import time
 
-from cia_cli.data.split import copied_members
 from cia_cli.documents.training import (
     RoundResult,
     TrainingCounts,
     TrainingDocument,
     TrainingProgress,
 )
-from cia_cli.errors import InputError
+from cia_cli.errors import DivergenceError
+from cia_cli.evaluation import caveats
 from cia_cli.evaluation.intervals import proportion
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.stream import Round
@@ -26,13 +26,23 @@ _DIVERGED_LOSS_RATIO = 100
 
 
 def simulate(plan: Plan, writer: RunWriter, listener: Listener) -> TrainingDocument:
-    _warn_about_data(plan, listener)
+    if unused := len(plan.truth.rows("unused")):
+        listener(Note(f"{unused:,} records are left out: their clients are drawn in no round."))
+    # Said before the training too, so that the user can stop it.
+    warnings = list(caveats.about_data(plan.dataset, plan.truth))
+    for warning in warnings:
+        listener(Note(f"Warning: {warning}"))
     done, planned = len(writer.markers), len(plan.schedule)
     start = stored_round(writer.folder, writer.markers[-1]).result() if done else plan.start
     began = time.monotonic()
     seconds_left = {}
     for round in plan.federation().rounds(start, done + 1, listener):
-        writer.append(round, _measure(plan, round), plan.kept_updates[round.number - 1])
+        try:
+            metrics = _measure(plan, round)
+        except DivergenceError:
+            writer.mark_diverged(round.number)
+            raise
+        writer.append(round, metrics, plan.kept_updates[round.number - 1])
         pace = (time.monotonic() - began) / (round.number - done)
         seconds_left[round.number] = pace * (planned - round.number)
         so_far = TrainingProgress(
@@ -41,7 +51,6 @@ def simulate(plan: Plan, writer: RunWriter, listener: Listener) -> TrainingDocum
         listener(Partial(so_far))
     writer.finish()
     final = writer.markers[-1].metrics
-    _warn_about_model(plan, final, listener)
     return TrainingDocument(
         run=str(writer.folder),
         train_accuracy=final.train_accuracy,
@@ -52,6 +61,7 @@ def simulate(plan: Plan, writer: RunWriter, listener: Listener) -> TrainingDocum
             test_records=len(plan.test_records),
         ),
         rounds=_results(writer),
+        warnings=[*warnings, *caveats.about_model(plan.dataset, plan.truth, final)],
     )
 
 
@@ -66,7 +76,7 @@ def _measure(plan: Plan, round: Round) -> Metrics:
     loss = float(outputs.losses(train_logits, train.labels).mean())
     limit = _DIVERGED_LOSS_RATIO * math.log(plan.architecture.classes)
     if not (loss <= limit and is_finite(round.result())):
-        raise InputError(
+        raise DivergenceError(
             f"Training diverged in round {round.number}: the loss is {loss:.3g}.",
             f"Train a new run with a learning rate below {plan.profile.training.learning_rate:g}: "
             "--set training.learning_rate=RATE.",
@@ -76,26 +86,3 @@ def _measure(plan: Plan, round: Round) -> Metrics:
         train_accuracy=proportion(int((train_logits.argmax(1) == train.labels).sum()), len(train)),
         test_accuracy=proportion(int((test_logits.argmax(1) == test.labels).sum()), len(test)),
     )
-
-
-def _warn_about_data(plan: Plan, listener: Listener) -> None:
-    if unused := len(plan.truth.rows("unused")):
-        listener(Note(f"{unused:,} records are left out: their clients are drawn in no round."))
-    if copies := copied_members(plan.dataset, plan.truth):
-        listener(
-            Note(
-                f"Warning: {copies:,} of the {len(plan.test_records):,} test records are copies of "
-                "members. No attack can tell those apart, so the leak will be understated."
-            )
-        )
-
-
-def _warn_about_model(plan: Plan, final: Metrics, listener: Listener) -> None:
-    commonest = float(plan.members.labels.bincount().max()) / len(plan.members)
-    if final.train_accuracy.low <= commonest:
-        listener(
-            Note(
-                "Warning: the model does no better than naming the commonest class. That it "
-                "leaks little says nothing about a model that has learnt."
-            )
-        )

@@ -11,13 +11,18 @@ from cia_cli.data.sources import load_dataset, locate
 from cia_cli.documents.training import TrainingDocument
 from cia_cli.errors import InputError
 from cia_cli.federation.plan import Plan
+from cia_cli.federation.resumption import (
+    require_same_draw,
+    require_same_training,
+    warn_about_platform,
+)
 from cia_cli.federation.simulation import simulate
-from cia_cli.files import require_disk, require_unused, runs_root
+from cia_cli.files import require_disk, require_unused, runs_root, user_path
 from cia_cli.models.architecture import size_in_bytes
-from cia_cli.profile import DEFAULT_PROFILE, Profile, amended, load_profile, training_settings
+from cia_cli.profile import DEFAULT_PROFILE, Profile, amended, is_training_key, load_profile
 from cia_cli.progress import Listener, Note, silent
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
-from cia_cli.runs.manifest import MANIFEST, Manifest, Simulation, read_manifest
+from cia_cli.runs.manifest import MANIFEST, Manifest, Simulation, read_manifest, require_sound
 from cia_cli.runs.reader import training_data
 from cia_cli.runs.stored import is_intact
 from cia_cli.runs.writer import TAKEN_REMEDY, create_run, reopen_run
@@ -48,12 +53,12 @@ def train(
     if resume:
         folder = newest_unfinished_run() if out is None else find_run(out, progress)
         # A command killed before it wrote anything is resumed by running it.
-        if (folder / MANIFEST).exists() or not (profile or settings):
+        if (folder / MANIFEST).exists() or not (profile or any(map(is_training_key, settings))):
             return _resume(folder, profile, settings, progress)
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
     resolved = load_profile(profile or DEFAULT_PROFILE, settings)
     _require_effect(settings, resolved.federation.partition)
-    return _start(resolved, None if out is None else Path(out).expanduser(), progress)
+    return _start(resolved, None if out is None else user_path(out), progress)
 
 
 def _require_effect(settings: Mapping[str, Any], partition: str) -> None:
@@ -67,6 +72,11 @@ def _require_effect(settings: Mapping[str, Any], partition: str) -> None:
 
 def _start(profile: Profile, out: Path | None, listener: Listener) -> TrainingDocument:
     source = locate(profile.data.source)
+    if not Path(source).is_absolute() and Path(profile.data.source).exists():
+        local = profile.data.source
+        listener(
+            Note(f"Using the data set {source}. For the one at ./{local}, give --data ./{local}")
+        )
     profile = amended(profile, {"data.source": source})
     if out:
         require_unused(out, TAKEN_REMEDY)
@@ -95,42 +105,21 @@ def _resume(
     manifest = read_manifest(folder)
     stored = manifest.simulation.profile
     profile = amended(stored, settings) if name is None else load_profile(name, settings)
-    _require_same_training(folder, stored, profile)
-    moved_to = profile.data.source if "data.source" in settings else None
+    require_same_training(folder, stored, profile)
+    require_sound(folder, manifest)
+    moved_to = None if profile.data.source == stored.data.source else profile.data.source
     plan = Plan.draw(profile, training_data(folder, manifest, moved_to))
     with reopen_run(folder) as writer:
+        require_same_draw(plan, writer)
         done = len(writer.markers)
         _require_room(plan, folder, done)
         listener(Note(f"Resuming {folder}, which has {done} of {len(plan.schedule)} rounds"))
         if done < len(plan.schedule):
-            _warn_about_platform(manifest, plan, listener)
+            warn_about_platform(manifest, plan, listener)
             writer.discard_later_rounds()
         if not (writer.manifest.records and is_intact(folder, writer.manifest.records)):
             writer.attach_truth(plan.truth)
         return simulate(plan, writer, listener)
-
-
-def _require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
-    before = training_settings(stored)
-    for key, value in training_settings(wanted).items():
-        # The data may have moved. Its fingerprint is checked instead.
-        if key != "data.source" and value != before[key]:
-            raise InputError(
-                f"The run {folder} was started with {key}={before[key]}, not {value}.",
-                "Resume it with no other options, or leave out --resume to start a new run.",
-            )
-
-
-def _warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> None:
-    before = f"{manifest.simulation.hardware} with torch {manifest.libraries['torch']}"
-    now = f"{plan.runtime.description} with torch {version('torch')}"
-    if before != now:
-        listener(
-            Note(
-                f"The run was started on {before} and goes on on {now}. Rounding differs, so the "
-                "weights will not be exactly those of an uninterrupted run."
-            )
-        )
 
 
 def _require_room(plan: Plan, folder: Path, rounds_done: int) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cia_cli.documents.listings import RunEntry, RunsDocument
 from cia_cli.errors import InputError
-from cia_cli.files import runs_root
+from cia_cli.files import runs_root, user_path
 from cia_cli.progress import Listener, Note
 from cia_cli.runs.manifest import MANIFEST, read_manifest, read_markers
 from cia_cli.runs.stored import require_all_rounds
@@ -36,14 +36,14 @@ def list_runs() -> RunsDocument:
 def find_run(run: str | Path | None, listener: Listener) -> Path:
     """The run at a path or of a name under the runs folder; by default the newest complete one."""
     if run is not None:
-        folder = Path(run).expanduser()
+        folder = user_path(run)
         return runs_root() / run if not folder.exists() and (runs_root() / run).is_dir() else folder
     # A damaged run is chosen and then refused: passing over it would audit another model.
     for entry in list_runs().runs:
-        if entry.state != "unfinished":
+        if entry.state not in ("unfinished", "diverged"):
             listener(Note(f"Using the newest run, {entry.run}"))
             return Path(entry.run)
-        listener(Note(f"Passing over {entry.run}, which is unfinished."))
+        listener(Note(f"Passing over {entry.run}, which is {entry.state}."))
     raise InputError(
         f"There is no complete run under {runs_root()}.",
         "Make one with `cia fl train`, or name one with --run DIR.",
@@ -56,7 +56,7 @@ def newest_unfinished_run() -> Path:
             return Path(entry.run)
     raise InputError(
         f"There is no unfinished run under {runs_root()} to resume.",
-        "Name one with --out DIR, or leave out --resume to start a new one.",
+        "Name one with --out DIR. To start a new one, run this again without --resume.",
     )
 
 
@@ -78,6 +78,8 @@ def _entry(folder: Path) -> RunEntry:
         rounds_planned=profile.federation.rounds,
         test_accuracy=markers[-1].metrics.test_accuracy if markers else None,
     )
+    if manifest.diverged_in is not None:
+        return entry.model_copy(update={"state": "diverged"})
     if manifest.rounds is not None:
         try:
             require_all_rounds(folder, manifest.rounds, markers)

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from cia_cli.documents.base import Figure, Part
-from cia_cli.errors import InputError
+from cia_cli.errors import DivergenceError, InputError
 from cia_cli.files import write_atomically
 from cia_cli.profile import Profile
 
@@ -55,6 +55,8 @@ class Manifest(Part):
     """The table of roles and owners, once it is attached."""
     rounds: int | None = None
     """The number of rounds, once the run is complete."""
+    diverged_in: int | None = None
+    """The round that ended the run, if training blew up."""
 
 
 class Metrics(Part):
@@ -120,6 +122,14 @@ def read_manifest(folder: Path) -> Manifest:
             f"The run {folder} is damaged: its {MANIFEST} is truncated or malformed.",
             "Restore that file from a copy, or train a new run.",
         ) from error
+
+
+def require_sound(folder: Path, manifest: Manifest) -> None:
+    if manifest.diverged_in is not None:
+        raise DivergenceError(
+            f"The run {folder} diverged in round {manifest.diverged_in}.",
+            "Train a new run with a lower --set training.learning_rate=RATE.",
+        )
 
 
 def read_markers(folder: Path) -> list[RoundMarker]:

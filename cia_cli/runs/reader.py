@@ -13,7 +13,14 @@ from cia_cli.errors import InputError
 from cia_cli.federation.stream import Round, Update
 from cia_cli.models.architecture import Weights
 from cia_cli.runs.cache import Cache
-from cia_cli.runs.manifest import Manifest, RoundMarker, StoredFile, read_manifest, read_markers
+from cia_cli.runs.manifest import (
+    Manifest,
+    RoundMarker,
+    StoredFile,
+    read_manifest,
+    read_markers,
+    require_sound,
+)
 from cia_cli.runs.stored import damaged, fetch, require_all_rounds, resume_command
 from cia_cli.runs.truth_table import decode_truth
 from cia_cli.runs.views import clients_of
@@ -30,6 +37,7 @@ class Run:
     @classmethod
     def open(cls, folder: Path) -> "Run":
         manifest = read_manifest(folder)
+        require_sound(folder, manifest)
         markers = read_markers(folder)
         if manifest.rounds is None:
             raise InputError(

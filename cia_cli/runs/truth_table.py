@@ -28,3 +28,9 @@ def decode_truth(content: bytes, clients: tuple[str, ...]) -> Truth:
     places = {None: NOBODY} | {client: place for place, client in enumerate(clients)}
     owner = np.array([places[name] for name in table["owner"].to_pylist()])
     return Truth(clients, owner, np.array(table["role"].to_pylist()))
+
+
+def same_truth(first: bytes, second: bytes) -> bool:
+    """Another version of pyarrow writes the same table as other bytes."""
+    one, other = (pq.read_table(pa.BufferReader(content)) for content in (first, second))
+    return bool(one.equals(other))

@@ -86,6 +86,9 @@ class RunWriter:
     def finish(self) -> None:
         self._amend(rounds=len(self.markers))
 
+    def mark_diverged(self, number: int) -> None:
+        self._amend(diverged_in=number)
+
     def _amend(self, **changes: object) -> None:
         self.manifest = self.manifest.model_copy(update=changes)
         write_json(self.folder / MANIFEST, self.manifest)

@@ -12,7 +12,7 @@ from cia_cli.files import require_disk
 from cia_cli.hashing import derive_rng, derive_seed
 from cia_cli.models.architecture import Weights, initial_weights, is_finite, size_in_bytes
 from cia_cli.profile import TrainingOptions
-from cia_cli.progress import Listener, Note, track
+from cia_cli.progress import Listener, track
 from cia_cli.runs.cache import Cache
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
@@ -21,6 +21,11 @@ from cia_cli.training.trainer import Job, train_many
 # Raise it when shadow training changes, so that cached models are not used.
 _VERSION = 1
 _LEAST_SHARE_LEFT_OUT = 0.1
+
+
+def shadow_size(members: int, pool: int) -> int:
+    """The records of each shadow: as many as the target had, if that leaves some out."""
+    return min(members, int(pool * (1 - _LEAST_SHARE_LEFT_OUT)))
 
 
 @dataclass(frozen=True)
@@ -54,21 +59,8 @@ class ShadowTrainer:
     cache: Cache
     listener: Listener
 
-    @property
-    def size(self) -> int:
-        """The records of each shadow: as many as the target had, if that leaves some out."""
-        return min(self.recipe.size, int(len(self.pool) * (1 - _LEAST_SHARE_LEFT_OUT)))
-
     def __iter__(self) -> Iterator[Shadow]:
         """Yields the shadows one at a time. Each is cached as soon as it is trained."""
-        if self.size < self.recipe.size:
-            self.listener(
-                Note(
-                    f"The attacker has only {len(self.pool):,} records, so each shadow trains "
-                    f"on {self.size:,} where the target had {self.recipe.size:,}. That weakens the "
-                    "attack; a lower split.members avoids it."
-                )
-            )
         self._train([n for n in range(self.count) if self.cache.get(self._key(n)) is None])
         for number in track(range(self.count), "Reading shadow models", self.count, self.listener):
             model = self.cache.get(self._key(number))
@@ -100,7 +92,7 @@ class ShadowTrainer:
 
     def _rows(self, number: int) -> list[Ints]:
         order = derive_rng(self.seed, "shadow records", number).permutation(len(self.pool))
-        return np.split(order, [self.size])
+        return np.split(order, [shadow_size(self.recipe.size, len(self.pool))])
 
     def _job(self, number: int) -> Job:
         seed = derive_seed(self.seed, "shadow", number)

@@ -7,7 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from cia_cli.attacks.target import Target
 from cia_cli.plugin import ChainAttack, MembershipAttack, Options, SourceAttack
+from cia_cli.progress import silent
 from tests.samples import noisy_table, save, snapshot
 
 ABOUT = {"version": "1", "summary": "A test.", "paper": "None"}
@@ -165,10 +167,41 @@ def test_plugin_cache_is_not_reused_for_other_options_seed_version_or_inputs(cia
     assert [calls_after(), calls_after()] == [1, 1]
     assert calls_after("--set", "membership.mine.scale=2") == 2
     assert calls_after("--set", "attack.seed=1") == 3
+    assert calls_after("--fpr", 0.2) == 3
     inputs.append(1)
     assert calls_after() == 4
     install(MembershipAttack(name="mine", code=code, options=Scaled, **ABOUT | {"version": "2"}))
     assert calls_after() == 5
+
+
+def test_plugin_cache_is_not_reused_for_another_round(cia, run, install):
+    def code(context, candidates, options):
+        scores = np.zeros((len(candidates), 3))
+        scores[:, len(context.view.rounds) - 1] = 1
+        return context.cached("the same", lambda: scores)
+
+    install(SourceAttack(name="mine", code=code, **ABOUT))
+    curve = cia.json("attack", "sia", "--method", "mine", "--run", run)["sia"]["by_round"]
+    assert sum(point["accuracy"]["value"] for point in curve) == pytest.approx(1)
+
+
+def test_prior_without_a_false_positive_says_how_to_read_it(cia, memorised_run, install):
+    truth = Target.open(memorised_run, None, None, silent)
+    members = set(truth.dataset.records[truth.rows("evaluate", member=True)].inputs[:, 0].tolist())
+
+    def code(context, candidates, options):
+        return [first in members for first in candidates.inputs[:, 0].tolist()]
+
+    install(MembershipAttack(name="perfect", code=code, decision=0.5, **ABOUT))
+    command = ["attack", "mia", "--run", memorised_run, "--prior", 0.01, "--method"]
+    assert "low end" in cia.ok(*command, "perfect").stdout
+    assert "low end" not in cia.ok(*command, "loss").stdout
+
+
+@pytest.mark.parametrize("field", [{"view": "sever"}, {"grants": ("everything",)}])
+def test_spec_with_an_unknown_view_or_grant_is_refused(field):
+    with pytest.raises(ValueError, match="not among"):
+        MembershipAttack(name="mine", code=print, **field, **ABOUT)
 
 
 @pytest.mark.parametrize(

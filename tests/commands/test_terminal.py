@@ -46,4 +46,4 @@ def test_chain_shows_precision_while_the_source_attack_runs(run):
     code, shown = on_terminal("attack", "chain", "--mia", "loss", "--run", run)
     assert code == 0
     assert shown.count("TPR") > 1
-    assert shown.count("Recall") == 1
+    assert shown.index("is naming the clients") < shown.index("From the label alone")

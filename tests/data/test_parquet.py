@@ -18,10 +18,10 @@ def load(table, tmp_path, label="label", client_column=None):
 def test_folder_gives_train_rows_then_test_rows_scaled_to_unit_range(tmp_path):
     save(picture_table(PICTURES[:2], ["dog", "cat"]), tmp_path / "d/train-00000-of-00002.parquet")
     save(picture_table(PICTURES[2:3], ["dog"]), tmp_path / "d/train-00001-of-00002.parquet")
-    save(picture_table(PICTURES[3:], ["eel"]), tmp_path / "d/test.parquet")
+    save(picture_table(PICTURES[3:], ["cat"]), tmp_path / "d/test.parquet")
     dataset = load_parquet(tmp_path / "d", "label", None)
-    assert (dataset.train_size, dataset.classes) == (3, ("cat", "dog", "eel"))
-    assert dataset.records.labels.tolist() == [1, 0, 1, 2]
+    assert (dataset.train_size, dataset.classes) == (3, ("cat", "dog"))
+    assert dataset.records.labels.tolist() == [1, 0, 1, 0]
     expected = torch.from_numpy(PICTURES).permute(0, 3, 1, 2) / 255 * 2 - 1
     torch.testing.assert_close(dataset.records.inputs, expected)
 
@@ -57,6 +57,8 @@ def test_index_saved_by_pandas_is_no_input(tmp_path):
         (pa.table({"x": range(2000), "label": range(2000)}), "2,000 distinct"),
         (pa.table({"x": [1, 2], "label": [[0], [1]]}), "not classes"),
         (pa.table({"label": [0, 1]}), "no column to learn from"),
+        (pa.table([[1, 2], [3, 4], [0, 1]], names=["x", "x", "label"]), "columns named 'x'"),
+        (pa.table({"id": [b"a", b"b"], "x": [1, 2], "label": [0, 1]}), "column 'id'"),
         (noisy_table().slice(0, 0), "no rows"),
         (picture_table([PICTURES[0], PICTURES[1][:3]], [0, 1]), "record 1 .* 5x3, .* first is 5x6"),
         (pa.table({"a": [png(PICTURES[0]), png(PICTURES[0])[:70]], "label": [0, 1]}), "record 1"),
@@ -73,6 +75,21 @@ def test_truncated_file_is_refused(data, keep):
     data.write_bytes(data.read_bytes()[:keep])
     with pytest.raises(InputError, match="not a whole Parquet file"):
         load_parquet(data, "label", None)
+
+
+@pytest.mark.parametrize(
+    "labels", [pa.array(list("abab"), pa.string_view()), pa.array(np.float16(LABELS))]
+)
+def test_labels_of_newer_arrow_types(tmp_path, labels):
+    table = pa.table({"x": [1, 2, 3, 4], "label": labels})
+    assert load(table, tmp_path).records.labels.tolist() == LABELS
+
+
+def test_unlabelled_test_part_is_refused(tmp_path):
+    save(picture_table(PICTURES, LABELS), tmp_path / "d/train.parquet")
+    save(picture_table(PICTURES, [-1] * 4), tmp_path / "d/test.parquet")
+    with pytest.raises(InputError, match="unlabelled"):
+        load_parquet(tmp_path / "d", "label", None)
 
 
 def test_folder_without_a_training_part_is_refused(tmp_path):

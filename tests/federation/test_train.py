@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 from cia_cli.files import sole_writer
+from cia_cli.hashing import derive_rng
 from cia_cli.runs.reader import Run
 from tests.samples import QUICK, flags, noisy_table, save, snapshot
 
@@ -80,6 +81,8 @@ def test_resume_refuses_other_settings_and_takes_the_same_ones(cia, command, run
 def test_resume_starts_a_command_that_was_killed_before_it_wrote(cia, command):
     assert "no unfinished run" in cia.refusal("fl", "train", "--resume")
     assert "no run at" in cia.refusal("fl", "train", "--resume", "--out", "new")
+    on_cpu = ["--set", "runtime.device=cpu"]
+    assert "no run at" in cia.refusal("fl", "train", "--resume", "--out", "new", *on_cpu)
     assert cia.json(*command, "--resume", "--out", "new")["run"] == "new"
 
 
@@ -121,12 +124,14 @@ def test_records_of_clients_that_never_train_are_not_members(cia, command):
 def test_copies_of_members_among_the_test_records_get_a_warning(cia, command, tmp_path):
     doubled = save(pa.concat_tables([noisy_table(200)] * 2), tmp_path / "doubled.parquet")
     assert "copies of members" in cia.ok(*command, "--data", doubled).stderr
-    assert "copies of members" not in cia.ok(*command).stderr
+    assert "copies of members" in cia.json("attack", "mia", "--method", "loss")["warnings"][0]
+    assert "copies of members" not in cia.ok(*command).output
 
 
 def test_model_that_learnt_nothing_gets_a_warning(cia, command):
-    assert "no better" in cia.ok(*command, "--set", "training.learning_rate=1e-9").stderr
-    assert "no better" not in cia.ok(*command, "--local-epochs", 20).stderr
+    assert "no better" in cia.ok(*command, "--set", "training.learning_rate=1e-9").stdout
+    assert "no better" in cia.ok("attack", "sia").stdout
+    assert cia.json(*command, "--local-epochs", 20)["warnings"] == []
 
 
 @pytest.mark.parametrize(
@@ -141,6 +146,7 @@ def test_model_that_learnt_nothing_gets_a_warning(cia, command):
         (["--model", "cnm"], ["Unknown model", "Did you mean 'cnn'"]),
         (["--model", "cnn"], ["takes pictures", "--model mlp"]),
         (["--data", "minst"], ["neither a file", "Did you mean 'mnist'"]),
+        (["--data", "~nobody-at-all/x"], ["neither a file"]),
         (["--set", "federation.aplha=1"], ["Did you mean 'federation.alpha'"]),
         (["--set", "membership.gard.x=1"], ["Did you mean 'grad'"]),
         (["--set", "membership.prediction.hiden=1"], ["'membership.prediction.hidden'"]),
@@ -179,3 +185,33 @@ def test_too_little_disk_is_refused_and_the_estimate_holds(cia, command, run, mo
 def test_divergence_stops_names_the_round_and_leaves_no_run_to_attack(cia, command):
     assert "diverged in round 1" in cia.refusal(*command, "--set", "training.learning_rate=1e4")
     assert "no complete run" in cia.refusal("attack", "sia")
+    (entry,) = cia.json("runs")["runs"]
+    assert entry["state"] == "diverged"
+    assert "no unfinished run" in cia.refusal("fl", "train", "--resume")
+    assert "diverged in round 1" in cia.refusal("attack", "sia", "--run", entry["run"])
+    assert "diverged in round 1" in cia.refusal("fl", "train", "--resume", "--out", entry["run"])
+
+
+@pytest.mark.parametrize("drawer", ["data.split", "federation.fedavg"])
+def test_resume_refuses_when_the_seed_draws_otherwise(cia, command, monkeypatch, drawer):
+    cia.ok(*command, "--rounds", 8, "--set", "federation.fraction=0.7", "--out", "run")
+    Path("run/rounds/0008/round.json").unlink()
+    before = snapshot(Path("run"))
+    monkeypatch.setattr(f"cia_cli.{drawer}.derive_rng", lambda *keys: derive_rng(1, *keys[1:]))
+    assert "no longer gives its split" in cia.refusal("fl", "train", "--resume", "--out", "run")
+    assert snapshot(Path("run")) == before
+
+
+def test_resume_checks_the_data_that_a_profile_names(cia, tmp_path):
+    for seed in (0, 1):
+        source = save(noisy_table(seed=seed), tmp_path / f"{seed}.parquet")
+        Path(f"{seed}.toml").write_text(f"data.source = '{source}'\nfederation.rounds = 1")
+    cia.ok("fl", "train", "--profile", "0.toml", "--out", "run")
+    assert "changed" in cia.refusal(
+        "fl", "train", "--profile", "1.toml", "--out", "run", "--resume"
+    )
+
+
+def test_a_name_that_is_also_a_local_path_is_pointed_out(cia):
+    Path("digits").mkdir()
+    assert "--data ./digits" in cia.ok("fl", "train", "--rounds", 1, "--local-epochs", 1).stderr

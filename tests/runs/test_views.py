@@ -55,7 +55,7 @@ def rows_of(records):
     return {row.numpy().tobytes() for row in records.stored}
 
 
-def test_neither_truth_nor_seed_is_reachable_from_what_an_attack_is_handed(spy):
+def test_no_object_handed_to_an_attack_refers_to_the_truth_or_the_seed(spy):
     handed = spy(view="server", grants=("own_records", "known_members", "training_recipe"))
     items = reachable(handed)
     assert any(isinstance(item, Update) for item in items)

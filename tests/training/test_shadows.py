@@ -6,11 +6,11 @@ import torch
 from cia_cli.hashing import digest
 from cia_cli.models.architecture import build, choose_architecture
 from cia_cli.profile import TrainingOptions
-from cia_cli.progress import Note, Step
+from cia_cli.progress import Step
 from cia_cli.runs.cache import Cache
 from cia_cli.signals import outputs
 from cia_cli.training.shadows import Recipe, ShadowTrainer
-from tests.samples import CPU, random_records
+from tests.samples import CPU, QUICK, flags, random_records
 
 SHAPE = (1, 6, 6)
 RECIPE = Recipe(TrainingOptions(batch_size=10), epochs=100, size=40, loss=0.3)
@@ -70,7 +70,13 @@ def test_cached_shadows_are_not_reused_for_other_data_or_options(trainer, change
     assert models(trainer) != models(replace(trainer, **change))
 
 
-def test_small_pool_shrinks_the_shadows_and_says_so(trainer, events):
+def test_small_pool_shrinks_the_shadows(trainer):
     (shadow,) = replace(trainer, count=1, pool=trainer.pool[torch.arange(30)])
     assert (len(shadow.members), len(shadow.non_members)) == (27, 3)
-    assert any(isinstance(event, Note) and "weakens" in event.text for event in events)
+
+
+def test_shrunken_shadows_are_named_with_the_figures(cia, data):
+    cia.ok("fl", "train", "--data", data, *flags(QUICK), "--set", "split.members=0.7")
+    few = flags({"shadows.count": 1, "membership.prediction.steps": 1})
+    assert "weakens" in cia.json("attack", "mia", "--method", "prediction", *few)["warnings"][-1]
+    assert "weakens" not in cia.ok("attack", "mia", "--method", "loss").output

@@ -1,0 +1,55 @@
+"""Checks that a resumed run is the run that was started."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from cia_cli.errors import InputError
+from cia_cli.federation.plan import Plan
+from cia_cli.profile import Profile, training_settings
+from cia_cli.progress import Listener, Note
+from cia_cli.runs.manifest import Manifest
+from cia_cli.runs.stored import fetch, is_intact
+from cia_cli.runs.truth_table import encode_truth, same_truth
+from cia_cli.runs.writer import RunWriter
+
+
+def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
+    before = training_settings(stored)
+    for key, value in training_settings(wanted).items():
+        # The data may have moved. Its fingerprint is checked instead.
+        if key != "data.source" and value != before[key]:
+            raise InputError(
+                f"The run {folder} was started with {key}={before[key]}, not {value}.",
+                "Resume it with no other options, or leave out --resume to start a new run.",
+            )
+
+
+def require_same_draw(plan: Plan, writer: RunWriter) -> None:
+    """NumPy may draw otherwise from one seed in another version. Non-members would then train."""
+    folder, file = writer.folder, writer.manifest.records
+    table = encode_truth(plan.truth)
+    same_records = (
+        file is None
+        or file.holds(table)
+        or (is_intact(folder, file) and same_truth(fetch(folder, file), table))
+    )
+    took_part = [marker.participants for marker in writer.markers]
+    if not same_records or took_part != list(plan.schedule[: len(took_part)]):
+        libraries = writer.manifest.libraries
+        then = ", ".join(f"{name} {libraries[name]}" for name in ("cia", "numpy", "pyarrow"))
+        raise InputError(
+            f"The run {folder} cannot be resumed: its seed no longer gives its split.",
+            f"Resume it with the versions that started it ({then}), or train a new run.",
+        )
+
+
+def warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> None:
+    before = f"{manifest.simulation.hardware} with torch {manifest.libraries['torch']}"
+    now = f"{plan.runtime.description} with torch {version('torch')}"
+    if before != now:
+        listener(
+            Note(
+                f"The run was started on {before} and goes on on {now}. Rounding differs, so the "
+                "weights will not be exactly those of an uninterrupted run."
+            )
+        )
