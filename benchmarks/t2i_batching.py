@@ -26,11 +26,15 @@ def main(testbed: Path) -> None:
     pictures = find_pictures([testbed / "calibration"], silent)[:PICTURES]
     pixels = torch.stack([p.pixels(target.resolution) for p in pictures]).to(runtime.device)
 
+    # On one thread, CPU time is the wall time of an idle machine.
+    one_thread = not runtime.accelerated and torch.get_num_threads() == 1
+    clock = time.process_time if one_thread else time.perf_counter
+
     def timed(size: int) -> tuple[float, torch.Tensor]:
-        started = time.perf_counter()
+        started = clock()
         runs = [list(invert(target, part, STEPS, 5e-3, seed=0)) for part in pixels.split(size)]
         tokens = torch.cat([steps[-1][0] for steps in runs]).cpu()
-        return time.perf_counter() - started, tokens
+        return clock() - started, tokens
 
     print(f"{PICTURES} pictures, {STEPS} steps, on {runtime.description}")
     for _ in range(REPEATS):

@@ -3,7 +3,6 @@
 from cia_cli.attacks.t2i_context import Context, Evidence, Query, Status
 from cia_cli.diffusion.generation import generate
 from cia_cli.diffusion.inversion import invert
-from cia_cli.diffusion.similarity import pixel_measures
 from cia_cli.diffusion.target import Target
 from cia_cli.diffusion.testbed.build import make_testbed
 from cia_cli.evaluation.t2i_calibrate import calibrate
@@ -22,5 +21,4 @@ __all__ = [
     "infer",
     "invert",
     "make_testbed",
-    "pixel_measures",
 ]

@@ -4,13 +4,22 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from cia_cli.errors import InputError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF")
 MOST_PIXELS = 80_000_000
 _REPLACE_IT = "Replace it with a sound copy in one of JPEG, PNG, WebP and TIFF, or leave it out."
+_UPRIGHT: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def as_shown(image: Image.Image) -> Image.Image:
@@ -19,7 +28,11 @@ def as_shown(image: Image.Image) -> Image.Image:
     `convert("RGB")` alone ignores the rotation, shows colour hidden under alpha and clips
     16-bit grey to white.
     """
-    image = ImageOps.exif_transpose(image)
+    # Loading turns a TIFF upright, and drops its tag.
+    image.load()
+    # `exif_transpose` also writes the other tags out again, and crashes on a mistyped one.
+    if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -39,7 +52,6 @@ def read_image(path: Path) -> Image.Image:
                 raise Image.DecompressionBombError
             if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
                 raise ValueError("its samples are signed or 32 bits wide, so white is undefined")
-            image.load()
             return as_shown(image)
     except FileNotFoundError as error:
         raise InputError(f"There is no image {path}.", "Check the path.") from error
@@ -53,5 +65,5 @@ def read_image(path: Path) -> Image.Image:
         raise InputError(
             f"{path} {problem if path.stat().st_size else 'is empty'}.", _REPLACE_IT
         ) from error
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, TypeError) as error:
         raise InputError(f"Cannot read the image {path}: {error}.", _REPLACE_IT) from error

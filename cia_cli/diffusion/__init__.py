@@ -1,1 +1,1 @@
-"""Text-to-image models as targets: loading, generation, inversion and similarity."""
+"""Text-to-image models as targets: loading, generation, inversion and embedders."""

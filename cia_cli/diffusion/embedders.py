@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from torch.nn import functional
 
 from cia_cli.diffusion.batching import Batcher
-from cia_cli.diffusion.hub import complete_model, loading
+from cia_cli.diffusion.hub import complete_model, loading, weights_digest
 from cia_cli.diffusion.options import EmbedderName
 from cia_cli.errors import InputError
 from cia_cli.hashing import digest
@@ -79,7 +79,7 @@ def _clip(runtime: Runtime, batcher: Batcher) -> Embedder:
     def of_texts(texts: Sequence[str]) -> torch.Tensor:
         return torch.as_tensor(model.encode_text(tokenizer(list(texts)).to(runtime.device)))
 
-    return Embedder("clip", digest(model.state_dict()), of_pixels, of_texts, batcher)
+    return Embedder("clip", weights_digest(model), of_pixels, of_texts, batcher)
 
 
 def _dinov2(runtime: Runtime, batcher: Batcher) -> Embedder:
@@ -91,7 +91,7 @@ def _dinov2(runtime: Runtime, batcher: Batcher) -> Embedder:
         prepared = _prepared(pixels, _DINOV2_SIDE, _IMAGENET_MEAN, _IMAGENET_STD)
         return torch.as_tensor(model(prepared).pooler_output)
 
-    return Embedder("dinov2", digest(model.state_dict()), of_pixels, None, batcher)
+    return Embedder("dinov2", weights_digest(model), of_pixels, None, batcher)
 
 
 def _centred_pixels(pixels: torch.Tensor) -> torch.Tensor:

@@ -9,11 +9,18 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
 from safetensors import SafetensorError
 
 from cia_cli.errors import InputError
+from cia_cli.hashing import digest
 
 _LONGEST_REASON = 300
+# A download can break off, and the libraries meet a malformed config with any of the others.
+_FAILURES = (
+    *(OSError, HTTPError, SafetensorError),
+    *(ValueError, LookupError, TypeError, AttributeError, ImportError, RuntimeError),
+)
 
 
 def quieten_libraries() -> None:
@@ -30,9 +37,9 @@ def quieten_libraries() -> None:
 def loading(what: str, remedy: str) -> Iterator[None]:
     quieten_libraries()
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings(action="ignore"):
             yield
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+    except _FAILURES as error:
         reason = " ".join(str(error).split())[:_LONGEST_REASON].rstrip(".")
         raise InputError(f"Cannot load {what}: {reason}.", remedy) from error
 
@@ -45,3 +52,8 @@ def complete_model(kind: Any, name: str, **where: str | None) -> Any:
     if report["missing_keys"]:
         raise ValueError(f"its file lacks {len(report['missing_keys'])} of the weights")
     return model.eval().requires_grad_(False)
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """Leaves out the layers' names, which libraries change: a calibration must outlive that."""
+    return digest(sorted(digest(weights) for weights in model.parameters()))

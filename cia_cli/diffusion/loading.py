@@ -26,6 +26,7 @@ _TEXT_ENCODERS = {
     "text_encoder": transformers.CLIPTextModel,
     "text_encoder_2": transformers.CLIPTextModelWithProjection,
 }
+_FEWEST_TOKENS = 16
 _REMEDY = (
     "Give --model a hub id that this machine can download, a diffusers folder with safetensors "
     "weights, or a .safetensors checkpoint. `cia t2i testbed` trains a small model to try."
@@ -38,8 +39,13 @@ def load_target(model: str, lora: str | None, options: ModelOptions, runtime: Ru
         scheduler = _scheduler(pipeline.scheduler.config, options)
         if lora is not None:
             add_lora(pipeline, lora)
-        for part in pipeline.components.values():
+        for name, part in pipeline.components.items():
+            # Without its files a tokenizer still loads, and reads every caption as the same.
+            if name.startswith("tokenizer") and len(part) < _FEWEST_TOKENS:
+                raise ValueError(f"its {name} has no vocabulary")
             if isinstance(part, torch.nn.Module):
+                if any(weights.is_meta for weights in part.parameters()):
+                    raise ValueError(f"its {name} lacks some of the weights")
                 part.to(runtime.device, torch.float32).eval().requires_grad_(False)
         resolution = options.resolution or _resolution(pipeline)
     guidance = options.guidance or read_hints(model).guidance or _SUPPORTED[type(pipeline).__name__]

@@ -8,12 +8,18 @@ from typing import Any
 import torch
 
 from cia_cli.diffusion.batching import Batcher
+from cia_cli.diffusion.hub import weights_digest
 from cia_cli.diffusion.prompts import Conditioning, Prompter
 from cia_cli.errors import InputError
 from cia_cli.hashing import derive_seed, digest
 from cia_cli.runtime import Runtime
 
 _SMALL_SIDE = 32
+# The schedule by its recipe: the last digits of its computed values depend on the processor.
+_SCHEDULE = (
+    *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "trained_betas"),
+    *("rescale_betas_zero_snr", "set_alpha_to_one", "prediction_type"),
+)
 
 
 class Target:
@@ -43,13 +49,13 @@ class Target:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of all that decides the model's output, whatever file it came from."""
-        parts: list[object] = [self._alpha_bars, self.prediction, self.resolution, self.guidance]
+        parts = [self.resolution, self.guidance, *(self.scheduler.config[key] for key in _SCHEDULE)]
         for name, part in sorted(self.pipeline.components.items()):
             if name.startswith("tokenizer"):
                 parts.append(part.get_vocab())
             elif name.startswith(("unet", "vae", "text_encoder")):
                 lora_scales = [list(m.scaling.values()) for m in part.modules() if is_lora(m)]
-                parts += [dict(part.named_parameters()), lora_scales]
+                parts += [weights_digest(part), sorted(lora_scales)]
         return digest(*parts, self.pipeline.vae.config.scaling_factor if self.takes_text else 1)
 
     @property

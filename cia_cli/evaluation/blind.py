@@ -41,7 +41,7 @@ def blind_control(
 
 def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
     """Each group of features is pictures x features, and the first `members` rows are members."""
-    kernel = sum(rbf_kernel(StandardScaler().fit_transform(group)) for group in groups)
+    kernel = np.sum([rbf_kernel(StandardScaler().fit_transform(group)) for group in groups], axis=0)
     count = len(groups[0])
     folds = np.arange(count) % FOLDS
     # Column 0 holds the labels, and each further column a shuffle of them within the folds.

@@ -28,7 +28,7 @@ from cia_cli.progress import Listener, silent
 
 
 def infer(
-    images: Sequence[str | Path],
+    images: str | Path | Sequence[str | Path],
     *,
     model: str | Path | None = None,
     lora: str | Path | None = None,
@@ -50,7 +50,8 @@ def infer(
     if match:
         match.methods(plan, [method])
         match.calibration.judge(asked).threshold(fpr)
-    pictures = find_pictures(images, progress, caption)
+    paths = [images] if isinstance(images, str | Path) else images
+    pictures = find_pictures(paths, progress, caption)
     check_output(out)
 
     scorer = Scorer(plan, progress, live=True)

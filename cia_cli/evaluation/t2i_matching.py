@@ -66,7 +66,7 @@ class Match:
             compared = [
                 ("seed", made.setup.seed, plan.settings.seed),
                 (f"{name}'s version", stored.version, method.spec.version),
-                *((f"t2i.{name}.{key}", was, values[key]) for key, was in stored.options.items()),
+                *((f"t2i.{name}.{k}", was, values.get(k)) for k, was in stored.options.items()),
             ]
             if method.spec.needs_embedder:
                 compared.append(("the embedder", made.setup.embedder, plan.embedder))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from cia_cli.t2i import pixel_measures
+from .similarity import pixel_measures
 
 MEASURES = ("cosine", "mse", "psnr", "ssim")
 STATISTICS = ("average", "over")
@@ -28,7 +28,7 @@ def measure(
             (vectors[:, one] * vectors[:, other]).sum(dim=-1),
         ),
     }
-    values = {}
+    values: dict[tuple[str, str], torch.Tensor] = {}
     for pairs, (first, second, cosines) in sides.items():
         measured = pixel_measures(first.flatten(0, 1), second.flatten(0, 1))
         # Negated, so that higher means member for every measure.

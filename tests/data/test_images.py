@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 
 from cia_cli.attacks import t2i_scoring
 from cia_cli.data.images import read_image
@@ -99,6 +99,26 @@ def test_a_file_is_read_as_a_viewer_shows_it(name):
     expected = FILES[name](Path(name))
     error = np.abs(np.asarray(read_image(Path(name)), dtype=int) - expected)
     assert error.mean() <= (8 if is_jpeg(name) else 0)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name in ("expected.png", f"turned.{suffix}"):
+        Image.fromarray(COLOUR).save(name, exif=exif)
+    with Image.open("expected.png") as image:
+        expected = np.asarray(ImageOps.exif_transpose(image))
+    assert np.array_equal(read_image(Path(f"turned.{suffix}")), expected)
+
+
+def test_a_mistyped_exif_tag_does_not_stop_the_rotation():
+    orientation = struct.pack(">HHIH2x", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + orientation + resolution_as_text + bytes(4)
+    Image.fromarray(np.rot90(COLOUR)).save("camera.png", exif=exif)
+    assert np.array_equal(read_image(Path("camera.png")), COLOUR)
 
 
 def test_every_form_scores_as_its_png_does(cia, monkeypatch):

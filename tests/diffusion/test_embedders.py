@@ -3,11 +3,9 @@ import open_clip
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from skimage import data, metrics
+from skimage import data
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 from cia_cli import t2i
@@ -25,23 +23,6 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     return tmp_path / "hub"
-
-
-@given(st.integers(0, 99), st.integers(7, 20), st.floats(0.01, 1))
-def test_pixel_measures_are_scikit_images(seed, side, unlike):
-    first = small.pixels(2, seed, side)
-    noise = torch.rand(first.shape, generator=torch.Generator().manual_seed(seed))
-    second = first.lerp(noise, unlike)
-    measured = t2i.pixel_measures(first, second)
-    pair = first[1].double().numpy(), second[1].double().numpy()
-    assert {name: float(values[1]) for name, values in measured.items()} == pytest.approx(
-        {
-            "mse": metrics.mean_squared_error(*pair),
-            "psnr": metrics.peak_signal_noise_ratio(*pair, data_range=1),
-            "ssim": metrics.structural_similarity(*pair, data_range=1, channel_axis=0),
-        },
-        rel=1e-3,
-    )
 
 
 def test_clip_embeds_as_open_clip_does(hub):

@@ -94,12 +94,30 @@ def test_other_pipelines_and_missing_paths_are_named(tmp_path):
         small.target(tmp_path / "absent")
 
 
-def test_a_text_encoder_that_lacks_weights_is_not_filled_in_at_random(tmp_path):
+@pytest.mark.parametrize("part", ["text_encoder", "unet", "vae"])
+def test_a_part_that_lacks_weights_is_not_filled_in_at_random(part, tmp_path):
     folder = shutil.copytree(small.model(), tmp_path / "model")
-    file = folder / "text_encoder/model.safetensors"
-    save_file({key: w for key, w in load_file(file).items() if "fc1" not in key}, file)
+    (file,) = (folder / part).glob("*.safetensors")
+    save_file(dict(sorted(load_file(file).items())[1:]), file)
     with pytest.raises(InputError, match="lacks"):
         small.target(folder)
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
+    folder = shutil.copytree(small.model(), tmp_path / "model")
+    (folder / "tokenizer/tokenizer.json").unlink()
+    with pytest.raises(InputError, match="no vocabulary"):
+        small.target(folder)
+
+
+def test_code_in_a_models_folder_is_not_run(tmp_path):
+    folder = shutil.copytree(small.model(), tmp_path / "model")
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"unet": ["own", "Net"]}))
+    (folder / "unet/own.py").write_text("open('ran', 'w').close()")
+    with pytest.raises(InputError, match="Cannot load"):
+        small.target(folder)
+    assert not (tmp_path / "ran").exists()
 
 
 def make_lora(kind, folder):

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from cia_cli.t2i import Evidence, Query, pixel_measures
+from cia_cli.t2i import Evidence, Query
 from cia_plugins.t2i import PaperRuleOptions, classifier, paper_rule
 from cia_plugins.t2i.clid import shortened
 from cia_plugins.t2i.measures import MEASURES, measure, statistics
+from cia_plugins.t2i.similarity import pixel_measures
 from tests.diffusion import small
 
 
