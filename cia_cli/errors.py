@@ -28,6 +28,10 @@ class DivergenceError(InputError):
     """Training blew up. The same settings would do so again."""
 
 
+class NotApplicableError(InputError):
+    """An attack cannot work on this run. An audit lists it as skipped."""
+
+
 def unknown_name(what: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     known = sorted(choices)

@@ -16,7 +16,7 @@ from cia_cli.settings import Options, validated
 hookspec = pluggy.HookspecMarker("cia")
 hookimpl = pluggy.HookimplMarker("cia")
 
-ViewName = Literal["model", "aggregate", "server"]
+ViewName = Literal["model", "participant", "aggregate", "server"]
 Grant = Literal["own_records", "known_members", "training_recipe"]
 
 
@@ -43,6 +43,10 @@ class Spec:
     @property
     def granted(self) -> tuple[Grant, ...]:
         return getattr(self, "grants", ())
+
+    @classmethod
+    def noun(cls) -> str:
+        return cls.kind if cls is Defence else f"{cls.kind} attack"
 
     def load(self) -> Callable[..., Any]:
         if not isinstance(self.code, str):
@@ -111,6 +115,22 @@ class T2IAttack(Spec):
     """The score from which the attack itself says "member". It replaces the p-value's verdict."""
     work: Callable[[Any], Mapping[Literal["denoise", "invert", "generate"], int]] | None = None
     """The denoiser steps that one picture takes under these options, for the time estimate."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defence(Spec):
+    """`code(options)` gives a `Safeguard`."""
+
+    kind = "defence"
+
+    view: ViewName = "server"
+    """The widest view that it leaves an attacker."""
+
+
+@hookspec
+def register_defences() -> Iterable[Defence]:
+    """Returns the specs of the defences that a plugin provides."""
+    return ()
 
 
 @hookspec

@@ -10,12 +10,12 @@ from pydantic import Field, ValidationInfo, WrapValidator
 
 from cia_cli.errors import InputError, unknown_name
 from cia_cli.files import user_path
-from cia_cli.hookspecs import ChainAttack, MembershipAttack, SourceAttack, Spec
+from cia_cli.hookspecs import ChainAttack, Defence, MembershipAttack, SourceAttack, Spec
 from cia_cli.registry import installed
 from cia_cli.settings import Options, RuntimeOptions, overridden, validated
 
 DEFAULT_PROFILE = "digits"
-TRAINING_KEYS = ("seed", "data", "split", "model", "federation", "training", "storage")
+TRAINING_KEYS = ("seed", "data", "split", "model", "federation", "training", "defence", "storage")
 """What decides the content of a run. The other keys can change after training."""
 
 
@@ -75,8 +75,9 @@ class StorageOptions(Options):
     keep_updates: Kept = "all"
 
 
-class AttackOptions(Options):
+class AttackOptions(Options, coerce_numbers_to_str=True):
     seed: int = 0
+    participant: str | None = None
 
 
 class ShadowOptions(Options):
@@ -91,6 +92,8 @@ class Profile(Options):
     model: ModelOptions = ModelOptions()
     federation: FederationOptions = FederationOptions()
     training: TrainingOptions = TrainingOptions()
+    defence: PluginOptions = Field(default_factory=dict)
+    """Each table switches one on. They act in this order."""
     storage: StorageOptions = StorageOptions()
     runtime: RuntimeOptions = RuntimeOptions()
     attack: AttackOptions = AttackOptions()
@@ -155,6 +158,6 @@ def options_for(spec: Spec, profile: Profile) -> Options:
 
 
 def _check_plugin_options(profile: Profile, only: Mapping[str, Any] | None = None) -> None:
-    for kind in (MembershipAttack, SourceAttack, ChainAttack):
+    for kind in (MembershipAttack, SourceAttack, ChainAttack, Defence):
         for name in getattr(profile, kind.kind) if only is None else only.get(kind.kind, ()):
             options_for(installed().find(kind, name), profile)

@@ -28,7 +28,7 @@ class Registry:
         """The spec of that name. `also_known` are further names to suggest if there is none."""
         specs = self.of_kind(kind)
         if name not in specs:
-            error = unknown_name(f"{kind.kind} attack", name, [*specs, *also_known])
+            error = unknown_name(kind.noun(), name, [*specs, *also_known])
             raise InputError(error.cause, " ".join([error.remedy, *self.problems]))
         return specs[name]
 
@@ -43,14 +43,14 @@ def installed() -> Registry:
                 providers[spec.kind, spec.name].append((entry.value, spec))
         except Exception as error:
             registry.problems.append(f"The plugin {entry.value} failed to load: {error!r}.")
-    for (kind, name), found in providers.items():
+    for (_, name), found in providers.items():
         if len(found) == 1:
             registry.specs.append(found[0][1])
         else:
             # Picking either would put one attack's figures under the other's name.
             modules = " and ".join(module for module, _ in found)
             registry.problems.append(
-                f"The {kind} attack '{name}' is left out: {modules} both register it."
+                f"The {found[0][1].noun()} '{name}' is left out: {modules} both register it."
             )
     return registry
 
@@ -60,4 +60,5 @@ def _specs_of(plugin: object) -> list[Spec]:
     manager.add_hookspecs(hookspecs)
     manager.register(plugin)
     manager.check_pending()
-    return [spec for specs in manager.hook.register_attacks() for spec in specs]
+    answers = [*manager.hook.register_attacks(), *manager.hook.register_defences()]
+    return [spec for specs in answers for spec in specs]

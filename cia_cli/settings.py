@@ -42,7 +42,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of nested `tables` with each dotted key set to its value."""
+    """A copy of nested `tables` with each dotted key set to its value. Tables are merged."""
     result = copy.deepcopy(dict(tables))
     for key, value in overrides.items():
         *sections, last = key.split(".")
@@ -54,7 +54,8 @@ def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
                     f"Cannot set '{key}': '{section}' is a value, not a section.",
                     "Leave out what follows it.",
                 )
-        table[last] = value
+        both_tables = isinstance(value, dict) and isinstance(table.get(last), dict)
+        table[last] = overridden(table[last], value) if both_tables else copy.deepcopy(value)
     return result
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cia_cli.arrays import Floats
 from cia_cli.attacks.framing import framing
 from cia_cli.attacks.score_file import ScoreFile
 from cia_cli.attacks.target import Target
@@ -12,7 +13,7 @@ from cia_cli.documents.attacks import MembershipDocument, MembershipPoint, Membe
 from cia_cli.evaluation.membership import ORACLE, Verdicts, membership_figures
 from cia_cli.evaluation.prior import require_prior
 from cia_cli.evaluation.thresholds import Threshold, require_rate
-from cia_cli.hookspecs import MembershipAttack
+from cia_cli.hookspecs import MembershipAttack, ViewName
 from cia_cli.progress import Listener, Partial, silent
 from cia_cli.registry import installed
 
@@ -33,7 +34,7 @@ def attack_mia(
     """Runs a membership attack on a run. The arguments are the command's options."""
     stage = MembershipStage.named(method, fpr, prior)
     score_file = ScoreFile.at(scores)
-    target = Target.open(run, data, settings, progress)
+    target = Target.open(run, data, settings, progress).facing(*stage.views)
     verdicts = stage.verdicts(target)
     if score_file:
         score_file.write(target, target.rows("evaluate"), verdicts[0].scores, verdicts[0].flagged)
@@ -53,7 +54,8 @@ def checked_rates(fpr: float | Sequence[float], prior: float | None) -> tuple[fl
 class MembershipStage:
     spec: MembershipAttack | None
     """None for the oracle."""
-    rates: tuple[float, ...]
+    rates: tuple[float | None, ...]
+    """None stands for the attack's own decision."""
     prior: float | None
 
     @classmethod
@@ -62,34 +64,40 @@ class MembershipStage:
     ) -> "MembershipStage":
         rates = checked_rates(fpr, prior)
         if method == ORACLE:
-            return cls(None, rates, prior)
+            return cls(None, rates or (None,), prior)
         spec = installed().find(MembershipAttack, method, also_known=(ORACLE,))
-        return cls(spec, rates if rates or spec.decision is not None else (DEFAULT_FPR,), prior)
+        return cls(spec, rates or (DEFAULT_FPR if spec.decision is None else None,), prior)
 
     @property
     def specs(self) -> list[MembershipAttack]:
         return [self.spec] if self.spec else []
 
+    @property
+    def views(self) -> list[ViewName]:
+        return [spec.view for spec in self.specs]
+
     def verdicts(self, target: Target) -> list[Verdicts]:
         """The verdicts on the evaluated records, in content order, at each threshold."""
-        member = target.truth.member[target.rows("evaluate")]
-        for rate in self.rates:
+        for rate in filter(None, self.rates):
             require_rate(rate, len(target.truth.rows("calibrate")))
-        targets: list[float | None] = [*self.rates] or [None]
         if self.spec is None:
-            return [Verdicts.of_oracle(member, rate) for rate in targets]
-        target.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=targets)))
+            member = target.truth.member[target.rows("evaluate")]
+            return [Verdicts.of_oracle(member, rate) for rate in self.rates]
+        target.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
         # Scored as one set, so that the attack cannot treat the calibration records differently.
-        rows = target.rows("evaluate", "calibrate")
-        scores = target.scores(self.spec, rows)
-        calibrates = target.truth.role[rows] == "calibrate"
-        thresholds = [Threshold.calibrated(scores[calibrates], rate) for rate in self.rates]
-        if not thresholds and self.spec.decision is not None:
-            thresholds = [Threshold(self.spec.decision)]
-        return [
-            Verdicts(self.spec.name, scores[~calibrates], threshold, member, self.prior)
-            for threshold in thresholds
-        ]
+        return self.judged(target, target.scores_by_row(self.spec, "evaluate", "calibrate"))
+
+    def judged(self, target: Target, scores: Floats) -> list[Verdicts]:
+        """The same, from scores that are indexed by the data set's rows."""
+        assert self.spec is not None
+        rows, calibration = target.rows("evaluate"), scores[target.rows("calibrate")]
+
+        def threshold(rate: float | None, decision: float | None) -> Threshold:
+            return Threshold.calibrated(calibration, rate) if rate else Threshold(decision or 0)
+
+        thresholds = (threshold(rate, self.spec.decision) for rate in self.rates)
+        member = target.truth.member[rows]
+        return [Verdicts(self.spec.name, scores[rows], t, member, self.prior) for t in thresholds]
 
     def document(self, target: Target, verdicts: list[Verdicts]) -> MembershipDocument:
         points = [

@@ -33,9 +33,11 @@ def attack_sia(
     """Runs a source attack on a run's members. The arguments are the command's options."""
     spec = installed().find(SourceAttack, method)
     score_file = ScoreFile.at(scores)
-    target = Target.open(run, data, settings, progress)
+    target = Target.open(run, data, settings, progress).facing(spec.view)
     rows = target.rows("evaluate", member=True)
-    by_client, figures = infer_sources(target, spec, rows, chosen_round(target, round))
+    round = chosen_round(target, round)
+    by_client = target.scores(spec, rows, round)
+    figures = judge_sources(target, spec, by_client, rows, round)
     if score_file:
         flagged = np.ones(len(rows), dtype=bool)
         score_file.write(target, rows, by_client.max(axis=1), flagged, by_client.argmax(axis=1))
@@ -64,11 +66,9 @@ def chosen_round(target: Target, wanted: int | None) -> int:
     return wanted or stored[-1]
 
 
-def infer_sources(
-    target: Target, spec: SourceAttack, rows: Ints, round: int
-) -> tuple[Floats, SourceFigures]:
-    """The records x clients scores, and their figures on the members among `rows`."""
-    by_client = target.scores(spec, rows, round)
+def judge_sources(
+    target: Target, spec: SourceAttack, by_client: Floats, rows: Ints, round: int
+) -> SourceFigures:
+    """The figures of records x clients scores, on the members among their `rows`."""
     labels = target.dataset.records.labels.numpy()
-    guess = by_client.argmax(axis=1)
-    return by_client, source_figures(spec.name, round, guess, rows, labels, target.truth)
+    return source_figures(spec.name, round, by_client.argmax(axis=1), rows, labels, target.truth)

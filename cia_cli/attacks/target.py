@@ -1,9 +1,9 @@
 """A run under attack. It holds the truth, and lets each plugin have only what its spec declares."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -13,15 +13,15 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.records import Records
 from cia_cli.data.truth import Role, Truth
 from cia_cli.documents.attacks import PluginUse, SideData
-from cia_cli.errors import CiaError, InputError
+from cia_cli.errors import CiaError, InputError, NotApplicableError, unknown_name
 from cia_cli.evaluation import caveats
 from cia_cli.hashing import digest
-from cia_cli.hookspecs import MembershipAttack, SourceAttack, Spec
+from cia_cli.hookspecs import MembershipAttack, SourceAttack, Spec, ViewName
 from cia_cli.profile import Profile, amended, is_training_key, options_for
 from cia_cli.progress import Listener
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.reader import Run, training_data
-from cia_cli.runs.views import view_of
+from cia_cli.runs.views import View, participants_view, view_of
 from cia_cli.runtime import Runtime
 from cia_cli.signals.cached import Signals
 from cia_cli.training.shadows import Recipe, ShadowTrainer, shadow_size
@@ -56,7 +56,41 @@ class Target:
                     "Give it to `cia fl train` for a new run. The attacker's seed is attack.seed.",
                 )
         dataset = training_data(run.folder, run.manifest, None if data is None else str(data))
-        return cls(run, profile, dataset, run.truth(), Runtime.create(profile.runtime), listener)
+        truth, participant = run.truth(), profile.attack.participant
+        if participant is not None and participant not in truth.clients:
+            raise unknown_name("client", participant, truth.clients)
+        return cls(run, profile, dataset, truth, Runtime.create(profile.runtime), listener)
+
+    @property
+    def participant(self) -> str:
+        """The client that attacks in the participant's view."""
+        return self.profile.attack.participant or self.truth.clients[0]
+
+    def obstacle(self, view: ViewName) -> str | None:
+        """Why nobody has that view of this run, if so."""
+        views = get_args(ViewName)
+        for defence in self.run.manifest.defences:
+            if views.index(view) > views.index(defence.view):
+                return f"the defence {defence.name} withholds the {view}'s view"
+        if view == "participant":
+            others = self.truth.owner[self.truth.rows("evaluate", member=True)] != self._own_place
+            if not others.any():
+                return f"client {self.participant} holds all the evaluated members itself"
+        return None
+
+    def facing(self, *views: ViewName) -> "Target":
+        """The target as attacks with those views are scored on it."""
+        for view in views:
+            if obstacle := self.obstacle(view):
+                raise NotApplicableError(
+                    f"Not tested: {obstacle}.",
+                    "Choose an attack with another view. `cia plugins` lists them.",
+                )
+        if "participant" not in views:
+            return self
+        scored = np.isin(self.truth.role, ("evaluate", "select"))
+        role = np.where(scored & (self.truth.owner == self._own_place), "unused", self.truth.role)
+        return replace(self, truth=replace(self.truth, role=role))
 
     def rows(self, *roles: Role, member: bool | None = None) -> Ints:
         """The records of those roles in content order, in which members do not stand out."""
@@ -76,9 +110,10 @@ class Target:
             candidates.fingerprint,
             [data.fingerprint for data in (granted.own_records, granted.known_members) if data],
             granted.shadows and granted.shadows.count,
+            spec.view == "participant" and self.participant,
         )
         context = AttackContext(
-            view_of(self.run.rounds()[:last_round], spec.view),
+            self._view(spec.view, last_round),
             Signals(self.run.manifest.architecture, self.runtime, cache),
             granted,
             seed,
@@ -90,6 +125,16 @@ class Target:
         if isinstance(spec, SourceAttack):
             return checked(spec, scores, (len(rows), len(context.view.clients)))
         return checked(spec, scores, (len(rows),))
+
+    def scores_by_row(
+        self, spec: MembershipAttack | SourceAttack, *roles: Role, last_round: int | None = None
+    ) -> Floats:
+        """The scores of those roles' records, indexed by the data set's rows. The rest are NaN."""
+        rows = self.rows(*roles)
+        scores = self.scores(spec, rows, last_round)
+        spread = np.full((len(self.truth.role), *scores.shape[1:]), np.nan)
+        spread[rows] = scores
+        return spread
 
     def describe(self, spec: Spec) -> PluginUse:
         grants = spec.granted
@@ -110,7 +155,10 @@ class Target:
     def warnings(self, specs: Sequence[Spec]) -> Iterator[str]:
         yield from caveats.about_data(self.dataset, self.truth)
         yield from caveats.about_model(self.dataset, self.truth, self.run.markers[-1].metrics)
+        if any(spec.view == "server" for spec in specs):
+            yield from caveats.about_updates(self.run.markers)
         if any(self.describe(spec).shadow_models for spec in specs):
+            yield from caveats.about_shadows(self.run.manifest.defences)
             pool, members = len(self.truth.rows("fit", member=False)), int(self.truth.member.sum())
             if (size := shadow_size(members, pool)) < members:
                 yield (
@@ -118,6 +166,18 @@ class Target:
                     f"where the target had {members:,}. That weakens the attack; a lower "
                     "split.members avoids it."
                 )
+
+    @property
+    def _own_place(self) -> int:
+        return self.truth.clients.index(self.participant)
+
+    def _view(self, name: ViewName, last_round: int | None) -> View:
+        self.facing(name)
+        rounds = self.run.rounds()[:last_round]
+        if name != "participant":
+            return view_of(rounds, name)
+        own = self.dataset.select(np.flatnonzero(self.truth.owner == self._own_place))
+        return participants_view(rounds, self.participant, own)
 
     @property
     def _shadow_count(self) -> int:
@@ -130,7 +190,7 @@ class Target:
             for grant, member in (("own_records", False), ("known_members", True))
         )
         if known is not None and not len(known):
-            raise InputError(
+            raise NotApplicableError(
                 f"The attack '{spec.name}' needs known members, and the run has none to spare.",
                 "Train a run in which the clients hold more records.",
             )

@@ -20,7 +20,7 @@ def runs(as_json: Json = False) -> None:
 
 @app.command()
 def plugins(as_json: Json = False) -> None:
-    """List the installed attacks and their options."""
+    """List the installed attacks and defences, and their options."""
     from cia_cli.listings import list_plugins
 
     emit(list_plugins(), as_json, plugins_table)

@@ -1,6 +1,5 @@
 """A whole data set, as it is before the split."""
 
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,13 +31,7 @@ class Dataset:
         Work done in this order does not depend on the order of the rows, and the order says
         nothing about which records are members.
         """
-        hashes = [
-            hashlib.blake2b(row.tobytes() + label.tobytes(), digest_size=16).digest()
-            for row, label in zip(
-                self.records.stored.numpy(), self.records.labels.numpy(), strict=True
-            )
-        ]
-        return np.unique(np.array(hashes, dtype="S16"), return_inverse=True)[1]
+        return np.unique(self.records.hashes, return_inverse=True)[1]
 
     def in_content_order(self, rows: Ints) -> Ints:
         return rows[np.argsort(self.content_rank[rows], kind="stable")]

@@ -1,9 +1,12 @@
 """Labelled records, as training and attacks see them."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cia_cli.arrays import Ints
 from cia_cli.hashing import digest
@@ -25,6 +28,10 @@ class Records:
     def __getitem__(self, rows: Rows) -> "Records":
         return Records(self.stored[rows], self.labels[rows])
 
+    def __add__(self, other: "Records") -> "Records":
+        stored = torch.cat([self.stored, other.stored])
+        return Records(stored, torch.cat([self.labels, other.labels]))
+
     @property
     def inputs(self) -> torch.Tensor:
         """What the model takes. Pixels are scaled to [-1, 1]."""
@@ -35,6 +42,13 @@ class Records:
     @cached_property
     def fingerprint(self) -> str:
         return digest(self.stored, self.labels)
+
+    @cached_property
+    def hashes(self) -> NDArray[np.bytes_]:
+        """A hash of each record's content."""
+        pairs = zip(self.stored.numpy(), self.labels.numpy(), strict=True)
+        each = (hashlib.blake2b(x.tobytes() + y.tobytes(), digest_size=16) for x, y in pairs)
+        return np.array([one.digest() for one in each], dtype="S16")
 
     def to(self, device: torch.device) -> "Records":
         return Records(self.stored.to(device), self.labels.to(device))

@@ -18,6 +18,7 @@ from cia_cli.documents.attacks import (
 
 _VIEWS = {
     "model": "the final model",
+    "participant": "every global model and one client's data and updates",
     "aggregate": "every global model",
     "server": "every client's updates",
 }

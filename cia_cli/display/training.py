@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from rich.console import Group, RenderableType
 
+from cia_cli.display import wording
 from cia_cli.display.console import percent, table, text, warnings
 from cia_cli.documents.training import RoundResult, TrainingDocument, TrainingProgress
 
@@ -38,6 +39,7 @@ def training_summary(document: TrainingDocument) -> RenderableType:
             f"{counts.test_records:,} tested. Brackets hold 95% intervals.",
             "dim",
         ),
+        *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
         *warnings(document.warnings),
         text(f"Run: {document.run}", "bold"),
         text(f"Next: cia attack chain --mia grad --run {shlex.quote(document.run)}"),

@@ -114,7 +114,7 @@ class MembershipUnderWay(Part):
     """For the live table: the rows that a membership attack is about to fill."""
 
     method: str
-    fpr_targets: list[float | None]
+    fpr_targets: tuple[float | None, ...]
 
 
 class ChainUnderWay(Part):

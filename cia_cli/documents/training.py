@@ -1,6 +1,7 @@
 """The document of `cia fl train`."""
 
 from cia_cli.documents.base import Document, Figure, Part
+from cia_cli.documents.defences import DefenceUse
 
 
 class RoundResult(Part):
@@ -24,6 +25,7 @@ class TrainingDocument(Document):
     test_accuracy: Figure
     counts: TrainingCounts
     rounds: list[RoundResult]
+    defences: list[DefenceUse]
     warnings: list[str]
 
 

@@ -1,12 +1,13 @@
 """Faults of a run that distort the figures of any attack on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.truth import Truth
-from cia_cli.runs.manifest import Metrics
+from cia_cli.documents.defences import DefenceUse
+from cia_cli.runs.manifest import Metrics, RoundMarker
 
 
 def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
@@ -30,4 +31,21 @@ def about_model(dataset: Dataset, truth: Truth, final: Metrics) -> Iterator[str]
         yield (
             "The model does no better than naming the commonest class. That it leaks little "
             "says nothing about a model that has learnt."
+        )
+
+
+def about_updates(markers: Sequence[RoundMarker]) -> Iterator[str]:
+    kept = [update.file is not None for marker in markers for update in marker.updates]
+    if not all(kept):
+        yield (
+            f"The run stores {sum(kept):,} of the {len(kept):,} updates (storage.keep_updates). "
+            "A server that keeps them all may learn more."
+        )
+
+
+def about_shadows(defences: Sequence[DefenceUse]) -> Iterator[str]:
+    if any(defence.view == "server" for defence in defences):
+        yield (
+            "The shadow models train without the run's defences. An attacker who copies those "
+            "too may learn more."
         )

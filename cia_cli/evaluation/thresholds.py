@@ -23,13 +23,17 @@ def require_rate(fpr: float, calibration_size: int | None = None) -> None:
             f"--fpr {fpr:g} is not between 0 and 1.", "Give a share, such as 0.01 for 1%."
         )
     if calibration_size is not None and _rank(fpr, calibration_size) < 1:
-        needed = np.ceil(1 / fpr - _ROUNDING) - 1
         smallest = math.ceil(1e6 / (calibration_size + 1)) / 1e6
         raise InputError(
-            f"--fpr {fpr:g} needs at least {needed:,.0f} calibration non-members, "
+            f"--fpr {fpr:g} needs at least {calibration_needed(fpr):,.0f} calibration non-members, "
             f"and there are {calibration_size:,}.",
             f"Use --fpr {smallest:g} or more, or calibrate on more non-members.",
         )
+
+
+def calibration_needed(fpr: float) -> float:
+    """The fewest calibration non-members that can set that rate."""
+    return float(np.ceil(1 / fpr - _ROUNDING) - 1)
 
 
 def p_values(scores: Floats, calibration: Floats) -> Floats:

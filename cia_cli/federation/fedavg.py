@@ -1,15 +1,16 @@
 """Federated averaging (McMahan et al., arXiv 1602.05629)."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from cia_cli.data.records import Records
+from cia_cli.federation.defences import Defences
 from cia_cli.federation.stream import Round, Update, held
 from cia_cli.hashing import derive_rng, derive_seed
 from cia_cli.models.architecture import Weights
 from cia_cli.profile import FederationOptions, TrainingOptions
 from cia_cli.progress import Listener, silent, track
-from cia_cli.runs.manifest import Architecture
+from cia_cli.runs.manifest import Architecture, UpdateStage
 from cia_cli.runtime import Runtime
 from cia_cli.training.trainer import Job, train_many
 
@@ -34,6 +35,7 @@ class FedAvg:
     options: TrainingOptions
     seed: int
     runtime: Runtime
+    defences: Defences = field(default_factory=Defences)
 
     def rounds(
         self, start: Weights, first: int = 1, listener: Listener = silent
@@ -45,25 +47,43 @@ class FedAvg:
             trained = train_many(self.architecture, jobs, self.runtime)
             models = track(trained, f"Round {number}, clients", len(participants), listener)
             updates = tuple(
-                Update(client, len(self.clients[client]), held(model))
+                self._sent(start, number, client, model)
                 for client, model in zip(participants, models, strict=True)
             )
-            result = weighted_mean(updates)
+            result = self._aggregate(start, number, updates)
             yield Round(number, held(start), held(result), participants, updates)
             start = result
 
     def job(self, start: Weights, number: int, client: str) -> Job:
         seed = derive_seed(self.seed, "local training", number, client)
-        return Job(start, self.clients[client], self.options, self.options.local_epochs, seed)
+        return Job(
+            start,
+            self.clients[client],
+            self.options,
+            self.options.local_epochs,
+            seed,
+            safeguards=self.defences.safeguards,
+            learner=self.defences.learners.get(client),
+        )
+
+    def _sent(self, start: Weights, number: int, client: str, model: Weights) -> Update:
+        with self.runtime.seeded(derive_seed(self.seed, "client defences", number, client)):
+            sent = self.defences.send(start, model)
+        stage: UpdateStage = "before_defence" if self.defences.act_on_received else "after_defence"
+        return Update(client, len(self.clients[client]), held(sent), stage=stage)
+
+    def _aggregate(self, start: Weights, number: int, updates: Sequence[Update]) -> Weights:
+        counts = [update.count for update in updates]
+        with self.runtime.seeded(derive_seed(self.seed, "server defences", number)):
+            received = (self.defences.receive(start, update.load()) for update in updates)
+            mean = weighted_mean(received, counts)
+            return self.defences.release(start, mean, max(counts) / sum(counts))
 
 
-def weighted_mean(updates: Sequence[Update]) -> Weights:
-    """The mean of the local models, weighted by their numbers of records."""
-    total = sum(update.count for update in updates)
+def weighted_mean(models: Iterable[Weights], counts: Sequence[int]) -> Weights:
+    total = sum(counts)
     mean: Weights = {}
-    for update in updates:
-        for name, tensor in update.load().items():
-            mean.setdefault(name, tensor.new_zeros(tensor.shape)).add_(
-                tensor, alpha=update.count / total
-            )
+    for model, count in zip(models, counts, strict=True):
+        for name, tensor in model.items():
+            mean.setdefault(name, tensor.new_zeros(tensor.shape)).add_(tensor, alpha=count / total)
     return mean

@@ -11,12 +11,14 @@ from cia_cli.data.records import Records
 from cia_cli.data.split import split, without_absent_clients
 from cia_cli.data.truth import Truth
 from cia_cli.errors import InputError
+from cia_cli.federation.defences import Defences
 from cia_cli.federation.fedavg import FedAvg, Schedule, draw_schedule
 from cia_cli.hashing import derive_seed
 from cia_cli.models.architecture import Weights, choose_architecture, initial_weights
 from cia_cli.profile import Profile
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
+from cia_cli.training.safeguard import Workload
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,23 @@ class Plan:
             later.update(participants)
         return kept[::-1]
 
+    @cached_property
+    def defences(self) -> Defences:
+        options = self.profile.training
+        turns = Counter(client for participants in self.schedule for client in participants)
+        sizes = np.bincount(self.truth.owner[self.truth.member]).tolist()
+        workloads = {
+            client: Workload(size, options.batch_size, turns[client] * options.local_epochs)
+            for client, size in zip(self.truth.clients, sizes, strict=True)
+        }
+        return Defences.of(self.profile, workloads)
+
     def federation(self) -> FedAvg:
         clients = {
             client: self.dataset.select(np.flatnonzero(self.truth.owner == place))
             for place, client in enumerate(self.truth.clients)
         }
         options, seed = self.profile.training, self.profile.seed
-        return FedAvg(self.architecture, clients, self.schedule, options, seed, self.runtime)
+        return FedAvg(
+            self.architecture, clients, self.schedule, options, seed, self.runtime, self.defences
+        )

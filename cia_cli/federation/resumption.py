@@ -14,12 +14,12 @@ from cia_cli.runs.writer import RunWriter
 
 
 def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
-    before = training_settings(stored)
-    for key, value in training_settings(wanted).items():
+    before, now = training_settings(stored), training_settings(wanted)
+    for key in before | now:
         # The data may have moved. Its fingerprint is checked instead.
-        if key != "data.source" and value != before[key]:
+        if key != "data.source" and now.get(key) != before.get(key):
             raise InputError(
-                f"The run {folder} was started with {key}={before[key]}, not {value}.",
+                f"The run {folder} was started with {key}={before.get(key)}, not {now.get(key)}.",
                 "Resume it with no other options, or leave out --resume to start a new run.",
             )
 
@@ -40,6 +40,18 @@ def require_same_draw(plan: Plan, writer: RunWriter) -> None:
         raise InputError(
             f"The run {folder} cannot be resumed: its seed no longer gives its split.",
             f"Resume it with the versions that started it ({then}), or train a new run.",
+        )
+
+
+def require_same_defences(folder: Path, manifest: Manifest, plan: Plan) -> None:
+    before, now = (
+        ", ".join(f"{use.name} version {use.version} {use.options}" for use in uses)
+        for uses in (manifest.defences, plan.defences.uses)
+    )
+    if before != now:
+        raise InputError(
+            f"The run {folder} was started with {before}, and would go on with {now}.",
+            "Resume it with the plugins that started it, or train a new run.",
         )
 
 

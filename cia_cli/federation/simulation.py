@@ -61,6 +61,7 @@ def simulate(plan: Plan, writer: RunWriter, listener: Listener) -> TrainingDocum
             test_records=len(plan.test_records),
         ),
         rounds=_results(writer),
+        defences=list(writer.manifest.defences),
         warnings=[*warnings, *caveats.about_model(plan.dataset, plan.truth, final)],
     )
 
@@ -79,7 +80,8 @@ def _measure(plan: Plan, round: Round) -> Metrics:
         raise DivergenceError(
             f"Training diverged in round {round.number}: the loss is {loss:.3g}.",
             f"Train a new run with a learning rate below {plan.profile.training.learning_rate:g}: "
-            "--set training.learning_rate=RATE.",
+            "--set training.learning_rate=RATE."
+            + (" A defence's noise can also be the cause." if plan.defences.uses else ""),
         )
     return Metrics(
         loss=loss,

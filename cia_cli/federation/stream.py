@@ -21,7 +21,7 @@ class Update:
     kind: UpdateKind = "weights"
     """`weights` is the client's whole local model; `gradient` is taken at the round's start."""
     stage: UpdateStage = "after_defence"
-    """Where it was taken. With no defence, it is what the server got: `after_defence`."""
+    """It is always what the server got. `before_defence`: the server then changed it."""
 
 
 @dataclass(frozen=True)

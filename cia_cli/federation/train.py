@@ -12,6 +12,7 @@ from cia_cli.documents.training import TrainingDocument
 from cia_cli.errors import InputError
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import (
+    require_same_defences,
     require_same_draw,
     require_same_training,
     warn_about_platform,
@@ -82,11 +83,13 @@ def _start(profile: Profile, out: Path | None, listener: Listener) -> TrainingDo
         require_unused(out, TAKEN_REMEDY)
     plan = Plan.draw(profile, load_dataset(profile.data))
     _require_room(plan, out or runs_root(), rounds_done=0)
+    defences = plan.defences.uses
     folder = out or reserve_run_folder(source)
     manifest = Manifest(
         created=datetime.now(UTC),
         libraries={"cia": __version__} | {name: version(name) for name in _LIBRARIES},
         architecture=plan.architecture,
+        defences=defences,
         simulation=Simulation(
             profile=profile,
             data_fingerprint=plan.dataset.fingerprint,
@@ -109,6 +112,7 @@ def _resume(
     require_sound(folder, manifest)
     moved_to = None if profile.data.source == stored.data.source else profile.data.source
     plan = Plan.draw(profile, training_data(folder, manifest, moved_to))
+    require_same_defences(folder, manifest, plan)
     with reopen_run(folder) as writer:
         require_same_draw(plan, writer)
         done = len(writer.markers)

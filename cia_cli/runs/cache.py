@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 
+from cia_cli.data.records import Records
 from cia_cli.files import write_atomically
 from cia_cli.hashing import digest
 
@@ -46,6 +48,25 @@ class Cache:
             entry = compute()
             self.put(key, entry)
         return entry
+
+    def by_record(
+        self, key: object, records: Records, compute: Callable[[Records], torch.Tensor]
+    ) -> torch.Tensor:
+        """A row for each record. Only those that the entry lacks are computed, and added to it."""
+        key, kind = digest(key), records.hashes.dtype
+        entry = self.get(key) or {}
+        known = entry["hashes"].numpy().view(kind) if entry else np.empty(0, kind)
+        wanted, rows = np.unique(records.hashes, return_index=True)
+        if (lacking := ~np.isin(wanted, known)).any():
+            values = compute(records[rows[lacking]])
+            known = np.concatenate([known, wanted[lacking]])
+            entry = {
+                "hashes": torch.from_numpy(known.view(np.uint8)),
+                "values": torch.cat([entry["values"], values]) if entry else values,
+            }
+            self.put(key, entry)
+        order = known.argsort()
+        return entry["values"][order[np.searchsorted(known, records.hashes, sorter=order)]]
 
     def _path(self, key: object) -> Path:
         return self.folder / f"{digest(key)}.safetensors"

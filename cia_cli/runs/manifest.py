@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from cia_cli.documents.base import Figure, Part
+from cia_cli.documents.defences import DefenceUse
 from cia_cli.errors import DivergenceError, InputError
 from cia_cli.files import write_atomically
 from cia_cli.profile import Profile
@@ -51,6 +52,7 @@ class Manifest(Part):
     libraries: dict[str, str]
     architecture: Architecture
     simulation: Simulation
+    defences: tuple[DefenceUse, ...] = ()
     records: StoredFile | None = None
     """The table of roles and owners, once it is attached."""
     rounds: int | None = None

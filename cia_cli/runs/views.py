@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from cia_cli.data.records import Records
 from cia_cli.errors import CiaError
 from cia_cli.federation.stream import Loader, Round
 from cia_cli.hookspecs import ViewName
@@ -14,14 +15,16 @@ class View:
     name: ViewName
     final_model: Loader
     _rounds: tuple[Round, ...]
+    own_data: Records | None = None
+    """What a participant trains on."""
 
     @property
     def rounds(self) -> tuple[Round, ...]:
-        """Every round in order. Only the server's view has their updates."""
+        """Every round in order. The server sees all their updates, and a participant its own."""
         if self.name == "model":
             raise CiaError(
                 "The attack asked for the rounds, and its view 'model' has only the final model.",
-                "Declare view='aggregate' or view='server' in its spec.",
+                "Declare the view 'participant', 'aggregate' or 'server' in its spec.",
             )
         return self._rounds
 
@@ -37,6 +40,19 @@ def view_of(rounds: tuple[Round, ...], name: ViewName) -> View:
         "server": rounds,
     }
     return View(name, rounds[-1].result, seen[name])
+
+
+def participants_view(rounds: tuple[Round, ...], client: str, data: Records) -> View:
+    """It does not learn who else took part."""
+    seen = tuple(
+        replace(
+            round,
+            participants=(client,) if client in round.participants else (),
+            updates=tuple(update for update in round.updates if update.client == client),
+        )
+        for round in rounds
+    )
+    return View("participant", rounds[-1].result, seen, data)
 
 
 def clients_of(rounds: tuple[Round, ...]) -> tuple[str, ...]:

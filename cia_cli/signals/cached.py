@@ -1,17 +1,20 @@
 """The signals as attacks ask for them: by weights and records, through the run's cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import nn
 
 from cia_cli.arrays import Floats
 from cia_cli.data.records import Records
+from cia_cli.federation.stream import Loader
+from cia_cli.hashing import digest
 from cia_cli.models.architecture import Weights, build
 from cia_cli.runs.cache import Cache
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
-from cia_cli.signals import gradients, outputs
+from cia_cli.signals import gradients, outputs, products
 
 # Raise it when a signal's values change, so that cached ones are not used.
 _VERSION = 1
@@ -40,22 +43,29 @@ class Signals:
         """Records x layers: the L2 norm of the loss gradient in each layer."""
         return self._measure(gradients.gradient_norms, model, records).numpy()
 
+    def cosines(
+        self, model: Weights, ends: Sequence[Loader], records: Records, whiten: bool = False
+    ) -> Floats:
+        """Records x ends: the cosine of the loss gradient at `model` with `model` minus each end.
+
+        `whiten` takes it over the dense layers, in the metric that evens out those differences.
+        """
+        signal = partial(products.cosines, start=model, ends=ends, whiten=whiten)
+        key = ("cosines", [digest(end()) for end in ends], whiten)
+        return self._measure(signal, model, records, key).double().numpy()
+
     def _measure(
         self,
         signal: Callable[[nn.Module, Records, Runtime], torch.Tensor],
         model: Weights,
         records: Records,
+        name: object = None,
     ) -> torch.Tensor:
         architecture, runtime = self._architecture, self._runtime
-        key = (
-            signal.__name__,
-            _VERSION,
-            architecture,
-            model,
-            records.fingerprint,
-            runtime.precision,
-        )
-        entry = self._cache.get_or_compute(
-            key, lambda: {"values": signal(build(architecture, model, runtime), records, runtime)}
-        )
-        return entry["values"]
+
+        def compute(lacking: Records) -> torch.Tensor:
+            network = build(architecture, model, runtime).requires_grad_(False)
+            return signal(network, lacking, runtime)
+
+        key = (name or signal.__name__, _VERSION, architecture, model, runtime.precision)
+        return self._cache.by_record(key, records, compute)

@@ -7,7 +7,7 @@ import numpy as np
 
 from cia_cli.arrays import Ints
 from cia_cli.data.records import Records
-from cia_cli.errors import InputError
+from cia_cli.errors import DivergenceError, InputError
 from cia_cli.files import require_disk
 from cia_cli.hashing import derive_rng, derive_seed
 from cia_cli.models.architecture import Weights, initial_weights, is_finite, size_in_bytes
@@ -83,7 +83,7 @@ class ShadowTrainer:
         pairs = zip(numbers, models, strict=True)
         for number, model in track(pairs, "Training shadow models", len(numbers), self.listener):
             if not is_finite(model):
-                raise InputError(
+                raise DivergenceError(
                     f"Shadow model {number + 1} diverged.",
                     "Try other shadows with --set attack.seed=N, or a run with a lower "
                     "training.learning_rate.",

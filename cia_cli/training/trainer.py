@@ -1,6 +1,6 @@
 """`train_many`, through which every client and every shadow model is trained."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from cia_cli.profile import TrainingOptions
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
 from cia_cli.signals import outputs
+from cia_cli.training.safeguard import Learner, Safeguard
 
 _PROBE_SIZE = 1000
 _PROBES_PER_EPOCH = 4
@@ -29,6 +30,8 @@ class Job:
     seed: int
     stop_at_loss: float | None = None
     """Stop early once the mean loss on a sample of the records is this low."""
+    safeguards: tuple[Safeguard, ...] = ()
+    learner: Learner | None = None
 
 
 def train_many(
@@ -54,17 +57,31 @@ def _train(network: nn.Module, job: Job, runtime: Runtime) -> None:
         network.parameters(), lr=options.learning_rate, momentum=options.momentum, fused=fused
     )
     records = job.records.to(runtime.device)
+    backward = job.learner.backward if job.learner else _backward
+    for safeguard in job.safeguards:
+        safeguard.prepare(network)
     network.train()
     for epoch in range(job.epochs):
-        batches = epoch_order(job, epoch).to(runtime.device).split(options.batch_size)
+        batches = _batches(job, epoch, runtime)
         steps_between_probes = max(len(batches) // _PROBES_PER_EPOCH, 1)
         for step, rows in enumerate(batches, start=1):
-            batch = records[rows]
             optimiser.zero_grad()
-            nn.functional.cross_entropy(network(batch.inputs), batch.labels).backward()
+            backward(network, records[rows])
+            for safeguard in job.safeguards:
+                safeguard.adjust_gradients(network)
             optimiser.step()
             if step % steps_between_probes == 0 and _fits(network, job, runtime):
                 return
+
+
+def _batches(job: Job, epoch: int, runtime: Runtime) -> Sequence[torch.Tensor]:
+    if job.learner:
+        return job.learner.batches()
+    return torch.split(epoch_order(job, epoch).to(runtime.device), job.options.batch_size)
+
+
+def _backward(network: nn.Module, batch: Records) -> None:
+    nn.functional.cross_entropy(network(batch.inputs), batch.labels).backward()
 
 
 def _fits(network: nn.Module, job: Job, runtime: Runtime) -> bool:

@@ -15,6 +15,15 @@ class GradOptions(Options):
     regularisation: float = Field(1, gt=0, description="the L2 penalty of the regression")
 
 
+class LiraOptions(Options):
+    pool_below: int = Field(32, ge=2, description="with fewer shadows, the variance is pooled")
+
+
+class RmiaOptions(Options):
+    a: float = Field(0.3, ge=0, le=1, description="stands in for models that trained on a record")
+    population: int = Field(5000, ge=10, description="the attacker's records to compare with")
+
+
 @hookimpl
 def register_attacks() -> list[MembershipAttack]:
     return [
@@ -44,5 +53,23 @@ def register_attacks() -> list[MembershipAttack]:
             summary="Takes a low loss for a member.",
             paper="Yeom et al., arXiv 1709.01604",
             code=f"{__name__}.loss:score",
+        ),
+        MembershipAttack(
+            name="lira",
+            version="1",
+            summary="Compares the model's confidence in a record with that of shadow models.",
+            paper="Carlini et al., arXiv 2112.03570",
+            code=f"{__name__}.lira:score",
+            options=LiraOptions,
+            grants=("own_records", "training_recipe"),
+        ),
+        MembershipAttack(
+            name="rmia",
+            version="1",
+            summary="Ranks a record among others by its confidence relative to shadow models.",
+            paper="Zarifzadeh et al., arXiv 2312.03262",
+            code=f"{__name__}.rmia:score",
+            options=RmiaOptions,
+            grants=("own_records", "training_recipe"),
         ),
     ]

@@ -1,0 +1,91 @@
+"""A profile's defences, set up for one federation."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from cia_cli.documents.defences import DefenceUse, Guarantee
+from cia_cli.errors import InputError
+from cia_cli.hookspecs import Defence
+from cia_cli.models.architecture import Weights
+from cia_cli.profile import Profile, options_for
+from cia_cli.registry import installed
+from cia_cli.training.safeguard import Learner, Safeguard, Workload
+
+
+@dataclass(frozen=True)
+class Defences:
+    uses: tuple[DefenceUse, ...] = ()
+    safeguards: tuple[Safeguard, ...] = ()
+    learners: Mapping[str, Learner] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, profile: Profile, workloads: Mapping[str, Workload]) -> "Defences":
+        uses, safeguards = [], []
+        learners: dict[str, Learner] = {}
+        for name in profile.defence:
+            spec = installed().find(Defence, name)
+            options = options_for(spec, profile)
+            safeguard = spec.load()(options)
+            own = {c: one for c, work in workloads.items() if (one := safeguard.learner(work))}
+            if own and learners:
+                raise InputError(
+                    f"The defence '{name}' replaces the clients' gradients, as another does.",
+                    "Use only one of them.",
+                )
+            learners |= own
+            safeguards.append(safeguard)
+            uses.append(
+                DefenceUse(
+                    name=name,
+                    version=spec.version,
+                    summary=spec.summary,
+                    options=options.model_dump(mode="json"),
+                    view=spec.view,
+                    guarantee=_weakest([own[c].guarantee if c in own else None for c in workloads]),
+                )
+            )
+        defences = cls(tuple(uses), tuple(safeguards), learners)
+        if any(use.view != "server" for use in uses) and defences.act_on_received:
+            raise InputError(
+                "The server cannot change single updates that another defence hides from it.",
+                "Clip at the clients instead, or leave out the defence that hides the updates.",
+            )
+        return defences
+
+    @property
+    def act_on_received(self) -> bool:
+        return any(type(each).receive is not Safeguard.receive for each in self.safeguards)
+
+    def send(self, start: Weights, model: Weights) -> Weights:
+        return _changed(start, model, (each.send for each in self.safeguards))
+
+    def receive(self, start: Weights, model: Weights) -> Weights:
+        return _changed(start, model, (each.receive for each in self.safeguards))
+
+    def release(self, start: Weights, mean: Weights, largest_share: float) -> Weights:
+        steps = (partial(each.release, largest_share=largest_share) for each in self.safeguards)
+        return _changed(start, mean, steps)
+
+
+def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
+    given = [each for each in guarantees if each]
+    if len(given) < len(guarantees):
+        return None
+    return Guarantee(epsilon=max(g.epsilon for g in given), delta=max(g.delta for g in given))
+
+
+def _changed(
+    start: Weights, model: Weights, steps: Iterable[Callable[[torch.Tensor], torch.Tensor]]
+) -> Weights:
+    # Sorted: a resumed run reads its tensors in another order, and must get the same noise.
+    names = sorted(start)
+    change = untouched = torch.cat([(model[name] - start[name]).flatten() for name in names])
+    for step in steps:
+        change = step(change)
+    if change is untouched:
+        return model
+    parts = change.split([start[name].numel() for name in names])
+    return {n: start[n] + part.view_as(start[n]) for n, part in zip(names, parts, strict=True)}

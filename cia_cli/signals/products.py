@@ -1,0 +1,77 @@
+"""How closely each record's loss gradient lines up with each update.
+
+Records and updates are both taken `runtime.batch_size` at a time, which bounds the memory.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from cia_cli.data.records import Records
+from cia_cli.federation.stream import Loader
+from cia_cli.models.architecture import Weights
+from cia_cli.runtime import Runtime
+from cia_cli.signals.factors import Outer, Pass, as_matrix, layers_of
+from cia_cli.signals.whitening import Matrices, Metric, fit_metrics
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def cosines(
+    network: nn.Module,
+    records: Records,
+    runtime: Runtime,
+    start: Weights,
+    ends: Sequence[Loader],
+    whiten: bool,
+) -> torch.Tensor:
+    """Records x ends. `network` has the weights `start`, and an update is `start` minus an end."""
+    layers = layers_of(network)
+
+    def updates(chunk: Sequence[Loader] = ends) -> Iterator[Matrices]:
+        for end in (load() for load in chunk):
+            yield {n: (as_matrix(start, n) - as_matrix(end, n)).to(runtime.device) for n in layers}
+
+    metrics: dict[str, Metric] = {}
+    if whiten:
+        layers = {name: layer for name, layer in layers.items() if isinstance(layer, nn.Linear)}
+        metrics = fit_metrics(updates)
+        layers = {name: layers[name] for name in metrics}
+    result = torch.zeros(len(records), len(ends))
+    for first in range(0, len(ends) if layers else 0, runtime.batch_size):
+        columns = slice(first, first + runtime.batch_size)
+        stacks = _unit_stacks(updates(ends[columns]), len(ends[columns]), metrics)
+        batches = records.batches(runtime.batch_size)
+        for rows, batch in zip(result.split(runtime.batch_size), batches, strict=True):
+            rows[:, columns] = _of_batch(
+                Pass(network, layers, batch.to(runtime.device)), stacks, metrics
+            )
+        del stacks
+    return result
+
+
+def _unit_stacks(
+    updates: Iterator[Matrices], count: int, metrics: Mapping[str, Metric]
+) -> Matrices:
+    """For each layer, updates x outputs x inputs. Over all layers, each update has length 1."""
+    stacks: Matrices = {}
+    for place, update in enumerate(updates):
+        seen = {n: metrics[n].of_update(m) if metrics else m for n, m in update.items()}
+        length = torch.stack([matrix.square().sum() for matrix in seen.values()]).sum().sqrt()
+        for name, matrix in seen.items():
+            if name not in stacks:
+                stacks[name] = matrix.new_empty(count, *matrix.shape)
+            stacks[name][place] = matrix / length.clamp_min(_TINY)
+    return stacks
+
+
+def _of_batch(forward: Pass, stacks: Matrices, metrics: Mapping[str, Metric]) -> torch.Tensor:
+    gradients, _ = forward.gradients()
+    for name, metric in metrics.items():
+        dense = gradients[name]
+        assert isinstance(dense, Outer)
+        gradients[name] = metric.of_gradients(dense)
+    products = torch.stack([each.products(stacks[name]) for name, each in gradients.items()])
+    squares = torch.stack([each.squared_norms() for each in gradients.values()])
+    return (products.sum(dim=0) / squares.sum(dim=0).sqrt().clamp_min(_TINY)[:, None]).cpu()

@@ -1,0 +1,99 @@
+"""Registers the defences."""
+
+from pydantic import Field
+
+from cia_cli.plugin import Defence, Options, hookimpl
+
+
+class NoiseOptions(Options):
+    clip: float = Field(1, gt=0, description="the longest update, as an L2 norm")
+    noise: float = Field(0.001, ge=0, description="each weight's standard deviation, over clip")
+
+
+class DpSgdOptions(Options):
+    epsilon: float = Field(8, gt=0, description="the budget of the whole run")
+    delta: float = Field(1e-5, gt=0, lt=1)
+    clip: float = Field(1, gt=0, description="the longest gradient of one record")
+    noise: float | None = Field(None, ge=0, description="a multiplier to use instead of epsilon")
+
+
+class SparseOptions(Options):
+    keep: float = Field(0.1, gt=0, le=1, description="the share of an update that is sent")
+
+
+class DropoutOptions(Options):
+    rate: float = Field(0.5, ge=0, lt=1)
+
+
+class WeightDecayOptions(Options):
+    strength: float = Field(5e-3, ge=0)
+
+
+@hookimpl
+def register_defences() -> list[Defence]:
+    return [
+        Defence(
+            name="client-noise",
+            version="1",
+            summary="Each client clips its update and adds Gaussian noise.",
+            paper="Wei et al., arXiv 1911.00222",
+            code=f"{__name__}.noise:ClientNoise",
+            options=NoiseOptions,
+        ),
+        Defence(
+            name="server-noise",
+            version="1",
+            summary="The server clips the updates that it sees, and adds noise to their mean.",
+            paper="McMahan et al., arXiv 1710.06963",
+            code=f"{__name__}.noise:ServerNoise",
+            options=NoiseOptions,
+        ),
+        Defence(
+            name="dp-sgd",
+            version="1",
+            summary="Clients clip each record's gradient and add noise at every step.",
+            paper="Abadi et al., arXiv 1607.00133",
+            code=f"{__name__}.dp_sgd:DpSgd",
+            options=DpSgdOptions,
+        ),
+        Defence(
+            name="top-k",
+            version="1",
+            summary="Each client sends only the largest entries of its update.",
+            paper="Shokri and Shmatikov, CCS 2015",
+            code=f"{__name__}.sparsification:TopK",
+            options=SparseOptions,
+        ),
+        Defence(
+            name="random-k",
+            version="1",
+            summary="Each client sends a random share of its update.",
+            paper="Melis et al., arXiv 1805.04049",
+            code=f"{__name__}.sparsification:RandomK",
+            options=SparseOptions,
+        ),
+        Defence(
+            name="secure-aggregation",
+            version="1",
+            summary="Modelled by withholding the single updates from attacks; no protocol is run.",
+            paper="Bonawitz et al., CCS 2017",
+            code=f"{__name__}.secure_aggregation:safeguard",
+            view="aggregate",
+        ),
+        Defence(
+            name="dropout",
+            version="1",
+            summary="Clients train with dropout before every dense layer but a first one.",
+            paper="Srivastava et al., JMLR 2014",
+            code=f"{__name__}.dropout:Dropout",
+            options=DropoutOptions,
+        ),
+        Defence(
+            name="weight-decay",
+            version="1",
+            summary="Clients train with an L2 penalty.",
+            paper="Krogh and Hertz, NIPS 1991",
+            code=f"{__name__}.weight_decay:WeightDecay",
+            options=WeightDecayOptions,
+        ),
+    ]

@@ -1,0 +1,66 @@
+"""Registers the attacks that match a record's gradient against the updates of every round."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from cia_cli.plugin import MembershipAttack, Options, SourceAttack, hookimpl
+
+_FEDMIA = "Zhu et al., arXiv 2402.06289"
+
+
+class TrajectoryOptions(Options):
+    form: Literal["whitened", "plain"] = Field(
+        "whitened", description="plain takes ordinary cosines, and a null for each class"
+    )
+    null_records: int = Field(2000, ge=10, description="the attacker's records that set the null")
+
+
+@hookimpl
+def register_attacks() -> list[MembershipAttack | SourceAttack]:
+    trajectory: dict[str, Any] = {
+        "version": "1",
+        "paper": f"After {_FEDMIA}",
+        "options": TrajectoryOptions,
+        "grants": ("own_records",),
+    }
+    fedmia: dict[str, Any] = {"name": "fedmia", "version": "1", "paper": _FEDMIA, "view": "server"}
+    return [
+        MembershipAttack(
+            name="trajectory",
+            summary="Finds a record's gradient in one client's updates, round after round.",
+            code=f"{__name__}.trajectory:membership",
+            view="server",
+            **trajectory,
+        ),
+        MembershipAttack(
+            name="trajectory-aggregate",
+            summary="Finds a record's gradient in the changes of the global model.",
+            code=f"{__name__}.trajectory:in_aggregate",
+            view="aggregate",
+            **trajectory,
+        ),
+        MembershipAttack(
+            name="trajectory-participant",
+            summary="Finds a record's gradient in the global model's changes, less its own part.",
+            code=f"{__name__}.trajectory:in_aggregate",
+            view="participant",
+            **trajectory,
+        ),
+        MembershipAttack(
+            summary="Tests whether one client's updates match a record better than the others'.",
+            code=f"{__name__}.fedmia:membership",
+            **fedmia,
+        ),
+        SourceAttack(
+            name="trajectory",
+            summary="Names the client whose updates hold the record's gradient.",
+            code=f"{__name__}.trajectory:source",
+            **trajectory,
+        ),
+        SourceAttack(
+            summary="Names the client whose updates match the record best.",
+            code=f"{__name__}.fedmia:source",
+            **fedmia,
+        ),
+    ]
