@@ -12,8 +12,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/cia fl train
-	$(BIN)/cia attack chain --mia grad --fpr 0.1
+	$(BIN)/cia audit
 
 # Small models gain nothing from threads, so the cores go to test processes.
 test: $(INSTALLED)

@@ -1,4 +1,4 @@
-"""Times `cia --help` and the two commands of `make demo`."""
+"""Times `cia --help` and the main commands on the default profile."""
 
 import os
 import statistics
@@ -21,5 +21,5 @@ if __name__ == "__main__":
     )
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CIA_RUNS"] = folder
-        for command in ("fl train", "attack chain --mia grad --fpr 0.1"):
+        for command in ("fl train", "attack chain --mia grad --fpr 0.1", "audit"):
             print(f"cia {command}: {seconds(command):.1f} s")

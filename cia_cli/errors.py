@@ -32,6 +32,12 @@ class NotApplicableError(InputError):
     """An attack cannot work on this run. An audit lists it as skipped."""
 
 
+class GateError(CiaError):
+    """A --fail-above limit cannot be judged."""
+
+    exit_code = 3
+
+
 def unknown_name(what: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     known = sorted(choices)

@@ -38,6 +38,31 @@ def write_atomically(path: Path, content: bytes) -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
+def replaceable_file(path: str | Path, flag: str, kind: str, opening: str) -> Path:
+    """Checks an output's path before the work. Only a file with that `opening` is overwritten."""
+    path = user_path(path)
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(
+            f"The folder of {flag} {path} does not exist, or cannot be written to.",
+            "Make it, or give another path.",
+        )
+    if not path.exists():
+        return path
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(opening)) in (opening.encode(), b""):
+                return path
+    raise InputError(
+        f"{flag} {path} exists and is not {kind}.",
+        "Give another path, so that it is not overwritten.",
+    )
+
+
+def spreadsheet_text(name: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula."""
+    return f"'{name}" if name.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
 def make_private_folder(folder: Path) -> None:
     """Makes a folder that only the user can enter and that git ignores."""
     try:

@@ -84,6 +84,13 @@ class ShadowOptions(Options):
     count: int | None = Field(None, ge=1)
 
 
+class SweepOptions(Options):
+    seeds: list[int] = Field(default_factory=list)
+    only: list[str] = Field(default_factory=list)
+    grid: dict[str, Any] = Field(default_factory=dict)
+    variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+
 class Profile(Options):
     description: str = ""
     seed: int = 0
@@ -101,6 +108,8 @@ class Profile(Options):
     membership: PluginOptions = Field(default_factory=dict)
     source: PluginOptions = Field(default_factory=dict)
     chain: PluginOptions = Field(default_factory=dict)
+    sweep: SweepOptions = Field(SweepOptions(), exclude=True)
+    """Only `cia sweep` reads it, and no run stores it."""
 
 
 def shipped_profiles() -> dict[str, Path]:

@@ -18,7 +18,7 @@ class Options(BaseModel):
 
 class RuntimeOptions(Options):
     device: Literal["auto", "cpu"] = Field("auto", description="auto takes a GPU if there is one")
-    batch_size: int = Field(128, ge=1, description="records that are scored at once")
+    batch_size: int = Field(128, ge=1, description="records, and updates, scored at once")
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -57,6 +57,17 @@ def overridden(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
         both_tables = isinstance(value, dict) and isinstance(table.get(last), dict)
         table[last] = overridden(table[last], value) if both_tables else copy.deepcopy(value)
     return result
+
+
+def dotted(tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested tables by dotted key. An empty table is a value."""
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        if isinstance(value, dict) and value:
+            flat |= {f"{key}.{inner}": each for inner, each in dotted(value).items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def validated(model: type[OptionsT], values: Mapping[str, Any], prefix: str = "") -> OptionsT:

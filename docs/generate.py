@@ -7,11 +7,13 @@ from pathlib import Path
 from typer.main import get_command
 
 from cia_cli.commands.main import app
-from cia_cli.documents import attacks, listings, t2i, training
+from cia_cli.documents import attacks, audit, listings, sweep, t2i, training
 from cia_cli.runs import manifest
 
 DOCS = Path(__file__).parent
 MODELS = {
+    "audit": audit.AuditDocument,
+    "sweep": sweep.SweepDocument,
     "fl-train": training.TrainingDocument,
     "attack-mia": attacks.MembershipDocument,
     "attack-sia": attacks.SourceDocument,

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,18 @@ def memorised_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memorised")
     source = save(noisy_table(2400), folder / "data.parquet")
     train(settings=MEMORISING | {"data.source": str(source)}, out=folder / "run")
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def unseen_run(memorised_run, tmp_path_factory):
+    """The memorised models, with the records of other data from the same distribution."""
+    folder = tmp_path_factory.mktemp("unseen")
+    source = save(noisy_table(2400, seed=1), folder / "data.parquet")
+    settings = MEMORISING | {"data.source": str(source), "training.local_epochs": 1}
+    train(settings=settings, out=folder / "run")
+    shutil.rmtree(folder / "run" / "rounds")
+    shutil.copytree(memorised_run / "rounds", folder / "run" / "rounds")
     return folder / "run"
 
 

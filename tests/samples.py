@@ -13,7 +13,12 @@ from cia_cli.runtime import Runtime
 
 CPU = Runtime(torch.device("cpu"), batch_size=16)
 
-QUICK = {"federation.clients": 3, "federation.rounds": 3, "training.local_epochs": 1}
+QUICK = {
+    "split.test": 0.3,
+    "federation.clients": 3,
+    "federation.rounds": 3,
+    "training.local_epochs": 1,
+}
 MEMORISING = {
     "split.test": 800,
     "split.members": 600,

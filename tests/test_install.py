@@ -59,4 +59,6 @@ def test_installed_package_runs_the_main_job(source, tmp_path, package):
     document = json.loads(
         output_of(cia, "attack", "chain", "--mia", "grad", "--fpr", 0.1, "--json")
     )
-    assert document["counts"]["clients"] == 10
+    assert document["counts"]["clients"] == 5
+    audit = json.loads(output_of(cia, "audit", document["run"], "--only", "loss", "--json"))
+    assert "<style>body" in Path(audit["report"]).read_text("utf-8")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from cia_cli import __version__
-from cia_cli.commands import attack, fl, listings, t2i
+from cia_cli.commands import attack, audit, fl, listings, t2i
 from cia_cli.commands.shared import MessagesNotTracebacks
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     # A traceback's local variables could show private records.
     pretty_exceptions_enable=False,
 )
+app.add_typer(audit.app)
 app.add_typer(fl.app, name="fl")
 app.add_typer(attack.app, name="attack")
 app.add_typer(t2i.app, name="t2i")

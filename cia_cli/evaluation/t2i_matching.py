@@ -54,7 +54,8 @@ class Match:
 
     def methods(self, plan: Plan, names: Sequence[str]) -> dict[str, Method]:
         """The named methods, or all, after their inputs. Refuses other options than its own."""
-        made, chosen = self.calibration, {}
+        made = self.calibration
+        chosen: dict[str, Method] = {}
         for name in names or made.methods:
             if name not in made.methods:
                 raise self._refusal(f"it holds {', '.join(made.methods)}, and not {name}")

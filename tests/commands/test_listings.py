@@ -11,7 +11,7 @@ LOADED = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modul
 
 
 @pytest.mark.parametrize(
-    "command", ["--help", "plugins", "profiles", "runs", "attack chain --help"]
+    "command", ["--help", "plugins", "profiles", "runs", "attack chain --help", "audit --help"]
 )
 def test_light_commands_import_no_torch(command):
     program = f"{LOADED}; import cia_cli.__main__"

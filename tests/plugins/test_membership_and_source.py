@@ -10,23 +10,11 @@ from cia_cli.attacks.target import Target
 from cia_cli.hookspecs import MembershipAttack, SourceAttack
 from cia_cli.progress import silent
 from cia_cli.registry import installed
-from tests.samples import MEMORISING, noisy_table, save
+from tests.samples import MEMORISING
 
 MEMBERSHIP = sorted(installed().of_kind(MembershipAttack))
 SOURCE = sorted(installed().of_kind(SourceAttack))
 SPECS = [spec for spec in installed().specs if isinstance(spec, MembershipAttack | SourceAttack)]
-
-
-@pytest.fixture(scope="module")
-def unseen_run(memorised_run, tmp_path_factory):
-    """The memorised models, with the records of other data from the same distribution."""
-    folder = tmp_path_factory.mktemp("unseen")
-    source = save(noisy_table(2400, seed=1), folder / "data.parquet")
-    settings = MEMORISING | {"data.source": str(source), "training.local_epochs": 1}
-    train(settings=settings, out=folder / "run")
-    shutil.rmtree(folder / "run" / "rounds")
-    shutil.copytree(memorised_run / "rounds", folder / "run" / "rounds")
-    return folder / "run"
 
 
 def near(figure, chance):
@@ -35,8 +23,8 @@ def near(figure, chance):
 
 
 def test_the_built_in_attacks_are_all_under_test():
-    assert {"grad", "loss", "prediction"} <= set(MEMBERSHIP)
-    assert "loss" in SOURCE
+    assert {"grad", "loss", "prediction", "lira", "rmia", "fedmia", "trajectory"} < set(MEMBERSHIP)
+    assert {"loss", "fedmia", "trajectory"} <= set(SOURCE)
 
 
 @pytest.mark.parametrize("method", MEMBERSHIP)

@@ -4,6 +4,7 @@ import torch
 
 from cia_cli.hashing import derive_seed, digest
 from cia_cli.runs.cache import Cache
+from tests.samples import random_records
 
 
 def test_different_content_has_different_digests():
@@ -42,3 +43,16 @@ def test_damaged_entry_is_computed_again(tmp_path, damage):
     (path,) = cache.folder.iterdir()
     path.write_bytes(damage(path.read_bytes()))
     assert cache.get_or_compute("key", lambda: {"values": torch.ones(100)})["values"].sum() == 100
+
+
+def test_only_records_that_are_new_to_an_entry_are_computed(tmp_path):
+    records, asked = random_records(300, (1, 2, 2)), []
+
+    def compute(lacking):
+        asked.append(len(lacking))
+        return lacking.inputs.flatten(1)
+
+    for rows in ([0, 1, 1, 2], range(299, -1, -1), [7, 3, 7]):
+        some = records[torch.tensor(rows)]
+        assert torch.equal(Cache(tmp_path).by_record("key", some, compute), some.inputs.flatten(1))
+    assert asked == [3, 297]

@@ -1,5 +1,7 @@
+import csv
 import gc
 import types
+from pathlib import Path
 
 import pytest
 
@@ -98,3 +100,19 @@ def test_a_round_is_fully_stored_once_every_clients_latest_update_is():
 
     rounds = (round(1, "ab", "b"), round(2, "c", "c"), round(3, "a", "a"), round(4, "c", "c"))
     assert fully_stored_rounds(rounds) == [3, 4]
+
+
+def test_a_participant_sees_its_own_part_and_is_not_scored_on_it(spy):
+    context, candidates = spy(view="participant")
+    assert {item.client for item in reachable(context) if isinstance(item, Update)} == {"0"}
+    assert context.view.clients == ("0",)
+    assert len(context.view.own_data) == context.view.rounds[0].updates[0].count
+    assert not rows_of(context.view.own_data) & rows_of(candidates)
+
+
+def test_the_participant_is_chosen_by_name(cia, run):
+    command = ["attack", "mia", "--method", "trajectory-participant", "--run", run]
+    cia.ok(*command, "--set", "attack.participant=2", "--scores", "scores.csv")
+    with Path("scores.csv").open() as file:
+        assert {row["owner"] for row in csv.DictReader(file)} == {"", "0", "1"}
+    assert "Unknown client '7'" in cia.refusal(*command, "--set", "attack.participant=7")

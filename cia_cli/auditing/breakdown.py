@@ -1,0 +1,82 @@
+"""Where one attack's leak lies: in which rounds, clients and classes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from cia_cli.arrays import Flags, Floats, Ints
+from cia_cli.attacks.target import Target
+from cia_cli.auditing.battery import Scored
+from cia_cli.documents.audit import Breakdown, GroupLeak, RoundLeak
+from cia_cli.errors import NotApplicableError
+from cia_cli.evaluation.intervals import auc, share
+from cia_cli.evaluation.thresholds import Threshold
+from cia_cli.hookspecs import MembershipAttack
+from cia_cli.progress import track
+
+SMALLEST_GROUP = 10
+"""A figure on fewer records would come close to telling of single ones."""
+_CHECKPOINTS = 6
+
+
+def break_down(target: Target, attack: Scored[MembershipAttack], rate: float) -> Breakdown:
+    rows = target.rows("evaluate")
+    scores, member = attack.scores[rows], target.truth.member[rows]
+    threshold = Threshold.calibrated(attack.scores[target.rows("calibrate")], rate)
+
+    def by(groups: Ints, names: Sequence[str]) -> list[GroupLeak]:
+        return [
+            GroupLeak(
+                name=name,
+                members=int(inside.sum()),
+                tpr=threshold.measure(scores[inside], share),
+                fpr=threshold.measure(scores[outside], share) if _enough(outside) else None,
+            )
+            for name, group in _groups(groups, names, member)
+            for inside, outside in [(group & member, group & ~member)]
+        ]
+
+    return Breakdown(
+        fpr_target=rate,
+        by_round=list(_by_round(target, attack, rate)),
+        by_client=by(target.truth.owner[rows], target.truth.clients),
+        by_class=by(target.dataset.records.labels.numpy()[rows], target.dataset.classes),
+    )
+
+
+def _groups(
+    groups: Ints, names: Sequence[str], member: Flags
+) -> Iterator[tuple[str | None, Flags]]:
+    small = np.zeros(len(groups), dtype=bool)
+    for place, name in enumerate(names):
+        if _enough((groups == place) & member):
+            yield name, groups == place
+        else:
+            small |= groups == place
+    if _enough(small & member):
+        yield None, small
+
+
+def _enough(records: Flags) -> bool:
+    return bool(records.sum() >= SMALLEST_GROUP)
+
+
+def _by_round(target: Target, attack: Scored[MembershipAttack], rate: float) -> Iterator[RoundLeak]:
+    """The attack again, as if training had stopped earlier."""
+    rounds = target.run.rounds()
+    numbers = [round.number for round in rounds if round.updates or attack.spec.view != "server"]
+    places = np.unique(np.linspace(0, len(numbers) - 1, _CHECKPOINTS).round().astype(int))
+    task = f"{attack.spec.name} by round"
+    for number in track([numbers[place] for place in places], task, len(places), target.listener):
+        with suppress(NotApplicableError):
+            scores: Floats = attack.scores
+            if number < len(rounds):
+                scores = target.scores_by_row(
+                    attack.spec, "evaluate", "calibrate", last_round=number
+                )
+            members, others = (scores[target.rows("evaluate", member=m)] for m in (True, False))
+            threshold = Threshold.calibrated(scores[target.rows("calibrate")], rate)
+            yield RoundLeak(
+                round=number, auc=auc(members, others), tpr=threshold.measure(members, share)
+            )

@@ -1,0 +1,100 @@
+"""`--fail-above`: limits on the upper ends of intervals. Missing evidence passes none."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from cia_cli.auditing.adversaries import MAY_USE
+from cia_cli.documents.audit import RATES, Adversary, Findings, Judgement
+from cia_cli.documents.base import Figure
+from cia_cli.errors import InputError, unknown_name
+
+_AT_A_RATE = {"tpr": "tpr", "chain": "chain_accuracy", "recall": "chain_recall"}
+_FIGURES = {
+    "auc": ("auc", None),
+    "source": ("source", None),
+    **{name: (field, RATES[0]) for name, field in _AT_A_RATE.items()},
+    **{f"{name}@{rate}": (field, rate) for name, field in _AT_A_RATE.items() for rate in RATES},
+}
+
+
+def parse_limits(assignments: Sequence[str]) -> dict[str, float]:
+    """Reads `server.tpr=0.05` strings. Of two limits on one figure, the stricter holds."""
+    limits: dict[str, float] = {}
+    for assignment in assignments:
+        name, _, text = (part.strip() for part in assignment.partition("="))
+        try:
+            Limit.named(name, value := float(text))
+        except ValueError as error:
+            raise InputError(
+                f"--fail-above '{assignment}' gives no number.",
+                "Write it as --fail-above server.tpr=0.05.",
+            ) from error
+        limits[name] = min(value, limits.get(name, value))
+    return limits
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    adversary: str
+    field: str
+    rate: float | None
+    value: float
+
+    @classmethod
+    def all_of(cls, limits: Mapping[str, float]) -> list["Limit"]:
+        return [cls.named(name, value) for name, value in limits.items()]
+
+    @classmethod
+    def named(cls, name: str, value: float) -> "Limit":
+        adversary, _, figure = name.partition(".")
+        if adversary not in MAY_USE:
+            raise unknown_name("adversary", adversary, MAY_USE)
+        if figure == "epsilon":
+            raise InputError(
+                "The empirical epsilon is an estimate from below, so it cannot pass a gate.",
+                f"Limit {adversary}.tpr or {adversary}.auc instead.",
+            )
+        if figure not in _FIGURES:
+            raise unknown_name("figure", figure, _FIGURES)
+        if not 0 <= value <= 1:
+            raise InputError(
+                f"The limit {name}={value:g} is not between 0 and 1.",
+                "Give a share, such as 0.05 for 5%.",
+            )
+        return cls(name, adversary, *_FIGURES[figure], value)
+
+    def judge(self, findings: Findings) -> Judgement:
+        adversary = next(each for each in findings.adversaries if each.name == self.adversary)
+        upper_end = max((figure.high for figure in self._figures(adversary)), default=None)
+        asked = Judgement(figure=self.name, limit=self.value, upper_end=upper_end, outcome="within")
+        if upper_end is not None and upper_end > self.value:
+            return asked.model_copy(update={"outcome": "above"})
+        views = (None, *MAY_USE[adversary.name])
+        skipped = [each for each in findings.skipped if each.view in views]
+        missing = self._why_missing(adversary) if upper_end is None else None
+        if missing or any(each.failed for each in skipped):
+            reason = missing or "an attack failed, and might have found more"
+            return asked.model_copy(update={"outcome": "not judged", "reason": reason})
+        names = ", ".join(sorted({each.name for each in skipped}))
+        return asked.model_copy(update={"reason": f"without {names}" if names else None})
+
+    def _figures(self, adversary: Adversary) -> list[Figure]:
+        if self.field == "source":
+            return [each.accuracy for each in adversary.sources_tried]
+        if self.field == "auc":
+            return [trial.auc for trial in adversary.tried]
+        points = (
+            at for trial in adversary.tried for at in trial.rates if at.fpr_target == self.rate
+        )
+        return [figure for at in points if (figure := getattr(at, self.field))]
+
+    def _why_missing(self, adversary: Adversary) -> str:
+        if adversary.strongest is None:
+            return f"not tested: {adversary.reason}"
+        for at in adversary.strongest.rates:
+            if at.fpr_target == self.rate and at.tpr is None:
+                return f"that rate needs {at.calibration_needed:,} calibration non-members"
+        return (
+            "nothing was flagged" if adversary.sources_tried else "source inference is not tested"
+        )

@@ -1,0 +1,137 @@
+"""`cia sweep`: trains and audits each setting of a profile's grid, with each seed."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from cia_cli.attacks.target import Target
+from cia_cli.auditing.battery import Choice
+from cia_cli.auditing.examination import examine
+from cia_cli.auditing.sweep_table import as_csv
+from cia_cli.data.sources import locate
+from cia_cli.display.plots import leakage_against_accuracy
+from cia_cli.documents.audit import Findings
+from cia_cli.documents.sweep import Cell, SweepDocument
+from cia_cli.errors import DivergenceError, InputError
+from cia_cli.federation.train import train
+from cia_cli.files import (
+    make_private_folder,
+    require_unused,
+    runs_root,
+    sole_writer,
+    user_path,
+    write_atomically,
+)
+from cia_cli.hashing import digest
+from cia_cli.profile import TRAINING_KEYS, Profile, SweepOptions, load_profile, training_settings
+from cia_cli.progress import Event, Listener, Partial, Step, silent, track
+from cia_cli.runs.manifest import write_json
+from cia_cli.settings import dotted
+
+_INDEX = "sweep.json"
+_MOST_CELLS = 1000
+
+
+@dataclass(frozen=True)
+class _Planned:
+    variant: str | None
+    grid: dict[str, Any]
+    settings: dict[str, Any]
+    profile: Profile
+
+    def folder_in(self, sweep: Path) -> Path:
+        """Named for what is trained, so that a changed grid finds the runs that it shares."""
+        training = training_settings(self.profile)
+        training["data.source"] = locate(training["data.source"])
+        return sweep / digest(training, list(self.profile.defence))[:12]
+
+
+def sweep(
+    profile: str | Path,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    progress: Listener = silent,
+) -> SweepDocument:
+    """Runs the profile's [sweep]. Called again, it goes on from the runs that are in `out`."""
+    settings = settings or {}
+    options = load_profile(profile, settings).sweep
+    if not (options.seeds or options.grid or options.variants):
+        raise InputError(
+            f"The profile {profile} has no [sweep] section with seeds, a grid or variants.",
+            "`cia profiles defences` prints one that has. Or give --set sweep.seeds=[0,1,2].",
+        )
+    choice, plan = Choice.named(options.only, ()), list(_plan(profile, settings, options))
+    folder = runs_root() / "sweeps" / Path(profile).stem if out is None else user_path(out)
+    runs = [planned.folder_in(folder) for planned in plan]
+    if not (folder / _INDEX).exists():
+        require_unused(folder, "Choose another folder with --out.")
+    make_private_folder(folder)
+    document = SweepDocument(
+        csv=str(folder / "sweep.csv"),
+        plot=str(folder / "sweep.png"),
+        cells_planned=len(plan),
+        cells=[],
+    )
+    with sole_writer(folder):
+        if not (folder / _INDEX).exists():
+            write_json(folder / _INDEX, document)
+        for planned, run in track(zip(plan, runs, strict=True), "Runs", len(plan), progress):
+            cell = Cell(
+                variant=planned.variant,
+                grid=planned.grid,
+                seed=planned.profile.seed,
+                run=str(run),
+                findings=_findings(profile, planned, run, choice, progress),
+            )
+            document = document.model_copy(update={"cells": [*document.cells, cell]})
+            write_atomically(Path(document.csv), as_csv(document.cells).encode())
+            progress(Partial(document))
+        write_json(folder / _INDEX, document)
+        write_atomically(Path(document.plot), leakage_against_accuracy(document.cells))
+    return document
+
+
+def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> Iterator[_Planned]:
+    axes = dotted(options.grid)
+    seeds: list[dict[str, Any]] = [{"seed": seed} for seed in dict.fromkeys(options.seeds)] or [{}]
+    variants = {name: dotted(each) for name, each in options.variants.items()} or {None: {}}
+    for key, values in axes.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"sweep.grid.{key} is not a list of values.", "Write it as [1, 100].")
+    count = len(seeds) * len(variants) * math.prod(map(len, axes.values()))
+    if count > _MOST_CELLS:
+        raise InputError(
+            f"The sweep has {count:,} runs, and the limit is {_MOST_CELLS:,}.",
+            "Split it into several profiles.",
+        )
+    for (variant, own), values, seed in product(variants.items(), product(*axes.values()), seeds):
+        grid, settings = dict(zip(axes, values, strict=True)), dict(given)
+        for key, value in (*own.items(), *grid.items(), *seed.items()):
+            if key in settings:
+                raise InputError(
+                    f"'{key}' is set twice among the options, variants, grid and seeds.",
+                    "Keep one. --set sweep.grid.KEY=[...] and sweep.seeds=[...] change the sweep.",
+                )
+            settings[key] = value
+        yield _Planned(variant, grid, settings, load_profile(name, settings))
+
+
+def _findings(
+    name: str | Path, planned: _Planned, run: Path, choice: Choice, progress: Listener
+) -> Findings | None:
+    def steps_only(event: Event) -> None:
+        if isinstance(event, Step):
+            progress(event)
+
+    try:
+        train(name, settings=planned.settings, out=run, resume=True, progress=steps_only)
+    except DivergenceError:
+        return None
+    target = Target.open(
+        run, None, planned.profile.model_dump(exclude={*TRAINING_KEYS}), steps_only
+    )
+    return examine(target, choice, with_breakdowns=False)

@@ -1,0 +1,75 @@
+"""A sweep as CSV: a row for each run, membership attack and threshold."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cia_cli.documents.attacks import ChainDocument, ChainPoint, SourceDocument
+from cia_cli.documents.audit import Findings
+from cia_cli.documents.base import Figure
+from cia_cli.documents.sweep import Cell
+from cia_cli.files import spreadsheet_text
+
+
+def as_csv(cells: Sequence[Cell]) -> str:
+    rows = [
+        {"variant": cell.variant, **cell.grid, "seed": cell.seed, **row, "run": cell.run}
+        for cell in cells
+        for row in (_rows(cell.findings) if cell.findings else [{"state": "diverged"}])
+    ]
+    content = io.StringIO()
+    writer = csv.DictWriter(content, list(max(rows, key=len)))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {k: spreadsheet_text(v) if isinstance(v, str) else v for k, v in row.items()}
+        )
+    return content.getvalue()
+
+
+def _rows(findings: Findings) -> Iterator[dict[str, Any]]:
+    # An attack's chain comes after its membership document, and replaces it.
+    documents = {d.mia.method: d for d in findings.attacks if not isinstance(d, SourceDocument)}
+    epsilons = {t.method: t.empirical_epsilon for a in findings.adversaries for t in a.tried}
+    promised = [use.guarantee.epsilon for use in findings.defences if use.guarantee]
+    if not documents:
+        yield {"state": "not tested"}
+    for method, document in documents.items():
+        sia = document.sia if isinstance(document, ChainDocument) else None
+        chosen_by = (
+            a.name for a in findings.adversaries if a.strongest and a.strongest.method == method
+        )
+        about = {
+            "attack": method,
+            "view": document.plugins[0].view,
+            "strongest_for": " ".join(chosen_by),
+        }
+        for point in document.points:
+            chain = point.chain if isinstance(point, ChainPoint) else None
+            yield {
+                "state": "failed attack" if any(s.failed for s in findings.skipped) else "audited",
+                **_ends(
+                    train_accuracy=findings.train_accuracy, test_accuracy=findings.test_accuracy
+                ),
+                **about,
+                "fpr_target": point.fpr_target or "own decision",
+                "member_share": document.member_share,
+                **_ends(auc=point.mia.auc, tpr=point.mia.tpr, fpr=point.mia.fpr),
+                **_ends(precision=point.mia.precision),
+                "source_attack": sia.method if sia else "not tested",
+                **_ends(source_accuracy=sia.accuracy if sia else None),
+                **_ends(chain_accuracy=chain.accuracy if chain else None),
+                **_ends(chain_recall=chain.recall if chain else None),
+                "empirical_epsilon": epsilons[method],
+                "accountant_epsilon": min(promised, default=None),
+                "warnings": " ".join(document.warnings),
+            }
+
+
+def _ends(**figures: Figure | None) -> dict[str, float | None]:
+    return {
+        name + suffix: getattr(figure, end, None)
+        for name, figure in figures.items()
+        for suffix, end in (("", "value"), ("_low", "low"), ("_high", "high"))
+    }

@@ -1,0 +1,121 @@
+"""`cia audit`, `cia report` and `cia sweep`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cia_cli.commands import training_flags as flags
+from cia_cli.commands.shared import Json, Set, emit
+from cia_cli.display import audit as display
+from cia_cli.display.live import watch
+from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
+from cia_cli.documents.audit import Findings
+from cia_cli.errors import CiaError, GateError
+
+app = typer.Typer()
+
+
+@app.command()
+def audit(
+    context: typer.Context,
+    run: Annotated[
+        str | None, typer.Argument(help="The run to audit. Without it, one is trained.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run only this attack. Repeatable.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Leave out this attack. Repeatable.")
+    ] = None,
+    fail_above: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIGURE=LIMIT",
+            help="Exit 3 unless the figure is shown to be within it, as in server.tpr=0.05.",
+        ),
+    ] = None,
+    profile: flags.Profile = None,
+    data: flags.Data = None,
+    label: flags.Label = None,
+    client_column: flags.ClientColumn = None,
+    model: flags.Model = None,
+    clients: flags.Clients = None,
+    alpha: flags.Alpha = None,
+    rounds: flags.Rounds = None,
+    local_epochs: flags.LocalEpochs = None,
+    defence: flags.Defence = None,
+    seed: flags.Seed = None,
+    out: flags.Out = None,
+    resume: flags.Resume = False,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Run every attack that applies, give a verdict and write a report."""
+    from cia_cli.auditing.audit import audit
+    from cia_cli.auditing.gate import parse_limits
+
+    with watch(display.live_audit, display.latest) as progress:
+        document = audit(
+            run,
+            profile=profile,
+            settings=flags.as_settings(context.params),
+            out=out,
+            resume=resume,
+            only=only or (),
+            skip=skip or (),
+            fail_above=parse_limits(fail_above or ()),
+            progress=progress,
+        )
+    emit(document, as_json, display.audit_summary)
+    if any(judgement.outcome != "within" for judgement in document.gate):
+        raise typer.Exit(GateError.exit_code)
+    _exit_if_an_attack_failed([document])
+
+
+@app.command()
+def report(
+    run: Annotated[str, typer.Argument(help="The run.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write it.", show_default="RUN/report.html"),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the HTML report of a run's latest audit."""
+    from cia_cli.auditing.stored import report
+
+    with watch(display.live_audit, display.latest) as progress:
+        document = report(run, out=out, progress=progress)
+    emit(document, as_json, display.verdict)
+
+
+@app.command()
+def sweep(
+    context: typer.Context,
+    profile: Annotated[str, typer.Option(metavar="NAME|PATH", help="One with a sweep section.")],
+    data: flags.Data = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The sweep's folder.", show_default="runs/sweeps/PROFILE"),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Changes nothing: a sweep always goes on.")
+    ] = False,
+    assignments: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Train and audit a grid of settings and seeds. Run it again to resume."""
+    from cia_cli.auditing.sweep import sweep
+
+    with watch(live_cells, latest_cell) as progress:
+        settings = flags.as_settings(context.params)
+        document = sweep(profile, settings=settings, out=out, progress=progress)
+    emit(document, as_json, sweep_summary)
+    _exit_if_an_attack_failed(cell.findings for cell in document.cells if cell.findings)
+
+
+def _exit_if_an_attack_failed(results: Iterable[Findings]) -> None:
+    if any(each.failed for findings in results for each in findings.skipped):
+        raise typer.Exit(CiaError.exit_code)

@@ -1,0 +1,109 @@
+"""The plots of the report and of a sweep."""
+
+import io
+from collections.abc import Sequence
+from itertools import cycle, product
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from cia_cli.display import wording
+from cia_cli.documents.audit import RATES, Adversary
+from cia_cli.documents.base import Figure
+from cia_cli.documents.sweep import Cell
+
+# Names are users' text, in which a dollar sign must not start a formula.
+_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+_MARKERS = "osD^vP"
+_COLOURS = matplotlib.color_sequences["tab10"]
+_CHANCE = {"color": "grey", "linestyle": ":", "linewidth": 1}
+_LONGEST_LABEL = 50
+
+
+def roc_curves(adversary: Adversary, order: Sequence[str]) -> bytes:
+    """SVG. An attack's colour follows from its place in `order`."""
+    assert adversary.counts is not None
+    with matplotlib.rc_context(_STYLE):
+        canvas = Canvas(figsize=(7.2, 3.8), layout="constrained")
+        axes, lowest = canvas.subplots(), 1 / adversary.counts.non_members
+        for trial in adversary.tried:
+            colour = _COLOURS[order.index(trial.method) % len(_COLOURS)]
+            width = 2.5 if trial == adversary.strongest else 1.1
+            # A logarithmic axis has no zero, so those points lie just outside it.
+            points = [[max(value, lowest / 2) for value in point] for point in trial.roc]
+            axes.plot(*zip(*points, strict=True), color=colour, linewidth=width, label=trial.method)
+        axes.plot([lowest, 1], [lowest, 1], label="guessing", **_CHANCE)
+        axes.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1.1))
+        axes.set(xlabel="Outsiders wrongly accused (FPR)", ylabel="Members recognised (TPR)")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(FuncFormatter(lambda value, _: wording.rate(value)))
+            axis.set_minor_formatter("")
+        canvas.legend(loc="outside right upper", frameon=False)
+        return _saved(canvas, "svg")
+
+
+def leak_by_round(adversaries: Sequence[Adversary]) -> bytes:
+    """SVG."""
+    with matplotlib.rc_context(_STYLE):
+        canvas = Canvas(figsize=(7.2, 3.8), layout="constrained")
+        axes = canvas.subplots()
+        for adversary, marker in zip(adversaries, _MARKERS, strict=False):
+            if adversary.breakdown is None:
+                continue
+            points = [(each.round, each.tpr) for each in adversary.breakdown.by_round if each.tpr]
+            rounds, label = [number for number, _ in points], wording.TITLES[adversary.name]
+            axes.plot(rounds, [tpr.value for _, tpr in points], marker=marker, label=label)
+            ends = ([getattr(tpr, end) for _, tpr in points] for end in ("low", "high"))
+            axes.fill_between(rounds, *ends, alpha=0.15)
+            _tpr_axis(axes, adversary.breakdown.fpr_target)
+        axes.set(xlabel="Had training stopped after this round", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        canvas.legend(loc="outside lower center", ncols=2, frameon=False)
+        return _saved(canvas, "svg")
+
+
+def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
+    """PNG, with a point for each run."""
+    labels = dict.fromkeys(cell.label for cell in cells)
+    looks = dict(zip(labels, cycle(product(_MARKERS, _COLOURS)), strict=False))
+    with matplotlib.rc_context(_STYLE):
+        canvas = Canvas(figsize=(11, 4.8), layout="constrained")
+        by_tpr, by_auc = canvas.subplots(1, 2, sharex=True)
+        handles = {}
+        for cell in cells:
+            if cell.findings and (trial := cell.findings.server.strongest):
+                look, accuracy = looks[cell.label], cell.findings.test_accuracy
+                handles[cell.label] = _point(by_auc, accuracy, trial.auc, *look)
+                if tpr := trial.rates[0].tpr:
+                    _point(by_tpr, accuracy, tpr, *look)
+        _tpr_axis(by_tpr, RATES[0])
+        by_auc.axhline(0.5, **_CHANCE)
+        by_auc.set_ylabel("AUC")
+        for axes in (by_tpr, by_auc):
+            axes.set_xlabel("Test accuracy")
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+        canvas.suptitle(
+            "The server's strongest attack. Bars are 95% intervals; dotted is guessing."
+        )
+        names = [label[:_LONGEST_LABEL] for label in handles]
+        canvas.legend(handles.values(), names, loc="outside right center", frameon=False)
+        return _saved(canvas, "png")
+
+
+def _point(axes: Axes, x: Figure, y: Figure, marker: str, colour: object) -> object:
+    across, up = ([[max(f.value - f.low, 0)], [max(f.high - f.value, 0)]] for f in (x, y))
+    return axes.errorbar(x.value, y.value, up, across, marker=marker, color=colour, ms=7)[0]
+
+
+def _tpr_axis(axes: Axes, rate: float) -> None:
+    axes.axhline(rate, **_CHANCE)
+    axes.set_ylabel(f"Members recognised at {wording.rate(rate)} false alarms")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _saved(canvas: Canvas, form: str) -> bytes:
+    content = io.BytesIO()
+    canvas.savefig(content, format=form, dpi=130)
+    return content.getvalue()

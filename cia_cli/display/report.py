@@ -1,0 +1,32 @@
+"""An audit as one HTML file that needs nothing else."""
+
+import base64
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from cia_cli.display import plots, wording
+from cia_cli.display.console import decimal, percent
+from cia_cli.documents.audit import AuditDocument
+
+OPENING = "<!doctype html><!-- cia report -->"
+
+
+def render(audit: AuditDocument) -> str:
+    environment = Environment(
+        loader=PackageLoader("cia_cli.display", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate, svg=_svg)
+    methods = list(dict.fromkeys(t.method for each in audit.adversaries for t in each.tried))
+    page = environment.get_template("report.html").render(
+        audit=audit, name=Path(audit.run).resolve().name, methods=methods, plots=plots, say=wording
+    )
+    return OPENING + page
+
+
+def _svg(drawing: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()

@@ -1,0 +1,56 @@
+"""The table of a sweep."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+
+from cia_cli.display import wording
+from cia_cli.display.console import percent, table, text, warnings
+from cia_cli.documents.sweep import Cell, SweepDocument
+
+_COLUMNS = ("Setting", "Seed", "Test", "TPR at FPR 1%", "Source accuracy")
+_ROWS_ON_SCREEN = 15
+
+
+def live_cells(document: SweepDocument) -> RenderableType:
+    return table(_COLUMNS, map(_row, document.cells[-_ROWS_ON_SCREEN:]))
+
+
+def latest_cell(document: SweepDocument) -> str:
+    label, seed, test, tpr, _ = _row(document.cells[-1])
+    done = f"{len(document.cells)}/{document.cells_planned}"
+    return f"Run {done} ({label}, seed {seed}): test {test}, TPR {tpr}"
+
+
+def sweep_summary(document: SweepDocument) -> RenderableType:
+    return Group(
+        table(_COLUMNS, map(_row, document.cells)),
+        text("\nThe server's strongest attacks. Brackets hold 95% intervals.", "dim"),
+        *warnings(_warnings(document.cells)),
+        text(f"Table: {document.csv}\nPlot: {document.plot}", "bold"),
+    )
+
+
+def _row(cell: Cell) -> list[str]:
+    if cell.findings is None:
+        return [cell.label, str(cell.seed), "diverged", "not tested", "not tested"]
+    server = cell.findings.server
+    at = server.strongest.rates[0] if server.strongest else None
+    return [
+        cell.label,
+        str(cell.seed),
+        f"{cell.findings.test_accuracy.value:.1%}",
+        wording.at_rate(at, at.tpr) if at else "not tested",
+        server.source if isinstance(server.source, str) else percent(server.source.accuracy),
+    ]
+
+
+def _warnings(cells: Sequence[Cell]) -> Iterator[str]:
+    affected: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        if cell.findings:
+            failures = wording.skips([each for each in cell.findings.skipped if each.failed])
+            for warning in (*failures, *cell.findings.warnings):
+                affected.setdefault(warning, {})[cell.label] = None
+    for warning, labels in affected.items():
+        yield f"{warning} ({'; '.join(labels)})"

@@ -1,0 +1,139 @@
+"""The document of `cia audit` and `cia report`. It holds aggregates only, and never the seed."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from cia_cli.documents.attacks import (
+    ChainDocument,
+    Counts,
+    MembershipDocument,
+    SourceDocument,
+    SourceFigures,
+)
+from cia_cli.documents.base import Document, Figure, Part
+from cia_cli.documents.defences import DefenceUse
+from cia_cli.hookspecs import ViewName
+
+RATES = (0.01, 0.001)
+Verdict = Literal["leak", "no evidence", "not tested"]
+AnyAttack = Annotated[
+    MembershipDocument | SourceDocument | ChainDocument, Field(discriminator="attack")
+]
+
+
+class AtRate(Part):
+    """The chain's figures are null where source inference was not tested or nothing was flagged."""
+
+    fpr_target: float
+    calibration_needed: int
+    """With fewer calibration non-members than this, every figure is null."""
+    tpr: Figure | None = None
+    fpr: Figure | None = None
+    chain_accuracy: Figure | None = None
+    chain_recall: Figure | None = None
+
+
+class Trial(Part):
+    """One membership attack in one adversary's hands."""
+
+    method: str
+    auc: Figure
+    rates: list[AtRate]
+    empirical_epsilon: float
+    """An estimate from below. It is evidence of leakage, and never a guarantee."""
+    strength: float | None
+    """On the select records: the members' mean of minus the log of their p-values."""
+    roc: list[tuple[float, float]]
+    """Some points (FPR, TPR) of the curve."""
+
+
+class RoundLeak(Part):
+    round: int
+    auc: Figure
+    tpr: Figure | None
+
+
+class GroupLeak(Part):
+    name: str | None
+    """Null for the groups that are too small to show singly, taken together."""
+    members: int
+    tpr: Figure | None
+    fpr: Figure | None
+    """Null for clients, who hold no non-members."""
+
+
+class Breakdown(Part):
+    """Of the strongest attack, at one threshold for all groups."""
+
+    fpr_target: float
+    by_round: list[RoundLeak]
+    by_client: list[GroupLeak]
+    by_class: list[GroupLeak]
+
+
+class Adversary(Part):
+    name: ViewName
+    verdict: Verdict
+    reason: str | None = None
+    """Why it was not tested."""
+    counts: Counts | None = None
+    strongest: Trial | None = None
+    """Chosen on the select records."""
+    tried: list[Trial] = Field(default_factory=list)
+    shown_by: list[str] = Field(default_factory=list)
+    """The attacks that beat chance."""
+    source: SourceFigures | Literal["not tested"] = "not tested"
+    """The source attack that did best on the select records. The chains use it."""
+    sources_tried: list[SourceFigures] = Field(default_factory=list)
+    breakdown: Breakdown | None = None
+
+
+class Skipped(Part):
+    name: str
+    kind: str
+    view: ViewName | None
+    """Null for a plugin that did not load."""
+    reason: str
+    failed: bool
+
+
+class Findings(Part):
+    verdict: Verdict
+    adversaries: list[Adversary]
+    attacks: list[AnyAttack]
+    skipped: list[Skipped]
+    warnings: list[str]
+    train_accuracy: Figure
+    test_accuracy: Figure
+    defences: list[DefenceUse]
+    delta: float
+    """That of the empirical epsilons."""
+    participant: str
+
+    @property
+    def server(self) -> Adversary:
+        """The server that this run has: with secure aggregation, if its updates are withheld."""
+        withheld = any(defence.view != "server" for defence in self.defences)
+        return next(
+            a for a in self.adversaries if a.name == ("aggregate" if withheld else "server")
+        )
+
+
+class Judgement(Part):
+    figure: str
+    limit: float
+    upper_end: float | None
+    """The highest among all of the adversary's attacks."""
+    outcome: Literal["within", "above", "not judged"]
+    reason: str | None = None
+
+
+class AuditDocument(Findings, Document):
+    run: str
+    report: str
+    created: datetime
+    gate: list[Judgement]
+    settings: dict[str, Any]
+    versions: dict[str, str]

@@ -1,0 +1,28 @@
+"""The document of `cia sweep`."""
+
+from typing import Any
+
+from cia_cli.documents.audit import Findings
+from cia_cli.documents.base import Document, Part
+
+
+class Cell(Part):
+    variant: str | None
+    grid: dict[str, Any]
+    seed: int
+    run: str
+    findings: Findings | None
+    """Null if training diverged."""
+
+    @property
+    def label(self) -> str:
+        """The same for every seed."""
+        values = (f"{key.rpartition('.')[2]} {value}" for key, value in self.grid.items())
+        return ", ".join(filter(None, (self.variant, *values))) or "as in the profile"
+
+
+class SweepDocument(Document):
+    csv: str
+    plot: str
+    cells_planned: int
+    cells: list[Cell]

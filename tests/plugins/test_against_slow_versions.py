@@ -1,0 +1,131 @@
+"""The fast attacks against loops that follow their papers' formulas."""
+
+import statistics
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn.covariance import LedoitWolf
+
+from cia_cli import attack_mia, attack_sia, train
+from cia_cli.attacks.target import Target
+from cia_cli.models.architecture import build
+from cia_cli.plugin import MembershipAttack, SourceAttack
+from cia_cli.progress import silent
+from cia_cli.registry import installed
+from cia_plugins.updates.trajectory import surprise
+from tests.samples import CPU, MEMORISING, QUICK
+
+
+@pytest.fixture
+def scored(memorised_run):
+    """An attack's scores for 12 records, those records, and the context that it had."""
+
+    def score(kind, name, run=memorised_run, **options):
+        settings = {f"{kind.kind}.{name}.{key}": value for key, value in options.items()}
+        target, spec = Target.open(run, None, settings, silent), installed().find(kind, name)
+        rows, contexts = target.rows("evaluate")[:12], []
+
+        def spy(context, *rest):
+            contexts.append(context)
+            return spec.load()(context, *rest)
+
+        scores = target.scores(replace(spec, code=spy), rows)
+        return scores, target.dataset.records[rows], contexts[0], target.run.manifest.architecture
+
+    return score
+
+
+def probabilities(architecture, model, records):
+    """Of the label, and of all other classes."""
+    with torch.no_grad():
+        softmax = build(architecture, model, CPU)(records.inputs).double().softmax(dim=1)
+    is_label = torch.nn.functional.one_hot(records.labels, architecture.classes)
+    return (softmax * is_label).sum(dim=1).numpy(), (softmax * (1 - is_label)).sum(dim=1).numpy()
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_lira(scored, pooled):
+    scores, records, context, architecture = scored(
+        MembershipAttack, "lira", pool_below=32 if pooled else 2
+    )
+
+    def margins(model, records):
+        return np.log(np.divide(*probabilities(architecture, model, records)))
+
+    shadows, own = list(context.shadows()), context.own_records[:1000]
+    of_own = [margins(shadow.model, own) for shadow in shadows]
+    squares = freedom = 0
+    for row in range(len(own)):
+        out = [
+            m[row] for m, shadow in zip(of_own, shadows, strict=True) if row not in shadow.members
+        ]
+        if len(out) > 1:
+            squares += statistics.variance(out) * (len(out) - 1)
+            freedom += len(out) - 1
+    for row, margin in enumerate(margins(context.view.final_model(), records)):
+        out = [margins(shadow.model, records)[row] for shadow in shadows]
+        deviation = (squares / freedom) ** 0.5 if pooled else statistics.stdev(out)
+        assert scores[row] == pytest.approx((margin - np.mean(out)) / deviation, rel=1e-3, abs=1e-4)
+
+
+def test_rmia(scored):
+    scores, records, context, architecture = scored(MembershipAttack, "rmia", population=200)
+    shadows = list(context.shadows())
+
+    def ratios(records, trained):
+        models = [context.view.final_model(), *(shadow.model for shadow in shadows)]
+        target, *others = (probabilities(architecture, model, records)[0] for model in models)
+        for row in range(len(records)):
+            if out := [p[row] for p, s in zip(others, shadows, strict=True) if not trained(row, s)]:
+                yield target[row] / ((1.3 * np.mean(out) + 0.7) / 2)
+
+    population = list(ratios(context.own_records[:200], lambda row, shadow: row in shadow.members))
+    assert 100 < len(population) < 200
+    expected = [np.mean([x / z > 1 for z in population]) for x in ratios(records, lambda *_: False)]
+    assert scores == pytest.approx(expected, abs=0.007)
+
+
+def test_fedmia_with_partial_participation(scored, data):
+    partial = {"federation.clients": 5, "federation.fraction": 0.8, "data.source": str(data)}
+    scores, records, context, _ = scored(
+        SourceAttack, "fedmia", train(settings=QUICK | partial).run
+    )
+    chances = {client: [] for client in context.view.clients}
+    for round in context.view.rounds:
+        cosines = context.signals.cosines(round.start(), [u.load for u in round.updates], records)
+        for place, update in enumerate(round.updates):
+            others = np.delete(cosines, place, axis=1)
+            null = stats.norm(others.mean(axis=1), others.std(axis=1))
+            chances[update.client].append(null.cdf(cosines[:, place]))
+    np.testing.assert_allclose(scores.T, [np.mean(each, axis=0) for each in chances.values()])
+
+
+def test_surprise_is_the_residual_given_the_other_clients():
+    rng = np.random.default_rng(0)
+    null, values = np.split(rng.normal(size=(303, 4)) @ rng.normal(size=(4, 4)) + 5, [300])
+    fitted = LedoitWolf().fit(stats.zscore(null)).covariance_
+    standard = stats.zmap(values, null)
+    for k in range(4):
+        rest = np.arange(4) != k
+        slopes = np.linalg.solve(fitted[rest][:, rest], fitted[rest, k])
+        residual = standard[:, k] - standard[:, rest] @ slopes
+        expected = residual / np.sqrt(fitted[k, k] - fitted[k, rest] @ slopes)
+        np.testing.assert_allclose(surprise(values, null)[:, k], expected)
+
+
+def test_whitening_is_stronger_than_the_plain_form(memorised_run):
+    whitened, plain = (
+        attack_mia("trajectory", run=memorised_run, settings={"membership.trajectory.form": form})
+        for form in ("whitened", "plain")
+    )
+    assert whitened.mia.auc.low > plain.mia.auc.high > plain.mia.auc.low > 0.7
+
+
+def test_trajectory_with_100_clients_of_which_a_fifth_take_part(memorised_run):
+    many = {"federation.clients": 100, "federation.fraction": 0.2, "federation.rounds": 6}
+    train(settings=MEMORISING | many | {"data.source": str(memorised_run.parent / "data.parquet")})
+    assert attack_mia("trajectory", fpr=0.01).mia.tpr.low > 0.5
+    assert attack_sia("trajectory", curve=False).sia.accuracy.low > 0.8
