@@ -98,7 +98,7 @@ def sweep(
 def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> Iterator[_Planned]:
     axes = dotted(options.grid)
     seeds: list[dict[str, Any]] = [{"seed": seed} for seed in dict.fromkeys(options.seeds)] or [{}]
-    variants = {name: dotted(each) for name, each in options.variants.items()} or {None: {}}
+    variants = {name: dotted(each) for name, each in options.variants.items()} or {"": {}}
     for key, values in axes.items():
         if not (isinstance(values, list) and values):
             raise InputError(f"sweep.grid.{key} is not a list of values.", "Write it as [1, 100].")
@@ -117,7 +117,7 @@ def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> 
                     "Keep one. --set sweep.grid.KEY=[...] and sweep.seeds=[...] change the sweep.",
                 )
             settings[key] = value
-        yield _Planned(variant, grid, settings, load_profile(name, settings))
+        yield _Planned(variant or None, grid, settings, load_profile(name, settings))
 
 
 def _findings(

@@ -13,13 +13,14 @@ from cia_cli.files import spreadsheet_text
 
 
 def as_csv(cells: Sequence[Cell]) -> str:
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"variant": cell.variant, **cell.grid, "seed": cell.seed, **row, "run": cell.run}
         for cell in cells
         for row in (_rows(cell.findings) if cell.findings else [{"state": "diverged"}])
     ]
     content = io.StringIO()
-    writer = csv.DictWriter(content, list(max(rows, key=len)))
+    widest = max(rows, key=len)
+    writer = csv.DictWriter(content, list(widest))
     writer.writeheader()
     for row in rows:
         writer.writerow(

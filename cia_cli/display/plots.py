@@ -3,8 +3,10 @@
 import io
 from collections.abc import Sequence
 from itertools import cycle, product
+from typing import Any
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
@@ -15,10 +17,14 @@ from cia_cli.documents.base import Figure
 from cia_cli.documents.sweep import Cell
 
 # Names are users' text, in which a dollar sign must not start a formula.
-_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _MARKERS = "osD^vP"
 _COLOURS = matplotlib.color_sequences["tab10"]
-_CHANCE = {"color": "grey", "linestyle": ":", "linewidth": 1}
+_CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
 _LONGEST_LABEL = 50
 
 
@@ -55,8 +61,8 @@ def leak_by_round(adversaries: Sequence[Adversary]) -> bytes:
             points = [(each.round, each.tpr) for each in adversary.breakdown.by_round if each.tpr]
             rounds, label = [number for number, _ in points], wording.TITLES[adversary.name]
             axes.plot(rounds, [tpr.value for _, tpr in points], marker=marker, label=label)
-            ends = ([getattr(tpr, end) for _, tpr in points] for end in ("low", "high"))
-            axes.fill_between(rounds, *ends, alpha=0.15)
+            low, high = ([getattr(tpr, end) for _, tpr in points] for end in ("low", "high"))
+            axes.fill_between(rounds, low, high, alpha=0.15)
             _tpr_axis(axes, adversary.breakdown.fpr_target)
         axes.set(xlabel="Had training stopped after this round", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -92,9 +98,9 @@ def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
         return _saved(canvas, "png")
 
 
-def _point(axes: Axes, x: Figure, y: Figure, marker: str, colour: object) -> object:
+def _point(axes: Axes, x: Figure, y: Figure, marker: str, colour: object) -> Artist:
     across, up = ([[max(f.value - f.low, 0)], [max(f.high - f.value, 0)]] for f in (x, y))
-    return axes.errorbar(x.value, y.value, up, across, marker=marker, color=colour, ms=7)[0]
+    return axes.errorbar(x.value, y.value, up, across, marker=marker, color=colour, ms=7).lines[0]
 
 
 def _tpr_axis(axes: Axes, rate: float) -> None:

@@ -32,8 +32,11 @@ def verdict(findings: Findings) -> str:
             "or one that needs another attack, would not be seen."
         )
     who = [_SUBJECTS[each.name] for each in findings.adversaries if each.verdict == "leak"]
-    to = "every adversary" if len(who) == len(_SUBJECTS) else _listed(who)
-    return f"This training gives away which records were used, to {to}."
+    to = "every attacker tested" if len(who) == len(_SUBJECTS) else _listed(who)
+    shown_by = [name for each in findings.adversaries for name in each.shown_by]
+    only_sources = all(name.startswith("source ") for name in shown_by)
+    what = "which client holds a record" if only_sources else "which records were used"
+    return f"This training gives away {what}, to {to}."
 
 
 def finding(adversary: Adversary) -> str:
@@ -55,15 +58,13 @@ def finding(adversary: Adversary) -> str:
         return f"{trial.method} was chosen and found little, but {others} beat chance."
     if not (at.tpr and at.fpr and at.tpr.low > at.fpr_target):
         often = f"{trial.auc.value:.0%} of the time"
-        return f"It ranks a member above an outsider {often}; a guess does 50%."
+        return f"It picks the training record out of two {often}; a guess does 50%."
     words = (
         f"It recognises {at.tpr.value:.1%} of the training records, while wrongly accusing "
         f"{at.fpr.value:.1%} of outsiders."
     )
     if at.chain_recall:
-        words += (
-            f" It traces {at.chain_recall.value:.1%} of them all to the client that holds them."
-        )
+        words += f" It traces {at.chain_recall.value:.1%} of them to the client that holds them."
     return words
 
 

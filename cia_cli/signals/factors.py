@@ -14,6 +14,9 @@ from torch import nn
 from cia_cli.data.records import Records
 from cia_cli.signals.outputs import loss_gradients
 
+# A convolution's patches are many times its input. So few stay in a processor's cache.
+_RECORDS_IN_CACHE = 4
+
 
 @dataclass(frozen=True)
 class Outer:
@@ -27,8 +30,8 @@ class Outer:
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
         """Records x matrices, for a stack of matrices that `as_matrix` made."""
-        projected = (self.inputs @ matrices.flatten(0, 1).T).unflatten(1, matrices.shape[:2])
-        return torch.bmm(projected, self.errors[:, :, None])[:, :, 0]
+        projected = (matrices.flatten(0, 1) @ self.inputs.T).unflatten(0, matrices.shape[:2])
+        return projected.mul_(self.errors.T.contiguous()).sum(dim=1).T
 
 
 @dataclass(frozen=True)
@@ -90,11 +93,13 @@ def _factored(layer: nn.Module, inputs: torch.Tensor, errors: torch.Tensor) -> O
     if isinstance(layer, nn.Linear):
         return Outer(inputs if layer.bias is None else _with_ones(inputs), errors)
     assert isinstance(layer, nn.Conv2d)
-    errors = errors.flatten(start_dim=2)
-    gradients = torch.bmm(errors, _patches(layer, inputs))
-    if layer.bias is None:
-        return Whole(gradients)
-    return Whole(torch.cat([gradients, errors.sum(dim=2, keepdim=True)], dim=2))
+    errors, width = errors.flatten(start_dim=2), layer.weight[0].numel()
+    gradients = errors.new_empty(*errors.shape[:2], width + (layer.bias is not None))
+    gradients[:, :, width:] = errors.sum(dim=2, keepdim=True)
+    size = _RECORDS_IN_CACHE if errors.is_cpu else len(errors)
+    for part, a, e in zip(*(each.split(size) for each in (gradients, inputs, errors)), strict=True):
+        part[:, :, :width] = torch.bmm(e, _patches(layer, a))
+    return Whole(gradients)
 
 
 def _with_ones(inputs: torch.Tensor) -> torch.Tensor:
@@ -106,7 +111,9 @@ def _patches(layer: nn.Conv2d, inputs: torch.Tensor) -> torch.Tensor:
     assert not isinstance(layer.padding, str)
     assert (layer.groups, layer.dilation) == (1, (1, 1))
     rows, columns = layer.padding
-    windows = nn.functional.pad(inputs, (columns, columns, rows, rows)).movedim(1, -1)
+    if rows or columns:
+        inputs = nn.functional.pad(inputs, (columns, columns, rows, rows))
+    windows = inputs.movedim(1, -1)
     for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True), 1):
         windows = windows.unfold(axis, size, stride)
     return windows.movedim(3, -1).flatten(3).flatten(1, 2)

@@ -11,7 +11,7 @@ _FEDMIA = "Zhu et al., arXiv 2402.06289"
 
 class TrajectoryOptions(Options):
     form: Literal["whitened", "plain"] = Field(
-        "whitened", description="plain takes ordinary cosines, and a null for each class"
+        "whitened", description="plain is the weaker baseline, without whitening"
     )
     null_records: int = Field(2000, ge=10, description="the attacker's records that set the null")
 

@@ -3,17 +3,21 @@
 1. For each round and client, take the cosine of the record's gradient with the client's update.
 2. Turn it into a z-score: what that client shows beyond what the others predict, by the mean and
    covariance of the cosines on the attacker's own non-members.
-3. Sum over the rounds, and make a z-score of that in the same way.
+3. Sum over the rounds, weighted by 1 - p(label): a record that the model already fits adds nothing
+   to an update. Make a z-score of that sum in the same way.
 
 The largest over clients is the membership score, and its client is the owner. The signal is
 FedMIA's (Zhu et al., arXiv 2402.06289). The cosines are whitened, which is most of the strength.
+The plain form has no whitening and no weights, and a null for each class.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from scipy.linalg import pinvh
+from scipy.special import expit
 from sklearn.covariance import ledoit_wolf
+from torch import Tensor
 
 from cia_cli.plugin import AttackContext, Floats, Records, Round
 
@@ -23,48 +27,59 @@ _FEWEST_OF_A_CLASS = 30
 _TINY = 1e-12
 
 
-def source(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
-    column_of = {client: column for column, client in enumerate(context.view.clients)}
-    own = context.own_records[: options.null_records]
-    total = np.zeros((len(candidates) + len(own), len(column_of)))
-    rounds = [round for round in context.view.rounds if round.updates]
-    for round, z in _z_scores(context, rounds, candidates, own, options, of_result=False):
-        total[:, [column_of[update.client] for update in round.updates]] += z
-    return surprise(total, total[len(candidates) :])[: len(candidates)]
-
-
 def membership(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
     return np.asarray(source(context, candidates, options).max(axis=1))
 
 
+def source(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
+    column_of = {client: column for column, client in enumerate(context.view.clients)}
+    evidence = _Evidence(context, candidates, options, len(column_of))
+    for round in _tracked(context, [round for round in context.view.rounds if round.updates]):
+        z = evidence.z_scores(round, [update.load for update in round.updates])
+        evidence.add(round, z, [column_of[update.client] for update in round.updates])
+    return evidence.scores()
+
+
 def in_aggregate(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
     """The global model's change is the one client. A participant's own update is a second."""
-    own, rounds = context.own_records[: options.null_records], context.view.rounds
-    each = _z_scores(context, rounds, candidates, own, options, of_result=True)
-    return np.asarray(np.mean([z[: len(candidates), 0] for _, z in each], axis=0))
+    evidence = _Evidence(context, candidates, options, 1)
+    for round in _tracked(context, context.view.rounds):
+        z = evidence.z_scores(round, [round.result, *(update.load for update in round.updates)])
+        evidence.add(round, z[:, :1], [0])
+    return evidence.scores()[:, 0]
 
 
-def _z_scores(
-    context: AttackContext,
-    rounds: Sequence[Round],
-    candidates: Records,
-    own: Records,
-    options: TrajectoryOptions,
-    of_result: bool,
-) -> Iterator[tuple[Round, Floats]]:
-    """Each round's z-scores, of the candidates and then of the attacker's own records."""
-    records, whiten = candidates + own, options.form == "whitened"
-    labels, is_own = records.labels.numpy(), np.arange(len(records)) >= len(candidates)
-    # One null for all classes keeps what a client's mix of classes says about the owner.
-    common = np.flatnonzero(np.bincount(labels[is_own]) >= _FEWEST_OF_A_CLASS)
-    apart = [] if whiten else common.tolist()
-    for round in context.track(rounds, "Matching gradients with updates", len(rounds)):
-        ends = [round.result] * of_result + [update.load for update in round.updates]
-        cosines = context.signals.cosines(round.start(), ends, records, whiten)
-        z = surprise(cosines, cosines[is_own])
-        for of_class in (labels == label for label in apart):
-            z[of_class] = surprise(cosines[of_class], cosines[of_class & is_own])
-        yield round, z
+class _Evidence:
+    """Of the candidates, and of the attacker's own records, which serve as the null."""
+
+    def __init__(
+        self, context: AttackContext, candidates: Records, options: TrajectoryOptions, columns: int
+    ) -> None:
+        self.signals, self.whiten = context.signals, options.form == "whitened"
+        self.records = candidates + context.own_records[: options.null_records]
+        self.own = np.arange(len(self.records)) >= len(candidates)
+        self.sums, self.squared_weights = np.zeros((2, len(self.records), columns))
+
+    def z_scores(self, round: Round, ends: Sequence[Callable[[], dict[str, Tensor]]]) -> Floats:
+        cosines = self.signals.cosines(round.start(), ends, self.records, self.whiten)
+        # One null for all classes keeps what a client's mix of classes says about the owner.
+        z, labels = surprise(cosines, cosines[self.own]), self.records.labels.numpy()
+        if not self.whiten:
+            for label in np.flatnonzero(np.bincount(labels[self.own]) >= _FEWEST_OF_A_CLASS):
+                of_class = labels == label
+                z[of_class] = surprise(cosines[of_class], cosines[of_class & self.own])
+        return z
+
+    def add(self, round: Round, z: Floats, columns: list[int]) -> None:
+        weights = np.ones((len(z), 1))
+        if self.whiten:
+            weights = expit(-self.signals.margins(round.start(), self.records))[:, None]
+        self.sums[:, columns] += weights * z
+        self.squared_weights[:, columns] += weights**2
+
+    def scores(self) -> Floats:
+        totals = self.sums / np.sqrt(np.maximum(self.squared_weights, np.finfo(float).tiny))
+        return surprise(totals, totals[self.own])[~self.own]
 
 
 def surprise(values: Floats, null: Floats) -> Floats:
@@ -73,3 +88,7 @@ def surprise(values: Floats, null: Floats) -> Floats:
     precision = pinvh(ledoit_wolf((null - mean) / spread)[0])
     beyond_others = (values - mean) / spread @ precision
     return np.asarray(beyond_others / np.sqrt(np.maximum(precision.diagonal(), _TINY)))
+
+
+def _tracked(context: AttackContext, rounds: Sequence[Round]) -> Iterator[Round]:
+    return context.track(rounds, "Matching gradients with updates", len(rounds))
