@@ -1,5 +1,7 @@
 """The `cia` command."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -39,4 +41,7 @@ def _options(
 
 
 def main() -> None:
+    # A name that the terminal's encoding lacks must not cost the user the results.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="cia")

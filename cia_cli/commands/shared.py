@@ -1,6 +1,7 @@
 """What all commands share: options, the printing of results, and errors as messages."""
 
 import errno
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -22,7 +23,7 @@ Set = Annotated[
 
 def emit(document: DocumentT, as_json: bool, render: Callable[[DocumentT], Any]) -> None:
     if as_json:
-        print(document.model_dump_json(indent=2))
+        print(json.dumps(document.model_dump(mode="json"), indent=2))
     else:
         show(render(document))
 

@@ -1,3 +1,5 @@
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -63,3 +65,12 @@ def test_runs_live_under_cia_runs(cia, run, tmp_path, monkeypatch):
     monkeypatch.setenv("CIA_RUNS", str(tmp_path))
     (entry,) = cia.json("runs")["runs"]
     assert (entry["run"], entry["state"], entry["rounds"]) == (str(run), "complete", 3)
+
+
+def test_names_survive_an_output_that_is_not_utf_8(run, tmp_path):
+    run.rename(tmp_path / "Zoë")
+    environment = os.environ | {"CIA_RUNS": str(tmp_path), "PYTHONIOENCODING": "ascii"}
+    command = [sys.executable, "-m", "cia_cli", "runs"]
+    assert b"Zo\\xeb" in subprocess.check_output(command, env=environment)
+    document = json.loads(subprocess.check_output([*command, "--json"], env=environment))
+    assert document["runs"][0]["run"].endswith("Zoë")
