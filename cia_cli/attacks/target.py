@@ -46,9 +46,11 @@ class Target:
         data: str | Path | None,
         settings: Mapping[str, Any] | None,
         listener: Listener,
+        profile: Profile | None = None,
     ) -> "Target":
+        """A `profile` replaces the run's own. It must describe the same training."""
         run = Run.open(find_run(name, listener))
-        profile = amended(run.manifest.simulation.profile, settings or {})
+        profile = amended(profile or run.manifest.simulation.profile, settings or {})
         for key in settings or ():
             if is_training_key(key):
                 raise InputError(

@@ -25,7 +25,7 @@ from cia_cli.hookspecs import ChainAttack, MembershipAttack, SourceAttack, ViewN
 from cia_cli.registry import installed
 
 _DELTA = 1e-5
-_LEVEL = 0.05
+_LEVEL = 0.01
 
 
 def rates_for(target: Target) -> tuple[float, ...]:
@@ -96,11 +96,14 @@ class Assessment:
         for attack in self.membership:
             document = attack_document(target, attack, self.link)
             trials[attack] = trial = self._trial(attack, document)
-            points = [point.mia for point in document.points]
-            chance = chance_of(attack.scores[rows], target.truth.member[rows], points)
-            # The strongest was named beforehand. Any other has to allow for their number.
-            named_beforehand = attack is self.strongest and _beats_chance(trial)
-            if named_beforehand or chance * len(self.membership) <= _LEVEL:
+            if attack is self.strongest:
+                shown = trial.auc.low > 0.5 or any(at.beats_chance for at in trial.rates)
+            else:
+                # It was not named beforehand, so it has to allow for the number of attacks.
+                points = [point.mia for point in document.points]
+                chance = chance_of(attack.scores[rows], target.truth.member[rows], points)
+                shown = chance * len(self.membership) <= _LEVEL
+            if shown:
                 shown_by.append(trial.method)
         sources = {attack.spec.name: source_figures(target, attack) for attack in self.sources}
         source = sources[self.link.source.name] if self.link else None
@@ -131,6 +134,7 @@ class Assessment:
         scores, member = attack.scores[rows], target.truth.member[rows]
         return Trial(
             method=attack.spec.name,
+            view=attack.spec.view,
             auc=document.mia.auc,
             rates=[_at_rate(document, rate) for rate in RATES],
             empirical_epsilon=empirical_epsilon(scores[member] > at, scores[~member] > at, delta),
@@ -146,7 +150,3 @@ def _at_rate(document: MembershipDocument | ChainDocument, rate: float) -> AtRat
         if isinstance(point, ChainPoint):
             figures |= {"chain_accuracy": point.chain.accuracy, "chain_recall": point.chain.recall}
     return AtRate(fpr_target=rate, calibration_needed=int(calibration_needed(rate)), **figures)
-
-
-def _beats_chance(trial: Trial) -> bool:
-    return trial.auc.low > 0.5 or any(at.tpr and at.tpr.low > at.fpr_target for at in trial.rates)

@@ -17,6 +17,8 @@ from cia_cli.errors import GateError, InputError
 from cia_cli.federation.train import train
 from cia_cli.profile import is_training_key, load_profile, training_settings
 from cia_cli.progress import Listener, silent
+from cia_cli.runs.catalogue import find_run
+from cia_cli.runs.manifest import MANIFEST
 
 _LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "opacus")
 
@@ -46,22 +48,19 @@ def audit(
         )
     if run == "":
         raise InputError("The run's name is empty.", "Name one; `cia runs` lists them.")
+    data, whole = settings.get("data.source"), None
     if run is None:
-        named = out is not None if resume else profile or "data.source" in settings
-        if limits and not named:
+        if limits and not _is_named(profile or data, out, resume):
             raise GateError(
                 "--fail-above does not judge a run that was picked by default.",
                 "Name the run, or say what to train with --profile or --data.",
             )
         run = train(profile, settings=settings, out=out, resume=resume, progress=progress).run
-        if resume and profile:
-            # A resumed run stores the profile that it began with.
-            settings = load_profile(profile, settings).model_dump() | settings
-        settings = {
-            k: v for k, v in settings.items() if k == "data.source" or not is_training_key(k)
-        }
-    data = settings.pop("data.source", None)
-    target = Target.open(run, data, settings, progress)
+        # A resumed run stores the attacks' options that it began with.
+        whole = load_profile(profile, settings) if profile else None
+        settings = {key: value for key, value in settings.items() if not is_training_key(key)}
+    settings.pop("data.source", None)
+    target = Target.open(run, data, settings, progress, whole)
     findings = examine(target, choice)
     document = AuditDocument(
         **dict(findings),
@@ -74,6 +73,12 @@ def audit(
     )
     store_audit(target.run.folder, document)
     return document
+
+
+def _is_named(what_to_train: object, out: str | Path | None, resume: bool) -> bool:
+    if not resume:
+        return bool(what_to_train)
+    return out is not None and bool(what_to_train or (find_run(out, silent) / MANIFEST).exists())
 
 
 def _shown_settings(target: Target) -> dict[str, Any]:

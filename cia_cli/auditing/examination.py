@@ -16,6 +16,7 @@ from cia_cli.auditing.battery import Battery, Choice, Scored
 from cia_cli.auditing.breakdown import break_down
 from cia_cli.documents.attacks import SourceDocument
 from cia_cli.documents.audit import Adversary, AnyAttack, Findings, Verdict
+from cia_cli.evaluation import caveats
 from cia_cli.hookspecs import MembershipAttack, SourceAttack
 from cia_cli.progress import Partial, track
 from cia_cli.registry import installed
@@ -67,12 +68,18 @@ def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Fin
         adversaries=adversaries,
         attacks=documents,
         skipped=battery.skipped,
-        warnings=[*target.warnings(ran), *_doubts(adversaries)],
+        warnings=[
+            *target.warnings(ran),
+            *_doubts(adversaries),
+            *_about_owners(target, adversaries),
+        ],
         train_accuracy=final.train_accuracy,
         test_accuracy=final.test_accuracy,
         defences=list(target.run.manifest.defences),
         delta=delta_for(target),
         participant=target.participant,
+        all_updates_stored=all(u.file for marker in target.run.markers for u in marker.updates),
+        copied_share=float(caveats.copied(target.dataset, target.truth).mean()),
     )
 
 
@@ -90,3 +97,19 @@ def _doubts(adversaries: Sequence[Adversary]) -> Iterator[str]:
                     f"With the {adversary.name} view, {other.method} beat {chosen.method} on one "
                     "of the figures, though not on the select records. Read both."
                 )
+
+
+def _about_owners(target: Target, adversaries: Sequence[Adversary]) -> Iterator[str]:
+    """What can point to a record's client, and is not in the verdict."""
+    if any(len(marker.participants) < len(target.truth.clients) for marker in target.run.markers):
+        yield (
+            "Not all clients train in every round. Even under secure aggregation, who took part "
+            "can point to a record's client. That was not tested."
+        )
+    for source in (each.source for each in adversaries if each.source != "not tested"):
+        if source.chance < source.accuracy.low <= source.label_only_accuracy.high:
+            yield (
+                f"The server names a member's client {source.accuracy.value:.0%} of the time. "
+                "Knowing which client holds which classes would do as well, so it may learn only "
+                "that, which can be private too."
+            )

@@ -70,14 +70,29 @@ class Limit:
         asked = Judgement(figure=self.name, limit=self.value, upper_end=upper_end, outcome="within")
         if upper_end is not None and upper_end > self.value:
             return asked.model_copy(update={"outcome": "above"})
-        views = (None, *MAY_USE[adversary.name])
-        skipped = [each for each in findings.skipped if each.view in views]
-        missing = self._why_missing(adversary) if upper_end is None else None
-        if missing or any(each.failed for each in skipped):
-            reason = missing or "an attack failed, and might have found more"
+        skipped = [s for s in findings.skipped if s.view in (None, *MAY_USE[adversary.name])]
+        if upper_end is None:
+            reason: str | None = self._why_missing(adversary)
+        elif any(each.failed for each in skipped):
+            reason = "an attack failed, and might have found more"
+        else:
+            reason = self._why_too_low(findings, adversary)
+        if reason:
             return asked.model_copy(update={"outcome": "not judged", "reason": reason})
         names = ", ".join(sorted({each.name for each in skipped}))
         return asked.model_copy(update={"reason": f"without {names}" if names else None})
+
+    def _why_too_low(self, findings: Findings, adversary: Adversary) -> str | None:
+        if adversary.name == "server" and not findings.all_updates_stored:
+            return "the run does not store all updates (storage.keep_updates)"
+        if self.field == "source":
+            return None
+        if all(trial.view != adversary.name for trial in adversary.tried):
+            return f"no membership attack with the view '{adversary.name}' was run"
+        # Copies score as members do, and use up the false positives that the rate allows.
+        if findings.copied_share >= (self.rate or RATES[0]) / 2:
+            return "too many test records are copies of members"
+        return None
 
     def _figures(self, adversary: Adversary) -> list[Figure]:
         if self.field == "source":

@@ -26,7 +26,7 @@ from cia_cli.files import (
     write_atomically,
 )
 from cia_cli.hashing import digest
-from cia_cli.profile import TRAINING_KEYS, Profile, SweepOptions, load_profile, training_settings
+from cia_cli.profile import Profile, SweepOptions, load_profile, training_settings
 from cia_cli.progress import Event, Listener, Partial, Step, silent, track
 from cia_cli.runs.manifest import write_json
 from cia_cli.settings import dotted
@@ -131,7 +131,5 @@ def _findings(
         train(name, settings=planned.settings, out=run, resume=True, progress=steps_only)
     except DivergenceError:
         return None
-    target = Target.open(
-        run, None, planned.profile.model_dump(exclude={*TRAINING_KEYS}), steps_only
-    )
+    target = Target.open(run, None, None, steps_only, planned.profile)
     return examine(target, choice, with_breakdowns=False)

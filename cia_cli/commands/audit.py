@@ -12,7 +12,7 @@ from cia_cli.display import audit as display
 from cia_cli.display.live import watch
 from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
 from cia_cli.documents.audit import Findings
-from cia_cli.errors import CiaError, GateError
+from cia_cli.errors import CiaError, DivergenceError, GateError
 
 app = typer.Typer()
 
@@ -113,6 +113,8 @@ def sweep(
         settings = flags.as_settings(context.params)
         document = sweep(profile, settings=settings, out=out, progress=progress)
     emit(document, as_json, sweep_summary)
+    if not any(cell.findings for cell in document.cells):
+        raise DivergenceError("Every run diverged.", "Lower training.learning_rate.")
     _exit_if_an_attack_failed(cell.findings for cell in document.cells if cell.findings)
 
 

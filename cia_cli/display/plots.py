@@ -1,6 +1,7 @@
 """The plots of the report and of a sweep."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from itertools import cycle, product
 from typing import Any
@@ -25,7 +26,7 @@ _STYLE: dict[Any, Any] = {
 _MARKERS = "osD^vP"
 _COLOURS = matplotlib.color_sequences["tab10"]
 _CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
-_LONGEST_LABEL = 50
+_LONGEST_LABEL, _CAPTION_WIDTH = 50, 120
 
 
 def roc_curves(adversary: Adversary, order: Sequence[str]) -> bytes:
@@ -90,9 +91,8 @@ def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
         for axes in (by_tpr, by_auc):
             axes.set_xlabel("Test accuracy")
             axes.xaxis.set_major_formatter(PercentFormatter(1))
-        canvas.suptitle(
-            "The server's strongest attack. Bars are 95% intervals; dotted is guessing."
-        )
+        caption = f"{wording.swept(cells)} Bars are 95% intervals; dotted is guessing."
+        canvas.suptitle(textwrap.fill(caption, _CAPTION_WIDTH), fontsize=10)
         names = [label[:_LONGEST_LABEL] for label in handles]
         canvas.legend(handles.values(), names, loc="outside right center", frameon=False)
         return _saved(canvas, "png")

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 
 from cia_cli.display import wording
-from cia_cli.display.console import percent, table, text, warnings
+from cia_cli.display.console import table, text, warnings
 from cia_cli.documents.sweep import Cell, SweepDocument
 
-_COLUMNS = ("Setting", "Seed", "Test", "TPR at FPR 1%", "Source accuracy")
+_COLUMNS = ("Setting", "Seed", "Test", "Attack", "TPR at FPR 1%", "Source")
 _ROWS_ON_SCREEN = 15
 
 
@@ -17,15 +17,15 @@ def live_cells(document: SweepDocument) -> RenderableType:
 
 
 def latest_cell(document: SweepDocument) -> str:
-    label, seed, test, tpr, _ = _row(document.cells[-1])
+    label, seed, test, attack, tpr, _ = _row(document.cells[-1])
     done = f"{len(document.cells)}/{document.cells_planned}"
-    return f"Run {done} ({label}, seed {seed}): test {test}, TPR {tpr}"
+    return f"Run {done} ({label}, seed {seed}): test {test}, {attack} TPR {tpr}"
 
 
 def sweep_summary(document: SweepDocument) -> RenderableType:
     return Group(
         table(_COLUMNS, map(_row, document.cells)),
-        text("\nThe server's strongest attacks. Brackets hold 95% intervals.", "dim"),
+        text(f"\n{wording.swept(document.cells)} Brackets hold 95% intervals.", "dim"),
         *warnings(_warnings(document.cells)),
         text(f"Table: {document.csv}\nPlot: {document.plot}", "bold"),
     )
@@ -33,15 +33,18 @@ def sweep_summary(document: SweepDocument) -> RenderableType:
 
 def _row(cell: Cell) -> list[str]:
     if cell.findings is None:
-        return [cell.label, str(cell.seed), "diverged", "not tested", "not tested"]
+        return [cell.label, str(cell.seed), "diverged", "", "not tested", "not tested"]
     server = cell.findings.server
     at = server.strongest.rates[0] if server.strongest else None
     return [
         cell.label,
         str(cell.seed),
         f"{cell.findings.test_accuracy.value:.1%}",
+        server.strongest.method if server.strongest else "",
         wording.at_rate(at, at.tpr) if at else "not tested",
-        server.source if isinstance(server.source, str) else percent(server.source.accuracy),
+        server.source
+        if isinstance(server.source, str)
+        else wording.rate(server.source.accuracy.value),
     ]
 
 

@@ -7,6 +7,7 @@ from cia_cli.display.console import percent
 from cia_cli.documents.audit import Adversary, AtRate, Findings, Judgement, Skipped
 from cia_cli.documents.base import Figure
 from cia_cli.documents.defences import DefenceUse
+from cia_cli.documents.sweep import Cell
 
 TITLES = {
     "model": "Holder of the model",
@@ -56,7 +57,8 @@ def finding(adversary: Adversary) -> str:
     if trial.method not in adversary.shown_by:
         others = _listed(adversary.shown_by)
         return f"{trial.method} was chosen and found little, but {others} beat chance."
-    if not (at.tpr and at.fpr and at.tpr.low > at.fpr_target):
+    at = next((each for each in trial.rates if each.beats_chance), at)
+    if not (at.tpr and at.fpr and at.beats_chance):
         often = f"{trial.auc.value:.0%} of the time"
         return f"It picks the training record out of two {often}; a guess does 50%."
     words = (
@@ -99,6 +101,20 @@ def skips(skipped: Sequence[Skipped]) -> Iterator[str]:
         yield f"{'Failed' if failed else 'Skipped'}: {', '.join(names)} ({reason.rstrip('.')})."
 
 
+def swept(cells: Sequence[Cell]) -> str:
+    servers = (cell.findings.server for cell in cells if cell.findings)
+    tried = list(dict.fromkeys(trial.method for server in servers for trial in server.tried))
+    left_out = {
+        each.name: None
+        for cell in cells
+        if cell.findings
+        for each in cell.findings.skipped
+        if each.kind == "membership" and each.name not in tried and each.view != "participant"
+    }
+    words = f"The server's best of {_listed(tried)}." if tried else "No attack was run."
+    return f"{words} Not run, and perhaps stronger: {', '.join(left_out)}." if left_out else words
+
+
 def rate(share: float) -> str:
     return f"{100 * share:.3g}%"
 
@@ -108,8 +124,11 @@ def defence(use: DefenceUse) -> str:
     words = f"{use.name} ({options}). {use.summary}" if options else f"{use.name}. {use.summary}"
     if use.guarantee:
         bound = use.guarantee
-        return f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}."
-    return words
+        return (
+            f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}, "
+            "if the seed is secret and the records' preprocessing is public."
+        )
+    return f"{words} It comes with no epsilon."
 
 
 def _listed(items: Sequence[str]) -> str:

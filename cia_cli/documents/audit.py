@@ -34,11 +34,16 @@ class AtRate(Part):
     chain_accuracy: Figure | None = None
     chain_recall: Figure | None = None
 
+    @property
+    def beats_chance(self) -> bool:
+        return self.tpr is not None and self.tpr.low > self.fpr_target
+
 
 class Trial(Part):
     """One membership attack in one adversary's hands."""
 
     method: str
+    view: ViewName
     auc: Figure
     rates: list[AtRate]
     empirical_epsilon: float
@@ -111,6 +116,9 @@ class Findings(Part):
     delta: float
     """That of the empirical epsilons."""
     participant: str
+    all_updates_stored: bool
+    copied_share: float
+    """Of the test records, those that are copies of members."""
 
     @property
     def server(self) -> Adversary:

@@ -4,15 +4,22 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cia_cli.arrays import Flags
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.truth import Truth
 from cia_cli.documents.defences import DefenceUse
 from cia_cli.runs.manifest import Metrics, RoundMarker
 
 
+def copied(dataset: Dataset, truth: Truth) -> Flags:
+    """For each test record, whether it is a copy of a member."""
+    scored = truth.rows("evaluate", "calibrate", member=False)
+    return np.isin(dataset.content_rank[scored], dataset.content_rank[truth.member])
+
+
 def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
     scored = truth.rows("evaluate", "calibrate", member=False)
-    if copies := np.isin(dataset.content_rank[scored], dataset.content_rank[truth.member]).sum():
+    if copies := copied(dataset, truth).sum():
         yield (
             f"{copies:,} of the {len(scored):,} test records are copies of members. "
             "No attack can tell those apart, so the leak is understated."

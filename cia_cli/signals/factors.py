@@ -31,7 +31,7 @@ class Outer:
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
         """Records x matrices, for a stack of matrices that `as_matrix` made."""
         projected = (matrices.flatten(0, 1) @ self.inputs.T).unflatten(0, matrices.shape[:2])
-        return projected.mul_(self.errors.T.contiguous()).sum(dim=1).T
+        return torch.sum(projected.mul_(self.errors.T.contiguous()), dim=1).T
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Registers the defences."""
 
-from pydantic import Field
+from pydantic import Field, field_serializer
 
 from cia_cli.plugin import Defence, Options, hookimpl
 
@@ -15,6 +15,10 @@ class DpSgdOptions(Options):
     delta: float = Field(1e-5, gt=0, lt=1)
     clip: float = Field(1, gt=0, description="the longest gradient of one record")
     noise: float | None = Field(None, ge=0, description="a multiplier to use instead of epsilon")
+
+    @field_serializer("epsilon")
+    def _unless_overruled(self, epsilon: float) -> float | None:
+        return epsilon if self.noise is None else None
 
 
 class SparseOptions(Options):

@@ -37,16 +37,27 @@ def source(context: AttackContext, candidates: Records, options: TrajectoryOptio
     for round in _tracked(context, [round for round in context.view.rounds if round.updates]):
         z = evidence.z_scores(round, [update.load for update in round.updates])
         evidence.add(round, z, [column_of[update.client] for update in round.updates])
-    return evidence.scores()
+    totals = evidence.totals()
+    return surprise(totals, totals[evidence.own])[~evidence.own]
 
 
 def in_aggregate(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
-    """The global model's change is the one client. A participant's own update is a second."""
-    evidence = _Evidence(context, candidates, options, 1)
-    for round in _tracked(context, context.view.rounds):
+    """The global model's change stands for the update of everyone who took part.
+
+    A participant does not know who did. Its own update is the other client of step 2.
+    """
+    view = context.view
+    took_part = np.ones((len(view.rounds), 1), dtype=bool)
+    if view.name == "aggregate":
+        clients = view.clients
+        took_part = np.unique([np.isin(clients, r.participants) for r in view.rounds], axis=1)
+    evidence = _Evidence(context, candidates, options, took_part.shape[1])
+    for round, columns in zip(_tracked(context, view.rounds), took_part, strict=True):
         z = evidence.z_scores(round, [round.result, *(update.load for update in round.updates)])
-        evidence.add(round, z[:, :1], [0])
-    return evidence.scores()[:, 0]
+        evidence.add(round, z[:, :1], np.flatnonzero(columns).tolist())
+    # Clients that shared rounds share evidence, so none is discounted by the others.
+    each = [surprise(total[:, None], total[evidence.own, None]) for total in evidence.totals().T]
+    return np.asarray(np.max(each, axis=0)[~evidence.own, 0])
 
 
 class _Evidence:
@@ -77,9 +88,9 @@ class _Evidence:
         self.sums[:, columns] += weights * z
         self.squared_weights[:, columns] += weights**2
 
-    def scores(self) -> Floats:
-        totals = self.sums / np.sqrt(np.maximum(self.squared_weights, np.finfo(float).tiny))
-        return surprise(totals, totals[self.own])[~self.own]
+    def totals(self) -> Floats:
+        lengths = np.sqrt(np.maximum(self.squared_weights, np.finfo(float).tiny))
+        return np.asarray(self.sums / lengths)
 
 
 def surprise(values: Floats, null: Floats) -> Floats:

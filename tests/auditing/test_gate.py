@@ -1,33 +1,35 @@
 import json
 
+import pyarrow as pa
 import pytest
 
-from cia_cli import audit
-from tests.samples import QUICK, flags
+from cia_cli import audit, train
+from tests.samples import QUICK, flags, noisy_table, save
 
 
 @pytest.fixture
 def gate(cia):
-    def judge(run, *limits):
+    def judge(run, *limits, only="loss"):
         words = [word for limit in limits for word in ("--fail-above", limit)]
-        result = cia("audit", run, "--only", "loss", *words)
+        result = cia("audit", run, "--only", only, *words)
         return result.exit_code, result.stdout
 
     return judge
 
 
 def test_it_compares_the_upper_end_and_not_the_value(gate, unseen_run):
-    tpr = audit(unseen_run, only="loss").adversaries[3].strongest.rates[0].tpr
-    code, shown = gate(unseen_run, f"server.tpr={(tpr.value + tpr.high) / 2}")
-    assert (code, "Above the limit server.tpr" in shown) == (3, True)
-    code, shown = gate(unseen_run, f"server.tpr={tpr.high}")
+    tpr = audit(unseen_run, only="loss").adversaries[0].strongest.rates[0].tpr
+    code, shown = gate(unseen_run, f"model.tpr={(tpr.value + tpr.high) / 2}")
+    assert (code, "Above the limit model.tpr" in shown) == (3, True)
+    code, shown = gate(unseen_run, f"model.tpr={tpr.high}")
     assert code == 0
     assert "Within the limit" in shown
-    assert "without fedmia, grad" in shown
+    assert "without grad, lira" in shown
 
 
 def test_every_limit_must_hold(gate, memorised_run):
-    assert gate(memorised_run, "model.auc=1", "server.source=1", "server.recall=1")[0] == 0
+    assert gate(memorised_run, "model.auc=1", "server.source=1")[0] == 0
+    assert gate(memorised_run, "server.recall=1", only="fedmia")[0] == 0
     assert gate(memorised_run, "model.auc=1", "server.source=0.3")[0] == 3
     assert gate(memorised_run, "model.auc=0.6", "model.auc=1")[0] == 3
 
@@ -37,6 +39,7 @@ def test_every_limit_must_hold(gate, memorised_run):
     [
         ("server.tpr@0.001=1", "needs 999 calibration non-members"),
         ("aggregate.chain=1", "source inference is not tested"),
+        ("server.tpr=1", "no membership attack with the view 'server'"),
         ("model.source=1", "source inference is not tested"),
     ],
 )
@@ -59,10 +62,12 @@ def test_an_adversary_that_was_not_tested_does_not_pass(cia, gate, data):
         "run",
     )
     assert gate("run", "server.auc=1")[0] == 3
-    assert gate("run", "aggregate.auc=1")[0] == 0
+    assert gate("run", "aggregate.auc=1", only="trajectory-aggregate")[0] == 0
 
 
-@pytest.mark.parametrize("more", [[], ["--resume"], ["--rounds", 1]])
+@pytest.mark.parametrize(
+    "more", [[], ["--resume"], ["--rounds", 1], ["--resume", "--out", "lost", "--seed", 1]]
+)
 def test_it_never_judges_a_run_that_was_picked_by_default(cia, run, tmp_path, monkeypatch, more):
     monkeypatch.setenv("CIA_RUNS", str(tmp_path))
     result = cia("audit", "--fail-above", "server.auc=1", *more)
@@ -76,3 +81,13 @@ def test_json_is_printed_also_when_the_gate_fails(cia, data):
     result = cia("audit", *command, "--json")
     assert result.exit_code == 3
     assert json.loads(result.stdout)["gate"][0]["outcome"] == "above"
+
+
+def test_a_run_that_understates_the_leak_does_not_pass(gate, data, tmp_path):
+    train(settings=QUICK | {"data.source": str(data), "storage.keep_updates": 1}, out="few")
+    code, shown = gate("few", "server.auc=1", only="trajectory")
+    assert (code, "does not store all updates" in shown) == (3, True)
+    twice = save(pa.concat_tables([noisy_table()] * 2), tmp_path / "twice.parquet")
+    train(settings=QUICK | {"data.source": str(twice)}, out="copies")
+    code, shown = gate("copies", "model.auc=1")
+    assert (code, "too many test records are copies" in shown) == (3, True)

@@ -92,6 +92,7 @@ def test_a_cell_that_diverges_is_marked_and_the_rest_go_on(cia, command):
     command += [word for each in rates for word in ("--set", each)]
     assert "diverged" in cia.ok(*command).stdout
     assert [row["state"] for row in rows_of(cia.json(*command))[:2]] == ["diverged", "audited"]
+    assert cia(*command, "--set", "sweep.grid.training.learning_rate=[1e6]").exit_code == 2
 
 
 @pytest.mark.parametrize(
@@ -126,3 +127,23 @@ def test_the_shipped_sweeps_cover_the_papers_table_and_every_defence(cia):
         for name in ("cifar10", "cifar10-k100")
         for alpha in (100, 1)
     ]
+
+
+def test_cells_that_share_a_run_keep_their_own_attack_options(cia, command):
+    variants = "sweep.variants.hidden.membership.grad.regularisation=5"
+    Path("mine.toml").write_text(
+        PROFILE.split("[sweep.variants]")[0] + "variants = { hidden = {}, usual = {} }"
+    )
+    more = [
+        "--set",
+        variants,
+        "--set",
+        "sweep.seeds=[3]",
+        "--set",
+        "sweep.grid.federation.alpha=[1]",
+    ]
+    cells = cia.json(*command, *more)["cells"]
+    assert cells[0]["run"] == cells[1]["run"]
+    used = [cell["findings"]["attacks"][0]["plugins"][0]["options"] for cell in cells]
+    assert used == [{"regularisation": 5}, {"regularisation": 1}]
+    assert "Not run, and perhaps stronger: prediction" in cia.ok(*command, *more).stdout

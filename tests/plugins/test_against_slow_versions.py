@@ -7,16 +7,14 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from sklearn.covariance import LedoitWolf
 
-from cia_cli import attack_mia, attack_sia, train
+from cia_cli import train
 from cia_cli.attacks.target import Target
 from cia_cli.models.architecture import build
 from cia_cli.plugin import MembershipAttack, SourceAttack
 from cia_cli.progress import silent
 from cia_cli.registry import installed
-from cia_plugins.updates.trajectory import surprise
-from tests.samples import CPU, MEMORISING, QUICK
+from tests.samples import CPU, QUICK
 
 
 @pytest.fixture
@@ -101,31 +99,3 @@ def test_fedmia_with_partial_participation(scored, data):
             null = stats.norm(others.mean(axis=1), others.std(axis=1))
             chances[update.client].append(null.cdf(cosines[:, place]))
     np.testing.assert_allclose(scores.T, [np.mean(each, axis=0) for each in chances.values()])
-
-
-def test_surprise_is_the_residual_given_the_other_clients():
-    rng = np.random.default_rng(0)
-    null, values = np.split(rng.normal(size=(303, 4)) @ rng.normal(size=(4, 4)) + 5, [300])
-    fitted = LedoitWolf().fit(stats.zscore(null)).covariance_
-    standard = stats.zmap(values, null)
-    for k in range(4):
-        rest = np.arange(4) != k
-        slopes = np.linalg.solve(fitted[rest][:, rest], fitted[rest, k])
-        residual = standard[:, k] - standard[:, rest] @ slopes
-        expected = residual / np.sqrt(fitted[k, k] - fitted[k, rest] @ slopes)
-        np.testing.assert_allclose(surprise(values, null)[:, k], expected)
-
-
-def test_whitening_is_stronger_than_the_plain_form(memorised_run):
-    whitened, plain = (
-        attack_mia("trajectory", run=memorised_run, settings={"membership.trajectory.form": form})
-        for form in ("whitened", "plain")
-    )
-    assert whitened.mia.auc.low > plain.mia.auc.high > plain.mia.auc.low > 0.7
-
-
-def test_trajectory_with_100_clients_of_which_a_fifth_take_part(memorised_run):
-    many = {"federation.clients": 100, "federation.fraction": 0.2, "federation.rounds": 6}
-    train(settings=MEMORISING | many | {"data.source": str(memorised_run.parent / "data.parquet")})
-    assert attack_mia("trajectory", fpr=0.01).mia.tpr.low > 0.5
-    assert attack_sia("trajectory", curve=False).sia.accuracy.low > 0.8

@@ -151,7 +151,8 @@ def test_the_runs_epsilon_covers_all_rounds(data):
     settings = QUICK | {"data.source": str(data), "defence.dp-sgd.noise": 2}
     short, long = (train(settings=settings | {"federation.rounds": n}).defences[0] for n in (1, 4))
     assert long.guarantee.epsilon > 1.7 * short.guarantee.epsilon
-    assert train(settings=settings | {"defence.dp-sgd.noise": 0}).defences[0].guarantee is None
+    (clipped,) = train(settings=settings | {"defence.dp-sgd.noise": 0}).defences
+    assert clipped.guarantee is clipped.options["epsilon"] is None
 
 
 def test_a_defended_run_resumes_to_the_same_weights(cia, data, tmp_path):

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.covariance import LedoitWolf
+
+from cia_cli import attack_mia, attack_sia, train
+from cia_plugins.updates.trajectory import surprise
+from tests.samples import MEMORISING
+
+
+def test_surprise_is_the_residual_given_the_other_clients():
+    rng = np.random.default_rng(0)
+    null, values = np.split(rng.normal(size=(303, 4)) @ rng.normal(size=(4, 4)) + 5, [300])
+    fitted = LedoitWolf().fit(stats.zscore(null)).covariance_
+    standard = stats.zmap(values, null)
+    for k in range(4):
+        rest = np.arange(4) != k
+        slopes = np.linalg.solve(fitted[rest][:, rest], fitted[rest, k])
+        residual = standard[:, k] - standard[:, rest] @ slopes
+        expected = residual / np.sqrt(fitted[k, k] - fitted[k, rest] @ slopes)
+        np.testing.assert_allclose(surprise(values, null)[:, k], expected)
+
+
+def test_whitening_is_stronger_than_the_plain_form(memorised_run):
+    whitened, plain = (
+        attack_mia("trajectory", run=memorised_run, settings={"membership.trajectory.form": form})
+        for form in ("whitened", "plain")
+    )
+    assert whitened.mia.auc.low > plain.mia.auc.high > plain.mia.auc.low > 0.7
+
+
+def test_trajectory_with_100_clients_of_which_a_fifth_take_part(memorised_run):
+    many = {"federation.clients": 100, "federation.fraction": 0.2, "federation.rounds": 6}
+    train(settings=MEMORISING | many | {"data.source": str(memorised_run.parent / "data.parquet")})
+    assert attack_mia("trajectory", fpr=0.01).mia.tpr.low > 0.5
+    assert attack_sia("trajectory", curve=False).sia.accuracy.low > 0.8
+
+
+def test_the_aggregate_of_one_client_a_round_hides_nothing(memorised_run):
+    alone = {"federation.clients": 8, "federation.fraction": 0.125}
+    train(settings=MEMORISING | alone | {"data.source": str(memorised_run.parent / "data.parquet")})
+    server, aggregate = (
+        attack_mia(name).mia.auc for name in ("trajectory", "trajectory-aggregate")
+    )
+    assert aggregate.value == pytest.approx(server.value, abs=0.02)
+    assert aggregate.low > 0.85
