@@ -7,7 +7,8 @@ from typing import Any, cast, get_args
 
 from pydantic import Field
 
-from cia_cli.diffusion.options import DEFAULT_MODEL, EmbedderName, ModelOptions, read_hints
+from cia_cli.diffusion import DEFAULT_MODEL
+from cia_cli.diffusion.options import EmbedderName, ModelOptions, read_hints
 from cia_cli.documents.t2i import T2ISkipped
 from cia_cli.errors import InputError, unknown_name
 from cia_cli.hookspecs import T2IAttack

@@ -6,10 +6,8 @@ from typing import Annotated
 import typer
 
 from cia_cli.commands.shared import Json, Set, emit
-from cia_cli.display.attacks import chain_tables, live_tables, membership_tables, source_tables
 from cia_cli.display.live import watch
 from cia_cli.progress import Note
-from cia_cli.settings import parse_assignments
 
 app = typer.Typer(help="Attack a federated run.", no_args_is_help=True)
 
@@ -60,6 +58,8 @@ def mia(
 ) -> None:
     """Membership: was a record used in training?"""
     from cia_cli.attacks.membership import attack_mia
+    from cia_cli.display.attacks import live_tables, membership_tables
+    from cia_cli.settings import parse_assignments
 
     with watch(live_tables) as progress:
         document = attack_mia(
@@ -91,6 +91,8 @@ def sia(
     """Source: which client holds a record that is known to be a member?"""
     from cia_cli.attacks.membership import checked_rates
     from cia_cli.attacks.source import attack_sia
+    from cia_cli.display.attacks import live_tables, source_tables
+    from cia_cli.settings import parse_assignments
 
     with watch(live_tables) as progress:
         if checked_rates(fpr or (), prior) or prior:
@@ -126,6 +128,8 @@ def chain(
 ) -> None:
     """Both: find the members, then name the client of each."""
     from cia_cli.attacks.chain import attack_chain
+    from cia_cli.display.attacks import chain_tables, live_tables
+    from cia_cli.settings import parse_assignments
 
     with watch(live_tables) as progress:
         document = attack_chain(

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cia_cli.commands import training_flags as flags
 from cia_cli.commands.shared import Json, Set, emit
-from cia_cli.display import audit as display
 from cia_cli.display.live import watch
-from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
-from cia_cli.documents.audit import Findings
 from cia_cli.errors import CiaError, DivergenceError, GateError
+
+if TYPE_CHECKING:
+    from cia_cli.documents.audit import Findings
 
 app = typer.Typer()
 
@@ -55,6 +55,7 @@ def audit(
     """Run every attack that applies, give a verdict and write a report."""
     from cia_cli.auditing.audit import audit
     from cia_cli.auditing.gate import parse_limits
+    from cia_cli.display import audit as display
 
     with watch(display.live_audit, display.latest) as progress:
         document = audit(
@@ -85,6 +86,7 @@ def report(
 ) -> None:
     """Write the HTML report of a run's latest audit."""
     from cia_cli.auditing.stored import report
+    from cia_cli.display import audit as display
 
     with watch(display.live_audit, display.latest) as progress:
         document = report(run, out=out, progress=progress)
@@ -108,6 +110,7 @@ def sweep(
 ) -> None:
     """Train and audit a grid of settings and seeds. Run it again to resume."""
     from cia_cli.auditing.sweep import sweep
+    from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
 
     with watch(live_cells, latest_cell) as progress:
         settings = flags.as_settings(context.params)
@@ -118,6 +121,6 @@ def sweep(
     _exit_if_an_attack_failed(cell.findings for cell in document.cells if cell.findings)
 
 
-def _exit_if_an_attack_failed(results: Iterable[Findings]) -> None:
+def _exit_if_an_attack_failed(results: Iterable["Findings"]) -> None:
     if any(each.failed for findings in results for each in findings.skipped):
         raise typer.Exit(CiaError.exit_code)

@@ -5,7 +5,6 @@ import typer
 from cia_cli.commands import training_flags as flags
 from cia_cli.commands.shared import Json, Set, emit
 from cia_cli.display.live import watch
-from cia_cli.display.training import latest_round, live_rounds, training_summary
 
 app = typer.Typer(help="Simulate federated learning.", no_args_is_help=True)
 
@@ -30,6 +29,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a federation with FedAvg, and store it as a run."""
+    from cia_cli.display.training import latest_round, live_rounds, training_summary
     from cia_cli.federation.train import train
 
     settings = flags.as_settings(context.params)

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from cia_cli.commands.shared import Json, emit
-from cia_cli.display.listings import plugins_table, profiles_table, runs_table
 
 app = typer.Typer()
 
@@ -13,6 +12,7 @@ app = typer.Typer()
 @app.command()
 def runs(as_json: Json = False) -> None:
     """List the runs under ./runs or CIA_RUNS, newest first."""
+    from cia_cli.display.listings import runs_table
     from cia_cli.runs.catalogue import list_runs
 
     emit(list_runs(), as_json, runs_table)
@@ -21,6 +21,7 @@ def runs(as_json: Json = False) -> None:
 @app.command()
 def plugins(as_json: Json = False) -> None:
     """List the installed attacks and defences, and their options."""
+    from cia_cli.display.listings import plugins_table
     from cia_cli.listings import list_plugins
 
     emit(list_plugins(), as_json, plugins_table)
@@ -32,6 +33,7 @@ def profiles(
     as_json: Json = False,
 ) -> None:
     """List the shipped profiles, or print one."""
+    from cia_cli.display.listings import profiles_table
     from cia_cli.listings import list_profiles
 
     document = list_profiles(name)

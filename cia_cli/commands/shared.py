@@ -3,16 +3,18 @@
 import errno
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer.core import TyperGroup
 
 from cia_cli.display.console import show, show_error
-from cia_cli.documents.base import Document
 from cia_cli.errors import CiaError
 
-DocumentT = TypeVar("DocumentT", bound=Document)
+if TYPE_CHECKING:
+    from cia_cli.documents.base import Document
+
+DocumentT = TypeVar("DocumentT", bound="Document")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Set = Annotated[

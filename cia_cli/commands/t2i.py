@@ -6,11 +6,8 @@ from typing import Annotated
 import typer
 
 from cia_cli.commands.shared import Json, Set, emit
-from cia_cli.diffusion.options import DEFAULT_MODEL
-from cia_cli.display import t2i as display
+from cia_cli.diffusion import DEFAULT_MODEL
 from cia_cli.display.live import watch
-from cia_cli.display.t2i_live import glimpse_line, glimpse_screen
-from cia_cli.settings import parse_assignments
 
 app = typer.Typer(help="Ask whether pictures trained a text-to-image model.", no_args_is_help=True)
 
@@ -65,6 +62,9 @@ def infer(
     as_json: Json = False,
 ) -> None:
     """Give each picture, and the set, a p-value and a verdict."""
+    from cia_cli.display import t2i as display
+    from cia_cli.display.t2i_live import glimpse_line, glimpse_screen
+    from cia_cli.settings import parse_assignments
     from cia_cli.t2i import infer
 
     with watch(glimpse_screen, glimpse_line) as progress:
@@ -97,6 +97,8 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Score known non-members, and members if you have any. Run it again to resume."""
+    from cia_cli.display import t2i as display
+    from cia_cli.settings import parse_assignments
     from cia_cli.t2i import calibrate
 
     with watch() as progress:
@@ -128,6 +130,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compare the attacks on labelled pictures, beside a control that never sees the model."""
+    from cia_cli.display import t2i as display
+    from cia_cli.settings import parse_assignments
     from cia_cli.t2i import evaluate
 
     with watch() as progress:
@@ -156,6 +160,8 @@ def make_testbed(
     as_json: Json = False,
 ) -> None:
     """Train a small Stable Diffusion pipeline whose members are known."""
+    from cia_cli.display import t2i as display
+    from cia_cli.settings import parse_assignments
     from cia_cli.t2i import make_testbed
 
     with watch() as progress:

@@ -6,8 +6,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from cia_cli.settings import parse_assignments
-
 _DATA = "digits, cifar10, cifar100, mnist, fashion-mnist or Parquet."
 
 Profile = Annotated[
@@ -45,6 +43,8 @@ _KEYS = {
 
 def as_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The dotted settings of a command's parameters. A flag overrides `--set`."""
+    from cia_cli.settings import parse_assignments
+
     flags = {key: given[name] for name, key in _KEYS.items() if given.get(name) is not None}
     if "data.client_column" in flags:
         flags["federation.partition"] = "column"

@@ -8,7 +8,6 @@ from pydantic import Field, ValidationError
 from cia_cli.errors import InputError
 from cia_cli.settings import Options
 
-DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 HINTS = "cia.json"
 
 EmbedderName = Literal["clip", "dinov2", "pixels"]

@@ -3,13 +3,15 @@
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from cia_cli.documents.base import Figure
+if TYPE_CHECKING:
+    from cia_cli.documents.base import Figure
 
 _UNWRAPPED = 10_000
 
@@ -40,7 +42,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) 
     return result
 
 
-def percent(figure: Figure | None) -> str:
+def percent(figure: "Figure | None") -> str:
     if figure is None:
         return "undefined"
     # A small rate must not round to a reassuring 0.0%.
@@ -50,7 +52,7 @@ def percent(figure: Figure | None) -> str:
     return f"{value}% [{low}, {high}]"
 
 
-def decimal(figure: Figure | None) -> str:
+def decimal(figure: "Figure | None") -> str:
     if figure is None:
         return "undefined"
     return f"{figure.value:.3f} [{figure.low:.3f}, {figure.high:.3f}]"

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from cia_cli import t2i
+from cia_cli.diffusion import DEFAULT_MODEL
 from cia_cli.diffusion.embedders import CLIP
-from cia_cli.diffusion.options import DEFAULT_MODEL
 from cia_cli.display.console import console
 from cia_cli.display.t2i_live import glimpse_screen
 from cia_cli.progress import Note, Partial
