@@ -1,6 +1,6 @@
 """Registers the attacks that match a record's gradient against the updates of every round."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -10,9 +10,6 @@ _FEDMIA = "Zhu et al., arXiv 2402.06289"
 
 
 class TrajectoryOptions(Options):
-    form: Literal["whitened", "plain"] = Field(
-        "whitened", description="plain is the weaker baseline, without whitening"
-    )
     null_records: int = Field(2000, ge=10, description="the attacker's records that set the null")
 
 
@@ -30,6 +27,13 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
             name="trajectory",
             summary="Finds a record's gradient in one client's updates, round after round.",
             code=f"{__name__}.trajectory:membership",
+            view="server",
+            **trajectory,
+        ),
+        MembershipAttack(
+            name="trajectory-plain",
+            summary="As trajectory, over all layers and without whitening.",
+            code=f"{__name__}.trajectory:plain_membership",
             view="server",
             **trajectory,
         ),
@@ -56,6 +60,12 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
             name="trajectory",
             summary="Names the client whose updates hold the record's gradient.",
             code=f"{__name__}.trajectory:source",
+            **trajectory,
+        ),
+        SourceAttack(
+            name="trajectory-plain",
+            summary="As trajectory, over all layers and without whitening.",
+            code=f"{__name__}.trajectory:plain_source",
             **trajectory,
         ),
         SourceAttack(

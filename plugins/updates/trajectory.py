@@ -12,6 +12,7 @@ The plain form has no whitening and no weights, and a null for each class.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from scipy.linalg import pinvh
@@ -27,18 +28,25 @@ _FEWEST_OF_A_CLASS = 30
 _TINY = 1e-12
 
 
-def membership(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
-    return np.asarray(source(context, candidates, options).max(axis=1))
+def membership(
+    context: AttackContext, candidates: Records, options: TrajectoryOptions, whiten: bool = True
+) -> Floats:
+    return np.asarray(source(context, candidates, options, whiten).max(axis=1))
 
 
-def source(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
+def source(
+    context: AttackContext, candidates: Records, options: TrajectoryOptions, whiten: bool = True
+) -> Floats:
     column_of = {client: column for column, client in enumerate(context.view.clients)}
-    evidence = _Evidence(context, candidates, options, len(column_of))
+    evidence = _Evidence(context, candidates, options, len(column_of), whiten)
     for round in _tracked(context, [round for round in context.view.rounds if round.updates]):
         z = evidence.z_scores(round, [update.load for update in round.updates])
         evidence.add(round, z, [column_of[update.client] for update in round.updates])
     totals = evidence.totals()
     return surprise(totals, totals[evidence.own])[~evidence.own]
+
+
+plain_membership, plain_source = partial(membership, whiten=False), partial(source, whiten=False)
 
 
 def in_aggregate(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
@@ -51,7 +59,7 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
     if view.name == "aggregate":
         clients = view.clients
         took_part = np.unique([np.isin(clients, r.participants) for r in view.rounds], axis=1)
-    evidence = _Evidence(context, candidates, options, took_part.shape[1])
+    evidence = _Evidence(context, candidates, options, took_part.shape[1], whiten=True)
     for round, columns in zip(_tracked(context, view.rounds), took_part, strict=True):
         z = evidence.z_scores(round, [round.result, *(update.load for update in round.updates)])
         evidence.add(round, z[:, :1], np.flatnonzero(columns).tolist())
@@ -64,9 +72,14 @@ class _Evidence:
     """Of the candidates, and of the attacker's own records, which serve as the null."""
 
     def __init__(
-        self, context: AttackContext, candidates: Records, options: TrajectoryOptions, columns: int
+        self,
+        context: AttackContext,
+        candidates: Records,
+        options: TrajectoryOptions,
+        columns: int,
+        whiten: bool,
     ) -> None:
-        self.signals, self.whiten = context.signals, options.form == "whitened"
+        self.signals, self.whiten = context.signals, whiten
         self.records = candidates + context.own_records[: options.null_records]
         self.own = np.arange(len(self.records)) >= len(candidates)
         self.sums, self.squared_weights = np.zeros((2, len(self.records), columns))

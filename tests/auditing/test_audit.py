@@ -30,7 +30,7 @@ def test_each_adversary_tries_the_attacks_that_its_view_allows(audited):
     assert tried["model"] == {"prediction", "grad", "loss", "lira", "rmia"}
     assert tried["participant"] == tried["model"] | {"trajectory-participant"}
     assert tried["aggregate"] == tried["model"] | {"trajectory-aggregate"}
-    assert tried["server"] == tried["aggregate"] | {"trajectory", "fedmia"}
+    assert tried["server"] == tried["aggregate"] | {"trajectory", "trajectory-plain", "fedmia"}
     assert [each.verdict for each in (audited, *audited.adversaries)] == ["leak"] * 5
     assert audited.skipped == []
     counts = {name: each.counts.members for name, each in by_name(audited).items()}
@@ -98,7 +98,7 @@ def test_finding_nothing_says_what_was_tried_and_what_was_missed(cia, unseen_run
     page = (unseen_run / "report.html").read_text("utf-8")
     for words in (shown, page):
         assert "found no leak" in words
-        assert re.search(r"Tried trajectory, fedmia.*AUC of up to 0\.5.*have been missed", words)
+        assert re.search(r"Tried trajectory, .*fedmia.*AUC of up to 0\.5.*have been missed", words)
         assert "Skipped: prediction (left out by --skip)" in words
         assert not re.search(r"\b(safe|secure\b(?! aggregation))", words, re.IGNORECASE)
 

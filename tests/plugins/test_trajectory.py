@@ -22,10 +22,7 @@ def test_surprise_is_the_residual_given_the_other_clients():
 
 
 def test_whitening_is_stronger_than_the_plain_form(memorised_run):
-    whitened, plain = (
-        attack_mia("trajectory", run=memorised_run, settings={"membership.trajectory.form": form})
-        for form in ("whitened", "plain")
-    )
+    whitened, plain = (attack_mia(m, run=memorised_run) for m in ("trajectory", "trajectory-plain"))
     assert whitened.mia.auc.low > plain.mia.auc.high > plain.mia.auc.low > 0.7
 
 
