@@ -42,7 +42,8 @@ def training_summary(document: TrainingDocument) -> RenderableType:
         *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
         *warnings(document.warnings),
         text(f"Run: {document.run}", "bold"),
-        text(f"Next: cia attack chain --mia grad --run {shlex.quote(document.run)}"),
+        text(f"Next: cia audit {shlex.quote(document.run)}"),
+        text(f"Or one attack: cia attack chain --mia grad --run {shlex.quote(document.run)}"),
     )
 
 

@@ -11,7 +11,7 @@ class NoiseOptions(Options):
 
 
 class DpSgdOptions(Options):
-    epsilon: float = Field(8, gt=0, description="the budget of the whole run")
+    epsilon: float = Field(8, ge=0.05, description="the budget of the whole run")
     delta: float = Field(1e-5, gt=0, lt=1)
     clip: float = Field(1, gt=0, description="the longest gradient of one record")
     noise: float | None = Field(None, ge=0, description="a multiplier to use instead of epsilon")

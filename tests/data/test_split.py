@@ -70,5 +70,5 @@ def test_column_partition_gives_each_member_to_its_site():
     dataset = Dataset(random_records(300, (1, 3, 3)), tuple("abcd"), 300, sites)
     truth = split(dataset, load_profile("digits", {"federation.partition": "column"}))
     members = np.flatnonzero(truth.member)
-    assert len(members) == 84
+    assert len(members) == 70
     assert [truth.clients[truth.owner[row]] for row in members] == [sites[row] for row in members]

@@ -84,7 +84,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_changes_nothing():
 
     def only_two_fit(_unet, arguments):
         if len(arguments[0]) > 2:
-            raise torch.OutOfMemoryError("out of memory")
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
     target.pipeline.unet.register_forward_pre_hook(only_two_fit)
     torch.testing.assert_close(inverted(target, pixels), tokens, atol=1e-4, rtol=0)

@@ -146,7 +146,7 @@ def test_a_lora_gives_the_model_that_it_was_saved_from(kind, tmp_path):
 
 def test_a_lora_in_kohyas_form_is_scaled_by_its_alpha(tmp_path):
     block = "down_blocks.0.attentions.0.transformer_blocks.0.attn2.to_v"
-    layers = {"unet": block, "te": "text_model.encoder.layers.0.self_attn.v_proj"}
+    layers = {"unet": block, "te": "text_model.encoder.layers.0.self_attn.out_proj"}
     down, up = small.pixels(1)[0, :2, 0].contiguous(), small.pixels(1)[0, 1:, 5].T.contiguous()
     parts = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(1.0)}
     tensors = {
@@ -157,7 +157,7 @@ def test_a_lora_in_kohyas_form_is_scaled_by_its_alpha(tmp_path):
     save_file(tensors, tmp_path / "kohya.safetensors")
     by_hand = small.target(small.model())
     by_hand.pipeline.unet.get_submodule(block).weight += up @ down / 2
-    by_hand.pipeline.text_encoder.encoder.layers[0].self_attn.v_proj.weight += up @ down / 2
+    by_hand.pipeline.text_encoder.encoder.layers[0].self_attn.out_proj.weight += up @ down / 2
     adapted = small.target(small.model(), lora=tmp_path / "kohya.safetensors")
     torch.testing.assert_close(predicted(adapted), predicted(by_hand), atol=1e-4, rtol=0)
 

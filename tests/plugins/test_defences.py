@@ -181,7 +181,7 @@ def test_secure_aggregation_withholds_the_updates_from_every_command(cia, data):
     [
         ({"dp-sdg": {}}, "Did you mean 'dp-sgd'"),
         ({"top-k": {"keep": 10}}, "defence.top-k.keep"),
-        ({"dp-sgd": {"epsilon": 1e-6}}, "Raise defence.dp-sgd.epsilon"),
+        ({"dp-sgd": {"epsilon": 1e-6}}, "defence.dp-sgd.epsilon.*0.05"),
         ({"server-noise": {}, "secure-aggregation": {}}, "Clip at the clients"),
     ],
 )

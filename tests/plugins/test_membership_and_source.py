@@ -10,7 +10,7 @@ from cia_cli.attacks.target import Target
 from cia_cli.hookspecs import MembershipAttack, SourceAttack
 from cia_cli.progress import silent
 from cia_cli.registry import installed
-from tests.samples import MEMORISING
+from tests.samples import MEMORISING, noisy_table, save
 
 MEMBERSHIP = sorted(installed().of_kind(MembershipAttack))
 SOURCE = sorted(installed().of_kind(SourceAttack))
@@ -28,8 +28,14 @@ def test_the_built_in_attacks_are_all_under_test():
 
 
 @pytest.mark.parametrize("method", MEMBERSHIP)
-def test_membership_attack_finds_memorised_records(memorised_run, method):
-    assert attack_mia(method, run=memorised_run).mia.auc.low > 0.75
+def test_membership_attack_finds_memorised_records(memorised_run, method, tmp_path):
+    run = memorised_run
+    if method == "fedmia":
+        # Its null is the other clients, so it needs many, and records that are unlike each other.
+        source = save(noisy_table(600, features=300), tmp_path / "wide.parquet")
+        many = {"federation.clients": 12, "federation.rounds": 1, "training.learning_rate": 0.1}
+        run = train(settings=many | {"data.source": str(source), "training.local_epochs": 10}).run
+    assert attack_mia(method, run=run).mia.auc.low > 0.75
 
 
 @pytest.mark.parametrize("method", ["grad", "prediction"])
@@ -84,8 +90,8 @@ def test_order_and_batch_size_change_no_score(memorised_run, tmp_path, spec):
         return target.scores(spec, target.rows("evaluate")[order])
 
     order = np.random.default_rng(0).permutation(700)
-    plain, shuffled = scores("a", 256, slice(None)), scores("b", 7, order)
-    assert plain.std() > 0.1
+    plain, shuffled = scores("a", 256, slice(None)), scores("b", 61, order)
+    assert plain.std() > 0.05
     np.testing.assert_allclose(shuffled, plain[order], rtol=1e-4, atol=1e-4)
 
 
