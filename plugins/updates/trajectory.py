@@ -18,11 +18,11 @@ import numpy as np
 from scipy.linalg import pinvh
 from scipy.special import expit
 from sklearn.covariance import ledoit_wolf
-from torch import Tensor
 
 from cia_cli.plugin import AttackContext, Floats, Records, Round
 
 from . import TrajectoryOptions
+from .decay import Weights, without_decay
 
 _FEWEST_OF_A_CLASS = 30
 _TINY = 1e-12
@@ -84,8 +84,11 @@ class _Evidence:
         self.own = np.arange(len(self.records)) >= len(candidates)
         self.sums, self.squared_weights = np.zeros((2, len(self.records), columns))
 
-    def z_scores(self, round: Round, ends: Sequence[Callable[[], dict[str, Tensor]]]) -> Floats:
-        cosines = self.signals.cosines(round.start(), ends, self.records, self.whiten)
+    def z_scores(self, round: Round, ends: Sequence[Callable[[], Weights]]) -> Floats:
+        start = round.start()
+        if self.whiten:
+            ends = [without_decay(start, load) for load in ends]
+        cosines = self.signals.cosines(start, ends, self.records, self.whiten)
         # One null for all classes keeps what a client's mix of classes says about the owner.
         z, labels = surprise(cosines, cosines[self.own]), self.records.labels.numpy()
         if not self.whiten:

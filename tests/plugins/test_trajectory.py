@@ -1,11 +1,15 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import stats
 from sklearn.covariance import LedoitWolf
 
 from cia_cli import attack_mia, attack_sia, train
+from cia_cli.runs.reader import Run
+from cia_plugins.updates.decay import without_decay
 from cia_plugins.updates.trajectory import surprise
-from tests.samples import MEMORISING
+from tests.samples import MEMORISING, QUICK
 
 
 def test_surprise_is_the_residual_given_the_other_clients():
@@ -41,3 +45,17 @@ def test_the_aggregate_of_one_client_a_round_hides_nothing(memorised_run):
     )
     assert aggregate.value == pytest.approx(server.value, abs=0.02)
     assert aggregate.low > 0.85
+
+
+def test_weight_decay_is_taken_out_of_an_update_and_other_updates_are_left_alone(data):
+    settings = QUICK | {"data.source": str(data), "federation.rounds": 1}
+    plain, decayed = (
+        Run.open(Path(train(settings=settings | more).run)).rounds()[0]
+        for more in ({}, {"defence.weight-decay.strength": 0.05})
+    )
+
+    def distance(load):
+        return sum((load()[name] - w).square().sum() for name, w in plain.result().items()).sqrt()
+
+    assert distance(without_decay(decayed.start(), decayed.result)) < 0.1 * distance(decayed.result)
+    assert without_decay(plain.start(), plain.result) is plain.result
