@@ -8,38 +8,41 @@ from cia_cli.display import wording
 from cia_cli.display.console import table, text, warnings
 from cia_cli.documents.sweep import Cell, SweepDocument
 
-_COLUMNS = ("Setting", "Seed", "Test", "Attack", "TPR at FPR 1%", "Source")
+_COLUMNS = ("Setting", "Test", "Attack", "TPR at FPR 1%", "Source")
 _ROWS_ON_SCREEN = 15
 
 
 def live_cells(document: SweepDocument) -> RenderableType:
-    return table(_COLUMNS, map(_row, document.cells[-_ROWS_ON_SCREEN:]))
+    return table(_COLUMNS, _rows(document.cells)[-_ROWS_ON_SCREEN:])
 
 
 def latest_cell(document: SweepDocument) -> str:
-    label, seed, test, attack, tpr, _ = _row(document.cells[-1])
+    label, test, attack, tpr, _ = _rows(document.cells)[-1]
     done = f"{len(document.cells)}/{document.cells_planned}"
-    return f"Run {done} ({label}, seed {seed}): test {test}, {attack} TPR {tpr}"
+    return f"Run {done} ({label}): test {test}, {attack} TPR {tpr}"
 
 
 def sweep_summary(document: SweepDocument) -> RenderableType:
     return Group(
-        table(_COLUMNS, map(_row, document.cells)),
+        table(_COLUMNS, _rows(document.cells)),
         text(f"\n{wording.swept(document.cells)} Brackets hold 95% intervals.", "dim"),
         *warnings(_warnings(document.cells)),
         text(f"Table: {document.csv}\nPlot: {document.plot}", "bold"),
     )
 
 
-def _row(cell: Cell) -> list[str]:
+def _rows(cells: Sequence[Cell]) -> list[list[str]]:
+    several = len({cell.seed for cell in cells}) > 1
+    return [[c.label + (f", seed {c.seed}" if several else ""), *_figures(c)] for c in cells]
+
+
+def _figures(cell: Cell) -> list[str]:
     if cell.findings is None:
-        return [cell.label, str(cell.seed), "diverged", "", "not tested", "not tested"]
+        return ["diverged", "", "not tested", "not tested"]
     server = cell.findings.server
     at = server.strongest.rates[0] if server.strongest else None
     return [
-        cell.label,
-        str(cell.seed),
-        f"{cell.findings.test_accuracy.value:.1%}",
+        f"{cell.findings.test_accuracy.value:.0%}",
         server.strongest.method if server.strongest else "",
         wording.at_rate(at, at.tpr) if at else "not tested",
         server.source
