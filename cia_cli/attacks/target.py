@@ -83,11 +83,7 @@ class Target:
     def facing(self, *views: ViewName) -> "Target":
         """The target as attacks with those views are scored on it."""
         for view in views:
-            if obstacle := self.obstacle(view):
-                raise NotApplicableError(
-                    f"Not tested: {obstacle}.",
-                    "Choose an attack with another view. `cia plugins` lists them.",
-                )
+            self._require(view)
         if "participant" not in views:
             return self
         scored = np.isin(self.truth.role, ("evaluate", "select"))
@@ -173,8 +169,15 @@ class Target:
     def _own_place(self) -> int:
         return self.truth.clients.index(self.participant)
 
+    def _require(self, view: ViewName) -> None:
+        if obstacle := self.obstacle(view):
+            raise NotApplicableError(
+                f"Not tested: {obstacle}.",
+                "Choose an attack with another view. `cia plugins` lists them.",
+            )
+
     def _view(self, name: ViewName, last_round: int | None) -> View:
-        self.facing(name)
+        self._require(name)
         rounds = self.run.rounds()[:last_round]
         if name != "participant":
             return view_of(rounds, name)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cia_cli.attacks.chain import Link
-from cia_cli.attacks.framing import framing
 from cia_cli.attacks.membership import DEFAULT_FPR, MembershipStage
 from cia_cli.attacks.source import judge_sources
 from cia_cli.attacks.target import Target
@@ -90,11 +89,15 @@ class Assessment:
         evaluated, last = target.rows("evaluate"), len(target.run.markers)
         return Link(target, chain, best.spec, by_client[evaluated], last)
 
+    @cached_property
+    def documents(self) -> list[MembershipDocument | ChainDocument]:
+        """One for each membership attack: its chain, where there is a source attack."""
+        return [attack_document(self.target, attack, self.link) for attack in self.membership]
+
     def adversary(self) -> Adversary:
         target, rows = self.target, self.target.rows("evaluate")
         trials, shown_by = {}, []
-        for attack in self.membership:
-            document = attack_document(target, attack, self.link)
+        for attack, document in zip(self.membership, self.documents, strict=True):
             trials[attack] = trial = self._trial(attack, document)
             if attack is self.strongest:
                 shown = trial.auc.low > 0.5 or any(at.beats_chance for at in trial.rates)
@@ -112,7 +115,7 @@ class Assessment:
         return Adversary(
             name=self.name,
             verdict="leak" if shown_by else "no evidence",
-            counts=framing(target, [], rows)["counts"],
+            counts=self.documents[0].counts,
             strongest=trials[self.strongest],
             tried=list(trials.values()),
             shown_by=shown_by,

@@ -57,9 +57,7 @@ def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Fin
             adversary = adversary.model_copy(update={"breakdown": breakdown})
         adversaries.append(adversary)
         if name == "server" and assessment.link:
-            documents += [
-                attack_document(target, a, assessment.link) for a in assessment.membership
-            ]
+            documents += assessment.documents
 
     final = target.run.markers[-1].metrics
     ran = [*(each.spec for each in membership), *(each.spec for each in sources)]

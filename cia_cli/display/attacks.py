@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from cia_cli.display.console import decimal, percent, table, text, warnings
+from cia_cli.display.wording import rate
 from cia_cli.documents.attacks import (
     AttackDocument,
     ChainDocument,
@@ -96,7 +97,7 @@ def _source(document: SourceDocument | ChainDocument) -> Iterator[RenderableType
     sia = document.sia
     yield text(f"Source: {sia.method}, after round {sia.round}, on members only", "bold")
     yield from _adversary(document, "source")
-    row = [percent(sia.accuracy), percent(sia.label_only_accuracy), f"{100 * sia.chance:.3g}%"]
+    row = [percent(sia.accuracy), percent(sia.label_only_accuracy), rate(sia.chance)]
     yield table(["Accuracy", "From the label alone", "Chance"], [row], left=0)
 
 
@@ -154,7 +155,7 @@ def _scope(document: AttackDocument) -> RenderableType:
     origin = "as here" if document.member_share == document.evaluated_member_share else "--prior"
     return text(
         f"\nEvaluated on {evaluated}, and {counts.non_members:,} non-members.\n"
-        f"{figures}: if {100 * document.member_share:.3g}% of candidates are members ({origin}).\n"
+        f"{figures}: if {rate(document.member_share)} of candidates are members ({origin}).\n"
         "Brackets hold 95% intervals. A stronger attack may find more.",
         "dim",
     )

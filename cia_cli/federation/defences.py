@@ -1,6 +1,6 @@
 """A profile's defences, set up for one federation."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -60,13 +60,13 @@ class Defences:
         return any(type(each).receive is not Safeguard.receive for each in self.safeguards)
 
     def send(self, start: Weights, model: Weights) -> Weights:
-        return _changed(start, model, (each.send for each in self.safeguards))
+        return _changed(start, model, [each.send for each in self.safeguards])
 
     def receive(self, start: Weights, model: Weights) -> Weights:
-        return _changed(start, model, (each.receive for each in self.safeguards))
+        return _changed(start, model, [each.receive for each in self.safeguards])
 
     def release(self, start: Weights, mean: Weights, largest_share: float) -> Weights:
-        steps = (partial(each.release, largest_share=largest_share) for each in self.safeguards)
+        steps = [partial(each.release, largest_share=largest_share) for each in self.safeguards]
         return _changed(start, mean, steps)
 
 
@@ -78,8 +78,10 @@ def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
 
 
 def _changed(
-    start: Weights, model: Weights, steps: Iterable[Callable[[torch.Tensor], torch.Tensor]]
+    start: Weights, model: Weights, steps: Sequence[Callable[[torch.Tensor], torch.Tensor]]
 ) -> Weights:
+    if not steps:
+        return model
     # Sorted: a resumed run reads its tensors in another order, and must get the same noise.
     names = sorted(start)
     change = untouched = torch.cat([(model[name] - start[name]).flatten() for name in names])

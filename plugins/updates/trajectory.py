@@ -40,8 +40,9 @@ def source(
     column_of = {client: column for column, client in enumerate(context.view.clients)}
     evidence = _Evidence(context, candidates, options, len(column_of), whiten)
     for round in _tracked(context, [round for round in context.view.rounds if round.updates]):
-        z = evidence.z_scores(round, [update.load for update in round.updates])
-        evidence.add(round, z, [column_of[update.client] for update in round.updates])
+        start = round.start()
+        z = evidence.z_scores(start, [update.load for update in round.updates])
+        evidence.add(start, z, [column_of[update.client] for update in round.updates])
     totals = evidence.totals()
     return surprise(totals, totals[evidence.own])[~evidence.own]
 
@@ -61,8 +62,9 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
         took_part = np.unique([np.isin(clients, r.participants) for r in view.rounds], axis=1)
     evidence = _Evidence(context, candidates, options, took_part.shape[1], whiten=True)
     for round, columns in zip(_tracked(context, view.rounds), took_part, strict=True):
-        z = evidence.z_scores(round, [round.result, *(update.load for update in round.updates)])
-        evidence.add(round, z[:, :1], np.flatnonzero(columns).tolist())
+        start = round.start()
+        z = evidence.z_scores(start, [round.result, *(update.load for update in round.updates)])
+        evidence.add(start, z[:, :1], np.flatnonzero(columns).tolist())
     # Clients that shared rounds share evidence, so none is discounted by the others.
     each = [surprise(total[:, None], total[evidence.own, None]) for total in evidence.totals().T]
     return np.asarray(np.max(each, axis=0)[~evidence.own, 0])
@@ -84,8 +86,7 @@ class _Evidence:
         self.own = np.arange(len(self.records)) >= len(candidates)
         self.sums, self.squared_weights = np.zeros((2, len(self.records), columns))
 
-    def z_scores(self, round: Round, ends: Sequence[Callable[[], Weights]]) -> Floats:
-        start = round.start()
+    def z_scores(self, start: Weights, ends: Sequence[Callable[[], Weights]]) -> Floats:
         if self.whiten:
             ends = [without_decay(start, load) for load in ends]
         cosines = self.signals.cosines(start, ends, self.records, self.whiten)
@@ -97,10 +98,10 @@ class _Evidence:
                 z[of_class] = surprise(cosines[of_class], cosines[of_class & self.own])
         return z
 
-    def add(self, round: Round, z: Floats, columns: list[int]) -> None:
+    def add(self, start: Weights, z: Floats, columns: list[int]) -> None:
         weights = np.ones((len(z), 1))
         if self.whiten:
-            weights = expit(-self.signals.margins(round.start(), self.records))[:, None]
+            weights = expit(-self.signals.margins(start, self.records))[:, None]
         self.sums[:, columns] += weights * z
         self.squared_weights[:, columns] += weights**2
 
