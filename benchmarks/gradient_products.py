@@ -54,7 +54,7 @@ def loop(start, ends, records: Records) -> torch.Tensor:
 def speed() -> None:
     records = pictures(RECORDS)
     start, *ends = (load() for load in loaders(CLIENTS + 1))
-    network = build(ARCHITECTURE, start, CPU).requires_grad_(False)
+    network = build(ARCHITECTURE, start, CPU)
     fast = partial(cosines, network, records, CPU, start, [end.copy for end in ends], whiten=False)
     print(f"{RECORDS} records, {CLIENTS} updates, on {CPU.description}")
     for _ in range(3):

@@ -32,6 +32,10 @@ class NotApplicableError(InputError):
     """An attack cannot work on this run. An audit lists it as skipped."""
 
 
+class UnfaithfulError(InputError):
+    """The model does not do here what it did in training, so no figure could be trusted."""
+
+
 class GateError(CiaError):
     """A --fail-above limit cannot be judged."""
 

@@ -53,7 +53,7 @@ class Spec:
             return self.code
         try:
             function: Callable[..., Any] = resolve_name(self.code)
-        except (ImportError, AttributeError) as error:
+        except Exception as error:
             raise CiaError(
                 f"The {self.kind} plugin '{self.name}' cannot load {self.code}: {error}.",
                 "Reinstall the package that provides it.",
@@ -95,6 +95,27 @@ class ChainAttack(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EmbeddingAttack(MembershipAttack):
+    """`code(context, candidates, options)` gives an `Observer` of the participant's stream.
+
+    It concludes with one score a record. Higher means member.
+    """
+
+    kind = "embedding"
+
+    view: ViewName = "participant"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PropertyAttack(Spec):
+    """`code(context, options)` gives an `Observer`, which concludes with `PropertyEvidence`."""
+
+    kind = "property"
+
+    view: ViewName = "participant"
+
+
+@dataclass(frozen=True, kw_only=True)
 class T2IAttack(Spec):
     """`code(context, queries, options)` gives one `Evidence` a picture."""
 
@@ -125,6 +146,13 @@ class Defence(Spec):
 
     view: ViewName = "server"
     """The widest view that it leaves an attacker."""
+
+
+PROFILE_KINDS: tuple[type[Spec], ...] = (
+    *(MembershipAttack, SourceAttack, ChainAttack),
+    *(EmbeddingAttack, PropertyAttack, Defence),
+)
+"""Those whose options stand in a profile."""
 
 
 @hookspec

@@ -7,7 +7,9 @@ from cia_cli.errors import CiaError, InputError, NotApplicableError
 from cia_cli.hookspecs import (
     ChainAttack,
     Defence,
+    EmbeddingAttack,
     MembershipAttack,
+    PropertyAttack,
     SourceAttack,
     T2IAttack,
     hookimpl,
@@ -21,6 +23,7 @@ __all__ = [
     "ChainEvidence",
     "CiaError",
     "Defence",
+    "EmbeddingAttack",
     "Floats",
     "Guarantee",
     "InputError",
@@ -28,7 +31,12 @@ __all__ = [
     "Learner",
     "MembershipAttack",
     "NotApplicableError",
+    "Observation",
+    "ObserverContext",
     "Options",
+    "PropertyAttack",
+    "PropertyContext",
+    "PropertyEvidence",
     "Records",
     "Round",
     "Safeguard",
@@ -43,6 +51,8 @@ if TYPE_CHECKING:
     from cia_cli.arrays import Floats, Ints
     from cia_cli.attacks.context import AttackContext, ChainEvidence
     from cia_cli.data.records import Records
+    from cia_cli.eavesdropping.contexts import ObserverContext, PropertyContext, PropertyEvidence
+    from cia_cli.eavesdropping.observation import Observation
     from cia_cli.federation.stream import Round
     from cia_cli.signals.gradients import losses_and_norms
     from cia_cli.training.safeguard import Learner, Safeguard, Workload
@@ -55,6 +65,10 @@ else:
             "Floats": "cia_cli.arrays",
             "Ints": "cia_cli.arrays",
             "Learner": "cia_cli.training.safeguard",
+            "Observation": "cia_cli.eavesdropping.observation",
+            "ObserverContext": "cia_cli.eavesdropping.contexts",
+            "PropertyContext": "cia_cli.eavesdropping.contexts",
+            "PropertyEvidence": "cia_cli.eavesdropping.contexts",
             "Records": "cia_cli.data.records",
             "Round": "cia_cli.federation.stream",
             "Safeguard": "cia_cli.training.safeguard",

@@ -6,17 +6,32 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, WrapValidator
+from pydantic import Field, ValidationInfo, WrapValidator, field_validator
 
 from cia_cli.errors import InputError, unknown_name
 from cia_cli.files import user_path
-from cia_cli.hookspecs import ChainAttack, Defence, MembershipAttack, SourceAttack, Spec
+from cia_cli.hookspecs import PROFILE_KINDS, Spec
+from cia_cli.references import is_reference, named_by_user
 from cia_cli.registry import installed
-from cia_cli.settings import Options, RuntimeOptions, overridden, validated
+from cia_cli.settings import Options, RuntimeOptions, dotted, overridden, validated
 
 DEFAULT_PROFILE = "digits"
-TRAINING_KEYS = ("seed", "data", "split", "model", "federation", "training", "defence", "storage")
+MAX_ROUNDS = 100_000
+TRAINING_KEYS = (
+    *("seed", "data", "split", "model", "federation"),
+    *("training", "scenario", "defence", "storage"),
+)
 """What decides the content of a run. The other keys can change after training."""
+_MAIN_KEYS = (
+    *("seed", "data.source", "data.label", "data.client_column", "split.", "model.name"),
+    *("federation.clients", "federation.partition", "federation.alpha", "federation.fraction"),
+    *("federation.rounds", "training.", "defence.", "storage.keep_updates"),
+)
+"""Listed even at their defaults. A sweep names its runs by that list, so it must never grow."""
+_CODE_KEYS = (
+    *("model.name", "data.source", "data.preprocess"),
+    *("records.members", "records.non_members", "records.unknown"),
+)
 
 
 def _expecting(description: str) -> WrapValidator:
@@ -38,6 +53,10 @@ Amount = Annotated[
 Kept = Annotated[
     Literal["all"] | Annotated[int, Field(ge=1)], _expecting("'all' or a whole number above 0")
 ]
+KeptRounds = Annotated[
+    Literal["auto", "all"] | Annotated[int, Field(ge=1)],
+    _expecting("'auto', 'all' or a whole number above 0"),
+]
 PluginOptions = dict[str, dict[str, Any]]
 
 
@@ -45,6 +64,16 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     source: str = "digits"
     label: str = "label"
     client_column: str | None = None
+    group_column: str | None = None
+    inputs: list[str] = Field(default_factory=list)
+    classes: list[str] = Field(default_factory=list)
+    preprocess: str | None = None
+    size: int | None = Field(None, ge=1, le=4096)
+    property: str | None = None
+    vocabulary: int = Field(5000, ge=1, le=1_000_000)
+    max_words: int = Field(100, ge=1, le=10_000)
+    remove_words: list[str] = Field(default_factory=list)
+    drop_repeats: bool = False
 
 
 class SplitOptions(Options):
@@ -54,14 +83,17 @@ class SplitOptions(Options):
 
 class ModelOptions(Options):
     name: str = "auto"
+    output: Literal["logits", "probabilities"] = "logits"
 
 
 class FederationOptions(Options):
+    protocol: Literal["fedavg", "sgd"] = "fedavg"
     clients: int = Field(10, ge=1)
     partition: Literal["dirichlet", "iid", "column"] = "dirichlet"
     alpha: float = Field(100, gt=0)
     fraction: float = Field(1, gt=0, le=1)
-    rounds: int = Field(20, ge=1, le=100_000)
+    rounds: int = Field(20, ge=1, le=MAX_ROUNDS)
+    epochs: int | None = Field(None, ge=1)
 
 
 class TrainingOptions(Options):
@@ -71,13 +103,44 @@ class TrainingOptions(Options):
     momentum: float = Field(0.9, ge=0, lt=1)
 
 
+class ScenarioOptions(Options):
+    """When the target's batches have the property, and what the attacker does about it."""
+
+    share: float = Field(0.5, ge=0, le=1)
+    present: list[tuple[int, int]] = Field(default_factory=list)
+    fraction: float = Field(1, gt=0, le=1)
+    records: int = Field(64, ge=1)
+    match_labels: bool = False
+    shuffle: bool = False
+    active: float = Field(0, ge=0, le=1)
+
+    @field_validator("present")
+    @classmethod
+    def _in_order(cls, stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if any(first > last for first, last in stretches):
+            raise ValueError("A stretch must give its first round and then its last")
+        return stretches
+
+
 class StorageOptions(Options):
     keep_updates: Kept = "all"
+    keep_rounds: KeptRounds = "auto"
+
+
+class RecordsOptions(Options, coerce_numbers_to_str=True):
+    """The user's own records, in place of those that the run was split into."""
+
+    members: str | None = None
+    non_members: str | None = None
+    unknown: str | None = None
+    site: str | None = None
+    accuracy: float | None = Field(None, ge=0, le=1)
 
 
 class AttackOptions(Options, coerce_numbers_to_str=True):
     seed: int = 0
     participant: str | None = None
+    warm_up: int | None = Field(None, ge=0)
 
 
 class ShadowOptions(Options):
@@ -99,15 +162,19 @@ class Profile(Options):
     model: ModelOptions = ModelOptions()
     federation: FederationOptions = FederationOptions()
     training: TrainingOptions = TrainingOptions()
+    scenario: ScenarioOptions = ScenarioOptions()
     defence: PluginOptions = Field(default_factory=dict)
     """Each table switches one on. They act in this order."""
     storage: StorageOptions = StorageOptions()
+    records: RecordsOptions = RecordsOptions()
     runtime: RuntimeOptions = RuntimeOptions()
     attack: AttackOptions = AttackOptions()
     shadows: ShadowOptions = ShadowOptions()
     membership: PluginOptions = Field(default_factory=dict)
     source: PluginOptions = Field(default_factory=dict)
     chain: PluginOptions = Field(default_factory=dict)
+    embedding: PluginOptions = Field(default_factory=dict)
+    property: PluginOptions = Field(default_factory=dict)
     sweep: SweepOptions = Field(SweepOptions(), exclude=True)
     """Only `cia sweep` reads it, and no run stores it."""
 
@@ -117,8 +184,10 @@ def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
 
 
-def load_profile(name: str | Path, overrides: Mapping[str, Any]) -> Profile:
+def load_profile(name: str | Path | Profile, overrides: Mapping[str, Any]) -> Profile:
     """Reads a shipped profile by name, or a TOML file, and sets the dotted `overrides`."""
+    if isinstance(name, Profile):
+        return amended(name, overrides)
     path = shipped_profiles().get(str(name), user_path(name))
     if not path.is_file():
         error = unknown_name("profile", str(name), shipped_profiles())
@@ -130,7 +199,10 @@ def load_profile(name: str | Path, overrides: Mapping[str, Any]) -> Profile:
             f"The profile {path} is not TOML in UTF-8: {error}.",
             "Correct it, or start from a copy: cia profiles digits > mine.toml",
         ) from error
-    profile = validated(Profile, overridden(tables, overrides))
+    if "federation.rounds" in overrides:
+        overrides = {"federation.epochs": None, **overrides}
+    tables = overridden(tables, overrides)
+    profile = validated(Profile, overridden(tables, _code_named_in(tables)))
     _check_plugin_options(profile)
     return profile
 
@@ -141,20 +213,44 @@ def amended(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
     Only the overrides are checked against the plugins: a run must open after a plugin that
     its profile mentions has been uninstalled.
     """
-    result = validated(Profile, overridden(profile.model_dump(), overrides))
     mentioned = overridden({}, overrides)
+    overrides = {**overrides, **_code_named_in(mentioned)}
+    result = validated(Profile, overridden(profile.model_dump(), overrides))
     _check_plugin_options(result, only=mentioned)
     return result
+
+
+def with_source(profile: Profile, source: str) -> Profile:
+    return profile.model_copy(update={"data": profile.data.model_copy(update={"source": source})})
 
 
 def is_training_key(key: str) -> bool:
     return key.split(".")[0] in TRAINING_KEYS
 
 
+def movable_keys(stored: Profile) -> set[str]:
+    """The training keys that say where something is. What they lead to is checked instead."""
+    code = {"model.name": stored.model.name, "data.preprocess": stored.data.preprocess}
+    return {"data.source", *(key for key, value in code.items() if value and is_reference(value))}
+
+
 def training_settings(profile: Profile) -> dict[str, Any]:
     """The settings that decide the content of a run, by dotted key."""
+    defaults = _by_key(Profile())
+    return {
+        key: value
+        for key, value in _by_key(profile).items()
+        if key.startswith(_MAIN_KEYS) or value != defaults[key]
+    }
+
+
+def options_for(spec: Spec, profile: Profile) -> Options:
+    return spec.parse_options(getattr(profile, spec.kind).get(spec.name, {}))
+
+
+def _by_key(profile: Profile) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for name, section in profile.model_dump(include=set(TRAINING_KEYS)).items():
+    for name, section in profile.model_dump(mode="json", include=set(TRAINING_KEYS)).items():
         if isinstance(section, dict):
             settings |= {f"{name}.{key}": value for key, value in section.items()}
         else:
@@ -162,11 +258,13 @@ def training_settings(profile: Profile) -> dict[str, Any]:
     return settings
 
 
-def options_for(spec: Spec, profile: Profile) -> Options:
-    return spec.parse_options(getattr(profile, spec.kind).get(spec.name, {}))
+def _code_named_in(tables: Mapping[str, Any]) -> dict[str, str]:
+    """The references among the user's own settings, which may therefore be imported."""
+    given = dotted(tables)
+    return {key: named_by_user(given[key]) for key in _CODE_KEYS if isinstance(given.get(key), str)}
 
 
 def _check_plugin_options(profile: Profile, only: Mapping[str, Any] | None = None) -> None:
-    for kind in (MembershipAttack, SourceAttack, ChainAttack, Defence):
+    for kind in PROFILE_KINDS:
         for name in getattr(profile, kind.kind) if only is None else only.get(kind.kind, ()):
             options_for(installed().find(kind, name), profile)

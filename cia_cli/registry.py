@@ -2,17 +2,23 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import TypeVar
 
 import pluggy
 
 from cia_cli import hookspecs
 from cia_cli.errors import InputError, unknown_name
+from cia_cli.files import user_path
 from cia_cli.hookspecs import Spec
+from cia_cli.references import import_file
 
 SpecT = TypeVar("SpecT", bound=Spec)
+
+_BUILT_IN = "cia_plugins."
+_files: dict[Path, None] = {}
 
 
 @dataclass
@@ -37,22 +43,45 @@ class Registry:
 def installed() -> Registry:
     registry = Registry()
     providers: dict[tuple[str, str], list[tuple[str, Spec]]] = defaultdict(list)
-    for entry in sorted(entry_points(group="cia"), key=lambda entry: entry.value):
+    entries = sorted(entry_points(group="cia"), key=lambda entry: entry.value)
+    loaders = {entry.value: entry.load for entry in entries}
+    loaders |= {str(path): partial(import_file, path) for path in _files}
+    for source, load in loaders.items():
         try:
-            for spec in _specs_of(entry.load()):
-                providers[spec.kind, spec.name].append((entry.value, spec))
-        except Exception as error:
-            registry.problems.append(f"The plugin {entry.value} failed to load: {error!r}.")
+            for spec in _specs_of(load()):
+                providers[spec.kind, spec.name].append((source, spec))
+        except (Exception, SystemExit) as error:
+            registry.problems.append(f"The plugin {source} failed to load: {error!r}.")
     for (_, name), found in providers.items():
-        if len(found) == 1:
-            registry.specs.append(found[0][1])
-        else:
-            # Picking either would put one attack's figures under the other's name.
-            modules = " and ".join(module for module, _ in found)
+        built_in = [spec for source, spec in found if source.startswith(_BUILT_IN)]
+        others = " and ".join(source for source, _ in found if not source.startswith(_BUILT_IN))
+        registry.specs += built_in or [spec for _, spec in found if len(found) == 1]
+        if len(found) > 1:
+            # Picking one would put an attack's figures under another's name.
+            why = "a built-in one has that name" if built_in else "they share that name"
             registry.problems.append(
-                f"The {found[0][1].noun()} '{name}' is left out: {modules} both register it."
+                f"The {found[0][1].noun()} '{name}' of {others} is left out: {why}."
             )
     return registry
+
+
+def load_plugin(path: str | Path) -> list[str]:
+    """Registers the plugin in a Python file. Returns what is wrong with any plugin, if anything."""
+    if not user_path(path).is_file():
+        raise InputError(f"There is no plugin file {path}.", "Give the path of a .py file.")
+    _files[user_path(path).resolve()] = None
+    installed.cache_clear()
+    return list(installed().problems)
+
+
+def plugin_files() -> list[Path]:
+    return list(_files)
+
+
+def forget_plugin_files() -> None:
+    if _files:
+        _files.clear()
+        installed.cache_clear()
 
 
 def _specs_of(plugin: object) -> list[Spec]:
@@ -61,4 +90,7 @@ def _specs_of(plugin: object) -> list[Spec]:
     manager.register(plugin)
     manager.check_pending()
     answers = [*manager.hook.register_attacks(), *manager.hook.register_defences()]
-    return [spec for specs in answers for spec in specs]
+    specs = [spec for specs in answers for spec in specs]
+    if not answers or not all(isinstance(spec, Spec) for spec in specs):
+        raise TypeError("it needs a function marked @hookimpl that returns a list of specs")
+    return specs

@@ -7,7 +7,7 @@ from pathlib import Path
 from typer.main import get_command
 
 from cia_cli.commands.main import app
-from cia_cli.documents import attacks, audit, listings, sweep, t2i, training
+from cia_cli.documents import attacks, audit, eavesdropping, listings, sweep, t2i, training
 from cia_cli.runs import manifest
 
 DOCS = Path(__file__).parent
@@ -18,6 +18,8 @@ MODELS = {
     "attack-mia": attacks.MembershipDocument,
     "attack-sia": attacks.SourceDocument,
     "attack-chain": attacks.ChainDocument,
+    "attack-embedding": eavesdropping.EmbeddingDocument,
+    "attack-property": eavesdropping.PropertyDocument,
     "t2i-infer": t2i.T2IInferenceDocument,
     "t2i-calibrate": t2i.T2ICalibrationDocument,
     "t2i-evaluate": t2i.T2IEvaluationDocument,

@@ -9,6 +9,8 @@ import torch
 from PIL import Image
 
 from cia_cli.data.records import Records
+from cia_cli.data.sources import load_dataset
+from cia_cli.profile import load_profile
 from cia_cli.runtime import Runtime
 
 CPU = Runtime(torch.device("cpu"), batch_size=16)
@@ -71,3 +73,7 @@ def random_records(count, shape, classes=4, seed=0):
 def snapshot(folder, pattern="**/*"):
     files = (path for path in folder.glob(pattern) if path.is_file() and path.name != ".lock")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def load_data(source, **options):
+    return load_dataset(load_profile("digits", {"data": {"source": str(source), **options}}))

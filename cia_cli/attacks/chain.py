@@ -12,9 +12,10 @@ from cia_cli.arrays import Flags, Floats, Ints
 from cia_cli.attacks.context import ChainEvidence
 from cia_cli.attacks.framing import framing
 from cia_cli.attacks.membership import MembershipStage
+from cia_cli.attacks.returned import checked, faulty
 from cia_cli.attacks.score_file import ScoreFile
 from cia_cli.attacks.source import chosen_round, judge_sources
-from cia_cli.attacks.target import Target, checked, faulty
+from cia_cli.attacks.target import Target
 from cia_cli.data.truth import NOBODY
 from cia_cli.documents.attacks import ChainDocument, ChainPoint, ChainUnderWay
 from cia_cli.evaluation.chain import chain_figures
@@ -22,6 +23,7 @@ from cia_cli.evaluation.membership import Verdicts, membership_figures
 from cia_cli.hookspecs import ChainAttack, SourceAttack
 from cia_cli.profile import options_for
 from cia_cli.progress import Listener, Partial, silent
+from cia_cli.references import trusting
 from cia_cli.registry import installed
 
 
@@ -37,27 +39,29 @@ def attack_chain(
     scores: str | Path | None = None,
     data: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
     progress: Listener = silent,
 ) -> ChainDocument:
     """Chains a membership attack and a source attack. The arguments are the command's options."""
     stage = MembershipStage.named(mia, fpr, prior)
     source, chain = installed().find(SourceAttack, sia), installed().find(ChainAttack, method)
     score_file = ScoreFile.at(scores)
-    target = Target.open(run, data, settings, progress).facing(*stage.views, source.view)
-    round = chosen_round(target, round)
-    rows = target.rows("evaluate")
+    with trusting(trust):
+        target = Target.open(run, data, settings, progress).facing(*stage.views, source.view)
+        round = chosen_round(target, round)
+        rows = target.rows("evaluate")
 
-    verdicts = stage.verdicts(target)
-    membership = stage.document(target, verdicts)
-    progress(Partial(ChainUnderWay(membership=membership, source=source.name)))
-    # Every record is scored, since source accuracy is also given for the members that were missed.
-    by_client = target.scores(source, rows, round)
-    link = Link(target, chain, source, by_client, round)
-    if score_file:
-        named = link.attribute(verdicts[0].scores, verdicts[0].flagged)
-        guess = np.where(named == NOBODY, by_client.argmax(axis=1), named)
-        score_file.write(target, rows, verdicts[0].scores, named != NOBODY, guess)
-    return link.document(stage, verdicts)
+        verdicts = stage.verdicts(target)
+        membership = stage.document(target, verdicts)
+        progress(Partial(ChainUnderWay(membership=membership, source=source.name)))
+        # Every record is scored, since source accuracy also counts the members that were missed.
+        by_client = target.scores(source, rows, round)
+        link = Link(target, chain, source, by_client, round)
+        if score_file:
+            named = link.attribute(verdicts[0].scores, verdicts[0].flagged)
+            guess = np.where(named == NOBODY, by_client.argmax(axis=1), named)
+            score_file.write(target, rows, verdicts[0].scores, named != NOBODY, guess)
+        return link.document(stage, verdicts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from cia_cli.evaluation.prior import require_prior
 from cia_cli.evaluation.thresholds import Threshold, require_rate
 from cia_cli.hookspecs import MembershipAttack, ViewName
 from cia_cli.progress import Listener, Partial, silent
+from cia_cli.references import trusting
 from cia_cli.registry import installed
 
 DEFAULT_FPR = 0.1
@@ -29,16 +30,20 @@ def attack_mia(
     scores: str | Path | None = None,
     data: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
     progress: Listener = silent,
 ) -> MembershipDocument:
     """Runs a membership attack on a run. The arguments are the command's options."""
     stage = MembershipStage.named(method, fpr, prior)
     score_file = ScoreFile.at(scores)
-    target = Target.open(run, data, settings, progress).facing(*stage.views)
-    verdicts = stage.verdicts(target)
-    if score_file:
-        score_file.write(target, target.rows("evaluate"), verdicts[0].scores, verdicts[0].flagged)
-    return stage.document(target, verdicts)
+    with trusting(trust):
+        target = Target.open(run, data, settings, progress).facing(*stage.views)
+        verdicts = stage.verdicts(target)
+        if score_file:
+            score_file.write(
+                target, target.rows("evaluate"), verdicts[0].scores, verdicts[0].flagged
+            )
+        return stage.document(target, verdicts)
 
 
 def checked_rates(fpr: float | Sequence[float], prior: float | None) -> tuple[float, ...]:
@@ -76,14 +81,17 @@ class MembershipStage:
     def views(self) -> list[ViewName]:
         return [spec.view for spec in self.specs]
 
-    def verdicts(self, target: Target) -> list[Verdicts]:
+    def verdicts(self, target: Target, announce: bool = True) -> list[Verdicts]:
         """The verdicts on the evaluated records, in content order, at each threshold."""
         for rate in filter(None, self.rates):
             require_rate(rate, len(target.truth.rows("calibrate")))
         if self.spec is None:
             member = target.truth.member[target.rows("evaluate")]
             return [Verdicts.of_oracle(member, rate) for rate in self.rates]
-        target.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
+        if announce:
+            target.listener(
+                Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates))
+            )
         # Scored as one set, so that the attack cannot treat the calibration records differently.
         return self.judged(target, target.scores_by_row(self.spec, "evaluate", "calibrate"))
 

@@ -29,7 +29,8 @@ class ScoreFile:
         self, target: Target, rows: Ints, scores: Floats, flagged: Flags, guess: Ints | None = None
     ) -> None:
         dataset, truth = target.dataset, target.truth
-        names = {NOBODY: ""} | dict(enumerate(map(spreadsheet_text, truth.clients)))
+        names = dict.fromkeys((NOBODY, len(truth.clients)), "")
+        names |= dict(enumerate(map(spreadsheet_text, truth.clients)))
         labels = dataset.records.labels.numpy()
         content = io.StringIO()
         writer = csv.writer(content)

@@ -1,43 +1,44 @@
 """A run under attack. It holds the truth, and lets each plugin have only what its spec declares."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from cia_cli.arrays import Floats, Ints
-from cia_cli.attacks.context import AttackContext, Granted
-from cia_cli.data.dataset import Dataset
-from cia_cli.data.records import Records
-from cia_cli.data.truth import Role, Truth
-from cia_cli.documents.attacks import PluginUse, SideData
-from cia_cli.errors import CiaError, InputError, NotApplicableError, unknown_name
+from cia_cli.attacks.context import AttackContext
+from cia_cli.attacks.returned import blamed_on, checked
+from cia_cli.attacks.side_data import Grants
+from cia_cli.attacks.subject import Subject, subject_of
+from cia_cli.data.truth import Role
+from cia_cli.documents.attacks import PluginUse
+from cia_cli.eavesdropping.eavesdropper import Heard, Report, hear
+from cia_cli.eavesdropping.seat import Listening, Seat
+from cia_cli.errors import NotApplicableError, unknown_name
 from cia_cli.evaluation import caveats
 from cia_cli.hashing import digest
-from cia_cli.hookspecs import MembershipAttack, SourceAttack, Spec, ViewName
-from cia_cli.profile import Profile, amended, is_training_key, options_for
-from cia_cli.progress import Listener
+from cia_cli.hookspecs import EmbeddingAttack, MembershipAttack, SourceAttack, Spec, ViewName
+from cia_cli.models.layout import Layout
+from cia_cli.profile import Profile, is_training_key, load_profile, movable_keys, options_for
+from cia_cli.progress import Listener, Note
 from cia_cli.runs.catalogue import find_run
-from cia_cli.runs.reader import Run, training_data
-from cia_cli.runs.views import View, participants_view, view_of
+from cia_cli.runs.reader import Run
+from cia_cli.runs.views import View, as_weights, participants_view, view_of
 from cia_cli.runtime import Runtime
 from cia_cli.signals.cached import Signals
-from cia_cli.training.shadows import Recipe, ShadowTrainer, shadow_size
 
-_SHADOWS_ON_GPU = 100
-_SHADOWS_ON_CPU = 8
+_RECORDED = {"model": "only the final model", "aggregate": "no client's own update"}
 
 
-@dataclass(frozen=True)
-class Target:
-    run: Run
-    profile: Profile
-    dataset: Dataset
-    truth: Truth
+@dataclass(frozen=True, kw_only=True)
+class Target(Subject):
     runtime: Runtime
     listener: Listener
+    seat: Seat
+    """That of the client that attacks in the participant's view."""
+    _heard: dict[tuple[str, str], Heard] = field(default_factory=dict)
 
     @classmethod
     def open(
@@ -50,31 +51,54 @@ class Target:
     ) -> "Target":
         """A `profile` replaces the run's own. It must describe the same training."""
         run = Run.open(find_run(name, listener))
-        profile = amended(profile or run.manifest.simulation.profile, settings or {})
-        for key in settings or ():
-            if is_training_key(key):
-                raise InputError(
-                    f"'{key}' was fixed when the run was trained.",
-                    "Give it to `cia fl train` for a new run. The attacker's seed is attack.seed.",
-                )
-        dataset = training_data(run.folder, run.manifest, None if data is None else str(data))
-        truth, participant = run.truth(), profile.attack.participant
-        if participant is not None and participant not in truth.clients:
-            raise unknown_name("client", participant, truth.clients)
-        return cls(run, profile, dataset, truth, Runtime.create(profile.runtime), listener)
+        moved = {} if data is None else {"data.source": str(data)}
+        subject = subject_of(run, {**(settings or {}), **moved}, profile)
+        if subject.profile.records.members:
+            for note in subject.dataset.notes:
+                listener(Note(note))
+        seat = Seat(
+            _participant(subject),
+            subject.profile,
+            subject.dataset,
+            subject.truth,
+            subject.architecture,
+            [marker.number for marker in run.markers],
+            subject.plan,
+        )
+        runtime = Runtime.create(subject.profile.runtime)
+        return cls(**vars(subject), runtime=runtime, listener=listener, seat=seat)
+
+    @classmethod
+    def after_training(
+        cls, run: str, profile: str | Path | None, settings: Mapping[str, Any], listener: Listener
+    ) -> "Target":
+        """With the attacks' options as given now. A resumed run stores those that it began with."""
+        simulation = Run.open(Path(run)).manifest.simulation
+        assert simulation is not None
+        movable = movable_keys(simulation.profile)
+        later = {k: v for k, v in settings.items() if k in movable or not is_training_key(k)}
+        return cls.open(
+            run, None, later, listener, load_profile(profile, settings) if profile else None
+        )
 
     @property
     def participant(self) -> str:
-        """The client that attacks in the participant's view."""
-        return self.profile.attack.participant or self.truth.clients[0]
+        return self.seat.client
 
     def obstacle(self, view: ViewName) -> str | None:
         """Why nobody has that view of this run, if so."""
-        views = get_args(ViewName)
-        for defence in self.run.manifest.defences:
+        views, manifest = get_args(ViewName), self.run.manifest
+        for defence in manifest.defences:
             if views.index(view) > views.index(defence.view):
                 return f"the defence {defence.name} withholds the {view}'s view"
+        widest = manifest.recording.view if manifest.recording else "server"
+        if widest == "server" and not any(round.updates for round in self.rounds):
+            widest = "aggregate"
+        if widest != "server" and view not in ("model", widest):
+            return f"the run holds {_RECORDED[widest]}"
         if view == "participant":
+            if not self.truth.owners_known:
+                return "which client holds each member is not known (--client-column or --site)"
             others = self.truth.owner[self.truth.rows("evaluate", member=True)] != self._own_place
             if not others.any():
                 return f"client {self.participant} holds all the evaluated members itself"
@@ -94,34 +118,41 @@ class Target:
         """The records of those roles in content order, in which members do not stand out."""
         return self.dataset.in_content_order(self.truth.rows(*roles, member=member))
 
+    def hear(self, spec: Listening, report: Report | None = None) -> Heard:
+        if (key := (spec.kind, spec.name)) not in self._heard:
+            self._require(spec.view)
+            self._heard[key] = hear(self.seat, spec, self.run, self.rounds, self.listener, report)
+        return self._heard[key]
+
     def scores(
         self, spec: MembershipAttack | SourceAttack, rows: Ints, last_round: int | None = None
     ) -> Floats:
         """The plugin's scores for those records, had it seen the run up to `last_round`."""
-        options = options_for(spec, self.profile)
+        if isinstance(spec, EmbeddingAttack):
+            return self._spread(self.seat.candidates, self.hear(spec).scores(last_round))[rows]
+        if isinstance(spec, SourceAttack) and not self.truth.owners_known:
+            raise NotApplicableError(
+                "Which client holds each member is not known.", "Give --client-column or --site."
+            )
+        options, last_round = options_for(spec, self.profile), last_round or self.run.last_round
         seed, cache = self.profile.attack.seed, self.run.cache
-        candidates, granted = self.dataset.records[rows], self._granted(spec)
+        candidates, granted = self.dataset.records[rows], self._grants.to(spec)
+        signals = Signals(self.architecture, self.runtime, cache)
         # A digest, since the checksums and the counts are not the attack's to see.
         scope = digest(
-            (spec.kind, spec.name, spec.version, spec.view, options, seed, self.runtime.precision),
-            self.run.markers[:last_round],
+            (spec.kind, spec.name, spec.version, spec.view, options, seed, signals.identity),
+            [marker for marker in self.run.markers if marker.number <= last_round],
             candidates.fingerprint,
             [data.fingerprint for data in (granted.own_records, granted.known_members) if data],
-            granted.shadows and granted.shadows.count,
+            granted.shadows and (granted.shadows.count, self.profile.training),
             spec.view == "participant" and self.participant,
         )
-        context = AttackContext(
-            self._view(spec.view, last_round),
-            Signals(self.run.manifest.architecture, self.runtime, cache),
-            granted,
-            seed,
-            cache,
-            scope,
-            self.listener,
-        )
-        scores = spec.load()(context, candidates, options)
+        view = self._view(spec.view, last_round)
+        context = AttackContext(view, signals, granted, seed, cache, scope, self.listener)
+        with blamed_on(spec):
+            scores = spec.load()(context, candidates, options)
         if isinstance(spec, SourceAttack):
-            return checked(spec, scores, (len(rows), len(context.view.clients)))
+            return checked(spec, scores, (len(rows), len(view.clients)))
         return checked(spec, scores, (len(rows),))
 
     def scores_by_row(
@@ -129,45 +160,49 @@ class Target:
     ) -> Floats:
         """The scores of those roles' records, indexed by the data set's rows. The rest are NaN."""
         rows = self.rows(*roles)
-        scores = self.scores(spec, rows, last_round)
-        spread = np.full((len(self.truth.role), *scores.shape[1:]), np.nan)
-        spread[rows] = scores
-        return spread
+        return self._spread(rows, self.scores(spec, rows, last_round))
 
     def describe(self, spec: Spec) -> PluginUse:
-        grants = spec.granted
-        sizes = {
-            "own_records": len(self.truth.rows("fit", member=False)),
-            "known_members": len(self.truth.rows("fit", member=True)),
-        }
         return PluginUse(
             kind=spec.kind,
             name=spec.name,
             version=spec.version,
             view=spec.view,
             options=options_for(spec, self.profile).model_dump(mode="json"),
-            side_data=[SideData(name=grant, records=sizes.get(grant)) for grant in grants],
-            shadow_models=self._shadow_count if "training_recipe" in grants else None,
+            side_data=self._grants.listed(spec),
+            shadow_models=self._grants.shadow_count if "training_recipe" in spec.granted else None,
         )
 
     def warnings(self, specs: Sequence[Spec]) -> Iterator[str]:
+        yield from self.cautions
         yield from caveats.about_data(self.dataset, self.truth)
-        yield from caveats.about_model(self.dataset, self.truth, self.run.markers[-1].metrics)
+        yield from caveats.about_training(self.profile, self.architecture)
+        yield from caveats.about_model(self.dataset, self.truth, self.final)
+        streamed = [spec for spec in specs if isinstance(spec, Listening) and self.plan]
+        if any(spec.view != "model" and spec not in streamed for spec in specs):
+            yield from caveats.about_rounds(self.run.markers)
         if any(spec.view == "server" for spec in specs):
             yield from caveats.about_updates(self.run.markers)
-        if any(self.describe(spec).shadow_models for spec in specs):
-            yield from caveats.about_shadows(self.run.manifest.defences)
-            pool, members = len(self.truth.rows("fit", member=False)), int(self.truth.member.sum())
-            if (size := shadow_size(members, pool)) < members:
-                yield (
-                    f"The attacker has only {pool:,} records, so each shadow trains on {size:,} "
-                    f"where the target had {members:,}. That weakens the attack; a lower "
-                    "split.members avoids it."
-                )
+        if any("training_recipe" in spec.granted for spec in specs):
+            yield from self._grants.about_shadows()
+        if not all(heard.is_exact for heard in self._heard.values()):
+            yield (
+                "Played again here, the training ended with other weights than the run's, as "
+                "rounding differs between machines. The figures are those of a like training."
+            )
 
     @property
     def _own_place(self) -> int:
         return self.truth.clients.index(self.participant)
+
+    @property
+    def _grants(self) -> Grants:
+        return Grants(self, self.runtime, self.listener)
+
+    def _spread(self, rows: Ints, scores: Floats) -> Floats:
+        spread = np.full((len(self.truth.role), *scores.shape[1:]), np.nan)
+        spread[rows] = scores
+        return spread
 
     def _require(self, view: ViewName) -> None:
         if obstacle := self.obstacle(view):
@@ -176,63 +211,24 @@ class Target:
                 "Choose an attack with another view. `cia plugins` lists them.",
             )
 
-    def _view(self, name: ViewName, last_round: int | None) -> View:
+    def _view(self, name: ViewName, last_round: int) -> View:
         self._require(name)
-        rounds = self.run.rounds()[:last_round]
+        rate = self.profile.training.learning_rate if self.plan else None
+        seen = [round for round in self.rounds if round.number <= last_round]
+        rounds = as_weights(seen, Layout.of(self.architecture), rate)
         if name != "participant":
             return view_of(rounds, name)
         own = self.dataset.select(np.flatnonzero(self.truth.owner == self._own_place))
         return participants_view(rounds, self.participant, own)
 
-    @property
-    def _shadow_count(self) -> int:
-        default = _SHADOWS_ON_GPU if self.runtime.accelerated else _SHADOWS_ON_CPU
-        return self.profile.shadows.count or default
 
-    def _granted(self, spec: MembershipAttack | SourceAttack) -> Granted:
-        own, known = (
-            self.dataset.records[self.rows("fit", member=member)] if grant in spec.grants else None
-            for grant, member in (("own_records", False), ("known_members", True))
-        )
-        if known is not None and not len(known):
-            raise NotApplicableError(
-                f"The attack '{spec.name}' needs known members, and the run has none to spare.",
-                "Train a run in which the clients hold more records.",
-            )
-        shadows = self._shadows(own) if own and "training_recipe" in spec.grants else None
-        return Granted(own, known, shadows)
-
-    def _shadows(self, pool: Records) -> ShadowTrainer:
-        recipe = Recipe(
-            options=self.profile.training,
-            epochs=self.profile.training.local_epochs * len(self.run.markers),
-            size=int(self.truth.member.sum()),
-            loss=self.run.markers[-1].metrics.loss,
-        )
-        return ShadowTrainer(
-            architecture=self.run.manifest.architecture,
-            recipe=recipe,
-            pool=pool,
-            count=self._shadow_count,
-            seed=self.profile.attack.seed,
-            runtime=self.runtime,
-            cache=self.run.cache,
-            listener=self.listener,
-        )
-
-
-def checked(spec: Spec, returned: object, shape: tuple[int, ...]) -> Floats:
-    """What a plugin returned, if it can be evaluated. NaN would pass for "not flagged"."""
-    values = np.asarray(returned, dtype=np.float64)
-    if values.shape != shape:
-        raise faulty(spec, f"shape {values.shape} where {shape} was due")
-    if np.isnan(values).any():
-        raise faulty(spec, "NaN")
-    return values
-
-
-def faulty(spec: Spec, returned: str) -> CiaError:
-    return CiaError(
-        f"The {spec.kind} attack '{spec.name}' returned {returned}.",
-        "No figure can be given. Report it to the plugin's authors.",
-    )
+def _participant(subject: Subject) -> str:
+    """The first client. Of the user's own records, it had better hold none."""
+    truth, wanted = subject.truth, subject.profile.attack.participant
+    if wanted is not None and wanted not in truth.clients:
+        raise unknown_name("client", wanted, truth.clients)
+    if subject.profile.data.property:
+        return wanted or min(truth.clients)
+    holders = set(truth.owner.tolist())
+    idle = (client for place, client in enumerate(truth.clients) if place not in holders)
+    return wanted or next(idle, truth.clients[0] if truth.clients else "")

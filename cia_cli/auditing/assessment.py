@@ -51,7 +51,7 @@ def attack_document(
 
 def source_figures(target: Target, attack: Scored[SourceAttack]) -> SourceFigures:
     rows = target.rows("evaluate")
-    return judge_sources(target, attack.spec, attack.scores[rows], rows, len(target.run.markers))
+    return judge_sources(target, attack.spec, attack.scores[rows], rows, target.run.last_round)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Assessment:
         owner = target.truth.owner[rows]
         best = max(self.sources, key=lambda s: (s.scores[rows].argmax(axis=1) == owner).sum())
         chain, by_client = installed().find(ChainAttack, "sequential"), best.scores
-        evaluated, last = target.rows("evaluate"), len(target.run.markers)
+        evaluated, last = target.rows("evaluate"), target.run.last_round
         return Link(target, chain, best.spec, by_client[evaluated], last)
 
     @cached_property

@@ -1,12 +1,14 @@
 """Runs every attack that applies to a run, and notes why the others did not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from cia_cli.arrays import Floats
 from cia_cli.attacks.target import Target
+from cia_cli.data.truth import Role
 from cia_cli.documents.audit import Skipped
+from cia_cli.eavesdropping.seat import Listening
 from cia_cli.errors import (
     CiaError,
     DivergenceError,
@@ -14,9 +16,10 @@ from cia_cli.errors import (
     NotApplicableError,
     unknown_name,
 )
-from cia_cli.hookspecs import MembershipAttack, SourceAttack
+from cia_cli.hookspecs import MembershipAttack, PropertyAttack, SourceAttack, Spec
 from cia_cli.registry import installed
 
+T = TypeVar("T")
 SpecT = TypeVar("SpecT", MembershipAttack, SourceAttack)
 
 
@@ -29,18 +32,22 @@ class Choice:
 
     @classmethod
     def named(cls, only: str | Sequence[str], skip: str | Sequence[str]) -> "Choice":
-        known = {*installed().of_kind(MembershipAttack), *installed().of_kind(SourceAttack)}
+        known = {name for spec in audit_specs() for name in _names_of(spec)}
         choice = cls(_names(only), _names(skip))
         for name in sorted((choice.only | choice.skip) - known):
             raise unknown_name("attack", name, known)
-        if all(map(choice.excludes, installed().of_kind(MembershipAttack))):
+        if all(choice.excludes(s) for s in audit_specs() if not isinstance(s, SourceAttack)):
             raise InputError("No membership attack is left to run.", "Change --only or --skip.")
         return choice
 
-    def excludes(self, name: str) -> str | None:
-        if name in self.skip:
+    def excludes(self, spec: Spec) -> str | None:
+        if _names_of(spec) & self.skip:
             return "left out by --skip"
-        return "not among --only" if self.only and name not in self.only else None
+        return "not among --only" if self.only and not _names_of(spec) & self.only else None
+
+    @property
+    def listening(self) -> list[Listening]:
+        return [s for s in audit_specs() if isinstance(s, Listening) and not self.excludes(s)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +70,18 @@ class Battery:
         ]
 
     def run(self, spec: SpecT) -> Scored[SpecT] | None:
-        reason = self.choice.excludes(spec.name) or self.target.obstacle(spec.view)
-        failed = False
+        # All kinds score the same records, so they share their cached signals.
+        roles: tuple[Role, ...] = ("evaluate", "calibrate", "select", "unknown")
+        return self.attempt(spec, lambda: Scored(spec, self.target.scores_by_row(spec, *roles)))
+
+    def attempt(self, spec: Spec, attack: Callable[[], T]) -> T | None:
+        applies, failed = False, False
         try:
+            if isinstance(spec, Listening):
+                self.target.seat.require(spec)
+            applies, reason = True, self.choice.excludes(spec) or self.target.obstacle(spec.view)
             if reason is None:
-                # All kinds score the same records, so they share their cached signals.
-                scores = self.target.scores_by_row(spec, "evaluate", "calibrate", "select")
-                return Scored(spec, scores)
+                return attack()
         except NotApplicableError as error:
             reason = error.cause
         except Exception as error:
@@ -77,10 +89,20 @@ class Battery:
             if isinstance(error, InputError | OSError) and not isinstance(error, DivergenceError):
                 raise
             reason, failed = str(error) if isinstance(error, CiaError) else repr(error), True
+        about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
         self.skipped.append(
-            Skipped(name=spec.name, kind=spec.kind, view=spec.view, reason=reason, failed=failed)
+            Skipped(**about, reason=reason, failed=failed, applies=applies or failed)
         )
         return None
+
+
+def audit_specs() -> list[MembershipAttack | SourceAttack | PropertyAttack]:
+    kinds = (MembershipAttack, SourceAttack, PropertyAttack)
+    return [spec for kind in kinds for spec in installed().specs if isinstance(spec, kind)]
+
+
+def _names_of(spec: Spec) -> set[str]:
+    return {spec.name, spec.kind} if isinstance(spec, Listening) else {spec.name}
 
 
 def _names(given: str | Sequence[str]) -> frozenset[str]:

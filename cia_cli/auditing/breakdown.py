@@ -9,6 +9,7 @@ from cia_cli.arrays import Flags, Floats, Ints
 from cia_cli.attacks.target import Target
 from cia_cli.auditing.battery import Scored
 from cia_cli.documents.audit import Breakdown, GroupLeak, RoundLeak
+from cia_cli.eavesdropping.seat import checkpoints
 from cia_cli.errors import NotApplicableError
 from cia_cli.evaluation.intervals import auc, share
 from cia_cli.evaluation.thresholds import Threshold
@@ -17,7 +18,6 @@ from cia_cli.progress import track
 
 SMALLEST_GROUP = 10
 """A figure on fewer records would come close to telling of single ones."""
-_CHECKPOINTS = 6
 
 
 def break_down(target: Target, attack: Scored[MembershipAttack], rate: float) -> Breakdown:
@@ -40,9 +40,18 @@ def break_down(target: Target, attack: Scored[MembershipAttack], rate: float) ->
     return Breakdown(
         fpr_target=rate,
         by_round=list(_by_round(target, attack, rate)),
-        by_client=by(target.truth.owner[rows], target.truth.clients),
+        by_client=by(*_clients(target, rows)),
         by_class=by(target.dataset.records.labels.numpy()[rows], target.dataset.classes),
     )
+
+
+def _clients(target: Target, rows: Ints) -> tuple[Ints, Sequence[str]]:
+    """By site where the non-members have one too, which gives each its false-positive rate."""
+    sites = target.dataset.sites
+    if sites is None or len(sites) <= rows.max():
+        return target.truth.owner[rows], target.truth.clients
+    names, places = np.unique(np.array(sites)[rows], return_inverse=True)
+    return places, names.tolist()
 
 
 def _groups(
@@ -64,14 +73,12 @@ def _enough(records: Flags) -> bool:
 
 def _by_round(target: Target, attack: Scored[MembershipAttack], rate: float) -> Iterator[RoundLeak]:
     """The attack again, as if training had stopped earlier."""
-    rounds = target.run.rounds()
-    numbers = [round.number for round in rounds if round.updates or attack.spec.view != "server"]
-    places = np.unique(np.linspace(0, len(numbers) - 1, _CHECKPOINTS).round().astype(int))
-    task = f"{attack.spec.name} by round"
-    for number in track([numbers[place] for place in places], task, len(places), target.listener):
+    needs_updates = attack.spec.view == "server"
+    numbers = checkpoints([r.number for r in target.rounds if r.updates or not needs_updates])
+    for number in track(numbers, f"{attack.spec.name} by round", len(numbers), target.listener):
         with suppress(NotApplicableError):
             scores: Floats = attack.scores
-            if number < len(rounds):
+            if number < target.run.last_round:
                 scores = target.scores_by_row(
                     attack.spec, "evaluate", "calibrate", last_round=number
                 )

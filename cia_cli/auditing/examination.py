@@ -1,8 +1,10 @@
 """From a run to its findings: the attacks, then each adversary in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from cia_cli.attacks.framing import framing
+from cia_cli.attacks.membership import MembershipStage
 from cia_cli.attacks.target import Target
 from cia_cli.auditing.adversaries import MAY_USE
 from cia_cli.auditing.assessment import (
@@ -12,41 +14,45 @@ from cia_cli.auditing.assessment import (
     rates_for,
     source_figures,
 )
-from cia_cli.auditing.battery import Battery, Choice, Scored
+from cia_cli.auditing.battery import Battery, Choice, Scored, audit_specs
 from cia_cli.auditing.breakdown import break_down
+from cia_cli.auditing.doubts import doubts
+from cia_cli.auditing.unknown import judge_unknown
 from cia_cli.documents.attacks import SourceDocument
-from cia_cli.documents.audit import Adversary, AnyAttack, Findings, Verdict
+from cia_cli.documents.audit import Adversary, AnyAttack, BlindControl, Findings, Verdict
+from cia_cli.documents.eavesdropping import PropertyDocument
+from cia_cli.eavesdropping.embedding import embedding_document
+from cia_cli.eavesdropping.property import property_document
 from cia_cli.evaluation import caveats
-from cia_cli.hookspecs import MembershipAttack, SourceAttack
+from cia_cli.evaluation.blind import blind_control_of_records
+from cia_cli.hookspecs import EmbeddingAttack, MembershipAttack, PropertyAttack, SourceAttack, Spec
 from cia_cli.progress import Partial, track
-from cia_cli.registry import installed
 
 _WORST_FIRST: tuple[Verdict, ...] = ("leak", "no evidence", "not tested")
 
 
-def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Findings:
-    battery = Battery(target, choice)
-    membership: list[Scored[MembershipAttack]] = []
-    sources: list[Scored[SourceAttack]] = []
-    documents: list[AnyAttack] = []
-    specs = [s for s in installed().specs if isinstance(s, MembershipAttack | SourceAttack)]
-    specs.sort(key=lambda spec: isinstance(spec, SourceAttack))
-    for spec in track(specs, "Attacks", len(specs), target.listener):
-        if isinstance(spec, MembershipAttack) and (scored := battery.run(spec)):
-            membership.append(scored)
-            documents.append(attack_document(target.facing(spec.view), scored))
-        elif isinstance(spec, SourceAttack) and (by_client := battery.run(spec)):
-            sources.append(by_client)
-            frame = framing(target, [spec], target.rows("evaluate", member=True))
-            documents.append(SourceDocument(**frame, sia=source_figures(target, by_client)))
-        else:
-            continue
-        target.listener(Partial(tuple(documents)))
+@dataclass
+class _Results:
+    membership: list[Scored[MembershipAttack]] = field(default_factory=list)
+    sources: list[Scored[SourceAttack]] = field(default_factory=list)
+    documents: list[AnyAttack] = field(default_factory=list)
+    ran: list[Spec] = field(default_factory=list)
 
-    adversaries = []
+
+def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Findings:
+    battery, results, specs = Battery(target, choice), _Results(), audit_specs()
+    for spec in track(specs, "Attacks", len(specs), target.listener):
+        if documents := _attack(battery, spec, results):
+            results.ran.append(spec)
+            results.documents += documents
+            target.listener(Partial(tuple(results.documents)))
+
+    adversaries, assessments = [], []
     for name in MAY_USE:
         reason = target.obstacle(name)
-        assessment = None if reason else Assessment.of(name, target, membership, sources)
+        assessment = (
+            None if reason else Assessment.of(name, target, results.membership, results.sources)
+        )
         if assessment is None or not assessment.membership:
             reason = reason or "no membership attack that it could use was run"
             adversaries.append(Adversary(name=name, verdict="not tested", reason=reason))
@@ -56,58 +62,77 @@ def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Fin
             breakdown = break_down(assessment.target, assessment.strongest, rates_for(target)[0])
             adversary = adversary.model_copy(update={"breakdown": breakdown})
         adversaries.append(adversary)
+        assessments.append(assessment)
         if name == "server" and assessment.link:
-            documents += assessment.documents
+            results.documents += assessment.documents
+    properties = [each for each in results.documents if isinstance(each, PropertyDocument)]
+    adversaries = [_with_properties(adversary, properties) for adversary in adversaries]
 
-    final = target.run.markers[-1].metrics
-    ran = [*(each.spec for each in membership), *(each.spec for each in sources)]
-    return Findings(
+    findings = Findings(
         verdict=min((each.verdict for each in adversaries), key=_WORST_FIRST.index),
         adversaries=adversaries,
-        attacks=documents,
+        attacks=results.documents,
         skipped=battery.skipped,
-        warnings=[
-            *target.warnings(ran),
-            *_doubts(adversaries),
-            *_about_owners(target, adversaries),
-        ],
-        train_accuracy=final.train_accuracy,
-        test_accuracy=final.test_accuracy,
+        warnings=[],
+        train_accuracy=target.final.train_accuracy,
+        test_accuracy=target.final.test_accuracy,
         defences=list(target.run.manifest.defences),
         delta=delta_for(target),
         participant=target.participant,
-        all_updates_stored=all(u.file for marker in target.run.markers for u in marker.updates),
+        all_updates_stored=target.run.has_all_updates,
+        all_rounds_stored=target.run.has_all_rounds,
+        recorded=target.run.manifest.recording is not None,
         copied_share=float(caveats.copied(target.dataset, target.truth).mean()),
+        blind=_blind_control(target),
+        unknown=judge_unknown(target, assessments),
+    )
+    of_properties = (warning for each in properties for warning in each.warnings)
+    warnings = [*target.warnings(results.ran), *of_properties, *doubts(target, findings)]
+    return findings.model_copy(update={"warnings": list(dict.fromkeys(warnings))})
+
+
+def _attack(
+    battery: Battery, spec: MembershipAttack | SourceAttack | PropertyAttack, results: _Results
+) -> list[AnyAttack]:
+    target = battery.target
+    if isinstance(spec, PropertyAttack):
+        return battery.attempt(spec, lambda: [property_document(target, spec)]) or []
+    if isinstance(spec, SourceAttack):
+        if not (by_client := battery.run(spec)):
+            return []
+        results.sources.append(by_client)
+        frame = framing(target, [spec], target.rows("evaluate", member=True))
+        return [SourceDocument(**frame, sia=source_figures(target, by_client))]
+    if not (scored := battery.run(spec)):
+        return []
+    results.membership.append(scored)
+    target = target.facing(spec.view)
+    if not isinstance(spec, EmbeddingAttack):
+        return [attack_document(target, scored)]
+    (verdicts,) = MembershipStage(spec, (None,), None).judged(target, scored.scores)
+    return [attack_document(target, scored), embedding_document(target, spec, verdicts)]
+
+
+def _with_properties(adversary: Adversary, documents: Sequence[PropertyDocument]) -> Adversary:
+    aucs = {d.property.method: d.property.auc for d in documents if d.view == adversary.name}
+    if not (found := {method: auc for method, auc in aucs.items() if auc}):
+        return adversary
+    shown_by = [
+        *adversary.shown_by,
+        *(f"property {m}" for m, auc in found.items() if auc.low > 0.5),
+    ]
+    return adversary.model_copy(
+        update={
+            "verdict": "leak" if shown_by else "no evidence",
+            "shown_by": shown_by,
+            "property_auc": max(found.values(), key=lambda auc: auc.high),
+        }
     )
 
 
-def _doubts(adversaries: Sequence[Adversary]) -> Iterator[str]:
-    """Where the select records, being few, named the wrong attack."""
-    for adversary in adversaries:
-        if (chosen := adversary.strongest) is None:
-            continue
-        if chosen.strength is None and len(adversary.tried) > 1:
-            yield f"There are no select records to choose the {adversary.name} view's attack on."
-        for other in adversary.tried:
-            tprs = ((a.tpr, b.tpr) for a, b in zip(other.rates, chosen.rates, strict=True))
-            if any(a and b and a.low > b.high for a, b in ((other.auc, chosen.auc), *tprs)):
-                yield (
-                    f"With the {adversary.name} view, {other.method} beat {chosen.method} on one "
-                    "of the figures, though not on the select records. Read both."
-                )
-
-
-def _about_owners(target: Target, adversaries: Sequence[Adversary]) -> Iterator[str]:
-    """What can point to a record's client, and is not in the verdict."""
-    if any(len(marker.participants) < len(target.truth.clients) for marker in target.run.markers):
-        yield (
-            "Not all clients train in every round. Even under secure aggregation, who took part "
-            "can point to a record's client. That was not tested."
-        )
-    for source in (each.source for each in adversaries if each.source != "not tested"):
-        if source.chance < source.accuracy.low <= source.label_only_accuracy.high:
-            yield (
-                f"The server names a member's client {source.accuracy.value:.0%} of the time. "
-                "Knowing which client holds which classes would do as well, so it may learn only "
-                "that, which can be private too."
-            )
+def _blind_control(target: Target) -> BlindControl | None:
+    """A split that `cia` drew needs none."""
+    if not target.profile.records.members:
+        return None
+    sides = (target.rows("evaluate", "calibrate", "fit", member=m) for m in (True, False))
+    return blind_control_of_records(*(target.dataset.records[rows] for rows in sides))

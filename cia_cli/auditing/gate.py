@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cia_cli.auditing.adversaries import MAY_USE
-from cia_cli.documents.audit import RATES, Adversary, Findings, Judgement
+from cia_cli.documents.audit import RATES, Adversary, Findings, Judgement, Skipped
 from cia_cli.documents.base import Figure
 from cia_cli.errors import InputError, unknown_name
 
@@ -12,6 +12,7 @@ _AT_A_RATE = {"tpr": "tpr", "chain": "chain_accuracy", "recall": "chain_recall"}
 _FIGURES = {
     "auc": ("auc", None),
     "source": ("source", None),
+    "property": ("property", None),
     **{name: (field, RATES[0]) for name, field in _AT_A_RATE.items()},
     **{f"{name}@{rate}": (field, rate) for name, field in _AT_A_RATE.items() for rate in RATES},
 }
@@ -70,7 +71,7 @@ class Limit:
         asked = Judgement(figure=self.name, limit=self.value, upper_end=upper_end, outcome="within")
         if upper_end is not None and upper_end > self.value:
             return asked.model_copy(update={"outcome": "above"})
-        skipped = [s for s in findings.skipped if s.view in (None, *MAY_USE[adversary.name])]
+        skipped = [each for each in findings.skipped if self._bears_on(each, adversary)]
         if upper_end is None:
             reason: str | None = self._why_missing(adversary)
         elif any(each.failed for each in skipped):
@@ -82,11 +83,21 @@ class Limit:
         names = ", ".join(sorted({each.name for each in skipped}))
         return asked.model_copy(update={"reason": f"without {names}" if names else None})
 
+    def _bears_on(self, skipped: Skipped, adversary: Adversary) -> bool:
+        alike = skipped.applies and (skipped.kind == "property") == (self.field == "property")
+        return skipped.view is None or (alike and skipped.view in MAY_USE[adversary.name])
+
     def _why_too_low(self, findings: Findings, adversary: Adversary) -> str | None:
         if adversary.name == "server" and not findings.all_updates_stored:
             return "the run does not store all updates (storage.keep_updates)"
+        if self.field == "property":
+            return None
+        if adversary.name != "model" and not findings.all_rounds_stored:
+            return "the run does not store all rounds"
         if self.field == "source":
             return None
+        if adversary.name in ("aggregate", "server") and findings.embeddings:
+            return "the embedding was read only as a participant would read it"
         if all(trial.view != adversary.name for trial in adversary.tried):
             return f"no membership attack with the view '{adversary.name}' was run"
         # Copies score as members do, and use up the false positives that the rate allows.
@@ -97,6 +108,8 @@ class Limit:
     def _figures(self, adversary: Adversary) -> list[Figure]:
         if self.field == "source":
             return [each.accuracy for each in adversary.sources_tried]
+        if self.field == "property":
+            return [adversary.property_auc] if adversary.property_auc else []
         if self.field == "auc":
             return [trial.auc for trial in adversary.tried]
         points = (
@@ -105,6 +118,8 @@ class Limit:
         return [figure for at in points if (figure := getattr(at, self.field))]
 
     def _why_missing(self, adversary: Adversary) -> str:
+        if self.field == "property":
+            return "no property attack was run with that view"
         if adversary.strongest is None:
             return f"not tested: {adversary.reason}"
         for at in adversary.strongest.rates:

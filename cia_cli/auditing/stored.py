@@ -16,12 +16,19 @@ REPORT = "report.html"
 
 
 def store_audit(folder: Path, document: AuditDocument) -> None:
+    if document.unknown:
+        counts = document.unknown.model_copy(update={"records": []})
+        document = document.model_copy(update={"unknown": counts})
     write_json(folder / AUDIT, document)
     write_atomically(folder / REPORT, render(document).encode())
 
 
 def report(
-    run: str | Path, *, out: str | Path | None = None, progress: Listener = silent
+    run: str | Path,
+    *,
+    out: str | Path | None = None,
+    trust: bool = False,
+    progress: Listener = silent,
 ) -> AuditDocument:
     """Writes the report of a run's latest audit. A run that has had none is audited first."""
     folder = find_run(run, progress)
@@ -31,7 +38,7 @@ def report(
         from cia_cli.auditing.audit import audit
 
         progress(Note(f"{folder} has not been audited yet, so that comes first."))
-        audit(folder, progress=progress)
+        audit(folder, trust=trust, progress=progress)
     document = _read(folder).model_copy(update={"run": str(folder), "report": str(path)})
     write_atomically(path, render(document).encode())
     return document

@@ -15,8 +15,9 @@ from cia_cli.data.sources import locate
 from cia_cli.display.plots import leakage_against_accuracy
 from cia_cli.documents.audit import Findings
 from cia_cli.documents.sweep import Cell, SweepDocument
+from cia_cli.eavesdropping.eavesdropper import listening
 from cia_cli.errors import DivergenceError, InputError
-from cia_cli.federation.train import train
+from cia_cli.federation.train import train_watched
 from cia_cli.files import (
     make_private_folder,
     require_unused,
@@ -128,7 +129,7 @@ def _findings(
             progress(event)
 
     try:
-        train(name, settings=planned.settings, out=run, resume=True, progress=steps_only)
+        train_watched(name, planned.settings, run, True, steps_only, listening(choice.listening))
     except DivergenceError:
         return None
     target = Target.open(run, None, None, steps_only, planned.profile)

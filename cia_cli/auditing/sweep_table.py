@@ -1,11 +1,11 @@
-"""A sweep as CSV: a row for each run, membership attack and threshold."""
+"""A sweep as CSV: a row for each run, attack and threshold."""
 
 import csv
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cia_cli.documents.attacks import ChainDocument, ChainPoint, SourceDocument
+from cia_cli.documents.attacks import ChainDocument, ChainPoint, MembershipDocument
 from cia_cli.documents.audit import Findings
 from cia_cli.documents.base import Figure
 from cia_cli.documents.sweep import Cell
@@ -19,8 +19,8 @@ def as_csv(cells: Sequence[Cell]) -> str:
         for row in (_rows(cell.findings) if cell.findings else [{"state": "diverged"}])
     ]
     content = io.StringIO()
-    widest = max(rows, key=len)
-    writer = csv.DictWriter(content, list(widest))
+    columns = {key: None for row in sorted(rows, key=len, reverse=True) for key in row}
+    writer = csv.DictWriter(content, list(columns))
     writer.writeheader()
     for row in rows:
         writer.writerow(
@@ -31,11 +31,18 @@ def as_csv(cells: Sequence[Cell]) -> str:
 
 def _rows(findings: Findings) -> Iterator[dict[str, Any]]:
     # An attack's chain comes after its membership document, and replaces it.
-    documents = {d.mia.method: d for d in findings.attacks if not isinstance(d, SourceDocument)}
+    attacks = (d for d in findings.attacks if isinstance(d, MembershipDocument | ChainDocument))
+    documents = {document.mia.method: document for document in attacks}
     epsilons = {t.method: t.empirical_epsilon for a in findings.adversaries for t in a.tried}
     promised = [use.guarantee.epsilon for use in findings.defences if use.guarantee]
-    if not documents:
+    state = "failed attack" if any(each.failed for each in findings.skipped) else "audited"
+    fit = _ends(train_accuracy=findings.train_accuracy, test_accuracy=findings.test_accuracy)
+    if not (documents or findings.properties):
         yield {"state": "not tested"}
+    for each in findings.properties:
+        named = {"attack": each.property.method, "view": each.view}
+        figures = _ends(property_auc=each.property.auc)
+        yield {"state": state, **fit, **named, **figures, "warnings": " ".join(each.warnings)}
     for method, document in documents.items():
         sia = document.sia if isinstance(document, ChainDocument) else None
         chosen_by = (
@@ -49,10 +56,8 @@ def _rows(findings: Findings) -> Iterator[dict[str, Any]]:
         for point in document.points:
             chain = point.chain if isinstance(point, ChainPoint) else None
             yield {
-                "state": "failed attack" if any(s.failed for s in findings.skipped) else "audited",
-                **_ends(
-                    train_accuracy=findings.train_accuracy, test_accuracy=findings.test_accuracy
-                ),
+                "state": state,
+                **fit,
                 **about,
                 "fpr_target": point.fpr_target or "own decision",
                 "member_share": document.member_share,

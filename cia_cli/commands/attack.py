@@ -5,11 +5,14 @@ from typing import Annotated
 
 import typer
 
-from cia_cli.commands.shared import Json, Set, emit
+from cia_cli.commands import participant
+from cia_cli.commands import training_flags as flags
+from cia_cli.commands.shared import Json, Plugin, Prior, Scores, Set, Trust, emit
 from cia_cli.display.live import watch
 from cia_cli.progress import Note
 
 app = typer.Typer(help="Attack a federated run.", no_args_is_help=True)
+app.add_typer(participant.app)
 
 _MEMBERSHIP_HELP = "The membership attack: prediction, grad, loss, oracle or another plugin."
 _SOURCE_HELP = "The source attack."
@@ -27,39 +30,38 @@ Fpr = Annotated[
         show_default="the attack's own decision, or 0.1",
     ),
 ]
-Prior = Annotated[
-    float | None,
-    typer.Option(
-        metavar="SHARE", help="Restate the figures for this share of members among candidates."
-    ),
-]
 Round = Annotated[
     int | None,
     typer.Option("--round", help="The last round that the source attack sees.", show_default="all"),
 ]
-Scores = Annotated[
-    Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each evaluated record.")
-]
 Data = Annotated[
     str | None, typer.Option(metavar="PATH", help="Where the run's data is, if it has moved.")
+]
+Model = Annotated[str | None, typer.Option(metavar="REF", help="The run's model, named again.")]
+Preprocess = Annotated[
+    str | None, typer.Option(metavar="REF", help="The run's preprocessing, named again.")
 ]
 
 
 @app.command()
 def mia(
+    context: typer.Context,
     method: Annotated[str, typer.Option(metavar="NAME", help=_MEMBERSHIP_HELP)],
     run: Run = None,
     fpr: Fpr = None,
     prior: Prior = None,
     scores: Scores = None,
     data: Data = None,
+    model: Model = None,
+    preprocess: Preprocess = None,
+    trust: Trust = False,
+    plugin: Plugin = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
     """Membership: was a record used in training?"""
     from cia_cli.attacks.membership import attack_mia
     from cia_cli.display.attacks import live_tables, membership_tables
-    from cia_cli.settings import parse_assignments
 
     with watch(live_tables) as progress:
         document = attack_mia(
@@ -68,8 +70,8 @@ def mia(
             fpr=fpr or (),
             prior=prior,
             scores=scores,
-            data=data,
-            settings=parse_assignments(assignments or []),
+            settings=flags.as_settings(context.params),
+            trust=trust,
             progress=progress,
         )
     emit(document, as_json, membership_tables)
@@ -77,6 +79,7 @@ def mia(
 
 @app.command()
 def sia(
+    context: typer.Context,
     method: Annotated[str, typer.Option(metavar="NAME", help=_SOURCE_HELP)] = "loss",
     run: Run = None,
     last_round: Round = None,
@@ -85,6 +88,10 @@ def sia(
     prior: Annotated[float | None, typer.Option(metavar="SHARE", help=_NO_EFFECT)] = None,
     scores: Scores = None,
     data: Data = None,
+    model: Model = None,
+    preprocess: Preprocess = None,
+    trust: Trust = False,
+    plugin: Plugin = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
@@ -92,7 +99,6 @@ def sia(
     from cia_cli.attacks.membership import checked_rates
     from cia_cli.attacks.source import attack_sia
     from cia_cli.display.attacks import live_tables, source_tables
-    from cia_cli.settings import parse_assignments
 
     with watch(live_tables) as progress:
         if checked_rates(fpr or (), prior) or prior:
@@ -103,8 +109,8 @@ def sia(
             round=last_round,
             curve=curve,
             scores=scores,
-            data=data,
-            settings=parse_assignments(assignments or []),
+            settings=flags.as_settings(context.params),
+            trust=trust,
             progress=progress,
         )
     emit(document, as_json, source_tables)
@@ -112,6 +118,7 @@ def sia(
 
 @app.command()
 def chain(
+    context: typer.Context,
     mia: Annotated[str, typer.Option(metavar="NAME", help=_MEMBERSHIP_HELP)],
     sia: Annotated[str, typer.Option(metavar="NAME", help=_SOURCE_HELP)] = "loss",
     method: Annotated[
@@ -123,13 +130,16 @@ def chain(
     last_round: Round = None,
     scores: Scores = None,
     data: Data = None,
+    model: Model = None,
+    preprocess: Preprocess = None,
+    trust: Trust = False,
+    plugin: Plugin = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
     """Both: find the members, then name the client of each."""
     from cia_cli.attacks.chain import attack_chain
     from cia_cli.display.attacks import chain_tables, live_tables
-    from cia_cli.settings import parse_assignments
 
     with watch(live_tables) as progress:
         document = attack_chain(
@@ -141,8 +151,8 @@ def chain(
             prior=prior,
             round=last_round,
             scores=scores,
-            data=data,
-            settings=parse_assignments(assignments or []),
+            settings=flags.as_settings(context.params),
+            trust=trust,
             progress=progress,
         )
     emit(document, as_json, chain_tables)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cia_cli.commands import training_flags as flags
-from cia_cli.commands.shared import Json, Set, emit
+from cia_cli.commands.shared import Json, Plugin, Set, Trust, emit
 from cia_cli.display.live import watch
 from cia_cli.errors import CiaError, DivergenceError, GateError
 
@@ -36,19 +36,34 @@ def audit(
             help="Exit 3 unless the figure is shown to be within it, as in server.tpr=0.05.",
         ),
     ] = None,
+    weights: flags.Weights = None,
+    members: flags.Members = None,
+    non_members: flags.NonMembers = None,
+    site: flags.Site = None,
+    accuracy: flags.Accuracy = None,
+    unknown: flags.Unknown = None,
+    scores: flags.PValues = None,
     profile: flags.Profile = None,
     data: flags.Data = None,
     label: flags.Label = None,
+    inputs: flags.Inputs = None,
     client_column: flags.ClientColumn = None,
+    group_column: flags.GroupColumn = None,
     model: flags.Model = None,
+    preprocess: flags.Preprocess = None,
+    has: flags.Property = None,
+    protocol: flags.Protocol = None,
     clients: flags.Clients = None,
     alpha: flags.Alpha = None,
     rounds: flags.Rounds = None,
     local_epochs: flags.LocalEpochs = None,
+    batch_size: flags.BatchSize = None,
     defence: flags.Defence = None,
     seed: flags.Seed = None,
     out: flags.Out = None,
     resume: flags.Resume = False,
+    trust: Trust = False,
+    plugin: Plugin = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:
@@ -67,6 +82,9 @@ def audit(
             only=only or (),
             skip=skip or (),
             fail_above=parse_limits(fail_above or ()),
+            weights=weights,
+            scores=scores,
+            trust=trust,
             progress=progress,
         )
     emit(document, as_json, display.audit_summary)
@@ -82,6 +100,7 @@ def report(
         Path | None,
         typer.Option(metavar="FILE", help="Where to write it.", show_default="RUN/report.html"),
     ] = None,
+    trust: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Write the HTML report of a run's latest audit."""
@@ -89,7 +108,7 @@ def report(
     from cia_cli.display import audit as display
 
     with watch(display.live_audit, display.latest) as progress:
-        document = report(run, out=out, progress=progress)
+        document = report(run, out=out, trust=trust, progress=progress)
     emit(document, as_json, display.verdict)
 
 
@@ -105,6 +124,7 @@ def sweep(
     resume: Annotated[
         bool, typer.Option("--resume", help="Changes nothing: a sweep always goes on.")
     ] = False,
+    plugin: Plugin = None,
     assignments: Set = None,
     as_json: Json = False,
 ) -> None:

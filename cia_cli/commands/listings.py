@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cia_cli.commands.shared import Json, emit
+from cia_cli.commands.shared import Json, Plugin, emit
 
 app = typer.Typer()
 
@@ -19,7 +19,7 @@ def runs(as_json: Json = False) -> None:
 
 
 @app.command()
-def plugins(as_json: Json = False) -> None:
+def plugins(plugin: Plugin = None, as_json: Json = False) -> None:
     """List the installed attacks and defences, and their options."""
     from cia_cli.display.listings import plugins_table
     from cia_cli.listings import list_plugins

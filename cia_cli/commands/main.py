@@ -8,7 +8,8 @@ import typer
 
 from cia_cli import __version__
 from cia_cli.commands import attack, audit, fl, listings, t2i
-from cia_cli.commands.shared import MessagesNotTracebacks
+from cia_cli.commands.shared import MessagesNotTracebacks, load_plugins
+from cia_cli.references import trust
 
 app = typer.Typer(
     name="cia",
@@ -36,8 +37,16 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    plugin: Annotated[
+        list[str] | None, typer.Option(metavar="FILE.py", help="Load a plugin for any command.")
+    ] = None,
 ) -> None:
     """Audit what trained models give away about their training data."""
+    # One process may run several commands, and each must name its own code.
+    trust.named.clear()
+    if registry := sys.modules.get("cia_cli.registry"):
+        registry.forget_plugin_files()
+    load_plugins(plugin)
 
 
 def main() -> None:

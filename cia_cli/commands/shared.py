@@ -2,13 +2,16 @@
 
 import errno
 import json
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer.core import TyperGroup
 
-from cia_cli.display.console import show, show_error
+from cia_cli.display.console import show, show_error, show_warnings
 from cia_cli.errors import CiaError
 
 if TYPE_CHECKING:
@@ -20,6 +23,31 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on s
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting or a plugin's option."),
+]
+Trust = Annotated[bool, typer.Option("--trust", help="Import the code that the run names.")]
+Prior = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE", help="Restate the figures for this share of members among candidates."
+    ),
+]
+Scores = Annotated[
+    Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each evaluated record.")
+]
+
+
+def load_plugins(paths: list[str] | None) -> list[str] | None:
+    if paths:
+        from cia_cli.registry import load_plugin
+
+        with redirect_stdout(sys.stderr):
+            show_warnings([load_plugin(path) for path in paths][-1])
+    return paths
+
+
+Plugin = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE.py", callback=load_plugins, help="Load a plugin. Repeatable."),
 ]
 
 

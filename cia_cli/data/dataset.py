@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cia_cli.arrays import Ints
+from cia_cli.arrays import Flags, Ints
+from cia_cli.data.encoding import Encoding
 from cia_cli.data.records import Records
 from cia_cli.hashing import digest
 
@@ -18,11 +20,24 @@ class Dataset:
     classes: tuple[str, ...]
     train_size: int
     sites: tuple[str, ...] | None = None
-    """The client column's value for each row of the training part."""
+    """The client column's value for each row. A test part need not have the column."""
+    groups: NDArray[np.str_] | None = None
+    """Rows with the same value, such as one person's, share a role."""
+    has_property: Flags | None = None
+    words: tuple[str, ...] | None = None
+    """The vocabulary, if the records are text."""
+    left_out: Flags | None = None
+    encoding: Encoding | None = None
+    """Turns another table into records of the same kind."""
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.records.fingerprint, self.classes, self.train_size, self.sites)
+        sites = self.sites and self.sites[: self.train_size]
+        # Only what is there, so that the fingerprints in older runs still match.
+        further = (self.groups, self.has_property, self.left_out)
+        extras = [each.tolist() for each in further if each is not None]
+        return digest(self.records.fingerprint, self.classes, self.train_size, sites, *extras)
 
     @cached_property
     def content_rank(self) -> Ints:

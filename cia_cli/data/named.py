@@ -3,14 +3,25 @@
 import os
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import torch
+from PIL import Image
 
 from cia_cli.data.dataset import Dataset
+from cia_cli.data.encoders.pictures import Pictures
+from cia_cli.data.encoders.tensors import Preprocessed
+from cia_cli.data.encoding import Encoding
+from cia_cli.data.properties import property_flags
+from cia_cli.data.readers.arrays import as_png
 from cia_cli.data.records import Records
+from cia_cli.data.table import Table
 from cia_cli.errors import InputError
+from cia_cli.profile import DataOptions
 
 _TORCHVISION = {
     "cifar10": "CIFAR10",
@@ -18,7 +29,8 @@ _TORCHVISION = {
     "mnist": "MNIST",
     "fashion-mnist": "FashionMNIST",
 }
-NAMES = ("digits", *_TORCHVISION)
+GENERATED = "generated-text"
+NAMES = ("digits", GENERATED, *_TORCHVISION)
 
 
 def canonical_name(source: str) -> str | None:
@@ -30,8 +42,42 @@ def canonical_name(source: str) -> str | None:
     return next((name for name in NAMES if plain(name) == plain(source)), None)
 
 
-def load_named(name: str) -> Dataset:
-    return _digits() if name == "digits" else _download(name)
+def load_named(name: str, options: DataOptions) -> Dataset:
+    dataset = _digits() if name == "digits" else _download(name)
+    pixels, labels = dataset.records.stored, dataset.records.labels
+    if options.property:
+        table = Table(_looks(dataset.records), f"The data set {name}")
+        dataset = replace(dataset, has_property=property_flags(table, options.property))
+    if not options.preprocess:
+        inputs = Pictures("image", grey=pixels.shape[1] == 1)
+        return replace(dataset, encoding=Encoding(("image",), inputs, "label", dataset.classes))
+    function = Preprocessed(options.preprocess, ("image",), alone=True)
+    pictures = [
+        as_png(Image.fromarray(each.permute(1, 2, 0).squeeze(2).numpy())) for each in pixels
+    ]
+    return replace(
+        dataset,
+        records=Records(function(Table(pa.table({"image": pictures}), name)), labels),
+        encoding=Encoding(("image",), function, "label", dataset.classes),
+    )
+
+
+def _looks(records: Records) -> pa.Table:
+    """Two properties. Each marks the top third of every class, so that it follows no label."""
+    ink = records.stored.sum(dim=1).numpy().astype(np.float32)
+    rows, columns = (np.arange(side) - (side - 1) / 2 for side in ink.shape[1:])
+    total = ink.sum(axis=(1, 2))
+    measures = {
+        "bold": total,
+        "slanted": -np.einsum("nrc,r,c->n", ink, rows, columns) / (total + 1),
+    }
+    labels, looks = records.labels.numpy(), {}
+    for name, values in measures.items():
+        limits = np.array(
+            [np.quantile(values[labels == c], 2 / 3) for c in range(labels.max() + 1)]
+        )
+        looks[name] = values > limits[labels]
+    return pa.table(looks)
 
 
 def _digits() -> Dataset:

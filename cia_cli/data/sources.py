@@ -1,35 +1,107 @@
-"""Finds the data that a profile names."""
+"""Finds and loads the data that a profile names."""
 
-from pathlib import Path
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import torch
 
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.named import NAMES, canonical_name, load_named
-from cia_cli.data.parquet import load_parquet
+from cia_cli.data.encoders.text import Text
+from cia_cli.data.encoding import (
+    Encoding,
+    classes_of,
+    fit_inputs,
+    input_columns,
+    require_classes,
+)
+from cia_cli.data.generated import generated_text
+from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
+from cia_cli.data.properties import property_column, property_flags
+from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.errors import InputError, unknown_name
 from cia_cli.files import user_path
-from cia_cli.profile import DataOptions
+from cia_cli.profile import DataOptions, Profile
+from cia_cli.references import is_reference
 
 
 def locate(source: str) -> str:
-    """A data set's name, or an absolute path that holds from any working directory."""
+    """A data set's name, a reference, or a path that holds from any working directory."""
     if name := canonical_name(source):
         return name
+    if is_reference(source):
+        return source
     path = user_path(source)
     if not source or not path.exists():
         raise InputError(
             f"'{source}' is neither a file nor the name of a data set.",
-            f"{unknown_name('data set', source, NAMES).remedy} Or give a path to Parquet.",
+            f"{unknown_name('data set', source, NAMES).remedy} Or give a path.",
         )
     return str(path.resolve())
 
 
-def load_dataset(options: DataOptions) -> Dataset:
+def load_dataset(profile: Profile) -> Dataset:
+    options, own_model = profile.data, is_reference(profile.model.name)
     source = locate(options.source)
+    if source == GENERATED:
+        return _from_tables(Table(generated_text(), source), None, options, own_model)
     if source not in NAMES:
-        return load_parquet(Path(source), options.label, options.client_column)
-    if options.client_column is not None or options.label != DataOptions().label:
+        return _from_tables(*read_parts(source), options, own_model)
+    for key in ("label", "client_column", "group_column", "inputs", "size", "classes"):
+        if getattr(options, key) != getattr(DataOptions(), key):
+            raise InputError(
+                f"The data set {source} has no columns to choose from, so data.{key} is fixed.",
+                "Leave out that option, or give your own table with --data.",
+            )
+    return load_named(source, options)
+
+
+def _from_tables(
+    train: Table, test: Table | None, options: DataOptions, own_model: bool
+) -> Dataset:
+    train.filled(options.label, "--label")
+    columns = input_columns(train, options)
+    needed = dict.fromkeys(columns, "--input") | {options.label: "--label"}
+    if options.property:
+        needed[property_column(options.property, train.names)] = "--property"
+    if options.group_column:
+        needed[options.group_column] = "--group-column"
+    parts = [part for part in (train, test) if part is not None]
+    selected = [pa.table({n: part.column(n, flag) for n, flag in needed.items()}) for part in parts]
+    table = Table(joined(selected, train.where), train.where)
+
+    classes = classes_of(table, options)
+    require_classes(classes, options.label)
+    has_property = property_flags(table, options.property) if options.property else None
+    sites = None
+    if (client := options.client_column) is not None:
+        with_sites = [part for part in parts if part is train or client in part.names]
+        sites = tuple(site for part in with_sites for site in part.texts(client, "--client-column"))
+    inputs = fit_inputs(table, columns, options, own_model)
+    encoding = Encoding(tuple(columns), inputs, options.label, classes)
+    records = encoding(table)
+    known, held_out = records.labels[: len(train)], records.labels[len(train) :]
+    if test is not None and not torch.isin(held_out, known).any():
         raise InputError(
-            f"The data set {source} has no columns to choose from.",
-            "Leave out --label and --client-column, or give Parquet with --data.",
+            f"No class in the test part of {train.where} occurs in its training part.",
+            "If the test part is unlabelled, give only the training file with --data.",
         )
-    return load_named(source)
+    dataset = Dataset(
+        records,
+        classes,
+        len(train),
+        sites,
+        groups=groups_of(table, options),
+        has_property=has_property,
+        encoding=encoding,
+        notes=tuple(encoding.notes(train, options)),
+    )
+    if not isinstance(inputs, Text):
+        return dataset
+    repeats = inputs.repeats(table) if options.drop_repeats else None
+    return replace(dataset, words=inputs.words, left_out=repeats)
+
+
+def groups_of(table: Table, options: DataOptions) -> np.typing.NDArray[np.str_] | None:
+    column = options.group_column
+    return None if column is None else np.array(table.texts(column, "--group-column"))

@@ -1,11 +1,11 @@
 """Splits a data set into the clients' records, the server's and the test records."""
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cia_cli.arrays import Ints
+from cia_cli.arrays import Flags, Ints
 from cia_cli.data import partition
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.truth import NOBODY, Role, Truth
@@ -15,7 +15,7 @@ from cia_cli.profile import Profile
 
 SMALLEST_POOL = 10
 
-_MEMBER_ROLES: dict[Role, float] = {"evaluate": 0.5, "fit": 0.4, "select": 0.1}
+MEMBER_ROLES: dict[Role, float] = {"evaluate": 0.5, "fit": 0.4, "select": 0.1}
 _TEST_ROLES: dict[Role, float] = {"evaluate": 0.5, "calibrate": 0.5}
 _SERVER_ROLES: dict[Role, float] = {"fit": 0.975, "select": 0.025}
 
@@ -24,38 +24,67 @@ def split(dataset: Dataset, profile: Profile) -> Truth:
     """Draws the pools, the roles and the owners. The order of the rows does not matter."""
     size = len(dataset.records)
     rng = derive_rng(profile.seed, "split")
-    train = rng.permutation(dataset.in_content_order(np.arange(dataset.train_size)))
-    test = rng.permutation(dataset.in_content_order(np.arange(dataset.train_size, size)))
+    train = shuffled(dataset, np.arange(dataset.train_size), rng)
+    test = shuffled(dataset, np.arange(dataset.train_size, size), rng)
     if not len(test):
-        test, train = np.split(train, [_amount(profile.split.test, len(train))])
-    members, server = np.split(train, [_amount(profile.split.members, len(train))])
+        test, train = _cut(dataset, train, [_amount(profile.split.test, len(train))])
+    members, server = _cut(dataset, train, [_amount(profile.split.members, len(train))])
     if min(len(members), len(test), len(server)) < SMALLEST_POOL:
         raise InputError(
             f"The {size:,} records split into {len(members):,} members, {len(test):,} test "
             f"records and {len(server):,} for the server, and each needs {SMALLEST_POOL} or more.",
-            "Change split.members or split.test with --set, or give more data.",
+            "Change split.members or split.test with --set, or give more data."
+            + (" A group is never split." if dataset.groups is not None else ""),
         )
-    role = np.empty(size, dtype="U9")
-    for pool, shares in ((members, _MEMBER_ROLES), (test, _TEST_ROLES), (server, _SERVER_ROLES)):
-        ends = np.round(np.cumsum(list(shares.values())) * len(pool)).astype(int)
-        for name, rows in zip(shares, np.split(pool, ends[:-1]), strict=True):
-            role[rows] = name
+    role = roles(dataset, ((members, MEMBER_ROLES), (test, _TEST_ROLES), (server, _SERVER_ROLES)))
     owner = np.full(size, NOBODY)
     clients, owner[members] = _owners(dataset, members, profile)
     return Truth(clients, owner, role)
 
 
-def without_absent_clients(truth: Truth, present: Collection[str]) -> Truth:
-    """Sets aside the records of clients that never train.
+def shuffled(dataset: Dataset, rows: Ints, rng: np.random.Generator) -> Ints:
+    """The rows that are in use, in random order, with those of a group next to each other."""
+    if dataset.left_out is not None:
+        rows = rows[~dataset.left_out[rows]]
+    rows = rng.permutation(dataset.in_content_order(rows))
+    if dataset.groups is None:
+        return rows
+    names, group = np.unique(dataset.groups[rows], return_inverse=True)
+    return rows[np.argsort(rng.permutation(len(names))[group], kind="stable")]
+
+
+def roles(dataset: Dataset, pools: Iterable[tuple[Ints, dict[Role, float]]]) -> NDArray[np.str_]:
+    """Deals each shuffled pool out to roles, in the given shares."""
+    role = np.full(len(dataset.records), "unused", dtype="U9")
+    for pool, shares in pools:
+        ends = np.round(np.cumsum(list(shares.values())) * len(pool)).astype(int)
+        for name, rows in zip(shares, _cut(dataset, pool, ends[:-1].tolist()), strict=True):
+            role[rows] = name
+    return role
+
+
+def without_unseen(truth: Truth, seen: Flags) -> Truth:
+    """Sets aside the members that no batch holds.
 
     The model does not see them, so scoring them as members would understate the leak.
     """
-    clients = tuple(client for client in truth.clients if client in present)
-    places = {client: place for place, client in enumerate(clients)}
-    renumbered = np.array([places.get(client, NOBODY) for client in truth.clients])
-    owner = np.where(truth.member, renumbered[truth.owner], NOBODY)
-    role = np.where(truth.member & (owner == NOBODY), "unused", truth.role)
-    return replace(truth, clients=clients, owner=owner, role=role)
+    unseen = truth.member & ~seen
+    owner = np.where(unseen, NOBODY, truth.owner)
+    present = np.unique(owner[owner != NOBODY])
+    return Truth(
+        tuple(truth.clients[place] for place in present),
+        np.where(owner == NOBODY, NOBODY, np.searchsorted(present, owner)),
+        np.where(unseen, "unused", truth.role),
+    )
+
+
+def _cut(dataset: Dataset, rows: Ints, places: list[int]) -> list[Ints]:
+    """Splits at those places, or at the end of the group that a place falls in."""
+    if dataset.groups is None:
+        return np.split(rows, places)
+    groups = dataset.groups[rows]
+    bounds = np.concatenate([[0], np.flatnonzero(groups[1:] != groups[:-1]) + 1, [len(rows)]])
+    return np.split(rows, bounds[np.searchsorted(bounds, np.minimum(places, len(rows)))])
 
 
 def _amount(amount: int | float, available: int) -> int:
@@ -75,9 +104,15 @@ def _owners(dataset: Dataset, members: Ints, profile: Profile) -> tuple[tuple[st
             raise InputError("The client column holds empty text.", "Name every row's client.")
         return tuple(names.tolist()), owners
     rng = derive_rng(profile.seed, "partition")
+    leaders, group = members, np.arange(len(members))
+    if dataset.groups is not None:
+        _, firsts, group = np.unique(
+            dataset.groups[members], return_index=True, return_inverse=True
+        )
+        leaders = members[firsts]
     if options.partition == "iid":
-        owners = partition.iid(len(members), options.clients, rng)
+        owners = partition.iid(len(leaders), options.clients, rng)
     else:
-        labels = dataset.records.labels.numpy()[members]
+        labels = dataset.records.labels.numpy()[leaders]
         owners = partition.dirichlet(labels, options.clients, options.alpha, rng)
-    return tuple(map(str, range(options.clients))), owners
+    return tuple(map(str, range(options.clients))), owners[group]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from cia_cli.arrays import Flags, Ints
 
-Role = Literal["fit", "select", "calibrate", "evaluate", "unused"]
+Role = Literal["fit", "select", "calibrate", "evaluate", "unused", "unknown"]
 NOBODY = -1
 
 
@@ -18,12 +18,16 @@ class Truth:
 
     clients: tuple[str, ...]
     owner: Ints
-    """An index into `clients`, or NOBODY for a non-member."""
+    """An index into `clients`, or NOBODY for a non-member. One past the end: not known."""
     role: NDArray[np.str_]
 
     @property
     def member(self) -> Flags:
         return self.owner > NOBODY
+
+    @property
+    def owners_known(self) -> bool:
+        return bool(self.owner.max() < len(self.clients))
 
     def rows(self, *roles: Role, member: bool | None = None) -> Ints:
         chosen = np.isin(self.role, roles)

@@ -9,8 +9,10 @@ from cia_cli.display.console import decimal, percent, table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
 from cia_cli.documents.attacks import MembershipDocument, SourceDocument
 from cia_cli.documents.audit import Adversary, AnyAttack, AuditDocument
+from cia_cli.documents.eavesdropping import EmbeddingDocument, PropertyDocument
 from cia_cli.documents.training import TrainingProgress
 
+_ROWS_ON_SCREEN = 10
 _STYLES = {"leak": "bold red", "no evidence": "bold", "not tested": "bold yellow"}
 
 
@@ -23,6 +25,10 @@ def latest(so_far: TrainingProgress | Sequence[AnyAttack]) -> str:
         return latest_round(so_far)
     if isinstance(last := so_far[-1], SourceDocument):
         return f"Source {last.sia.method}: accuracy {percent(last.sia.accuracy)}"
+    if isinstance(last, PropertyDocument):
+        return f"Property {last.property.name}: AUC {decimal(last.property.auc)}"
+    if isinstance(last, EmbeddingDocument):
+        return f"Embedding: {wording.embedding(last.embedding)}"
     return f"Membership {last.mia.method}: AUC {decimal(last.mia.auc)}"
 
 
@@ -30,7 +36,10 @@ def audit_summary(document: AuditDocument) -> RenderableType:
     return Group(
         *_attacks(document.attacks),
         *(part for adversary in document.adversaries for part in _adversary(adversary)),
+        *_by_site(document),
+        *_own_records(document),
         text("\nBrackets hold 95% intervals. Epsilon is an estimate from below.", "dim"),
+        *(text(line, "dim") for line in wording.not_applying(document.skipped)),
         *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
         *(text(line, "yellow") for line in wording.skips(document.skipped)),
         *warnings(document.warnings),
@@ -62,6 +71,42 @@ def _attacks(documents: Sequence[AnyAttack]) -> Iterator[RenderableType]:
         )
         yield text("")
         yield table(["Source", "Accuracy", "From the label alone", "Chance"], rows)
+    if texts := [each.embedding for each in documents if isinstance(each, EmbeddingDocument)]:
+        rows = ([each.method, percent(each.precision), percent(each.recall)] for each in texts)
+        yield text("")
+        yield table(["Embedding", "Precision", "Recall"], rows)
+    if properties := [each.property for each in documents if isinstance(each, PropertyDocument)]:
+        rows = ([each.name, decimal(each.auc), decimal(each.label_only_auc)] for each in properties)
+        yield text("")
+        yield table(["Property", "AUC", "From the classes alone"], rows)
+
+
+def _by_site(document: AuditDocument) -> Iterator[RenderableType]:
+    """For the widest view, where the sites have non-members of their own."""
+    for adversary in [each for each in document.adversaries if each.breakdown][-1:]:
+        assert adversary.breakdown is not None
+        sites = adversary.breakdown.by_client
+        if any(site.fpr for site in sites):
+            worst = sorted(sites, key=lambda site: -(site.fpr.value if site.fpr else 0))
+            rows = (
+                [site.name or "the small ones", percent(site.tpr), percent(site.fpr)]
+                for site in worst[:_ROWS_ON_SCREEN]
+            )
+            yield text(f"\nBy site: {wording.TITLES[adversary.name].lower()}", "bold")
+            yield table(["Site", "TPR", "FPR"], rows)
+
+
+def _own_records(document: AuditDocument) -> Iterator[RenderableType]:
+    if document.blind:
+        yield text("\nBlind control", "bold")
+        yield text(wording.blind(document.blind))
+    if document.unknown:
+        lowest = sorted(document.unknown.records, key=lambda each: each.p_value)[:_ROWS_ON_SCREEN]
+        rows = ([str(r.record), f"{r.p_value:.4f}", r.verdict, r.guess or ""] for r in lowest)
+        yield text("\nYour records", "bold")
+        yield text(wording.unknown(document.unknown))
+        yield table(["Record", "p-value", "Verdict", "Client"], rows, left=4)
+        yield text(f"All of them: {document.unknown.file}")
 
 
 def _adversary(adversary: Adversary) -> Iterator[RenderableType]:

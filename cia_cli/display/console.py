@@ -69,3 +69,8 @@ def show(renderable: RenderableType) -> None:
 def show_error(cause: str, remedy: str) -> None:
     message = Text.assemble(text("Error: ", "bold red"), text(f"{cause}\n{remedy}"))
     console(stderr=True).print(message, soft_wrap=True)
+
+
+def show_warnings(messages: Iterable[str]) -> None:
+    for warning in warnings(messages):
+        console(stderr=True).print(warning, soft_wrap=True)

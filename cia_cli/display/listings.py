@@ -49,7 +49,7 @@ def _run_cells(entry: RunEntry) -> list[str]:
         Path(entry.data).name,
         entry.state,
         str(entry.clients or ""),
-        f"{entry.rounds}/{entry.rounds_planned}",
+        f"{entry.rounds}/{entry.rounds_planned or '?'}",
         f"{entry.test_accuracy.value:.1%}" if entry.test_accuracy else "",
     ]
 

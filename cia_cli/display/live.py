@@ -1,8 +1,9 @@
 """Shows progress events on stderr: live on a terminal, as plain lines in a pipe."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -29,11 +30,13 @@ def watch(
 ) -> Iterator[Listener]:
     """A listener. Partial results go through `render` on a terminal and `line` in a pipe."""
     stderr = console(stderr=True)
-    if stderr.is_interactive:
-        with Live(console=stderr, transient=True, redirect_stdout=False) as live:
-            yield _Screen(live, render)
-    else:
-        yield _Lines(stderr, line)
+    # What a user's code prints must not get into the JSON.
+    with redirect_stdout(sys.stderr):
+        if stderr.is_interactive:
+            with Live(console=stderr, transient=True, redirect_stdout=False) as live:
+                yield _Screen(live, render)
+        else:
+            yield _Lines(stderr, line)
 
 
 class _Screen:

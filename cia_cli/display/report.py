@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cia_cli.display import plots, wording
 from cia_cli.display.console import decimal, percent
+from cia_cli.display.property_plots import score_over_time
 from cia_cli.documents.audit import AuditDocument
 
 OPENING = "<!doctype html><!-- cia report -->"
@@ -23,7 +24,12 @@ def render(audit: AuditDocument) -> str:
     environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate, svg=_svg)
     methods = list(dict.fromkeys(t.method for each in audit.adversaries for t in each.tried))
     page = environment.get_template("report.html").render(
-        audit=audit, name=Path(audit.run).resolve().name, methods=methods, plots=plots, say=wording
+        audit=audit,
+        name=Path(audit.run).resolve().name,
+        methods=methods,
+        plots=plots,
+        say=wording,
+        score_over_time=score_over_time,
     )
     return OPENING + page
 

@@ -5,26 +5,29 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 
 from cia_cli.display import wording
-from cia_cli.display.console import table, text, warnings
-from cia_cli.documents.sweep import Cell, SweepDocument
+from cia_cli.display.console import decimal, table, text, warnings
+from cia_cli.documents.sweep import Cell, SweepDocument, is_about_the_participant
 
 _COLUMNS = ("Setting", "Test", "Attack", "TPR at FPR 1%", "Source")
+_PARTICIPANTS_COLUMNS = ("Setting", "Test", "Property AUC", "Precision", "Recall")
 _ROWS_ON_SCREEN = 15
 
 
 def live_cells(document: SweepDocument) -> RenderableType:
-    return table(_COLUMNS, _rows(document.cells)[-_ROWS_ON_SCREEN:])
+    return table(_columns(document.cells), _rows(document.cells)[-_ROWS_ON_SCREEN:])
 
 
 def latest_cell(document: SweepDocument) -> str:
-    label, test, attack, tpr, _ = _rows(document.cells)[-1]
-    done = f"{len(document.cells)}/{document.cells_planned}"
-    return f"Run {done} ({label}): test {test}, {attack} TPR {tpr}"
+    label, test, first, second, _ = _rows(document.cells)[-1]
+    done = f"Run {len(document.cells)}/{document.cells_planned} ({label}): test {test}"
+    if is_about_the_participant(document.cells):
+        return f"{done}, property AUC {first}, embedding precision {second}"
+    return f"{done}, {first} TPR {second}"
 
 
 def sweep_summary(document: SweepDocument) -> RenderableType:
     return Group(
-        table(_COLUMNS, _rows(document.cells)),
+        table(_columns(document.cells), _rows(document.cells)),
         text(f"\n{wording.swept(document.cells)} Brackets hold 95% intervals.", "dim"),
         *warnings(_warnings(document.cells)),
         text(f"Table: {document.csv}\nPlot: {document.plot}", "bold"),
@@ -33,7 +36,25 @@ def sweep_summary(document: SweepDocument) -> RenderableType:
 
 def _rows(cells: Sequence[Cell]) -> list[list[str]]:
     several = len({cell.seed for cell in cells}) > 1
-    return [[c.label + (f", seed {c.seed}" if several else ""), *_figures(c)] for c in cells]
+    figures = _participants_figures if is_about_the_participant(cells) else _figures
+    return [[c.label + (f", seed {c.seed}" if several else ""), *figures(c)] for c in cells]
+
+
+def _columns(cells: Sequence[Cell]) -> Sequence[str]:
+    return _PARTICIPANTS_COLUMNS if is_about_the_participant(cells) else _COLUMNS
+
+
+def _participants_figures(cell: Cell) -> list[str]:
+    if (findings := cell.findings) is None:
+        return ["diverged", "not tested", "", ""]
+    auc = decimal(findings.properties[0].property.auc) if findings.properties else "not tested"
+    texts = findings.embeddings[0].embedding if findings.embeddings else None
+    shares = (texts.precision, texts.recall) if texts else (None, None)
+    return [
+        f"{findings.test_accuracy.value:.0%}",
+        auc,
+        *(f"{s.value:.1%}" if s else "" for s in shares),
+    ]
 
 
 def _figures(cell: Cell) -> list[str]:

@@ -29,8 +29,8 @@ def latest_round(progress: TrainingProgress) -> str:
 
 
 def training_summary(document: TrainingDocument) -> RenderableType:
-    total, counts = len(document.rounds), document.counts
-    stride = -(-total // 10)
+    total, counts = document.rounds[-1].round, document.counts
+    stride = -(-len(document.rounds) // 10)
     shown = document.rounds[::-stride][::-1]
     return Group(
         table(_COLUMNS, (_cells(result, total) for result in shown), left=0),

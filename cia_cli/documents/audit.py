@@ -1,4 +1,4 @@
-"""The document of `cia audit` and `cia report`. It holds aggregates only, and never the seed."""
+"""The document of `cia audit` and `cia report`. It never holds the seed."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -14,12 +14,14 @@ from cia_cli.documents.attacks import (
 )
 from cia_cli.documents.base import Document, Figure, Part
 from cia_cli.documents.defences import DefenceUse
+from cia_cli.documents.eavesdropping import EmbeddingDocument, PropertyDocument
 from cia_cli.hookspecs import ViewName
 
 RATES = (0.01, 0.001)
 Verdict = Literal["leak", "no evidence", "not tested"]
 AnyAttack = Annotated[
-    MembershipDocument | SourceDocument | ChainDocument, Field(discriminator="attack")
+    MembershipDocument | SourceDocument | ChainDocument | EmbeddingDocument | PropertyDocument,
+    Field(discriminator="attack"),
 ]
 
 
@@ -66,7 +68,7 @@ class GroupLeak(Part):
     members: int
     tpr: Figure | None
     fpr: Figure | None
-    """Null for clients, who hold no non-members."""
+    """Null where the group has too few non-members, or a client has none of its own."""
 
 
 class Breakdown(Part):
@@ -93,6 +95,8 @@ class Adversary(Part):
     """The source attack that did best on the select records. The chains use it."""
     sources_tried: list[SourceFigures] = Field(default_factory=list)
     breakdown: Breakdown | None = None
+    property_auc: Figure | None = None
+    """The highest of the property attacks'."""
 
 
 class Skipped(Part):
@@ -102,6 +106,35 @@ class Skipped(Part):
     """Null for a plugin that did not load."""
     reason: str
     failed: bool
+    applies: bool = True
+    """False where the run has nothing that this kind of attack looks for."""
+
+
+class BlindControl(Part):
+    """A classifier that tells the members from the non-members without seeing the model."""
+
+    auc: Figure
+    sets_differ: bool
+
+
+class RecordVerdict(Part):
+    record: int
+    p_value: float
+    """That of the adversary with the widest view. It holds for records like the non-members."""
+    verdict: Literal["member", "no evidence"]
+    p_values: dict[ViewName, float]
+    guess: str | None
+    """Its client, if it is a member."""
+
+
+class UnknownRecords(Part):
+    adversary: ViewName
+    fpr_target: float
+    count: int
+    flagged: int
+    file: str | None = None
+    records: list[RecordVerdict] = Field(default_factory=list)
+    """Left out of the stored audit and the report."""
 
 
 class Findings(Part):
@@ -119,6 +152,18 @@ class Findings(Part):
     all_updates_stored: bool
     copied_share: float
     """Of the test records, those that are copies of members."""
+    all_rounds_stored: bool = True
+    recorded: bool = False
+    blind: BlindControl | None = None
+    unknown: UnknownRecords | None = None
+
+    @property
+    def properties(self) -> list[PropertyDocument]:
+        return [each for each in self.attacks if isinstance(each, PropertyDocument)]
+
+    @property
+    def embeddings(self) -> list[EmbeddingDocument]:
+        return [each for each in self.attacks if isinstance(each, EmbeddingDocument)]
 
     @property
     def server(self) -> Adversary:

@@ -1,7 +1,8 @@
 """The blind control: can members be told from non-members without the model?
 
-Kernel ridge regression on colour, layout, sharpness and size, cross-validated. Its predictions
-are linear in the labels, so the same fit serves a thousand shuffles of them.
+Kernel ridge regression, cross-validated: on the colour, layout, sharpness and size of pictures, on
+the words of texts, and on numbers as they are. Its predictions are linear in the labels, so the
+same fit serves a thousand shuffles of them.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,9 @@ from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import adaptive_avg_pool2d
 
 from cia_cli.arrays import Floats
+from cia_cli.data.records import Records
 from cia_cli.diffusion.pictures import Picture
+from cia_cli.documents.audit import BlindControl
 from cia_cli.documents.base import Figure
 from cia_cli.documents.t2i import T2IBlindControl
 from cia_cli.evaluation.intervals import TAIL, auc
@@ -24,6 +27,7 @@ _SHUFFLES = 1000
 # The kernel is pictures x pictures. This many already show a gap of 0.03 in AUC.
 _MOST_ON_A_SIDE = 1000
 _LARGEST_SIDE = 256
+_WORD_BINS = 256
 
 
 def blind_control(
@@ -37,6 +41,17 @@ def blind_control(
     groups = [np.stack(group) for group in zip(*described, strict=True)]
     figure = cross_validated_auc(groups, len(members))
     return T2IBlindControl(auc=figure, sets_differ=figure.low > 0.5)
+
+
+def blind_control_of_records(members: Records, non_members: Records) -> BlindControl | None:
+    """The records must be in an order that has nothing to do with what they show."""
+    if min(len(members), len(non_members)) < FOLDS:
+        return None
+    members = members[:_MOST_ON_A_SIDE]
+    records = members + non_members[:_MOST_ON_A_SIDE]
+    classes = torch.nn.functional.one_hot(records.labels).double().numpy()
+    figure = cross_validated_auc([*_features(records), classes], len(members))
+    return BlindControl(auc=figure, sets_differ=figure.low > 0.5)
 
 
 def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
@@ -67,7 +82,22 @@ def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
 
 
 def _describe(picture: Picture, side: int) -> list[Floats]:
-    pixels = picture.pixels(side)
+    size = torch.tensor(picture.size).log()
+    return [*_looks(picture.pixels(side)), size.double().numpy()]
+
+
+def _features(records: Records) -> list[Floats]:
+    inputs = records.inputs
+    if inputs.ndim == 4 and min(inputs.shape[2:]) > 4:
+        return [np.stack(group) for group in zip(*map(_looks, inputs), strict=True)]
+    if inputs.is_floating_point():
+        return [inputs.flatten(1).double().numpy()]
+    words = inputs.flatten(1)
+    counts = torch.zeros(len(words), _WORD_BINS).scatter_(1, words % _WORD_BINS, 1.0)
+    return [counts.double().numpy(), (words != 0).sum(dim=1, keepdim=True).double().numpy()]
+
+
+def _looks(pixels: torch.Tensor) -> list[Floats]:
     chroma = pixels.amax(dim=0) - pixels.amin(dim=0)
     colour = torch.cat([pixels.mean(dim=(1, 2)), pixels.std(dim=(1, 2)), chroma.mean()[None]])
     edges = torch.stack([pixels.diff(n, dim).abs().mean() for n in (1, 2, 4) for dim in (1, 2)])
@@ -75,5 +105,4 @@ def _describe(picture: Picture, side: int) -> list[Floats]:
     # Ratios of fine to coarse detail show blur, noise and compression, whatever the subject.
     sharpness = logs[2:] - logs[:-2]
     layout = adaptive_avg_pool2d(pixels, 4).flatten()
-    size = torch.tensor(picture.size).log()
-    return [group.double().numpy() for group in (colour, logs, sharpness, layout, size)]
+    return [group.double().numpy() for group in (colour, logs, sharpness, layout)]

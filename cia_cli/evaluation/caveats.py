@@ -7,8 +7,9 @@ import numpy as np
 from cia_cli.arrays import Flags
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.truth import Truth
-from cia_cli.documents.defences import DefenceUse
-from cia_cli.runs.manifest import Metrics, RoundMarker
+from cia_cli.models.layout import Layout
+from cia_cli.profile import Profile
+from cia_cli.runs.manifest import Architecture, Manifest, Metrics, RoundMarker
 
 
 def copied(dataset: Dataset, truth: Truth) -> Flags:
@@ -24,11 +25,35 @@ def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
             f"{copies:,} of the {len(scored):,} test records are copies of members. "
             "No attack can tell those apart, so the leak is understated."
         )
+    if dataset.groups is not None:
+        theirs = dataset.groups[np.flatnonzero(truth.member)]
+        if relatives := np.isin(dataset.groups[scored], theirs).sum():
+            yield (
+                f"{relatives:,} of the {len(scored):,} test records belong to a group that also "
+                "has members. What is learnt about a group helps both, so the leak is understated."
+            )
     labels = dataset.records.labels.numpy()
     if strangers := np.isin(labels[scored], labels[: dataset.train_size], invert=True).sum():
         yield (
             f"{strangers:,} of the {len(scored):,} test records have a class that no training "
             "record has. Their class alone shows them to be non-members."
+        )
+
+
+def about_training(profile: Profile, architecture: Architecture) -> Iterator[str]:
+    if profile.scenario.active:
+        yield "The first client is an active attacker: it steers the model towards the property."
+    if profile.defence and Layout.of(architecture).has_statistics:
+        yield (
+            "The defences leave BatchNorm's statistics as they are, and no attack here reads those."
+        )
+
+
+def about_rounds(markers: Sequence[RoundMarker]) -> Iterator[str]:
+    if len(markers) < markers[-1].number:
+        yield (
+            f"The run stores {len(markers):,} of its {markers[-1].number:,} rounds. Attacks that "
+            "follow the rounds would find more in them all."
         )
 
 
@@ -50,8 +75,13 @@ def about_updates(markers: Sequence[RoundMarker]) -> Iterator[str]:
         )
 
 
-def about_shadows(defences: Sequence[DefenceUse]) -> Iterator[str]:
-    if any(defence.view == "server" for defence in defences):
+def about_shadows(manifest: Manifest) -> Iterator[str]:
+    if manifest.recording:
+        yield (
+            "The shadow models are trained with plain SGD, as the run does not say how it was. "
+            "--set training.KEY=VALUE brings them closer, and the attacks may then find more."
+        )
+    if any(defence.view == "server" for defence in manifest.defences):
         yield (
             "The shadow models train without the run's defences. An attacker who copies those "
             "too may learn more."

@@ -10,6 +10,7 @@ from cia_cli.documents.defences import DefenceUse, Guarantee
 from cia_cli.errors import InputError
 from cia_cli.hookspecs import Defence
 from cia_cli.models.architecture import Weights
+from cia_cli.models.layout import Layout
 from cia_cli.profile import Profile, options_for
 from cia_cli.registry import installed
 from cia_cli.training.safeguard import Learner, Safeguard, Workload
@@ -22,7 +23,7 @@ class Defences:
     learners: Mapping[str, Learner] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, profile: Profile, workloads: Mapping[str, Workload]) -> "Defences":
+    def of(cls, profile: Profile, workloads: Mapping[str, Workload], layout: Layout) -> "Defences":
         uses, safeguards = [], []
         learners: dict[str, Learner] = {}
         for name in profile.defence:
@@ -34,6 +35,12 @@ class Defences:
                 raise InputError(
                     f"The defence '{name}' replaces the clients' gradients, as another does.",
                     "Use only one of them.",
+                )
+            if layout.has_statistics and any(learner.guarantee for learner in own.values()):
+                raise InputError(
+                    f"The defence '{name}' promises an epsilon, and BatchNorm would void it: its "
+                    "statistics mix the records and are sent as they are.",
+                    "Use a model with GroupNorm or LayerNorm.",
                 )
             learners |= own
             safeguards.append(safeguard)
@@ -59,15 +66,17 @@ class Defences:
     def act_on_received(self) -> bool:
         return any(type(each).receive is not Safeguard.receive for each in self.safeguards)
 
-    def send(self, start: Weights, model: Weights) -> Weights:
-        return _changed(start, model, [each.send for each in self.safeguards])
+    def send(self, start: Weights, model: Weights, names: Sequence[str]) -> Weights:
+        return _changed(start, model, names, [each.send for each in self.safeguards])
 
-    def receive(self, start: Weights, model: Weights) -> Weights:
-        return _changed(start, model, [each.receive for each in self.safeguards])
+    def receive(self, start: Weights, model: Weights, names: Sequence[str]) -> Weights:
+        return _changed(start, model, names, [each.receive for each in self.safeguards])
 
-    def release(self, start: Weights, mean: Weights, largest_share: float) -> Weights:
+    def release(
+        self, start: Weights, mean: Weights, names: Sequence[str], largest_share: float
+    ) -> Weights:
         steps = [partial(each.release, largest_share=largest_share) for each in self.safeguards]
-        return _changed(start, mean, steps)
+        return _changed(start, mean, names, steps)
 
 
 def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
@@ -78,16 +87,21 @@ def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
 
 
 def _changed(
-    start: Weights, model: Weights, steps: Sequence[Callable[[torch.Tensor], torch.Tensor]]
+    start: Weights,
+    model: Weights,
+    names: Sequence[str],
+    steps: Sequence[Callable[[torch.Tensor], torch.Tensor]],
 ) -> Weights:
+    """`model`, with the steps applied to the change in the tensors of those `names`."""
     if not steps:
         return model
-    # Sorted: a resumed run reads its tensors in another order, and must get the same noise.
-    names = sorted(start)
+    # The order decides which weight gets which noise, and stored runs are resumed in this one.
+    names = sorted(names)
     change = untouched = torch.cat([(model[name] - start[name]).flatten() for name in names])
     for step in steps:
         change = step(change)
     if change is untouched:
         return model
     parts = change.split([start[name].numel() for name in names])
-    return {n: start[n] + part.view_as(start[n]) for n, part in zip(names, parts, strict=True)}
+    pairs = zip(names, parts, strict=True)
+    return model | {name: start[name] + part.view(start[name].shape) for name, part in pairs}

@@ -1,48 +1,84 @@
 """Everything about a simulated federation that is settled before its first round."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from cia_cli.arrays import Ints
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.records import Records
-from cia_cli.data.split import split, without_absent_clients
+from cia_cli.data.split import split, without_unseen
 from cia_cli.data.truth import Truth
 from cia_cli.errors import InputError
+from cia_cli.federation.active import ActiveAttacker
+from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn
 from cia_cli.federation.defences import Defences
-from cia_cli.federation.fedavg import FedAvg, Schedule, draw_schedule
+from cia_cli.federation.fedavg import FedAvg
+from cia_cli.federation.protocol import Protocol, Schedule, draw_schedule
+from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, holdings_of
+from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.hashing import derive_seed
 from cia_cli.models.architecture import Weights, choose_architecture, initial_weights
-from cia_cli.profile import Profile
+from cia_cli.models.checks import outputs_of, require_outputs
+from cia_cli.models.layout import Layout
+from cia_cli.profile import MAX_ROUNDS, Profile, ScenarioOptions
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
 from cia_cli.training.safeguard import Workload
+
+_ROUNDS_KEPT_OF_MANY = 6
 
 
 @dataclass(frozen=True)
 class Plan:
     profile: Profile
     dataset: Dataset
-    truth: Truth
+    dealt: Truth
+    """As the split left it, with members that may never be drawn."""
     schedule: Schedule
     architecture: Architecture
     runtime: Runtime
+    scenario: Scenario | None
 
     @classmethod
     def draw(cls, profile: Profile, dataset: Dataset) -> "Plan":
-        shape = tuple(dataset.records.stored.shape[1:])
-        architecture = choose_architecture(profile.model.name, shape, len(dataset.classes))
-        truth = split(dataset, profile)
-        schedule = draw_schedule(truth.clients, profile.federation, profile.seed)
-        truth = without_absent_clients(truth, {client for round in schedule for client in round})
-        if not len(truth.rows("evaluate", member=True)):
+        dealt, scenario = split(dataset, profile), None
+        if dataset.has_property is not None:
+            scenario, dealt = Scenario.arrange(profile, dataset, dealt)
+        elif profile.scenario != ScenarioOptions():
             raise InputError(
-                "The clients that get to train hold too few records to evaluate any.",
-                "Use fewer clients, more rounds or a larger federation.fraction.",
+                "The keys under [scenario] are about a property, and none is named.",
+                "Name its column with --property, or leave them out.",
             )
-        return cls(profile, dataset, truth, schedule, architecture, Runtime.create(profile.runtime))
+        options = profile.federation.model_copy(update={"rounds": _rounds(profile, dealt)})
+        schedule = draw_schedule(dealt.clients, options, profile.seed)
+        architecture, runtime = _architecture(profile, dataset), Runtime.create(profile.runtime)
+        plan = cls(profile, dataset, dealt, schedule, architecture, runtime, scenario)
+        plan._require_sound()
+        return plan
+
+    @cached_property
+    def truth(self) -> Truth:
+        seen = ever_drawn(self.rows, self.schedule, self.holdings, len(self.dataset.records))
+        return without_unseen(self.dealt, seen)
+
+    @cached_property
+    def holdings(self) -> dict[str, Ints]:
+        return holdings_of(self.dataset, self.dealt)
+
+    @cached_property
+    def rows(self) -> Draw:
+        if self.scenario:
+            return self.scenario.rows
+        if self.profile.federation.protocol == "fedavg":
+            return lambda number, client: self.holdings[client]
+        size, learners = self.profile.training.batch_size, self.defences.learners
+        return OneBatchEach(
+            self.holdings, self.schedule, size, learners, self.profile.seed, self.runtime
+        )
 
     @cached_property
     def start(self) -> Weights:
@@ -58,33 +94,89 @@ class Plan:
         return self.dataset.select(self.truth.rows("evaluate", "calibrate", member=False))
 
     @cached_property
-    def kept_updates(self) -> list[set[str]]:
-        """For each round, the clients whose update is among the last ones of theirs to keep."""
-        limit = self.profile.storage.keep_updates
+    def kept(self) -> dict[int, set[str]]:
+        """The rounds to store, each with the clients whose update is among their last to keep."""
+        total, storage = len(self.schedule), self.profile.storage
+        count = storage.keep_rounds
+        if count == "auto":
+            many = self.scenario or self.profile.federation.protocol == "sgd"
+            count = _ROUNDS_KEPT_OF_MANY if many else "all"
+        count = total if count == "all" else min(count, total)
         later: Counter[str] = Counter()
-        kept = []
-        for participants in reversed(self.schedule):
-            kept.append({c for c in participants if limit == "all" or later[c] < limit})
-            later.update(participants)
-        return kept[::-1]
+        kept = {}
+        for number in (math.ceil(total * place / count) for place in range(count, 0, -1)):
+            clients, limit = self.schedule[number - 1], storage.keep_updates
+            kept[number] = {c for c in clients if limit == "all" or later[c] < limit}
+            later.update(clients)
+        return dict(sorted(kept.items()))
 
     @cached_property
     def defences(self) -> Defences:
-        options = self.profile.training
         turns = Counter(client for participants in self.schedule for client in participants)
-        sizes = np.bincount(self.truth.owner[self.truth.member]).tolist()
-        workloads = {
-            client: Workload(size, options.batch_size, turns[client] * options.local_epochs)
-            for client, size in zip(self.truth.clients, sizes, strict=True)
-        }
-        return Defences.of(self.profile, workloads)
+        workloads = {c: self._workload(c, turns[c]) for c in self.dealt.clients if turns[c]}
+        defences = Defences.of(self.profile, workloads, Layout.of(self.architecture))
+        if self.scenario is None:
+            return defences
+        # An accountant assumes that every record is as likely to be drawn as any other.
+        uses = tuple(use.model_copy(update={"guarantee": None}) for use in defences.uses)
+        return replace(defences, uses=uses)
 
-    def federation(self) -> FedAvg:
-        clients = {
-            client: self.dataset.select(np.flatnonzero(self.truth.owner == place))
-            for place, client in enumerate(self.truth.clients)
-        }
-        options, seed = self.profile.training, self.profile.seed
-        return FedAvg(
-            self.architecture, clients, self.schedule, options, seed, self.runtime, self.defences
+    def federation(self) -> Protocol:
+        profile, attackers = self.profile, {}
+        if self.scenario and (weight := profile.scenario.active):
+            attacker = ActiveAttacker(weight, profile.training, self.scenario.size)
+            attackers[self.scenario.clients[ATTACKER]] = attacker.learner()
+        return (SynchronisedSgd if profile.federation.protocol == "sgd" else FedAvg)(
+            self.architecture,
+            lambda number, client: self.dataset.records[self.rows(number, client)],
+            self.schedule,
+            profile.training,
+            profile.seed,
+            self.runtime,
+            self.defences,
+            attackers,
         )
+
+    def _workload(self, client: str, turns: int) -> Workload:
+        options = self.profile.training
+        size = self.scenario.size if self.scenario else len(self.holdings[client])
+        if self.profile.federation.protocol == "fedavg":
+            return Workload(size, options.batch_size, turns * options.local_epochs)
+        steps = math.ceil(size / options.batch_size)
+        return Workload(size, options.batch_size, math.ceil(turns / steps))
+
+    def _require_sound(self) -> None:
+        pair = self.scenario.clients[: TARGET + 1] if self.scenario else ()
+        if not (len(self.truth.rows("evaluate", member=True)) and {*pair} <= {*self.truth.clients}):
+            raise InputError(
+                "The clients that get to train hold too few records to evaluate any.",
+                "Use fewer clients, more rounds or a larger federation.fraction.",
+            )
+        outputs = outputs_of(self.architecture, self.start, self.members, self.runtime)
+        require_outputs(outputs, self.dataset.classes, self.architecture.name)
+
+
+def _architecture(profile: Profile, dataset: Dataset) -> Architecture:
+    as_in_melis = profile.federation.protocol == "sgd" or dataset.has_property is not None
+    architecture = choose_architecture(
+        profile.model.name,
+        tuple(dataset.records.stored.shape[1:]),
+        len(dataset.classes),
+        len(dataset.words) if dataset.words else None,
+        for_pictures="face-cnn" if as_in_melis else "cnn",
+    )
+    return architecture.model_copy(update={"output": profile.model.output})
+
+
+def _rounds(profile: Profile, truth: Truth) -> int:
+    options = profile.federation
+    if options.epochs is None or options.protocol != "sgd":
+        return options.rounds
+    largest = int(np.bincount(truth.owner[truth.member]).max())
+    rounds = options.epochs * math.ceil(largest / profile.training.batch_size)
+    if rounds > MAX_ROUNDS:
+        raise InputError(
+            f"{options.epochs} epoch(s) take {rounds:,} rounds, and the limit is {MAX_ROUNDS:,}.",
+            "Use fewer epochs, a larger batch or less data.",
+        )
+    return rounds

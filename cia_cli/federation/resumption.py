@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cia_cli.errors import InputError
 from cia_cli.federation.plan import Plan
-from cia_cli.profile import Profile, training_settings
+from cia_cli.profile import Profile, movable_keys, training_settings
 from cia_cli.progress import Listener, Note
 from cia_cli.runs.manifest import Manifest
 from cia_cli.runs.stored import fetch, is_intact
@@ -15,9 +15,9 @@ from cia_cli.runs.writer import RunWriter
 
 def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
     before, now = training_settings(stored), training_settings(wanted)
+    movable = movable_keys(stored)
     for key in before | now:
-        # The data may have moved. Its fingerprint is checked instead.
-        if key != "data.source" and now.get(key) != before.get(key):
+        if key not in movable and now.get(key) != before.get(key):
             raise InputError(
                 f"The run {folder} was started with {key}={before.get(key)}, not {now.get(key)}.",
                 "Resume it with no other options, or leave out --resume to start a new run.",
@@ -33,8 +33,8 @@ def require_same_draw(plan: Plan, writer: RunWriter) -> None:
         or file.holds(table)
         or (is_intact(folder, file) and same_truth(fetch(folder, file), table))
     )
-    took_part = [marker.participants for marker in writer.markers]
-    if not same_records or took_part != list(plan.schedule[: len(took_part)]):
+    same_clients = all(m.participants == plan.schedule[m.number - 1] for m in writer.markers)
+    if not (same_records and same_clients):
         libraries = writer.manifest.libraries
         then = ", ".join(f"{name} {libraries[name]}" for name in ("cia", "numpy", "pyarrow"))
         raise InputError(
@@ -56,6 +56,7 @@ def require_same_defences(folder: Path, manifest: Manifest, plan: Plan) -> None:
 
 
 def warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> None:
+    assert manifest.simulation is not None
     before = f"{manifest.simulation.hardware} with torch {manifest.libraries['torch']}"
     now = f"{plan.runtime.description} with torch {version('torch')}"
     if before != now:

@@ -1,7 +1,8 @@
-"""Plays a plan's remaining rounds into a run folder, measuring each global model."""
+"""Plays a plan's remaining rounds into a run folder, measuring each global model that is kept."""
 
 import math
 import time
+from collections.abc import Callable, Iterator
 
 from cia_cli.documents.training import (
     RoundResult,
@@ -11,46 +12,63 @@ from cia_cli.documents.training import (
 )
 from cia_cli.errors import DivergenceError
 from cia_cli.evaluation import caveats
-from cia_cli.evaluation.intervals import proportion
+from cia_cli.evaluation.fit import measure_fit
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.stream import Round
-from cia_cli.models.architecture import build, is_finite
-from cia_cli.progress import Listener, Note, Partial
+from cia_cli.models.architecture import is_finite
+from cia_cli.progress import Listener, Note, Partial, Step, silent
 from cia_cli.runs.manifest import Metrics
 from cia_cli.runs.reader import stored_round
 from cia_cli.runs.writer import RunWriter
-from cia_cli.signals import outputs
 
 # Guessing evenly costs log(classes). A model this many times worse has blown up.
 _DIVERGED_LOSS_RATIO = 100
+_ROUNDS_BETWEEN_CHECKS = 20
 
 
-def simulate(plan: Plan, writer: RunWriter, listener: Listener) -> TrainingDocument:
-    if unused := len(plan.truth.rows("unused")):
-        listener(Note(f"{unused:,} records are left out: their clients are drawn in no round."))
+def simulate(
+    plan: Plan,
+    writer: RunWriter,
+    listener: Listener,
+    watcher: Callable[[Round], None] | None = None,
+) -> TrainingDocument:
+    """`watcher` is shown every round as it ends, stored or not."""
+    for note in plan.dataset.notes:
+        listener(Note(note))
+    if unseen := int((plan.dealt.member & ~plan.truth.member).sum()):
+        listener(Note(f"{unseen:,} records are left out: they are drawn in no round."))
     # Said before the training too, so that the user can stop it.
-    warnings = list(caveats.about_data(plan.dataset, plan.truth))
+    warnings = [
+        *caveats.about_data(plan.dataset, plan.truth),
+        *caveats.about_training(plan.profile, plan.architecture),
+    ]
     for warning in warnings:
         listener(Note(f"Warning: {warning}"))
-    done, planned = len(writer.markers), len(plan.schedule)
-    start = stored_round(writer.folder, writer.markers[-1]).result() if done else plan.start
+    after = stored_round(writer.folder, writer.markers[-1]) if writer.markers else None
+    done, planned = after.number if after else 0, len(plan.schedule)
     began = time.monotonic()
     seconds_left = {}
-    for round in plan.federation().rounds(start, done + 1, listener):
+    for round in play(plan, after, listener):
         try:
-            metrics = _measure(plan, round)
+            if round.number % _ROUNDS_BETWEEN_CHECKS == 0 and not is_finite(round.result()):
+                raise _diverged(plan, round, math.nan)
+            metrics = _measure(plan, round) if round.number in plan.kept else None
         except DivergenceError:
             writer.mark_diverged(round.number)
             raise
-        writer.append(round, metrics, plan.kept_updates[round.number - 1])
-        pace = (time.monotonic() - began) / (round.number - done)
-        seconds_left[round.number] = pace * (planned - round.number)
-        so_far = TrainingProgress(
-            rounds=_results(writer), rounds_planned=planned, seconds_left=seconds_left
-        )
-        listener(Partial(so_far))
+        if metrics:
+            writer.append(round, metrics, plan.kept[round.number])
+            pace = (time.monotonic() - began) / (round.number - done)
+            seconds_left[round.number] = pace * (planned - round.number)
+            so_far = TrainingProgress(
+                rounds=_results(writer), rounds_planned=planned, seconds_left=seconds_left
+            )
+            listener(Partial(so_far))
+        if watcher:
+            watcher(round)
     writer.finish()
     final = writer.markers[-1].metrics
+    assert final is not None
     return TrainingDocument(
         run=str(writer.folder),
         train_accuracy=final.train_accuracy,
@@ -66,25 +84,32 @@ def simulate(plan: Plan, writer: RunWriter, listener: Listener) -> TrainingDocum
     )
 
 
+def play(plan: Plan, after: Round | None, listener: Listener) -> Iterator[Round]:
+    """The rounds, with one progress bar for them all if most are not stored."""
+    sparse = len(plan.kept) < len(plan.schedule)
+    for round in plan.federation().rounds(plan.start, after, silent if sparse else listener):
+        yield round
+        if sparse:
+            listener(Step("Rounds", round.number, len(plan.schedule)))
+
+
 def _results(writer: RunWriter) -> list[RoundResult]:
-    return [RoundResult(round=marker.number, **dict(marker.metrics)) for marker in writer.markers]
+    return [RoundResult(round=m.number, **dict(m.metrics)) for m in writer.markers if m.metrics]
 
 
 def _measure(plan: Plan, round: Round) -> Metrics:
-    network = build(plan.architecture, round.result(), plan.runtime)
-    train, test = plan.members, plan.test_records
-    train_logits, test_logits = (outputs.logits(network, r, plan.runtime) for r in (train, test))
-    loss = float(outputs.losses(train_logits, train.labels).mean())
+    model = round.result()
+    fit = measure_fit(plan.architecture, model, plan.members, plan.test_records, plan.runtime)
     limit = _DIVERGED_LOSS_RATIO * math.log(plan.architecture.classes)
-    if not (loss <= limit and is_finite(round.result())):
-        raise DivergenceError(
-            f"Training diverged in round {round.number}: the loss is {loss:.3g}.",
-            f"Train a new run with a learning rate below {plan.profile.training.learning_rate:g}: "
-            "--set training.learning_rate=RATE."
-            + (" A defence's noise can also be the cause." if plan.defences.uses else ""),
-        )
-    return Metrics(
-        loss=loss,
-        train_accuracy=proportion(int((train_logits.argmax(1) == train.labels).sum()), len(train)),
-        test_accuracy=proportion(int((test_logits.argmax(1) == test.labels).sum()), len(test)),
+    if not (fit and fit.loss <= limit and is_finite(model)):
+        raise _diverged(plan, round, fit.loss if fit else math.nan)
+    return fit
+
+
+def _diverged(plan: Plan, round: Round, loss: float) -> DivergenceError:
+    return DivergenceError(
+        f"Training diverged in round {round.number}: the loss is {loss:.3g}.",
+        f"Train a new run with a learning rate below {plan.profile.training.learning_rate:g}: "
+        "--set training.learning_rate=RATE."
+        + (" A defence's noise can also be the cause." if plan.defences.uses else ""),
     )

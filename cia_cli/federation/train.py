@@ -1,12 +1,11 @@
 """`cia fl train`: starts a simulated run, or resumes one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cia_cli import __version__
 from cia_cli.data.sources import load_dataset, locate
 from cia_cli.documents.training import TrainingDocument
 from cia_cli.errors import InputError
@@ -18,23 +17,44 @@ from cia_cli.federation.resumption import (
     warn_about_platform,
 )
 from cia_cli.federation.simulation import simulate
+from cia_cli.federation.stream import Round
 from cia_cli.files import require_disk, require_unused, runs_root, user_path
 from cia_cli.models.architecture import size_in_bytes
-from cia_cli.profile import DEFAULT_PROFILE, Profile, amended, is_training_key, load_profile
+from cia_cli.profile import (
+    DEFAULT_PROFILE,
+    FederationOptions,
+    Profile,
+    amended,
+    is_training_key,
+    load_profile,
+    with_source,
+)
 from cia_cli.progress import Listener, Note, silent
+from cia_cli.references import trusting
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
-from cia_cli.runs.manifest import MANIFEST, Manifest, Simulation, read_manifest, require_sound
+from cia_cli.runs.manifest import (
+    MANIFEST,
+    Manifest,
+    Simulation,
+    last_number,
+    read_manifest,
+    require_sound,
+)
 from cia_cli.runs.reader import training_data
 from cia_cli.runs.stored import is_intact
-from cia_cli.runs.writer import TAKEN_REMEDY, create_run, reopen_run
+from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, library_versions, reopen_run
 
-_LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")
 _SPARE_BYTES = 10**7
-_IGNORED_BY_PARTITION = {
-    "dirichlet": (),
+_IGNORED = {
     "iid": ("federation.alpha",),
     "column": ("federation.alpha", "federation.clients"),
+    "sgd": ("training.local_epochs", "scenario.records"),
+    "fedavg": ("federation.epochs",),
 }
+_OTHER_PROTOCOL = {"sgd": "fedavg", "fedavg": "sgd"}
+
+Watch = Callable[[Plan], Callable[[RunWriter, Round], None] | None]
+"""Given the plan of a new run, returns what is to be shown each of its rounds."""
 
 
 def train(
@@ -43,14 +63,27 @@ def train(
     settings: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
     resume: bool = False,
+    trust: bool = False,
     progress: Listener = silent,
 ) -> TrainingDocument:
     """Trains a federation into a run folder.
 
     `profile` is a shipped name or a path, and `settings` overrides its dotted keys, such as
-    {"federation.clients": 5}. `resume` goes on with `out`, or with the newest unfinished run.
+    {"federation.clients": 5}. `resume` goes on with `out`, or with the newest unfinished run,
+    and `trust` then imports the code that it names.
     """
-    settings = settings or {}
+    with trusting(trust):
+        return train_watched(profile, settings or {}, out, resume, progress)
+
+
+def train_watched(
+    profile: str | Path | Profile | None,
+    settings: Mapping[str, Any],
+    out: str | Path | None,
+    resume: bool,
+    progress: Listener,
+    watch: Watch | None = None,
+) -> TrainingDocument:
     if resume:
         folder = newest_unfinished_run() if out is None else find_run(out, progress)
         # A command killed before it wrote anything is resumed by running it.
@@ -58,64 +91,78 @@ def train(
             return _resume(folder, profile, settings, progress)
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
     resolved = load_profile(profile or DEFAULT_PROFILE, settings)
-    _require_effect(settings, resolved.federation.partition)
-    return _start(resolved, None if out is None else user_path(out), progress)
+    _require_effect(settings, resolved.federation)
+    return _start(resolved, None if out is None else user_path(out), progress, watch)
 
 
-def _require_effect(settings: Mapping[str, Any], partition: str) -> None:
-    for key in _IGNORED_BY_PARTITION[partition]:
-        if key in settings:
-            raise InputError(
-                f"{key} has no effect when the partition is '{partition}'.",
-                "Leave it out, or use federation.partition=dirichlet.",
-            )
+def _require_effect(settings: Mapping[str, Any], options: FederationOptions) -> None:
+    for name, usual in (("partition", "dirichlet"), ("protocol", None)):
+        value = getattr(options, name)
+        for key in _IGNORED.get(value, ()):
+            if key in settings:
+                raise InputError(
+                    f"{key} has no effect when the {name} is '{value}'.",
+                    f"Leave it out, or use federation.{name}={usual or _OTHER_PROTOCOL[value]}.",
+                )
 
 
-def _start(profile: Profile, out: Path | None, listener: Listener) -> TrainingDocument:
+def _start(
+    profile: Profile, out: Path | None, listener: Listener, watch: Watch | None
+) -> TrainingDocument:
     source = locate(profile.data.source)
     if not Path(source).is_absolute() and Path(profile.data.source).exists():
         local = profile.data.source
         listener(
             Note(f"Using the data set {source}. For the one at ./{local}, give --data ./{local}")
         )
-    profile = amended(profile, {"data.source": source})
+    profile = with_source(profile, source)
     if out:
         require_unused(out, TAKEN_REMEDY)
-    plan = Plan.draw(profile, load_dataset(profile.data))
+    plan = Plan.draw(profile, load_dataset(profile))
     _require_room(plan, out or runs_root(), rounds_done=0)
-    defences = plan.defences.uses
-    folder = out or reserve_run_folder(source)
     manifest = Manifest(
         created=datetime.now(UTC),
-        libraries={"cia": __version__} | {name: version(name) for name in _LIBRARIES},
+        libraries=library_versions(),
         architecture=plan.architecture,
-        defences=defences,
+        defences=plan.defences.uses,
         simulation=Simulation(
             profile=profile,
             data_fingerprint=plan.dataset.fingerprint,
             hardware=plan.runtime.description,
+            rounds=len(plan.schedule),
         ),
     )
+    watcher = watch(plan) if watch else None
+    folder = out or reserve_run_folder(source)
     with create_run(folder, manifest) as writer:
         listener(Note(f"Training {folder} on {plan.runtime.description}"))
         writer.attach_truth(plan.truth)
-        return simulate(plan, writer, listener)
+        return simulate(plan, writer, listener, watcher and partial(watcher, writer))
 
 
 def _resume(
-    folder: Path, name: str | Path | None, settings: Mapping[str, Any], listener: Listener
+    folder: Path, name: str | Path | Profile | None, settings: Mapping[str, Any], listener: Listener
 ) -> TrainingDocument:
     manifest = read_manifest(folder)
+    if manifest.simulation is None:
+        raise InputError(
+            f"{folder} was recorded from another program, so cia cannot go on with it.",
+            "Audit it as it is.",
+        )
     stored = manifest.simulation.profile
     profile = amended(stored, settings) if name is None else load_profile(name, settings)
     require_same_training(folder, stored, profile)
     require_sound(folder, manifest)
-    moved_to = None if profile.data.source == stored.data.source else profile.data.source
-    plan = Plan.draw(profile, training_data(folder, manifest, moved_to))
+    if profile.data.source != stored.data.source:
+        profile = with_source(profile, locate(profile.data.source))
+    plan = Plan.draw(profile, training_data(folder, manifest.simulation, profile))
     require_same_defences(folder, manifest, plan)
     with reopen_run(folder) as writer:
         require_same_draw(plan, writer)
-        done = len(writer.markers)
+        done = last_number(writer.markers)
+        if done < len(plan.schedule) and profile.scenario.active:
+            listener(Note("The active attacker's own head is not stored, so training starts over."))
+            done, writer.markers = 0, []
         _require_room(plan, folder, done)
         listener(Note(f"Resuming {folder}, which has {done} of {len(plan.schedule)} rounds"))
         if done < len(plan.schedule):
@@ -127,7 +174,12 @@ def _resume(
 
 
 def _require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
-    models = (rounds_done == 0) + sum(1 + len(kept) for kept in plan.kept_updates[rounds_done:])
+    # A round's start is stored too, unless it is the result of the stored round before.
+    models = sum(
+        1 + (number - 1 not in plan.kept) + len(clients)
+        for number, clients in plan.kept.items()
+        if number > rounds_done
+    )
     if models:
         require_disk(
             folder,

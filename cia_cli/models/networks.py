@@ -4,21 +4,19 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from cia_cli.errors import InputError
+from cia_cli.runs.manifest import Architecture
 
-_SMALLEST_UNPADDED_SIDE = 16
+_SMALLEST_UNPADDED_SIDE, _SMALLEST_UNPADDED_FACE = 16, 22
+_WORD_WIDTH, _STATE_WIDTH = 100, 128
 
 
-def cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+def cnn(architecture: Architecture) -> nn.Module:
     """Two 5x5 convolutions, then 512, 128 and the classes. Small pictures are padded."""
-    if len(shape) != 3 or min(shape[1:]) < 4:
-        raise InputError(
-            f"The model cnn takes pictures of 4x4 or more, and these records have shape {shape}.",
-            "Use --model mlp.",
-        )
-    channels, *sides = shape
+    channels, *sides = _picture_shape(architecture, smallest=4)
     padding = 0 if min(sides) >= _SMALLEST_UNPADDED_SIDE else 2
     for _ in range(2):
         sides = [(side + 2 * padding - 4) // 2 for side in sides]
@@ -31,12 +29,74 @@ def cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
         pool2=nn.MaxPool2d(2),
         relu2=nn.ReLU(),
     )
-    return nn.Sequential(layers | _dense(64 * math.prod(sides), classes))
+    return nn.Sequential(layers | _dense(64 * math.prod(sides), architecture.classes))
 
 
-def mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
+def mlp(architecture: Architecture) -> nn.Module:
     """The dense layers of the CNN, straight on the inputs."""
-    return nn.Sequential(_dense(math.prod(shape), classes))
+    if architecture.vocabulary:
+        raise InputError(
+            "The model mlp takes numbers, and these records are text.", "Use --model gru."
+        )
+    return nn.Sequential(_dense(math.prod(architecture.input_shape), architecture.classes))
+
+
+def face_cnn(architecture: Architecture) -> nn.Module:
+    """Melis et al.'s: three 3x3 convolutions with pooling, then 256 and the classes."""
+    channels, *sides = _picture_shape(architecture, smallest=8)
+    padding = 0 if min(sides) >= _SMALLEST_UNPADDED_FACE else 1
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, width in enumerate((32, 64, 128), start=1):
+        layers[f"conv{number}"] = nn.Conv2d(channels, width, 3, padding=padding)
+        layers[f"pool{number}"], layers[f"relu{number}"] = nn.MaxPool2d(2), nn.ReLU()
+        channels, sides = width, [(side + 2 * padding - 2) // 2 for side in sides]
+    layers.update(
+        flatten=nn.Flatten(),
+        dense=nn.Linear(channels * math.prod(sides), 256),
+        relu4=nn.ReLU(),
+        output=nn.Linear(256, architecture.classes),
+    )
+    # From torch's smaller default, plain SGD at 0.01 takes thousands of steps to get going.
+    for layer in layers.values():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+    return nn.Sequential(layers)
+
+
+class Gru(nn.Module):
+    """An embedding, and a GRU whose outputs are averaged over the words.
+
+    Read at its last state alone, it would move early words by less than float32 can show.
+    """
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        if not architecture.vocabulary:
+            raise InputError(
+                "The model gru takes text, and these records are none.",
+                "Name the column of text with --input, or choose another --model.",
+            )
+        self.embedding = nn.Embedding(architecture.vocabulary, _WORD_WIDTH, padding_idx=0)
+        self.gru = nn.GRU(_WORD_WIDTH, _STATE_WIDTH, batch_first=True)
+        self.output = nn.Linear(_STATE_WIDTH, architecture.classes)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        tokens = tokens[:, : int((tokens > 0).sum(dim=1).max())]
+        is_word = (tokens > 0).unsqueeze(2)
+        states, _ = self.gru(self.embedding(tokens))
+        logits: torch.Tensor = self.output((states * is_word).sum(dim=1) / is_word.sum(dim=1))
+        return logits
+
+
+def _picture_shape(architecture: Architecture, smallest: int) -> tuple[int, ...]:
+    shape = architecture.input_shape
+    if len(shape) != 3 or min(shape[1:]) < smallest:
+        raise InputError(
+            f"The model {architecture.name} takes pictures of {smallest}x{smallest} or more, and "
+            f"these records have shape {shape}.",
+            f"Use --model {'gru' if architecture.vocabulary else 'mlp'}.",
+        )
+    return shape
 
 
 def _dense(features: int, classes: int) -> OrderedDict[str, nn.Module]:
@@ -50,4 +110,9 @@ def _dense(features: int, classes: int) -> OrderedDict[str, nn.Module]:
     )
 
 
-NETWORKS: dict[str, Callable[[tuple[int, ...], int], nn.Module]] = {"cnn": cnn, "mlp": mlp}
+NETWORKS: dict[str, Callable[[Architecture], nn.Module]] = {
+    "cnn": cnn,
+    "mlp": mlp,
+    "face-cnn": face_cnn,
+    "gru": Gru,
+}

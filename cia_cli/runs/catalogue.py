@@ -2,19 +2,20 @@
 
 import re
 from datetime import UTC, datetime
+from itertools import chain, count
 from pathlib import Path
 
 from cia_cli.documents.listings import RunEntry, RunsDocument
 from cia_cli.errors import InputError
 from cia_cli.files import runs_root, user_path
 from cia_cli.progress import Listener, Note
-from cia_cli.runs.manifest import MANIFEST, read_manifest, read_markers
+from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, read_markers
 from cia_cli.runs.stored import require_all_rounds
 
 
 def reserve_run_folder(source: str) -> Path:
     """Makes an empty folder, named for the time and the data, that no other command will get."""
-    label = re.sub(r"\W+", "-", Path(source).stem)[:40]
+    label = re.sub(r"\W+", "-", Path(source.rpartition(".py:")[0] or source).stem)[:40]
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
     runs_root().mkdir(parents=True, exist_ok=True)
     folder, attempt = runs_root() / name, 1
@@ -25,6 +26,12 @@ def reserve_run_folder(source: str) -> Path:
         except FileExistsError:
             attempt += 1
             folder = runs_root() / f"{name}-{attempt}"
+
+
+def unused_name(folder: Path) -> Path:
+    """That path, or the first of NAME-2, NAME-3 and so on that holds nothing."""
+    names = chain([folder], (folder.with_name(f"{folder.name}-{n}") for n in count(2)))
+    return next(n for n in names if not n.exists() or (n.is_dir() and not any(n.iterdir())))
 
 
 def list_runs() -> RunsDocument:
@@ -50,9 +57,21 @@ def find_run(run: str | Path | None, listener: Listener) -> Path:
     )
 
 
+def require_run_or_training(
+    run: str | Path | None, profile: str | Path | None, out: str | Path | None, resume: bool
+) -> None:
+    if run is not None and (profile or out or resume):
+        raise InputError(
+            "--profile, --out and --resume are for training, and a run is given.",
+            "Leave out either them or the run.",
+        )
+    if run == "":
+        raise InputError("The run's name is empty.", "Name one; `cia runs` lists them.")
+
+
 def newest_unfinished_run() -> Path:
     for entry in list_runs().runs:
-        if entry.state == "unfinished":
+        if entry.state == "unfinished" and entry.rounds_planned:
             return Path(entry.run)
     raise InputError(
         f"There is no unfinished run under {runs_root()} to resume.",
@@ -67,16 +86,16 @@ def _entry(folder: Path) -> RunEntry:
         changed = datetime.fromtimestamp((folder / MANIFEST).stat().st_mtime, UTC)
         return RunEntry(run=str(folder), created=changed, state="unreadable", problem=str(error))
     markers = read_markers(folder)
-    profile = manifest.simulation.profile
+    simulation, metrics = manifest.simulation, markers[-1].metrics if markers else None
     entry = RunEntry(
         run=str(folder),
         created=manifest.created,
         state="unfinished" if manifest.rounds is None else "complete",
-        data=profile.data.source,
+        data=simulation.profile.data.source if simulation else "recorded",
         clients=len({client for marker in markers for client in marker.participants}),
-        rounds=len(markers),
-        rounds_planned=profile.federation.rounds,
-        test_accuracy=markers[-1].metrics.test_accuracy if markers else None,
+        rounds=last_number(markers),
+        rounds_planned=simulation.rounds_planned if simulation else manifest.rounds,
+        test_accuracy=metrics.test_accuracy if metrics else None,
     )
     if manifest.diverged_in is not None:
         return entry.model_copy(update={"state": "diverged"})

@@ -2,19 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from cia_cli.documents.base import Figure, Part
 from cia_cli.documents.defences import DefenceUse
 from cia_cli.errors import DivergenceError, InputError
 from cia_cli.files import write_atomically
+from cia_cli.hookspecs import ViewName
 from cia_cli.profile import Profile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MARKER = "round.json"
 
@@ -24,8 +26,11 @@ UpdateStage = Literal["before_defence", "after_defence"]
 
 class Architecture(Part):
     name: str
+    """A built-in model, one of torchvision's, or a reference to the user's code."""
     input_shape: tuple[int, ...]
     classes: int
+    vocabulary: int | None = None
+    output: Literal["logits", "probabilities"] = "logits"
 
 
 class StoredFile(Part):
@@ -44,21 +49,47 @@ class Simulation(Part):
     profile: Profile
     data_fingerprint: str
     hardware: str
+    rounds: int | None = None
+    """The rounds planned, which may follow from a number of epochs. Null: as in the profile."""
+
+    @property
+    def rounds_planned(self) -> int:
+        return self.rounds or self.profile.federation.rounds
+
+
+class Recording(Part):
+    """What a run knows only if it was recorded from the user's own training."""
+
+    source: str
+    model: str | None = None
+    preprocess: str | None = None
+    view: ViewName = "server"
+    """`model` for a file of weights. A recording with no updates has no server's view either."""
+    problems: tuple[str, ...] = ()
+    """What the recorder could not do. Every audit repeats these."""
 
 
 class Manifest(Part):
     format_version: int = FORMAT_VERSION
     created: datetime
     libraries: dict[str, str]
-    architecture: Architecture
-    simulation: Simulation
+    architecture: Architecture | None = None
+    simulation: Simulation | None = None
+    recording: Recording | None = None
+    """A run has either this, or the two before it."""
     defences: tuple[DefenceUse, ...] = ()
     records: StoredFile | None = None
     """The table of roles and owners, once it is attached."""
     rounds: int | None = None
-    """The number of rounds, once the run is complete."""
+    """The number of the last round, once the run is complete."""
     diverged_in: int | None = None
     """The round that ended the run, if training blew up."""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> "Manifest":
+        if bool(self.simulation and self.architecture) == bool(self.recording):
+            raise ValueError("a run is either simulated or recorded")
+        return self
 
 
 class Metrics(Part):
@@ -82,11 +113,16 @@ class RoundMarker(Part):
     """Written last. A round counts once its marker is in place."""
 
     number: int
+    previous: int | None = None
+    """The stored round before it, or 0 if there is none. Null: the one right before."""
     start: StoredFile
     result: StoredFile
     participants: tuple[str, ...]
     updates: tuple[StoredUpdate, ...]
-    metrics: Metrics
+    metrics: Metrics | None
+    """Null in a recorded run."""
+    accuracy: float | None = None
+    """That of the result on held-out records, as a recorded training reported it."""
 
     def files(self) -> list[StoredFile]:
         return [self.start, self.result, *(update.file for update in self.updates if update.file)]
@@ -135,16 +171,26 @@ def require_sound(folder: Path, manifest: Manifest) -> None:
 
 
 def read_markers(folder: Path) -> list[RoundMarker]:
-    """The markers of rounds 1, 2 and so on, up to the first that is missing or unreadable."""
+    """The stored rounds' markers in order, up to the first that is missing or unreadable."""
     markers: list[RoundMarker] = []
-    while True:
-        number = len(markers) + 1
+    for number, path in marker_paths(folder):
         try:
-            marker = RoundMarker.model_validate_json(
-                (folder / round_folder(number) / MARKER).read_bytes()
-            )
+            marker = RoundMarker.model_validate_json(path.read_bytes())
         except (FileNotFoundError, ValidationError):
-            return markers
-        if marker.number != number:
-            return markers
+            break
+        previous = number - 1 if marker.previous is None else marker.previous
+        if marker.number != number or previous not in (0, last_number(markers)):
+            break
+        # A recorder that is short of disk cuts off the oldest rounds before it deletes them.
+        del markers[: 0 if previous else len(markers)]
         markers.append(marker)
+    return markers
+
+
+def marker_paths(folder: Path) -> list[tuple[int, Path]]:
+    paths = folder.glob(f"rounds/*/{MARKER}")
+    return sorted((int(path.parent.name), path) for path in paths if path.parent.name.isdecimal())
+
+
+def last_number(markers: Sequence[RoundMarker]) -> int:
+    return markers[-1].number if markers else 0

@@ -7,16 +7,20 @@ from pathlib import Path
 import safetensors.torch
 
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.sources import load_dataset, locate
+from cia_cli.data.sources import load_dataset
 from cia_cli.data.truth import Truth
 from cia_cli.errors import InputError
 from cia_cli.federation.stream import Round, Update
 from cia_cli.models.architecture import Weights
+from cia_cli.profile import Profile
+from cia_cli.references import is_reference, load_reference
 from cia_cli.runs.cache import Cache
 from cia_cli.runs.manifest import (
     Manifest,
     RoundMarker,
+    Simulation,
     StoredFile,
+    last_number,
     read_manifest,
     read_markers,
     require_sound,
@@ -39,14 +43,33 @@ class Run:
         manifest = read_manifest(folder)
         require_sound(folder, manifest)
         markers = read_markers(folder)
-        if manifest.rounds is None:
+        if manifest.simulation and manifest.rounds is None:
             raise InputError(
-                f"The run {folder} is unfinished: it has {len(markers)} of "
-                f"{manifest.simulation.profile.federation.rounds} rounds.",
+                f"The run {folder} is unfinished: it has {last_number(markers)} of "
+                f"{manifest.simulation.rounds_planned} rounds.",
                 f"If it is no longer training, finish it with: {resume_command(folder)}",
             )
-        require_all_rounds(folder, manifest.rounds, markers)
-        return cls(folder, manifest, tuple(markers[: manifest.rounds]))
+        if manifest.recording and not markers:
+            raise InputError(
+                " ".join([f"The recording {folder} holds no round.", *manifest.recording.problems]),
+                "Record the training again.",
+            )
+        # A recording cannot be resumed, so what it has is all there will be.
+        last = manifest.rounds or last_number(markers)
+        require_all_rounds(folder, last, markers)
+        return cls(folder, manifest, tuple(marker for marker in markers if marker.number <= last))
+
+    @property
+    def last_round(self) -> int:
+        return self.markers[-1].number
+
+    @property
+    def has_all_rounds(self) -> bool:
+        return len(self.markers) == self.last_round
+
+    @property
+    def has_all_updates(self) -> bool:
+        return all(update.file for marker in self.markers for update in marker.updates)
 
     @property
     def cache(self) -> Cache:
@@ -72,22 +95,24 @@ def stored_round(folder: Path, marker: RoundMarker) -> Round:
     return Round(marker.number, start, result, marker.participants, updates)
 
 
-def training_data(folder: Path, manifest: Manifest, moved_to: str | None = None) -> Dataset:
-    """The data that trained the run, read again from its source and checked to be the same."""
-    options = manifest.simulation.profile.data
+def training_data(folder: Path, simulation: Simulation, profile: Profile) -> Dataset:
+    """The data that trained the run, read again from where `profile` says, and checked."""
+    source = profile.data.source
     remedy = "Give the data as it was with --data PATH, or train a new run."
-    if moved_to is not None:
-        options = options.model_copy(update={"source": locate(moved_to)})
-    elif Path(options.source).is_absolute() and not Path(options.source).exists():
-        raise InputError(f"The data of the run {folder} is no longer at {options.source}.", remedy)
-    changed = f"The data at {options.source} has changed since the run {folder} was trained."
+    is_file = Path(source).is_absolute() and not is_reference(source)
+    if is_file and not Path(source).exists():
+        raise InputError(f"The data of the run {folder} is no longer at {source}.", remedy)
+    changed = f"The data at {source} has changed since the run {folder} was trained."
+    if profile.data.preprocess:
+        load_reference(profile.data.preprocess, "--preprocess")
+        changed = f"{changed[:-1]}, or its preprocessing has."
     try:
-        dataset = load_dataset(options)
+        dataset = load_dataset(profile)
     except InputError as error:
-        if Path(options.source).is_absolute():
+        if is_file:
             raise InputError(f"{changed} {error.cause}", remedy) from error
         raise
-    if dataset.fingerprint != manifest.simulation.data_fingerprint:
+    if dataset.fingerprint != simulation.data_fingerprint:
         raise InputError(changed, remedy)
     return dataset
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cia_cli.errors import InputError
 from cia_cli.files import write_atomically
-from cia_cli.runs.manifest import MARKER, RoundMarker, StoredFile, round_folder
+from cia_cli.runs.manifest import MARKER, RoundMarker, StoredFile, last_number, round_folder
 
 
 def store(folder: Path, path: str, content: bytes) -> StoredFile:
@@ -32,8 +32,11 @@ def is_intact(folder: Path, file: StoredFile) -> bool:
 
 def require_all_rounds(folder: Path, rounds: int, markers: list[RoundMarker]) -> None:
     """The check that costs no reading: every round's files are there, at their sizes."""
-    if len(markers) < rounds:
-        raise damaged(folder, f"{round_folder(len(markers) + 1)}/{MARKER} is missing or truncated")
+    if (last := last_number(markers)) < rounds:
+        begun = (int(each.name) for each in folder.glob("rounds/*") if each.name.isdecimal())
+        sparse = any(marker.number > place for place, marker in enumerate(markers, start=1))
+        number = min((n for n in begun if n > last), default=rounds) if sparse else last + 1
+        raise damaged(folder, f"{round_folder(number)}/{MARKER} is missing or truncated")
     for marker in markers:
         for file in marker.files():
             _require_whole(folder, file)

@@ -25,6 +25,8 @@ def encode_truth(truth: Truth) -> bytes:
 def decode_truth(content: bytes, clients: tuple[str, ...]) -> Truth:
     """The truth, with each owner given by its place in `clients`."""
     table = pq.read_table(pa.BufferReader(content))
+    # A client may have trained only in rounds that are not stored.
+    clients = (*clients, *sorted(set(table["owner"].unique().drop_null().to_pylist()) - {*clients}))
     places = {None: NOBODY} | {client: place for place, client in enumerate(clients)}
     owner = np.array([places[name] for name in table["owner"].to_pylist()])
     return Truth(clients, owner, np.array(table["role"].to_pylist()))

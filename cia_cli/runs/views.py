@@ -1,11 +1,15 @@
 """What one adversary can see of a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cia_cli.data.records import Records
 from cia_cli.errors import CiaError
-from cia_cli.federation.stream import Loader, Round
+from cia_cli.federation.stream import Loader, Round, Update
 from cia_cli.hookspecs import ViewName
+from cia_cli.models.architecture import Weights
+from cia_cli.models.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,33 @@ def participants_view(rounds: tuple[Round, ...], client: str, data: Records) -> 
         for round in rounds
     )
     return View("participant", rounds[-1].result, seen, data)
+
+
+def as_weights(rounds: Sequence[Round], layout: Layout, rate: float | None) -> tuple[Round, ...]:
+    """Each gradient as the local model that one step along it gives.
+
+    Without a learning `rate`, the step is as long as the one that the global model took.
+    """
+
+    def model(round: Round, update: Update) -> Weights:
+        start, gradient = round.start(), update.load()
+        step = rate or _fitted_step(start, round.result(), gradient)
+        return layout.tied(start | {name: start[name] - step * g for name, g in gradient.items()})
+
+    def converted(round: Round, update: Update) -> Update:
+        if update.kind == "weights":
+            return update
+        return Update(
+            update.client, update.count, partial(model, round, update), stage=update.stage
+        )
+
+    return tuple(replace(r, updates=tuple(converted(r, u) for u in r.updates)) for r in rounds)
+
+
+def _fitted_step(start: Weights, result: Weights, gradient: Weights) -> float:
+    moved = sum(float((result[name] - start[name]).square().sum()) for name in gradient)
+    length = sum(float(tensor.square().sum()) for tensor in gradient.values())
+    return float((moved / length) ** 0.5) if moved and length else 1.0
 
 
 def clients_of(rounds: tuple[Round, ...]) -> tuple[str, ...]:

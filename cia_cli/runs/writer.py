@@ -3,14 +3,17 @@
 import shutil
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
+from cia_cli import __version__
 from cia_cli.data.truth import Truth
 from cia_cli.federation.stream import Round
 from cia_cli.files import UNFINISHED_PREFIX, make_private_folder, require_unused, sole_writer
 from cia_cli.runs.cache import serialised
 from cia_cli.runs.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     MARKER,
     Manifest,
@@ -18,6 +21,8 @@ from cia_cli.runs.manifest import (
     RoundMarker,
     StoredFile,
     StoredUpdate,
+    last_number,
+    marker_paths,
     read_manifest,
     read_markers,
     round_folder,
@@ -27,6 +32,11 @@ from cia_cli.runs.stored import is_intact, store
 from cia_cli.runs.truth_table import encode_truth
 
 TAKEN_REMEDY = "Choose another --out. If it is an unfinished run, add --resume."
+_LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")
+
+
+def library_versions() -> dict[str, str]:
+    return {"cia": __version__} | {name: version(name) for name in _LIBRARIES}
 
 
 class RunWriter:
@@ -38,9 +48,9 @@ class RunWriter:
         self.markers = markers
 
     def attach_truth(self, truth: Truth) -> None:
-        self._amend(records=store(self.folder, "records.parquet", encode_truth(truth)))
+        self.amend(records=store(self.folder, "records.parquet", encode_truth(truth)))
 
-    def append(self, round: Round, metrics: Metrics, keep: Container[str]) -> None:
+    def append(self, round: Round, metrics: Metrics | None, keep: Container[str]) -> None:
         """Stores the round, with the updates of the clients in `keep`."""
         prefix = round_folder(round.number)
         if (self.folder / prefix).exists():
@@ -67,6 +77,7 @@ class RunWriter:
         previous = self.markers[-1].result if self.markers else None
         marker = RoundMarker(
             number=round.number,
+            previous=last_number(self.markers),
             start=previous if previous and previous.holds(start) else put("start", start),
             result=put("result", serialised(round.result())),
             participants=round.participants,
@@ -78,19 +89,21 @@ class RunWriter:
 
     def discard_later_rounds(self) -> None:
         """Withdraws the rounds after the last sound one, so that old and new cannot mix."""
-        self._amend(rounds=None)
-        for marker in self.folder.glob(f"rounds/*/{MARKER}"):
-            if marker.parent.name.isdigit() and int(marker.parent.name) > len(self.markers):
+        self.amend(rounds=None)
+        for number, marker in marker_paths(self.folder):
+            if number > last_number(self.markers):
                 marker.unlink()
 
     def finish(self) -> None:
-        self._amend(rounds=len(self.markers))
+        self.amend(rounds=last_number(self.markers))
 
     def mark_diverged(self, number: int) -> None:
-        self._amend(diverged_in=number)
+        self.amend(diverged_in=number)
 
-    def _amend(self, **changes: object) -> None:
-        self.manifest = self.manifest.model_copy(update=changes)
+    def amend(self, **changes: object) -> None:
+        self.manifest = self.manifest.model_copy(
+            update=changes | {"format_version": FORMAT_VERSION}
+        )
         write_json(self.folder / MANIFEST, self.manifest)
 
 

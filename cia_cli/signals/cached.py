@@ -1,7 +1,7 @@
 """The signals as attacks ask for them: by weights and records, through the run's cache."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from cia_cli.arrays import Floats
 from cia_cli.data.records import Records
 from cia_cli.federation.stream import Loader
 from cia_cli.hashing import digest
-from cia_cli.models.architecture import Weights, build
+from cia_cli.models.architecture import Weights, build, identity_of
 from cia_cli.runs.cache import Cache
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
@@ -27,6 +27,11 @@ class Signals:
         self._architecture = architecture
         self._runtime = runtime
         self._cache = cache
+
+    @cached_property
+    def identity(self) -> str:
+        """What the values depend on besides the weights and the records."""
+        return digest(_VERSION, identity_of(self._architecture), self._runtime.precision)
 
     def logits(self, model: Weights, records: Records) -> Floats:
         return self._measure(outputs.logits, model, records).numpy()
@@ -64,8 +69,7 @@ class Signals:
         architecture, runtime = self._architecture, self._runtime
 
         def compute(lacking: Records) -> torch.Tensor:
-            network = build(architecture, model, runtime).requires_grad_(False)
-            return signal(network, lacking, runtime)
+            return signal(build(architecture, model, runtime), lacking, runtime)
 
-        key = (name or signal.__name__, _VERSION, architecture, model, runtime.precision)
+        key = (name or signal.__name__, self.identity, model)
         return self._cache.by_record(key, records, compute)

@@ -5,14 +5,15 @@ from torch import nn
 
 from cia_cli.data.records import Records
 from cia_cli.runtime import Runtime
-from cia_cli.signals.factors import Pass, layers_of
+from cia_cli.signals.factors import Pass, batch_size_for
+from cia_cli.signals.layers import layers_of
 
 
 def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> torch.Tensor:
     """Records x layers: the L2 norm of each record's loss gradient, weight and bias together."""
-    norms = []
-    for batch in records.batches(runtime.batch_size):
-        layers, scale = Pass(network, layers_of(network), batch.to(runtime.device)).gradients()
+    norms, trained = [], layers_of(network)
+    for batch in records.batches(batch_size_for(trained, runtime.batch_size)):
+        layers, scale = Pass(network, trained, batch.to(runtime.device)).gradients()
         squares = torch.stack([layer.squared_norms() for layer in layers.values()], dim=1)
         norms.append(squares.cpu().double().sqrt() * scale[:, None])
     return torch.cat(norms)

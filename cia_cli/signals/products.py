@@ -1,6 +1,6 @@
 """How closely each record's loss gradient lines up with each update.
 
-Records and updates are both taken `runtime.batch_size` at a time, which bounds the memory.
+Records and updates are both taken `runtime.batch_size` at a time, or fewer for a large model.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,13 +9,17 @@ import torch
 from torch import nn
 
 from cia_cli.data.records import Records
+from cia_cli.errors import NotApplicableError
 from cia_cli.federation.stream import Loader
 from cia_cli.models.architecture import Weights
 from cia_cli.runtime import Runtime
-from cia_cli.signals.factors import Outer, Pass, as_matrix, layers_of
+from cia_cli.signals.factors import Outer, Pass, batch_size_for
+from cia_cli.signals.layers import layers_of
 from cia_cli.signals.whitening import Matrices, Metric, fit_metrics
 
 _TINY = torch.finfo(torch.float32).tiny
+_MOST_STACKED = 2**28
+_PROBED = 3
 
 
 def cosines(
@@ -31,19 +35,30 @@ def cosines(
 
     def updates(chunk: Sequence[Loader] = ends) -> Iterator[Matrices]:
         for end in (load() for load in chunk):
-            yield {n: (as_matrix(start, n) - as_matrix(end, n)).to(runtime.device) for n in layers}
+            changes = {n: layer.matrix(start) - layer.matrix(end) for n, layer in layers.items()}
+            yield {name: change.to(runtime.device) for name, change in changes.items()}
 
     metrics: dict[str, Metric] = {}
     if whiten:
-        layers = {name: layer for name, layer in layers.items() if isinstance(layer, nn.Linear)}
+        factored = Pass(network, layers, records[:_PROBED].to(runtime.device)).factored
+        layers = {name: each for name, each in factored.items() if type(each.module) is nn.Linear}
+        if not layers:
+            raise NotApplicableError(
+                "Whitening needs a dense layer that takes one vector a record, and there is none.",
+                "Use trajectory-plain.",
+            )
         metrics = fit_metrics(updates)
         layers = {name: layers[name] for name in metrics}
     result = torch.zeros(len(records), len(ends))
-    for first in range(0, len(ends) if layers else 0, runtime.batch_size):
-        columns = slice(first, first + runtime.batch_size)
+    weights, size = (
+        sum(each.size for each in layers.values()),
+        batch_size_for(layers, runtime.batch_size),
+    )
+    width = max(min(runtime.batch_size, _MOST_STACKED // max(weights, 1)), 1)
+    for first in range(0, len(ends) if layers else 0, width):
+        columns = slice(first, first + width)
         stacks = _unit_stacks(updates(ends[columns]), len(ends[columns]), metrics)
-        batches = records.batches(runtime.batch_size)
-        for rows, batch in zip(result.split(runtime.batch_size), batches, strict=True):
+        for rows, batch in zip(result.split(size), records.batches(size), strict=True):
             rows[:, columns] = _of_batch(
                 Pass(network, layers, batch.to(runtime.device)), stacks, metrics
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,7 +11,13 @@ from cia_cli.data.records import Records
 from cia_cli.errors import DivergenceError, InputError
 from cia_cli.files import require_disk
 from cia_cli.hashing import derive_rng, derive_seed
-from cia_cli.models.architecture import Weights, initial_weights, is_finite, size_in_bytes
+from cia_cli.models.architecture import (
+    Weights,
+    identity_of,
+    initial_weights,
+    is_finite,
+    size_in_bytes,
+)
 from cia_cli.profile import TrainingOptions
 from cia_cli.progress import Listener, track
 from cia_cli.runs.cache import Cache
@@ -85,7 +92,7 @@ class ShadowTrainer:
             if not is_finite(model):
                 raise DivergenceError(
                     f"Shadow model {number + 1} diverged.",
-                    "Try other shadows with --set attack.seed=N, or a run with a lower "
+                    "Try other shadows with --set attack.seed=N, or a lower "
                     "training.learning_rate.",
                 )
             self.cache.put(self._key(number), model)
@@ -105,6 +112,10 @@ class ShadowTrainer:
             stop_at_loss=self.recipe.loss,
         )
 
+    @cached_property
+    def _model(self) -> object:
+        return identity_of(self.architecture)
+
     def _key(self, number: int) -> object:
-        made_from = (self.architecture, vars(self.recipe), self.pool.fingerprint, self.seed, number)
+        made_from = (self._model, vars(self.recipe), self.pool.fingerprint, self.seed, number)
         return ("shadow", _VERSION, self.runtime.precision, made_from)

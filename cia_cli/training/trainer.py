@@ -9,6 +9,7 @@ from torch import nn
 from cia_cli.data.records import Records
 from cia_cli.hashing import derive_rng
 from cia_cli.models.architecture import Weights, build, weights_of
+from cia_cli.models.layout import mixes_records
 from cia_cli.profile import TrainingOptions
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
@@ -32,6 +33,8 @@ class Job:
     """Stop early once the mean loss on a sample of the records is this low."""
     safeguards: tuple[Safeguard, ...] = ()
     learner: Learner | None = None
+    keeps_state: bool = False
+    """Whether its learner remembers something, so that it must train in this process."""
 
 
 def train_many(
@@ -57,12 +60,14 @@ def _train(network: nn.Module, job: Job, runtime: Runtime) -> None:
         network.parameters(), lr=options.learning_rate, momentum=options.momentum, fused=fused
     )
     records = job.records.to(runtime.device)
-    backward = job.learner.backward if job.learner else _backward
+    backward = job.learner.backward if job.learner else plain_backward
     for safeguard in job.safeguards:
         safeguard.prepare(network)
     network.train()
+    # BatchNorm cannot take statistics from one record.
+    mixes = mixes_records(network)
     for epoch in range(job.epochs):
-        batches = _batches(job, epoch, runtime)
+        batches = [rows for rows in _batches(job, epoch, runtime) if len(rows) != 1 or not mixes]
         steps_between_probes = max(len(batches) // _PROBES_PER_EPOCH, 1)
         for step, rows in enumerate(batches, start=1):
             optimiser.zero_grad()
@@ -80,7 +85,7 @@ def _batches(job: Job, epoch: int, runtime: Runtime) -> Sequence[torch.Tensor]:
     return torch.split(epoch_order(job, epoch).to(runtime.device), job.options.batch_size)
 
 
-def _backward(network: nn.Module, batch: Records) -> None:
+def plain_backward(network: nn.Module, batch: Records) -> None:
     nn.functional.cross_entropy(network(batch.inputs), batch.labels).backward()
 
 

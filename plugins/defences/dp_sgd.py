@@ -46,7 +46,7 @@ class DpSgd(Safeguard):
             if len(batch):
                 losses, norms = losses_and_norms(network, batch)
                 (losses * (clip / norms).clamp(max=1)).sum().backward()
-            for parameter in network.parameters():
+            for parameter in (each for each in network.parameters() if each.requires_grad):
                 noised = noise * clip * torch.randn_like(parameter)
                 if parameter.grad is not None:
                     noised += parameter.grad

@@ -15,7 +15,7 @@ class Dropout(Safeguard):
     options: DropoutOptions
 
     def prepare(self, network: nn.Module) -> None:
-        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        layers = [layer for layer in network.modules() if list(layer.parameters(recurse=False))]
         for layer in layers[1:]:
             if isinstance(layer, nn.Linear):
                 layer.register_forward_pre_hook(self._drop)

@@ -17,6 +17,8 @@ def score(context: AttackContext, candidates: Records, options: Options) -> Floa
     clients = context.view.clients
     margins = [
         context.signals.margins(latest[client].load(), candidates)
+        if client in latest
+        else np.full(len(candidates), -np.inf)
         for client in context.track(clients, "Scoring local models", len(clients))
     ]
     return np.stack(margins, axis=1)

@@ -18,7 +18,9 @@ _LEAST_SHARE = 0.1
 def without_decay(start: Weights, load: Callable[[], Weights]) -> Callable[[], Weights]:
     """The loader of the model that `load` gives, as if its weights had not been shrunk."""
     end = load()
-    before, after = (torch.cat([m[n].flatten()[::_STRIDE] for n in start]) for m in (start, end))
+    # Matrices only: BatchNorm's statistics do not decay, and move far more than weights.
+    names = [name for name, each in start.items() if each.ndim > 1 and each.is_floating_point()]
+    before, after = (torch.cat([m[n].flatten()[::_STRIDE] for n in names]) for m in (start, end))
     change = before - after
     # The records move most weights little, and either way, so the median sees only the decay.
     shrinkage = float((change / before).nanmedian())

@@ -4,22 +4,23 @@ import pytest
 import torch
 
 from cia_cli import InputError
-from cia_cli.data.parquet import load_parquet
-from tests.samples import noisy_table, picture_table, png, save
+from tests.samples import load_data, noisy_table, picture_table, png, save
 
 PICTURES = np.random.default_rng(0).integers(256, size=(4, 6, 5, 3), dtype=np.uint8)
 LABELS = [0, 1, 0, 1]
 
 
 def load(table, tmp_path, label="label", client_column=None):
-    return load_parquet(save(table, tmp_path / "table.parquet"), label, client_column)
+    return load_data(
+        save(table, tmp_path / "table.parquet"), label=label, client_column=client_column
+    )
 
 
 def test_folder_gives_train_rows_then_test_rows_scaled_to_unit_range(tmp_path):
     save(picture_table(PICTURES[:2], ["dog", "cat"]), tmp_path / "d/train-00000-of-00002.parquet")
     save(picture_table(PICTURES[2:3], ["dog"]), tmp_path / "d/train-00001-of-00002.parquet")
     save(picture_table(PICTURES[3:], ["cat"]), tmp_path / "d/test.parquet")
-    dataset = load_parquet(tmp_path / "d", "label", None)
+    dataset = load_data(tmp_path / "d")
     assert (dataset.train_size, dataset.classes) == (3, ("cat", "dog"))
     assert dataset.records.labels.tolist() == [1, 0, 1, 0]
     expected = torch.from_numpy(PICTURES).permute(0, 3, 1, 2) / 255 * 2 - 1
@@ -49,10 +50,9 @@ def test_index_saved_by_pandas_is_no_input(tmp_path):
     ("table", "words"),
     [
         (pa.table({"x": [1, 2], "lable": [0, 1]}), "no column 'label'.*Did you mean 'lable'"),
-        (pa.table({"x": [1, None], "label": [0, 1]}), "'x' .* empty in row 1"),
-        (pa.table({"x": [np.nan, 1], "label": [0, 1]}), "'x' .* empty in row 0"),
+        (pa.table({"x": [1, 2, 3], "label": [0, None, 1]}), "'label' .* empty in row 1"),
         (pa.table({"x": [np.inf, 1], "label": [0, 1]}), "infinite"),
-        (pa.table({"x": ["a", "b"], "label": [0, 1]}), "'x' holds string, not numbers"),
+        (pa.table({"x": [{"a": 1}] * 2, "label": [0, 1]}), "neither numbers nor categories"),
         (pa.table({"x": [1, 2], "label": [0, 0]}), "1 distinct"),
         (pa.table({"x": range(2000), "label": range(2000)}), "2,000 distinct"),
         (pa.table({"x": [1, 2], "label": [[0], [1]]}), "not classes"),
@@ -74,7 +74,7 @@ def test_unusable_table_is_refused_with_its_cause(tmp_path, table, words):
 def test_truncated_file_is_refused(data, keep):
     data.write_bytes(data.read_bytes()[:keep])
     with pytest.raises(InputError, match="not a whole Parquet file"):
-        load_parquet(data, "label", None)
+        load_data(data)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +89,15 @@ def test_unlabelled_test_part_is_refused(tmp_path):
     save(picture_table(PICTURES, LABELS), tmp_path / "d/train.parquet")
     save(picture_table(PICTURES, [-1] * 4), tmp_path / "d/test.parquet")
     with pytest.raises(InputError, match="unlabelled"):
-        load_parquet(tmp_path / "d", "label", None)
+        load_data(tmp_path / "d")
 
 
 def test_folder_without_a_training_part_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"no train\.parquet"):
-        load_parquet(tmp_path, "label", None)
+        load_data(tmp_path)
 
 
 def test_real_cifar10_sample(real_data):
-    dataset = load_parquet(real_data / "cifar10-lossless-sample", "label", None)
+    dataset = load_data(real_data / "cifar10-lossless-sample")
     assert dataset.records.stored.shape == (1000, 3, 32, 32)
     assert (dataset.train_size, len(dataset.classes)) == (500, 10)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from cia_cli.federation.fedavg import FedAvg, draw_schedule
+from cia_cli.federation.fedavg import FedAvg
+from cia_cli.federation.protocol import draw_schedule
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.profile import FederationOptions, TrainingOptions
 from cia_cli.training.trainer import epoch_order
@@ -20,7 +21,9 @@ def federation(shape, schedule=SCHEDULE):
     clients = {name: random_records(size, shape, seed=size) for name, size in sizes.items()}
     architecture = choose_architecture("cnn", shape, 4)
     start = initial_weights(architecture, 0, CPU)
-    return FedAvg(architecture, clients, schedule, OPTIONS, 7, CPU), start
+    return FedAvg(
+        architecture, lambda number, name: clients[name], schedule, OPTIONS, 7, CPU
+    ), start
 
 
 def textbook_cnn(channels, start):
@@ -43,12 +46,12 @@ def test_fedavg_equals_a_hand_written_loop(channels):
     model = textbook_cnn(channels, start)
     for round in fedavg.rounds(start):
         before = flat(model.parameters())
-        total, mean = sum(len(fedavg.clients[name]) for name in round.participants), 0
+        total, mean = sum(len(fedavg.records(1, name)) for name in round.participants), 0
         for update in round.updates:
-            records, local = fedavg.clients[update.client], copy.deepcopy(model)
+            records, local = fedavg.records(1, update.client), copy.deepcopy(model)
             sgd = torch.optim.SGD(local.parameters(), lr=0.02, momentum=0.9)
             for epoch in range(2):
-                order = epoch_order(fedavg.job(start, round.number, update.client), epoch)
+                order = epoch_order(fedavg.job(start, round.number, update.client, records), epoch)
                 for rows in order.split(8):
                     sgd.zero_grad()
                     logits = local(records.stored[rows] / 255 * 2 - 1)

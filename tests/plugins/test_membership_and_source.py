@@ -7,14 +7,14 @@ import pytest
 
 from cia_cli import attack_chain, attack_mia, attack_sia, train
 from cia_cli.attacks.target import Target
-from cia_cli.hookspecs import MembershipAttack, SourceAttack
+from cia_cli.hookspecs import SourceAttack
 from cia_cli.progress import silent
 from cia_cli.registry import installed
 from tests.samples import MEMORISING, noisy_table, save
 
-MEMBERSHIP = sorted(installed().of_kind(MembershipAttack))
+SPECS = [spec for spec in installed().specs if spec.kind in ("membership", "source")]
+MEMBERSHIP = sorted(spec.name for spec in SPECS if spec.kind == "membership")
 SOURCE = sorted(installed().of_kind(SourceAttack))
-SPECS = [spec for spec in installed().specs if isinstance(spec, MembershipAttack | SourceAttack)]
 
 
 def near(figure, chance):

@@ -1,0 +1,163 @@
+"""The user's own members and non-members, and records whose membership is unknown."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from cia_cli.data.dataset import Dataset
+from cia_cli.data.encoding import Encoding
+from cia_cli.data.records import Records
+from cia_cli.data.sources import locate
+from cia_cli.data.split import MEMBER_ROLES, roles, shuffled
+from cia_cli.data.table import Table, joined, read_parts
+from cia_cli.data.truth import NOBODY, Role, Truth
+from cia_cli.errors import InputError, unknown_name
+from cia_cli.hashing import derive_rng
+from cia_cli.profile import Profile
+
+_NON_MEMBER_ROLES: dict[Role, float] = {
+    "evaluate": 0.35,
+    "calibrate": 0.35,
+    "fit": 0.25,
+    "select": 0.05,
+}
+_FEWEST = {"--members": 20, "--non-members": 40}
+
+
+@dataclass(frozen=True)
+class Attachment:
+    profile: Profile
+    members: Table
+    non_members: Table
+
+    @classmethod
+    def read(cls, profile: Profile) -> "Attachment":
+        given = {"--members": profile.records.members, "--non-members": profile.records.non_members}
+        tables = []
+        for flag, source in given.items():
+            if source is None:
+                raise InputError(
+                    f"The audit needs records that trained the model and like ones that did not, "
+                    f"and {flag} is missing.",
+                    "Give both: cia audit RUN --members PATH --non-members PATH.",
+                )
+            tables.append(table := _whole(source, flag))
+            if len(table) < _FEWEST[flag]:
+                raise InputError(
+                    f"{flag} has {len(table)} records, and needs {_FEWEST[flag]} or more.",
+                    "Give more. A 1% false-positive rate takes about 300 non-members.",
+                )
+        return cls(profile, *tables)
+
+    @property
+    def labels(self) -> Table:
+        name = self.profile.data.label
+        both = [pa.table({name: each.filled(name, "--label")}) for each in self._both]
+        return Table(joined(both, "--members and --non-members"), self.members.where)
+
+    def inputs(self, encode: Callable[[Table], torch.Tensor]) -> torch.Tensor:
+        first, second = map(encode, self._both)
+        require_shape(second, first.shape[1:], self.non_members.where)
+        return torch.cat([first, second])
+
+    def dataset(self, inputs: torch.Tensor, encoding: Encoding) -> Dataset:
+        options, size = self.profile.data, len(self.members)
+        sites = groups = None
+        if site := self.profile.records.site:
+            sites = (site,) * len(inputs)
+        elif column := options.client_column:
+            having = [t for t in self._both if t is self.members or column in t.names]
+            sites = tuple(name for t in having for name in t.texts(column, "--client-column"))
+        if column := options.group_column:
+            groups = np.array([g for t in self._both for g in t.texts(column, "--group-column")])
+        labels = torch.cat([encoding.labels(table) for table in self._both])
+        notes = tuple(encoding.notes(self.members, options))
+        records = Records(inputs, labels)
+        return Dataset(
+            records, encoding.classes, size, sites, groups, encoding=encoding, notes=notes
+        )
+
+    def truth(self, dataset: Dataset, clients: tuple[str, ...]) -> Truth:
+        """`clients` are those of the run. A member whose client is not known has `len(clients)`."""
+        size, rng = dataset.train_size, derive_rng(self.profile.seed, "attached")
+        owner, members = np.full(len(dataset.records), NOBODY), np.arange(size)
+        sites = dataset.sites[:size] if dataset.sites else ()
+        clients = clients or tuple(sorted(set(sites)))
+        if (site := self.profile.records.site) and site not in clients:
+            raise unknown_name("client", site, clients)
+        places = {client: place for place, client in enumerate(clients)}
+        owner[members] = len(clients)
+        if places.keys() & set(sites):
+            owner[members] = [places.get(each, NOBODY) for each in sites]
+            members = members[owner[members] != NOBODY]
+        pools = (members, MEMBER_ROLES), (np.arange(size, len(owner)), _NON_MEMBER_ROLES)
+        role = roles(dataset, [(shuffled(dataset, rows, rng), shares) for rows, shares in pools])
+        truth = Truth(clients, owner, role)
+        needed = (truth.rows("evaluate", member=m) for m in (True, False))
+        if (
+            min(
+                *map(len, needed),
+                len(truth.rows("calibrate")),
+                len(truth.rows("fit", member=False)),
+            )
+            < 2
+        ):
+            raise InputError(
+                "Too few records are left to evaluate, calibrate and fit on separately.",
+                "Give more records, in more groups, from clients that took part.",
+            )
+        return truth
+
+    @property
+    def _both(self) -> tuple[Table, Table]:
+        return self.members, self.non_members
+
+
+def about_sites(dataset: Dataset, truth: Truth) -> Iterator[str]:
+    sites = set(dataset.sites[: dataset.train_size]) if dataset.sites else set()
+    if not (strangers := sorted(sites - set(truth.clients))):
+        return
+    if truth.owners_known:
+        yield (
+            f"{len(truth.rows('unused')):,} members are left out, since no stored round has their "
+            f"client: {_some(strangers)}. The run's clients are {_some(truth.clients)}."
+        )
+    else:
+        yield (
+            f"The members' clients ({_some(strangers)}) are not among the run's "
+            f"({_some(truth.clients)}). Give the run's names, so that their records can be traced."
+        )
+
+
+def with_unknown(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Dataset, Truth]:
+    """Adds the records of `--records`, which are scored with the others and never evaluated."""
+    if profile.records.unknown is None:
+        return dataset, truth
+    assert dataset.encoding is not None
+    table = _whole(profile.records.unknown, "--records")
+    records = dataset.encoding(table)
+    require_shape(records.stored, dataset.records.stored.shape[1:], table.where)
+    owner = np.concatenate([truth.owner, np.full(len(records), NOBODY)])
+    role = np.concatenate([truth.role, np.full(len(records), "unknown")])
+    return replace(dataset, records=dataset.records + records), Truth(truth.clients, owner, role)
+
+
+def require_shape(inputs: torch.Tensor, shape: Sequence[int], where: str) -> None:
+    if tuple(inputs.shape[1:]) != tuple(shape):
+        raise InputError(
+            f"The records of {where} have shape {tuple(inputs.shape[1:])}, and the others "
+            f"{tuple(shape)}.",
+            "Give records of one kind and size.",
+        )
+
+
+def _whole(source: str, flag: str) -> Table:
+    train, test = read_parts(locate(source), flag)
+    return Table(joined([train.arrow, test.arrow], train.where), train.where) if test else train
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -1,0 +1,1 @@
+"""From a table's columns to the model's inputs. Fitted once, an encoder serves further tables."""

@@ -1,0 +1,164 @@
+"""Columns of numbers and of categories."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from cia_cli.arrays import Floats
+from cia_cli.data.encoders.text import is_string
+from cia_cli.data.limits import MAX_FEATURES, require_bytes
+from cia_cli.data.table import Table
+from cia_cli.errors import InputError
+
+_MOST_CATEGORIES = 1000
+_NUMBER_LIKE = r"^[-+(\x{2212}]?\p{Sc}?\s*[\d.,'\s\p{Zs}]*\d[.,]?([eE][-+]?\d+)?\s*[%)\p{Sc}]?$"
+
+
+@dataclass(frozen=True)
+class Number:
+    """Scaled to mean 0 and variance 1. A gap becomes 0, and a second feature marks it."""
+
+    column: str
+    mean: float
+    spread: float
+    has_gaps: bool
+
+    @classmethod
+    def fit(cls, table: Table, column: str) -> "Number":
+        values = numbers(table, column)
+        # Sorted, so that rounding does not depend on the order of the rows.
+        known = np.sort(values[~np.isnan(values)])
+        if not len(known):
+            return cls(column, 0, 1, has_gaps=False)
+        return cls(column, known.mean(), known.std() or 1, has_gaps=len(known) < len(values))
+
+    @property
+    def width(self) -> int:
+        return 1 + self.has_gaps
+
+    def __call__(self, table: Table) -> Iterator[Floats]:
+        values = numbers(table, self.column)
+        yield np.nan_to_num((values - self.mean) / self.spread)
+        if self.has_gaps:
+            yield np.isnan(values).astype(float)
+
+
+@dataclass(frozen=True)
+class Category:
+    """One feature for each value. A gap, or a value that is new, has none."""
+
+    column: str
+    values: tuple[str, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
+    def __call__(self, table: Table) -> Iterator[Floats]:
+        cells = table.column(self.column).cast(pa.string())
+        places = pc.index_in(cells, pa.array(self.values, pa.string())).fill_null(-1).to_numpy()
+        return ((places == place).astype(float) for place in range(self.width))
+
+
+@dataclass(frozen=True)
+class Features:
+    parts: tuple[Number | Category, ...]
+
+    @classmethod
+    def fit(cls, table: Table, columns: Sequence[str]) -> "Features":
+        features = cls(tuple(_part(table, column) for column in columns))
+        if features.width > MAX_FEATURES:
+            raise InputError(
+                f"{table.where} gives {features.width:,} features, and the limit is "
+                f"{MAX_FEATURES:,}.",
+                "Choose fewer columns with --input.",
+            )
+        return features
+
+    @classmethod
+    def as_they_are(cls, table: Table, columns: Sequence[str]) -> "Features":
+        """For a model that was trained elsewhere, whose coding of gaps and words is unknown."""
+        for column in columns:
+            cells = table.column(column)
+            if not _are_numbers(cells) or cells.is_null(nan_is_null=True).to_numpy().any():
+                raise InputError(
+                    f"The column '{column}' of {table.where} holds text or gaps, and how your "
+                    "model codes those is not known.",
+                    "Give your preprocessing with --preprocess, or choose columns with --input.",
+                )
+        return cls(tuple(Number(column, 0, 1, has_gaps=False) for column in columns))
+
+    @property
+    def width(self) -> int:
+        return sum(part.width for part in self.parts)
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        require_bytes(
+            4 * len(table) * self.width, f"{len(table):,} rows of {self.width:,} features"
+        )
+        features = np.empty((len(table), self.width), dtype=np.float32)
+        for place, values in enumerate(each for part in self.parts for each in part(table)):
+            features[:, place] = values
+        return torch.from_numpy(features)
+
+
+def is_identifier(column: pa.ChunkedArray) -> bool:
+    """Text that differs from row to row says nothing about a new record."""
+    if not is_string(column.type) or _mostly_numbers(column):
+        return False
+    return bool(pc.count_distinct(column).as_py() > max(len(column) / 2, 20))
+
+
+def numbers(table: Table, column: str) -> Floats:
+    cells = table.column(column)
+    try:
+        values: Floats = cells.cast(pa.float64(), safe=False).to_numpy()
+    except pa.ArrowException as error:
+        what = f"{cells.type}, which is neither numbers nor categories"
+        if is_string(cells.type):
+            # The first that is no number in either spelling, or else the first with a comma.
+            plain = (r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$", r"^[^,]*$")
+            odd = (pc.index(pc.match_substring_regex(cells, each), False).as_py() for each in plain)
+            row = next((row for row in odd if row >= 0), 0)
+            what = f"numbers, but '{cells[row]}' in row {row} (counting from 0)"
+        raise InputError(
+            f"The column '{column}' of {table.where} holds {what}.",
+            "Write plain numbers with no units or thousands separators, and leave gaps empty. Or "
+            "choose the columns with --input.",
+        ) from error
+    if np.isinf(values).any():
+        raise InputError(f"The column '{column}' holds an infinite value.", "Drop those rows.")
+    return values
+
+
+def _part(table: Table, column: str) -> Number | Category:
+    cells = table.column(column)
+    if not is_string(cells.type) or _are_numbers(cells) or _mostly_numbers(cells):
+        return Number.fit(table, column)
+    values = pc.unique(cells).drop_null().sort().to_pylist()
+    if len(values) > _MOST_CATEGORIES:
+        raise InputError(
+            f"The column '{column}' has {len(values):,} categories, and the limit is "
+            f"{_MOST_CATEGORIES:,}.",
+            "Merge the rare ones, or choose other columns with --input.",
+        )
+    return Category(column, tuple(values))
+
+
+def _are_numbers(column: pa.ChunkedArray) -> bool:
+    try:
+        column.cast(pa.float64(), safe=False)
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def _mostly_numbers(column: pa.ChunkedArray) -> bool:
+    """Such a column is numbers with a slip in it. A few codes such as 1, 2 and 3+ are not."""
+    values = pc.unique(column).drop_null()
+    like_numbers = pc.sum(pc.match_substring_regex(values, _NUMBER_LIKE)).as_py() or 0
+    return bool(like_numbers > max(len(values) / 2, 5))

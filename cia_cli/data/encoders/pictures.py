@@ -1,0 +1,74 @@
+"""A column of encoded pictures."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+
+from cia_cli.data.images import as_shown
+from cia_cli.data.limits import require_bytes
+from cia_cli.data.table import Table
+from cia_cli.errors import InputError
+
+
+def is_picture(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+@dataclass
+class Pictures:
+    column: str
+    side: int | None = None
+    """Resize to this square."""
+    grey: bool | None = None
+    """Settled by the first table: whether all its pictures are."""
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        width, height = size = self._sized(next(opened(table, self.column))[1]).size
+        require_bytes(
+            len(table) * height * width * 3, f"{len(table):,} pictures of {width}x{height}"
+        )
+        pixels = np.empty((len(table), 3, height, width), dtype=np.uint8)
+        grey = True
+        for row, (name, image) in enumerate(opened(table, self.column)):
+            image = self._sized(image)
+            if image.size != size:
+                raise InputError(
+                    f"{name} is {image.width}x{image.height}, and the first is {width}x{height}.",
+                    "Bring the pictures to one size, such as with --set data.size=64.",
+                )
+            picture = np.asarray(image)
+            pixels[row] = picture.transpose(2, 0, 1)
+            grey = grey and bool((picture == picture[..., :1]).all())
+        if self.grey is None:
+            self.grey = grey
+        return torch.from_numpy(pixels[:, :1].copy() if self.grey and grey else pixels)
+
+    def _sized(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.side, self.side)) if self.side else image
+
+
+def opened(table: Table, column: str, shown: bool = True) -> Iterator[tuple[str, Image.Image]]:
+    """Each picture, with words that name it. `shown` gives it as a viewer shows it."""
+    for row, cell in enumerate(table.filled(column)):
+        content, path = cell.as_py(), None
+        if isinstance(content, dict):
+            content, path = content["bytes"], content.get("path")
+        name = f"The picture {path or f'of record {row}'} in the column '{column}' of {table.where}"
+        try:
+            image: Image.Image = Image.open(io.BytesIO(content or b""))
+            image.load()
+            image = as_shown(image) if shown else image
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise InputError(
+                f"{name} is missing, damaged or oversized.",
+                "Replace it or drop that row. The file must hold each picture's bytes, not its "
+                "path. If the column is not of pictures, drop the column.",
+            ) from error
+        yield name, image

@@ -1,0 +1,112 @@
+"""A column of arrays, and whatever the user's own preprocessing makes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from cia_cli.data.encoders.pictures import is_picture, opened
+from cia_cli.data.limits import require_bytes
+from cia_cli.data.table import Table
+from cia_cli.errors import InputError
+from cia_cli.references import load_reference, users_code
+
+_COLOUR_CHANNELS = (1, 3)
+_REPEATS = 8
+
+
+def is_array(kind: pa.DataType) -> bool:
+    lists = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return isinstance(kind, pa.FixedShapeTensorType) or any(is_list(kind) for is_list in lists)
+
+
+@dataclass
+class Arrays:
+    column: str
+    standardise: bool
+    """Whether rows of numbers are scaled, by the first table's means and deviations."""
+    moments: tuple[Any, Any] | None = None
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        values = _array(table, self.column)
+        if values.dtype == np.uint8 and values.ndim in (3, 4):
+            pixels = torch.tensor(values if values.ndim == 4 else values[..., None])
+            last = pixels.shape[3] in _COLOUR_CHANNELS
+            return pixels.permute(0, 3, 1, 2).contiguous() if last else pixels
+        if self.standardise and values.ndim == 2:
+            if self.moments is None:
+                ordered = np.sort(values, axis=0).astype(np.float64)
+                self.moments = ordered.mean(axis=0), np.where((s := ordered.std(axis=0)), s, 1)
+            if values.shape[1] == len(self.moments[0]):
+                values = (values - self.moments[0]) / self.moments[1]
+        return _as_input(torch.tensor(values), f"The column '{self.column}' of {table.where}")
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    """The user's function gets a picture, a text or an array alone, and else a dict of the row."""
+
+    reference: str
+    columns: Sequence[str]
+    alone: bool
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        function = load_reference(self.reference, "--preprocess")
+        inputs = None
+        for row, record in enumerate(self._records(table)):
+            with users_code(f"{self.reference} on record {row} of {table.where}"):
+                result = torch.as_tensor(function(record))
+                if inputs is None:
+                    require_bytes(len(table) * result.nbytes, "The preprocessed records")
+                    inputs = result.new_empty(len(table), *result.shape)
+                if result.shape != inputs.shape[1:]:
+                    raise ValueError(f"it gave shape {result.shape} after {inputs.shape[1:]}")
+                inputs[row] = result.detach()
+        assert inputs is not None
+        inputs = _as_input(inputs, f"What {self.reference} gives")
+        for first, record in zip(inputs[:_REPEATS], self._records(table), strict=False):
+            if not torch.equal(first, torch.as_tensor(function(record)).to(first)):
+                raise InputError(
+                    f"{self.reference} gives other results each time for one record.",
+                    "Name the preprocessing that you evaluate with, which has no augmentation.",
+                )
+        return inputs
+
+    def _records(self, table: Table) -> Iterator[Any]:
+        first = table.column(self.columns[0])
+        if not self.alone:
+            columns = pa.table({name: table.column(name) for name in self.columns})
+            return (row for batch in columns.to_batches(1024) for row in batch.to_pylist())
+        if is_picture(first.type):
+            # As torchvision's ImageFolder gives them, but grey stays grey, as in its MNIST.
+            pictures = opened(table, self.columns[0], shown=False)
+            return (each if each.mode == "L" else each.convert("RGB") for _, each in pictures)
+        if is_array(first.type):
+            return (row.copy() for row in _array(table, self.columns[0]))
+        return (cell.as_py() for cell in first)
+
+
+def _array(table: Table, column: str) -> Any:
+    cells = table.filled(column).combine_chunks()
+    if isinstance(cells.type, pa.FixedShapeTensorType):
+        return cells.to_numpy_ndarray()
+    try:
+        return np.array(cells.to_pylist()) + 0
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"The column '{column}' of {table.where} does not hold numbers of one shape.",
+            "Give every row the same length, or choose other columns with --input.",
+        ) from error
+
+
+def _as_input(values: torch.Tensor, what: str) -> torch.Tensor:
+    """Whole numbers are kept for an embedding."""
+    if not values.is_floating_point() and values.dtype not in (torch.uint8, torch.bool):
+        return values.long()
+    values = values.float()
+    if not values.isfinite().all():
+        raise InputError(f"{what} holds NaN or an infinite value.", "Fill or drop those values.")
+    return values

@@ -1,0 +1,101 @@
+"""NumPy's .npz, and a `Dataset` that the user's code provides."""
+
+import io
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+from torch.utils.data import IterableDataset
+
+from cia_cli.data.limits import require_bytes, require_rows
+from cia_cli.errors import InputError
+from cia_cli.references import load_reference, users_code
+
+_LABEL_NAMES = ("y", "labels")
+_ITEM_PARTS = ("input", "label", "client")
+
+
+def read_npz(path: Path) -> tuple[pa.Table, pa.Table | None]:
+    """Each array is a column. Names that end in _train and _test make two parts."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require_bytes(sum(entry.file_size for entry in archive.infolist()), str(path))
+        with np.load(path, allow_pickle=False) as loaded:
+            arrays = {name: np.asarray(loaded[name]) for name in loaded.files}
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise InputError(
+            f"{path} is not a whole .npz file of plain arrays: {error}.",
+            "Save it with numpy.savez. Turn arrays of Python objects into numbers or strings.",
+        ) from error
+    train, test = (
+        {name.removesuffix(end): array for name, array in arrays.items() if name.endswith(end)}
+        for end in ("_train", "_test")
+    )
+    if train and test:
+        return _table(train, path), _table(test, path)
+    return _table(arrays, path), None
+
+
+def read_provided(reference: str, flag: str) -> pa.Table:
+    """Items are (input, label), (input, label, client), or dicts of columns."""
+    provided = load_reference(reference, flag)
+    columns: dict[str, list[Any]] = {}
+    with users_code(f"Reading the records of {reference}"):
+        dataset = provided() if callable(provided) else provided
+        items: Iterable[Any] = dataset
+        if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
+            require_rows(len(dataset), reference)
+            items = map(dataset.__getitem__, range(len(dataset)))
+        size = 0
+        for count, item in enumerate(items, start=1):
+            parts = (
+                item if isinstance(item, Mapping) else dict(zip(_ITEM_PARTS, item, strict=False))
+            )
+            for name, value in parts.items():
+                columns.setdefault(name, []).append(cell := _cell(value))
+                size += len(cell) if isinstance(cell, bytes) else cell.nbytes
+            require_rows(count, reference)
+            require_bytes(size, f"The first {count:,} records of {reference}")
+        arrays = {n: v if isinstance(v[0], bytes) else np.stack(v) for n, v in columns.items()}
+    return _table(arrays, reference)
+
+
+def as_png(picture: Image.Image) -> bytes:
+    content = io.BytesIO()
+    picture.save(content, "PNG", compress_level=0)
+    return content.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    return as_png(value) if isinstance(value, Image.Image) else np.asarray(value)
+
+
+def _table(arrays: Mapping[str, Any], where: object) -> pa.Table:
+    lengths = {name: len(a) if getattr(a, "ndim", 1) else 0 for name, a in arrays.items()}
+    if len(set(lengths.values())) != 1 or not all(lengths.values()):
+        listing = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
+        raise InputError(
+            f"The arrays of {where} do not have a row for each record: {listing or 'it is empty'}.",
+            "Keep only the inputs, the labels and any other column of the same length.",
+        )
+    require_rows(next(iter(lengths.values())), where)
+    label = next((name for name in ("label", *_LABEL_NAMES) if name in arrays), None)
+    try:
+        return pa.table({"label" if n == label else n: _column(a) for n, a in arrays.items()})
+    except pa.ArrowException as error:
+        raise InputError(
+            f"{where} holds values that are neither numbers nor text: {error}.", "Convert them."
+        ) from error
+
+
+def _column(values: Any) -> pa.Array:
+    if isinstance(values, list):
+        return pa.array(values, pa.large_binary())
+    if values.size == len(values):
+        return pa.array(values.reshape(-1))
+    values = values.astype(np.float32) if values.dtype.kind in "fb" else values
+    return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(values))

@@ -1,0 +1,172 @@
+"""CSV as spreadsheets save it. Arrow parses; this settles the separator and the decimal mark."""
+
+import codecs
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from cia_cli.data.limits import MAX_CSV_BYTES, require_bytes, require_rows
+from cia_cli.errors import InputError
+
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
+_BLOCK_BYTES = 2**24
+_WITH_POINT = r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))$"
+_WITH_COMMA = r"^[+-]?(\d+,?\d*|,\d+)([eE][+-]?\d+)?$"
+_MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+# A leading zero marks a code, such as a site's, which must keep its spelling.
+_WHOLE = r"^-?(0|[1-9]\d{0,17})$"
+_CODE = r"^\d+$"
+
+
+def read_delimited(path: Path) -> pa.Table:
+    require_bytes(path.stat().st_size, f"The CSV file {path}", MAX_CSV_BYTES)
+    content = path.read_bytes()
+    try:
+        content.decode("utf-8")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path} is not UTF-8 text (line {line}).", "Save it as 'CSV UTF-8'."
+        ) from error
+    content = content.removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
+    if not content.strip():
+        raise InputError(f"{path} is empty.", "Give a file that holds records.")
+    separator = _separator(content, path)
+    table = _without_empty_parts(_cells(content, separator, path), path)
+    require_rows(len(table), path)
+    mark = _decimal_mark(table, separator, path)
+    columns = [_typed(column, mark) for column in table.columns]
+    return pa.table(columns, names=table.column_names)
+
+
+def _separator(content: bytes, path: Path) -> str:
+    """The one that splits the header. Numbers cannot tell, since they may hold commas."""
+    header = content[:_BLOCK_BYTES].splitlines()[0] + b"\n"
+    splitting = [each for each in _SEPARATORS if _width(header, each) > 1]
+    if len(splitting) > 1:
+        fitting = [each for each in splitting if _fits(content, each, path)]
+        if len(fitting) > 1:
+            kinds = " or by ".join(_SEPARATORS[each] for each in fitting)
+            raise InputError(
+                f"The columns of {path} could be separated by {kinds}.",
+                "Take the other marks out of the columns' names, or put the names in quotes.",
+            )
+        splitting = fitting or [max(splitting, key=lambda each: _width(header, each))]
+    if not splitting:
+        raise InputError(
+            f"The first line of {path} is not a header with several columns.",
+            "Start the file with the columns' names, separated by commas, semicolons or tabs.",
+        )
+    return splitting[0]
+
+
+def _width(header: bytes, separator: str) -> int:
+    try:
+        options = csv.ParseOptions(delimiter=separator)
+        return int(csv.read_csv(pa.BufferReader(header), parse_options=options).num_columns)
+    except pa.ArrowInvalid:
+        return 0
+
+
+def _fits(content: bytes, separator: str, path: Path) -> bool:
+    try:
+        _cells(content, separator, path)
+    except InputError:
+        return False
+    return True
+
+
+def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
+    """Every cell as text, the header's too."""
+    names = [
+        str(n) for n in range(_width(content[:_BLOCK_BYTES].splitlines()[0] + b"\n", separator))
+    ]
+    try:
+        return csv.read_csv(
+            pa.BufferReader(content),
+            csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
+            csv.ParseOptions(
+                delimiter=separator,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip(" \t,;") else "skip",
+            ),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            f"The rows of {path} do not match its header: {str(error)[:200]}",
+            "Give every row as many cells as the first line has. Remove titles and notes, and put "
+            f"cells that hold {_SEPARATORS[separator]} in quotes.",
+        ) from error
+
+
+def _without_empty_parts(cells: pa.Table, path: Path) -> pa.Table:
+    columns = [pc.utf8_trim_whitespace(column) for column in cells.columns]
+    filled = pc.not_equal(pc.binary_join_element_wise(*columns, ""), "")
+    columns = [column.filter(filled) for column in columns]
+    if len(columns[0]) < 2:
+        raise InputError(f"{path} has no rows.", "Give a file that holds records.")
+    names, kept = [], []
+    for place, column in enumerate(columns):
+        name, values = column[0].as_py(), column[1:]
+        values = pc.if_else(pc.is_in(values, pa.array(_GAPS)), None, values)
+        if name:
+            names.append(name)
+            kept.append(values)
+        # A first column with no name is the index that pandas and R write.
+        elif place and values.null_count < len(values):
+            raise InputError(
+                f"Column {place + 1} of {path} has no name.",
+                "Start the file with a line that names every column. Remove any title above it.",
+            )
+    return pa.table(kept, names=names)
+
+
+def _decimal_mark(table: pa.Table, separator: str, path: Path) -> str:
+    """One for the whole file. 1,234 and 1.234 alone do not show which it is."""
+    sure: dict[str, str] = {}
+    unsure: dict[str, str] = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        either = pc.or_(_matching(column, _WITH_POINT), _matching(column, _WITH_COMMA))
+        if not pc.all(either).as_py():
+            continue
+        for mark in ".,":
+            marked = column.filter(pc.match_substring(column, mark))
+            clear = marked.filter(pc.invert(_matching(marked, _MAYBE_THOUSANDS)))
+            for found, values in ((sure, clear), (unsure, marked)):
+                if len(values):
+                    found.setdefault(mark, f"'{values[0]}' in the column '{name}'")
+    remedy = "Save the numbers with one decimal mark and no thousands separators, or as Parquet."
+    if len(unsure) > 1:
+        raise InputError(
+            f"{path} mixes decimal marks, or has thousands separators: "
+            f"{unsure['.']} and {unsure[',']}.",
+            remedy,
+        )
+    usual = separator != ";" and "." in unsure
+    if unsure and not sure and not usual:
+        raise InputError(
+            f"In {path}, the mark of {next(iter(unsure.values()))} could be a decimal mark or a "
+            "thousands separator.",
+            remedy,
+        )
+    return next(iter(unsure), ".")
+
+
+def _typed(column: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
+    if pc.all(_matching(column, _WHOLE)).as_py():
+        return column.cast(pa.int64())
+    if pc.all(_matching(column, _CODE)).as_py():
+        return column
+    if pc.all(_matching(column, _WITH_POINT if mark == "." else _WITH_COMMA)).as_py():
+        return pc.replace_substring(column, ",", ".").cast(pa.float64())
+    if pc.all(_matching(column, "(?i)^(true|false)$")).as_py():
+        return pc.equal(pc.utf8_lower(column), "true")
+    return column
+
+
+def _matching(column: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(column, pattern)

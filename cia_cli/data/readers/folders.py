@@ -1,0 +1,37 @@
+"""Folders of pictures, with a folder for each class."""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+from cia_cli.data.limits import require_bytes, require_rows
+from cia_cli.errors import InputError
+
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"}
+
+
+def read_pictures(folder: Path) -> pa.Table:
+    """CLASS/picture, or CLIENT/CLASS/picture, which also gives the column `client`."""
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    files = sorted(path for path in found if _is_picture(path))
+    depths = {len(path.parts) for path in files}
+    if depths not in ({2}, {3}):
+        raise InputError(
+            f"The folder {folder} has no train.parquet, and "
+            + ("its pictures are not all in folders of classes." if files else "no pictures."),
+            "Lay it out as CLASS/picture.png or CLIENT/CLASS/picture.png, if you like under "
+            "train/ and test/. Or give train and test files in Parquet, CSV or .npz.",
+        )
+    require_rows(len(files), folder)
+    require_bytes(sum((folder / path).stat().st_size for path in files), str(folder))
+    pictures = pa.array(
+        ({"bytes": (folder / path).read_bytes(), "path": ascii(str(path))[1:-1]} for path in files),
+        pa.struct({"bytes": pa.large_binary(), "path": pa.string()}),
+    )
+    clients = {"client": [path.parts[0] for path in files]} if depths == {3} else {}
+    return pa.table({"image": pictures, "label": [path.parent.name for path in files], **clients})
+
+
+def _is_picture(path: Path) -> bool:
+    hidden = any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+    return path.suffix.lower() in _SUFFIXES and not hidden

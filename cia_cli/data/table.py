@@ -1,0 +1,114 @@
+"""A user's table, whatever it was read from, and checked access to its columns."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cia_cli.data.limits import require_rows
+from cia_cli.data.readers.arrays import read_npz, read_provided
+from cia_cli.data.readers.delimited import read_delimited
+from cia_cli.data.readers.folders import read_pictures
+from cia_cli.data.readers.parquet import read_parquet
+from cia_cli.errors import InputError, unknown_name
+from cia_cli.references import is_reference
+
+_DELIMITED = (".csv", ".tsv", ".txt")
+_IN_A_FOLDER = (".parquet", ".csv", ".npz")
+
+
+@dataclass(frozen=True)
+class Table:
+    arrow: pa.Table
+    where: str
+    """For messages."""
+
+    def __len__(self) -> int:
+        return len(self.arrow)
+
+    @property
+    def names(self) -> list[str]:
+        """Without an index that pandas saved."""
+        index = (self.arrow.schema.metadata or {}).get(b"index", b"").decode().split("\n")
+        return [name for name in self.arrow.column_names if name not in index]
+
+    def column(self, name: str, flag: str = "--input") -> pa.ChunkedArray:
+        if name not in self.arrow.column_names:
+            error = unknown_name("column", name, self.arrow.column_names[:50])
+            raise InputError(
+                f"{self.where} has no column '{name}'.", f"{error.remedy} {flag} names the column."
+            )
+        column = self.arrow[name]
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        # Arrow computes little on these two types.
+        plain = {pa.string_view(): pa.large_string(), pa.float16(): pa.float32()}
+        return column.cast(plain[column.type]) if column.type in plain else column
+
+    def filled(self, name: str, flag: str = "--input") -> pa.ChunkedArray:
+        """A column that must have no gap."""
+        column = self.column(name, flag)
+        gap = pc.index(column.is_null(nan_is_null=True), True).as_py()
+        if gap >= 0:
+            raise InputError(
+                f"The column '{name}' of {self.where} is empty in row {gap} (counting from 0).",
+                "Fill the gaps or drop those rows.",
+            )
+        return column
+
+    def texts(self, name: str, flag: str) -> tuple[str, ...]:
+        return tuple(map(str, self.filled(name, flag).to_pylist()))
+
+
+def read_parts(source: str, flag: str = "--data") -> tuple[Table, Table | None]:
+    """The training part, and the test part if the source has one."""
+    path = Path(source)
+    if is_reference(source):
+        return _checked([read_provided(source, flag)], source), None
+    if path.is_dir():
+        train, test = _folder_parts(path)
+    else:
+        train, test = ([part] if part is not None else [] for part in _file_parts(path))
+    return _checked(train, source), _checked(test, f"The test part of {source}") if test else None
+
+
+def joined(tables: list[pa.Table], where: str) -> pa.Table:
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise InputError(
+            f"The files of {where} disagree: {error}.", "Give each column one type in all of them."
+        ) from error
+
+
+def _file_parts(path: Path) -> tuple[pa.Table, pa.Table | None]:
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return read_npz(path)
+    if suffix in (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".pth", ".npy"):
+        raise InputError(f"{path} is in a format that is not read.", "Save it as CSV or Parquet.")
+    return read_delimited(path) if suffix in _DELIMITED else read_parquet(path), None
+
+
+def _folder_parts(folder: Path) -> tuple[list[pa.Table], list[pa.Table]]:
+    for suffix in _IN_A_FOLDER:
+        train, test = (sorted(folder.glob(f"{part}*{suffix}")) for part in ("train", "test"))
+        if train:
+            return [_file_parts(f)[0] for f in train], [_file_parts(f)[0] for f in test]
+    if not (folder / "train").is_dir():
+        return [read_pictures(folder)], []
+    held_out = [folder / name for name in ("test", "val") if (folder / name).is_dir()]
+    return [read_pictures(folder / "train")], [read_pictures(each) for each in held_out[:1]]
+
+
+def _checked(tables: list[pa.Table], where: str) -> Table:
+    for table in tables:
+        if repeated := [name for name, n in Counter(table.column_names).items() if n > 1]:
+            raise InputError(f"{where} has several columns named '{repeated[0]}'.", "Rename them.")
+    table = joined(tables, where)
+    if not len(table):
+        raise InputError(f"{where} has no rows.", "Give a file that holds records.")
+    require_rows(len(table), where)
+    return Table(table, where)

@@ -1,0 +1,99 @@
+"""The tables of the embedding attack and of property inference."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from rich.console import Group, RenderableType
+
+from cia_cli.display import wording
+from cia_cli.display.console import decimal, percent, table, text, warnings
+from cia_cli.documents.eavesdropping import (
+    EmbeddingCheckpoint,
+    EmbeddingDocument,
+    EmbeddingUnderWay,
+    EpochFigures,
+    PropertyDocument,
+    PropertyFigures,
+    PropertyUnderWay,
+)
+
+_MEANS = "The attacker has every global model, and its own data and updates."
+_BARS, _STRIP_WIDTH, _SHORTEST_STRETCH = " .:-=+*#", 68, 10
+
+
+def live_table(so_far: EmbeddingUnderWay | PropertyUnderWay) -> RenderableType:
+    if isinstance(so_far, EmbeddingUnderWay):
+        return _by_round(so_far.by_round)
+    return _by_epoch(so_far.by_epoch)
+
+
+def latest(so_far: EmbeddingUnderWay | PropertyUnderWay) -> str:
+    if isinstance(so_far, PropertyUnderWay):
+        epoch = so_far.by_epoch[-1]
+        return f"Round {epoch.round}: AUC {decimal(epoch.auc)}, test {percent(epoch.test_accuracy)}"
+    last = so_far.by_round[-1]
+    return f"Round {last.round}: precision {percent(last.precision)}, recall {percent(last.recall)}"
+
+
+def embedding_tables(document: EmbeddingDocument) -> RenderableType:
+    figures, counts = document.embedding, document.counts
+    origin = "as here" if document.member_share == document.evaluated_member_share else "--prior"
+    found = f"precision {percent(figures.precision)}, recall {percent(figures.recall)}"
+    share = wording.rate(document.member_share)
+    return Group(
+        _by_round(figures.by_round),
+        text(f"\nEmbedding: {found}", "bold"),
+        text(wording.embedding(figures)),
+        text(
+            f"\n{_MEANS}\nEvaluated on {counts.members:,} of the others' members, and "
+            f"{counts.non_members:,} non-members.\n"
+            f"Precision: if {share} of candidates are members ({origin}).\n"
+            "Brackets hold 95% intervals.",
+            "dim",
+        ),
+        *warnings(document.warnings),
+        text(f"Run: {document.run}", "bold"),
+    )
+
+
+def property_tables(document: PropertyDocument) -> RenderableType:
+    figures = document.property
+    return Group(
+        _by_epoch(figures.by_epoch),
+        *_strip(figures),
+        text(f"\nProperty {figures.name}: AUC {decimal(figures.auc)}", "bold"),
+        text(wording.property_finding(figures)),
+        text(""),
+        table(["Beside it", ""], wording.property_facts(figures), left=2),
+        text(f"\n{_MEANS}\n{wording.holders(figures)}\nBrackets hold 95% intervals.", "dim"),
+        *warnings(document.warnings),
+        text(f"Run: {document.run}", "bold"),
+        *(text(f"Plot: {path}", "bold") for path in document.plots),
+    )
+
+
+def _by_round(points: Sequence[EmbeddingCheckpoint]) -> RenderableType:
+    rows = ([str(p.round), *map(percent, (p.precision, p.recall, p.fpr))] for p in points)
+    return table(["Round", "Precision", "Recall", "FPR"], rows, left=0)
+
+
+def _by_epoch(points: Sequence[EpochFigures]) -> RenderableType:
+    rows = (
+        [str(p.round), f"{p.epoch:.1f}", decimal(p.auc), percent(p.test_accuracy)] for p in points
+    )
+    return table(["Round", "Epoch", "Attack's AUC", "Test accuracy"], rows, left=0)
+
+
+def _strip(figures: PropertyFigures) -> Iterator[RenderableType]:
+    """The score over time, where the property comes and goes in stretches."""
+    scores = figures.scores
+    changes = sum(a.present != b.present for a, b in pairwise(scores))
+    if not changes or len(scores) / changes < _SHORTEST_STRETCH:
+        return
+    width = -(-len(scores) // _STRIP_WIDTH)
+    blocks = [scores[start : start + width] for start in range(0, len(scores), width)]
+    yield text(f"\nRounds {scores[0].round} to {scores[-1].round}", "bold")
+    for name, key in (("Present", "present"), ("Score", "score")):
+        means = (sum(getattr(each, key) for each in block) / len(block) for block in blocks)
+        levels = (min(max(int(mean * len(_BARS)), 0), len(_BARS) - 1) for mean in means)
+        yield text(f"{name:8}|{''.join(_BARS[level] for level in levels)}|")

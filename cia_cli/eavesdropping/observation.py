@@ -1,0 +1,59 @@
+"""What a participant makes of one round: the change in the global model, less its own part."""
+
+from dataclasses import dataclass
+
+import torch
+
+from cia_cli.federation.stream import Round
+from cia_cli.models.architecture import Weights
+from cia_cli.profile import TrainingOptions
+
+
+@dataclass(frozen=True)
+class Observation:
+    number: int
+    model: Weights
+    """The global model at the round's start."""
+    others: int
+    """How many others took part."""
+    _result: Weights
+    _known: tuple[tuple[float, Weights, Weights | None], ...]
+    """The parts of the change that are not the others': each a factor times a difference."""
+    _roundings: float
+
+    def change(self, name: str) -> torch.Tensor:
+        """What the others did to the tensor of that name."""
+        change = self._result[name] - self.model[name]
+        for part in self._parts(name):
+            change -= part
+        return change
+
+    def rounding(self, name: str) -> torch.Tensor:
+        """For each entry of `change`, the most that could be rounding alone."""
+        sizes = self.model[name].abs() + self._result[name].abs()
+        for part in self._parts(name):
+            sizes += part.abs() * (self.others + 2)
+        return sizes * (self._roundings * torch.finfo(sizes.dtype).eps)
+
+    def _parts(self, name: str) -> list[torch.Tensor]:
+        return [factor * (a[name] - b[name] if b else a[name]) for factor, a, b in self._known]
+
+
+def observe(
+    round: Round, client: str | None, rules: TrainingOptions, before: Weights | None = None
+) -> Observation:
+    """`before` is the start of the round before. Of `rules` it reads what the server announces."""
+    start = round.start()
+    own = next((update for update in round.updates if update.client == client), None)
+    by_gradients = any(update.kind == "gradient" for update in round.updates)
+    known: list[tuple[float, Weights, Weights | None]] = []
+    if own and by_gradients:
+        known.append((-rules.learning_rate, own.load(), None))
+    elif own:
+        known.append((own.count / sum(each.count for each in round.updates), own.load(), start))
+    if by_gradients and before and rules.momentum:
+        known.append((rules.momentum, start, before))
+    # Averaging rounds once for each model, and a step along a sum only once.
+    roundings = 1 if by_gradients else 1 + len(round.participants) / 2
+    others = len(round.participants) - (client in round.participants)
+    return Observation(round.number, start, others, round.result(), tuple(known), roundings)

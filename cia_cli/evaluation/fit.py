@@ -1,0 +1,33 @@
+"""How well a model does its own task."""
+
+import math
+
+import torch
+
+from cia_cli.data.records import Records
+from cia_cli.documents.base import Figure
+from cia_cli.evaluation.intervals import proportion
+from cia_cli.models.architecture import Weights, build
+from cia_cli.runs.manifest import Architecture, Metrics
+from cia_cli.runtime import Runtime
+from cia_cli.signals import outputs
+
+
+def measure_fit(
+    architecture: Architecture, model: Weights, train: Records, test: Records, runtime: Runtime
+) -> Metrics | None:
+    """None if the loss is not finite."""
+    network = build(architecture, model, runtime)
+    train_logits, test_logits = (outputs.logits(network, r, runtime) for r in (train, test))
+    loss = float(outputs.losses(train_logits, train.labels).mean())
+    if not math.isfinite(loss):
+        return None
+    return Metrics(
+        loss=loss,
+        train_accuracy=accuracy(train_logits, train),
+        test_accuracy=accuracy(test_logits, test),
+    )
+
+
+def accuracy(logits: torch.Tensor, records: Records) -> Figure:
+    return proportion(int((logits.argmax(dim=1) == records.labels).sum()), len(records))

@@ -1,0 +1,71 @@
+"""Which rows of the data set a client trains on in each round."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cia_cli.arrays import Flags, Ints
+from cia_cli.federation.protocol import Schedule
+from cia_cli.hashing import derive_rng, derive_seed
+from cia_cli.runtime import Runtime
+from cia_cli.training.safeguard import Learner
+
+Draw = Callable[[int, str], Ints]
+
+
+@dataclass(frozen=True)
+class OneBatchEach:
+    """Under synchronised SGD, a client goes through its records epoch by epoch."""
+
+    holdings: Mapping[str, Ints]
+    schedule: Schedule
+    batch_size: int
+    learners: Mapping[str, Learner]
+    seed: int
+    runtime: Runtime
+
+    def __call__(self, number: int, client: str) -> Ints:
+        rows = self.holdings[client]
+        epoch, step = divmod(self._turns[number - 1][client], -(-len(rows) // self.batch_size))
+        if self._epochs.get(client, (None,))[0] != epoch:
+            self._epochs[client] = epoch, self._batches(client, epoch)
+        batches = self._epochs[client][1]
+        return rows[batches[step % len(batches)]]
+
+    def _batches(self, client: str, epoch: int) -> list[Ints]:
+        if learner := self.learners.get(client):
+            with self.runtime.seeded(derive_seed(self.seed, "batches", client, epoch)):
+                return [batch.cpu().numpy() for batch in learner.batches()]
+        size = len(self.holdings[client])
+        order = derive_rng(self.seed, "batches", client, epoch).permutation(size)
+        # The last batch is filled up from the first, so that all hide a record equally well.
+        width = min(self.batch_size, size)
+        return list(np.resize(order, (-(-size // width), width)))
+
+    @cached_property
+    def _epochs(self) -> dict[str, tuple[int, list[Ints]]]:
+        return {}
+
+    @cached_property
+    def _turns(self) -> list[dict[str, int]]:
+        """For each round, how often each of its participants has trained before."""
+        so_far: Counter[str] = Counter()
+        turns = []
+        for participants in self.schedule:
+            turns.append({client: so_far[client] for client in participants})
+            so_far.update(participants)
+        return turns
+
+
+def ever_drawn(draw: Draw, schedule: Schedule, holdings: Mapping[str, Ints], size: int) -> Flags:
+    seen = np.zeros(size, dtype=bool)
+    unfinished = set(holdings)
+    for number, participants in enumerate(schedule, start=1):
+        for client in unfinished.intersection(participants):
+            seen[draw(number, client)] = True
+            if seen[holdings[client]].all():
+                unfinished.remove(client)
+    return seen

@@ -1,0 +1,111 @@
+"""What the two protocols share: who trains on what in each round, and the stream that results."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from cia_cli.data.records import Records
+from cia_cli.federation.defences import Defences
+from cia_cli.federation.stream import Round, Update, held
+from cia_cli.hashing import derive_rng, derive_seed
+from cia_cli.models.architecture import Weights
+from cia_cli.models.layout import Layout
+from cia_cli.profile import FederationOptions, TrainingOptions
+from cia_cli.progress import Listener, silent
+from cia_cli.runs.manifest import Architecture, UpdateStage
+from cia_cli.runtime import Runtime
+from cia_cli.training.safeguard import Learner
+
+Schedule = Sequence[tuple[str, ...]]
+"""The participants of each round."""
+
+
+def draw_schedule(clients: Sequence[str], options: FederationOptions, seed: int) -> Schedule:
+    size = max(round(options.fraction * len(clients)), 1)
+    draws = (
+        derive_rng(seed, "participants", number).choice(len(clients), size, replace=False)
+        for number in range(1, options.rounds + 1)
+    )
+    return [tuple(clients[place] for place in sorted(draw)) for draw in draws]
+
+
+@dataclass(frozen=True)
+class Protocol(ABC):
+    architecture: Architecture
+    records: Callable[[int, str], Records]
+    """What a client trains on in the round of that number."""
+    schedule: Schedule
+    options: TrainingOptions
+    seed: int
+    runtime: Runtime
+    defences: Defences = field(default_factory=Defences)
+    attackers: Mapping[str, Learner] = field(default_factory=dict)
+    """Clients that compute something other than the main task's gradient."""
+
+    def rounds(
+        self, start: Weights, after: Round | None = None, listener: Listener = silent
+    ) -> Iterator[Round]:
+        """From `start`, or from the end of `after`. Neither earlier rounds nor order matter."""
+        for number in range(after.number + 1 if after else 1, len(self.schedule) + 1):
+            start, clients = after.result() if after else start, self.schedule[number - 1]
+            work = [(client, self.records(number, client)) for client in clients]
+            updates = tuple(self.updates(start, number, work, listener))
+            result = self.aggregate(start, number, updates, after.start() if after else None)
+            yield (after := Round(number, held(start), held(result), clients, updates))
+
+    @abstractmethod
+    def updates(
+        self,
+        start: Weights,
+        number: int,
+        work: Sequence[tuple[str, Records]],
+        listener: Listener = silent,
+    ) -> Iterable[Update]:
+        """What each client sends, after its defences."""
+
+    @abstractmethod
+    def aggregate(
+        self, start: Weights, number: int, updates: Sequence[Update], before: Weights | None = None
+    ) -> Weights:
+        """The next global model. `before` is the one that came before `start`."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.architecture)
+
+    @property
+    def stage(self) -> UpdateStage:
+        return "before_defence" if self.defences.act_on_received else "after_defence"
+
+    def learner(self, client: str) -> Learner | None:
+        return self.attackers.get(client) or self.defences.learners.get(client)
+
+    def sent(self, start: Weights, number: int, client: str, model: Weights) -> Weights:
+        with self.runtime.seeded(derive_seed(self.seed, "client defences", number, client)):
+            return self.defences.send(start, model, self.layout.trained)
+
+    def defended_mean(
+        self, start: Weights, number: int, models: Iterable[Weights], counts: Sequence[int]
+    ) -> Weights:
+        names = self.layout.trained
+        with self.runtime.seeded(derive_seed(self.seed, "server defences", number)):
+            mean = weighted_mean((self.defences.receive(start, m, names) for m in models), counts)
+            return self.defences.release(start, mean, names, max(counts) / sum(counts))
+
+
+def weighted_mean(models: Iterable[Weights], counts: Sequence[int]) -> Weights:
+    """A tensor of whole numbers, such as BatchNorm's count of batches, takes the largest."""
+    total = sum(counts)
+    mean: Weights = {}
+    for model, count in zip(models, counts, strict=True):
+        for name, tensor in model.items():
+            if not tensor.is_floating_point():
+                mean[name] = torch.maximum(mean.get(name, tensor), tensor)
+            elif name in mean:
+                mean[name].add_(tensor, alpha=count / total)
+            else:
+                mean[name] = tensor * (count / total)
+    return mean

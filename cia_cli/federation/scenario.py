@@ -1,0 +1,154 @@
+"""Melis et al.'s experiment: a property that only the attacker and the target hold.
+
+The first client attacks and the second is the target. In some rounds the target's records have
+the property. In the others, and at every other client, none has.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from cia_cli.arrays import Flags, Ints
+from cia_cli.data.dataset import Dataset
+from cia_cli.data.truth import Truth
+from cia_cli.errors import InputError
+from cia_cli.hashing import derive_rng
+from cia_cli.profile import Profile, ScenarioOptions
+
+ATTACKER, TARGET = 0, 1
+_FEWEST = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """One client's records, from which batches with and without the property are drawn."""
+
+    has_property: Flags
+    labels: Ints
+    options: ScenarioOptions
+
+    def draw(self, size: int, present: bool, rng: np.random.Generator) -> Ints:
+        count = max(round(self.options.fraction * size), 1) if present else 0
+        having, lacking = np.flatnonzero(self.has_property), np.flatnonzero(~self.has_property)
+        odds = self._odds_of_like_labels if self.options.match_labels else None
+        return np.concatenate(
+            [sample(having, count, rng), sample(lacking, size - count, rng, odds)]
+        )
+
+    @cached_property
+    def _odds_of_like_labels(self) -> np.typing.NDArray[np.float64] | None:
+        """Gives the records without the property the mix of classes of those with it."""
+        having, lacking = self.labels[self.has_property], self.labels[~self.has_property]
+        wanted = np.bincount(having, minlength=self.labels.max() + 1)
+        odds = wanted[lacking] / np.bincount(lacking)[lacking]
+        return odds / odds.sum() if odds.any() else None
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    clients: tuple[str, ...]
+    holdings: dict[str, Ints]
+    """Each client's rows of the data set, in content order."""
+    has_property: Flags
+    labels: Ints
+    profile: Profile
+
+    @classmethod
+    def arrange(cls, profile: Profile, dataset: Dataset, truth: Truth) -> tuple["Scenario", Truth]:
+        assert dataset.has_property is not None
+        if len(truth.clients) < 2:
+            raise InputError(
+                "Property inference needs an attacker and a target.", "Use --clients 2 or more."
+            )
+        flags = dataset.has_property.copy()
+        if profile.scenario.shuffle:
+            order = dataset.in_content_order(np.arange(len(flags)))
+            flags[order] = derive_rng(profile.seed, "shuffled property").permutation(flags[order])
+        if dataset.sites is None:
+            truth = _with_property_at_two_clients(dataset, truth, flags, profile.seed)
+        holdings = holdings_of(dataset, truth)
+        scenario = cls(truth.clients, holdings, flags, dataset.records.labels.numpy(), profile)
+        scenario._require_enough()
+        return scenario, truth
+
+    @property
+    def size(self) -> int:
+        """The records that a client trains on in a round."""
+        by_batch = self.profile.federation.protocol == "sgd"
+        return self.profile.training.batch_size if by_batch else self.profile.scenario.records
+
+    def pool(self, place: int) -> Pool:
+        return self._pools[place]
+
+    def present(self, number: int) -> bool:
+        """Whether the target's records have the property in that round, if it takes part."""
+        options = self.profile.scenario
+        if options.present:
+            return any(first <= number <= last for first, last in options.present)
+        return bool(derive_rng(self.profile.seed, "property", number).random() < options.share)
+
+    def rows(self, number: int, client: str) -> Ints:
+        rng = derive_rng(self.profile.seed, "batch", number, client)
+        own = self.holdings[client]
+        if client == self.clients[TARGET]:
+            return own[self.pool(TARGET).draw(self.size, self.present(number), rng)]
+        having, lacking = own[self.has_property[own]], own[~self.has_property[own]]
+        if client != self.clients[ATTACKER]:
+            return sample(lacking, self.size, rng)
+        if not self.profile.scenario.active:
+            return sample(own, self.size, rng)
+        pairs = [sample(rows, -(-self.size // 2), rng) for rows in (having, lacking)]
+        return np.stack(pairs, axis=1).ravel()[: self.size]
+
+    @cached_property
+    def _pools(self) -> list[Pool]:
+        both = (self.holdings[client] for client in self.clients[: TARGET + 1])
+        return [Pool(self.has_property[r], self.labels[r], self.profile.scenario) for r in both]
+
+    def _require_enough(self) -> None:
+        name, total = self.profile.data.property, int(self.has_property.sum())
+        for place, (client, rows) in enumerate(self.holdings.items()):
+            having = int(self.has_property[rows].sum())
+            who = {ATTACKER: "the attacker", TARGET: "the target"}.get(place, f"client {client}")
+            if place <= TARGET and having < _FEWEST:
+                raise InputError(
+                    f"The property {name} is too rare: {total:,} of {len(self.labels):,} records "
+                    f"have it, and {who} gets {having} where it needs {_FEWEST}.",
+                    "Choose a commoner property, or give more data.",
+                )
+            if len(rows) - having < (_FEWEST if place <= TARGET else 1):
+                raise InputError(
+                    f"Records without the property {name} are too rare: {who} gets "
+                    f"{len(rows) - having}.",
+                    "Choose a rarer property, use fewer clients, or give more data.",
+                )
+
+
+def holdings_of(dataset: Dataset, truth: Truth) -> dict[str, Ints]:
+    members = dataset.in_content_order(np.flatnonzero(truth.member))
+    members = members[np.argsort(truth.owner[members], kind="stable")]
+    ends = np.cumsum(np.bincount(truth.owner[members], minlength=len(truth.clients)))
+    return dict(zip(truth.clients, np.split(members, ends[:-1]), strict=True))
+
+
+def sample(
+    rows: Ints,
+    size: int,
+    rng: np.random.Generator,
+    odds: np.typing.NDArray[np.float64] | None = None,
+) -> Ints:
+    """Without repeats, if there are enough rows."""
+    enough = (len(rows) if odds is None else np.count_nonzero(odds)) >= size
+    return rng.choice(rows, size, replace=not enough, p=odds) if size else rows[:0]
+
+
+def _with_property_at_two_clients(dataset: Dataset, truth: Truth, flags: Flags, seed: int) -> Truth:
+    """A group goes as a whole, unless that leaves one of the two with none: a person's own."""
+    rows = dataset.in_content_order(np.flatnonzero(truth.member & flags))
+    unit = np.arange(len(rows))
+    if dataset.groups is not None and len(np.unique(dataset.groups[rows])) > 1:
+        unit = np.unique(dataset.groups[rows], return_inverse=True)[1]
+    owner = truth.owner.copy()
+    owner[rows] = derive_rng(seed, "holders").permutation(unit.max(initial=0) + 1)[unit] % 2
+    return replace(truth, owner=owner)

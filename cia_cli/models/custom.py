@@ -1,0 +1,120 @@
+"""A user's model, or one of torchvision's, made to answer as the built-in ones do.
+
+Hooks adapt it, and not a wrapper, so that its tensors keep the names in the user's state dict.
+"""
+
+import copy
+import inspect
+import sys
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cia_cli.errors import InputError
+from cia_cli.references import is_reference, load_reference, users_code
+from cia_cli.runs.manifest import Architecture
+
+
+def torchvision_names() -> list[str]:
+    from torchvision import models
+
+    return list(models.list_models(models))
+
+
+def create(architecture: Architecture) -> nn.Module:
+    """A new one, with the first weights that its own code draws."""
+    network = _from_factory(architecture, _factory(architecture))
+    grey_as_colour = not is_reference(architecture.name)
+    network.register_forward_pre_hook(partial(_adapt_input, grey_as_colour))
+    network.register_forward_hook(partial(_adapt_output, architecture.output))
+    return network
+
+
+def prototype(architecture: Architecture) -> nn.Module:
+    return _prototype(architecture, _factory(architecture))
+
+
+def source_code(architecture: Architecture) -> list[bytes]:
+    """The files that define the factory and the layers, other than torch's own."""
+    things = (_factory(architecture), *map(type, prototype(architecture).modules()))
+    modules = {getattr(thing, "__module__", "") for thing in things}
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in sorted(modules))
+    own = (Path(file) for file in files if file and not file.startswith(torch.__path__[0]))
+    return [file.read_bytes() for file in own if file.is_file()]
+
+
+def with_weights(architecture: Architecture, weights: Mapping[str, torch.Tensor]) -> nn.Module:
+    with users_code(f"Copying the model {architecture.name}"):
+        network = copy.deepcopy(prototype(architecture))
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split("\n", 1)[-1].split())[:400]
+        raise InputError(
+            f"The weights do not fit the model {architecture.name}: {reason}",
+            "Name the model that was trained with --model.",
+        ) from error
+    return network
+
+
+def _factory(architecture: Architecture) -> Any:
+    name = architecture.name
+    return load_reference(name, "--model") if is_reference(name) else None
+
+
+@lru_cache(maxsize=2)
+def _prototype(architecture: Architecture, factory: object) -> nn.Module:
+    """The factory is part of the key, since its file may have changed."""
+    with torch.random.fork_rng([]):
+        return create(architecture)
+
+
+def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
+    if factory is None:
+        from torchvision import models
+
+        built: nn.Module = models.get_model(architecture.name, num_classes=architecture.classes)
+        return built
+    offered = {
+        "input_shape": architecture.input_shape,
+        "in_features": architecture.input_shape[-1],
+        "classes": architecture.classes,
+        "num_classes": architecture.classes,
+        "vocabulary": architecture.vocabulary,
+    }
+    remedy = (
+        f"Name a function or class that makes an nn.Module. It may require: {', '.join(offered)}."
+    )
+    with users_code(f"Making the model {architecture.name}", remedy):
+        if isinstance(factory, nn.Module):
+            return copy.deepcopy(factory).cpu()
+        parameters = inspect.signature(factory).parameters.values()
+        required = (each.name for each in parameters if each.default is each.empty)
+        network = factory(**{name: offered[name] for name in required if name in offered})
+        if not isinstance(network, nn.Module):
+            raise TypeError(f"it gave {type(network).__name__}")
+        return network.cpu()
+
+
+def _adapt_input(grey_as_colour: bool, network: nn.Module, given: tuple[Any, ...]) -> torch.Tensor:
+    inputs: torch.Tensor = given[0]
+    if grey_as_colour and inputs.ndim == 4 and inputs.shape[1] == 1:
+        inputs = inputs.expand(-1, 3, -1, -1)
+    # `view` fails on channels-last tensors, and users' models call it.
+    return inputs.clone(memory_format=torch.contiguous_format)
+
+
+def _adapt_output(kind: str, network: nn.Module, given: Any, output: Any) -> torch.Tensor:
+    output = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+    values: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
+    values = values.reshape(len(given[0]), -1) if values.ndim < 2 else values
+    single = values.shape[1] == 1
+    if kind == "probabilities":
+        limits = torch.finfo(values.dtype)
+        values = values.logit(limits.eps) if single else values.clamp_min(limits.tiny).log()
+    # Two logits of which the first is 0 give the binary cross-entropy of the second.
+    return nn.functional.pad(values.reshape(-1, 1), (1, 0)) if single else values

@@ -1,0 +1,46 @@
+"""What each tensor of a state dict is: trained, tied to another, frozen, or a buffer."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from cia_cli.models.architecture import Weights, skeleton
+from cia_cli.runs.manifest import Architecture
+
+
+@dataclass(frozen=True)
+class Layout:
+    trained: tuple[str, ...]
+    """Each trainable tensor, under the first of its names."""
+    aliases: dict[str, str]
+    frozen: tuple[str, ...]
+    embedding: str | None
+    """The largest table of words that is trained."""
+    has_statistics: bool
+    """Whether training also gathers statistics, as BatchNorm does."""
+
+    @classmethod
+    def of(cls, architecture: Architecture) -> "Layout":
+        network = skeleton(architecture)
+        first = {parameter: name for name, parameter in network.named_parameters()}
+        every = dict(network.named_parameters(remove_duplicate=False))
+        tables = [
+            layer.weight
+            for layer in network.modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.weight.requires_grad
+        ]
+        return cls(
+            trained=tuple(name for each, name in first.items() if each.requires_grad),
+            aliases={name: first[each] for name, each in every.items() if first[each] != name},
+            frozen=tuple(name for name, each in every.items() if not each.requires_grad),
+            embedding=first[max(tables, key=len)] if tables else None,  # type: ignore[index]
+            has_statistics=mixes_records(network),
+        )
+
+    def tied(self, weights: Weights) -> Weights:
+        """With every further name of a tensor brought up to date."""
+        return weights | {alias: weights[name].clone() for alias, name in self.aliases.items()}
+
+
+def mixes_records(network: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in network.modules())

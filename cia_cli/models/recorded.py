@@ -1,0 +1,85 @@
+"""Fits weights that were recorded elsewhere to the model that the user names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+
+from cia_cli.data.encoding import classes_of
+from cia_cli.data.table import Table
+from cia_cli.errors import InputError
+from cia_cli.federation.stream import Loader, Round
+from cia_cli.models.architecture import Weights, choose_architecture, skeleton
+from cia_cli.profile import DataOptions, ModelOptions
+from cia_cli.runs.manifest import Architecture
+
+# DataParallel, Opacus and torch.compile each put a name in front.
+_WRAPPERS = ("module.", "_module.", "_orig_mod.")
+_UNLIKELY_COUNT = 1009
+
+
+def recorded_architecture(
+    options: ModelOptions, shape: tuple[int, ...], weights: Weights
+) -> Architecture:
+    """If the model has to be told its number of classes, that is read off the weights."""
+    if options.name == "auto":
+        raise InputError(
+            "The run holds weights, and does not say what model they belong to.",
+            "Name it with --model package.module:factory, path.py:factory or a torchvision name.",
+        )
+    trial = choose_architecture(options.name, shape, _UNLIKELY_COUNT)
+    wanted = skeleton(trial).state_dict()
+    given = _renamed(weights, list(wanted))
+    counts = (
+        len(given[name])
+        for name, tensor in wanted.items()
+        if tensor.shape[:1] == (_UNLIKELY_COUNT,) and name in given
+    )
+    return trial.model_copy(update={"classes": next(counts, 2), "output": options.output})
+
+
+def recorded_classes(labels: Table, options: DataOptions, outputs: int) -> tuple[str, ...]:
+    """In the order of the model's outputs. Some may be missing from one site's records."""
+    classes, column = classes_of(labels, options), labels.column(options.label)
+    places = tuple(map(str, range(outputs)))
+    are_numbers = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    are_places = {name.removesuffix(".0") for name in classes} <= set(places)
+    if are_places and not options.classes and (are_numbers or len(classes) < outputs):
+        return places
+    if len(classes) != outputs:
+        raise InputError(
+            f"The model answers with {outputs} classes, and the records have {len(classes)}.",
+            "Check --label, or list the model's classes in order: "
+            """--set 'data.classes=["a", "b"]'.""",
+        )
+    return classes
+
+
+def conformed(rounds: Sequence[Round], architecture: Architecture) -> tuple[Round, ...]:
+    """The rounds, with the model's own names and types. Server optimisers may give float64."""
+    types = {name: tensor.dtype for name, tensor in skeleton(architecture).state_dict().items()}
+
+    def load(loader: Loader) -> Weights:
+        weights = _renamed(loader(), list(types))
+        return {name: each.to(types.get(name, each.dtype)) for name, each in weights.items()}
+
+    return tuple(
+        replace(
+            round,
+            start=partial(load, round.start),
+            result=partial(load, round.result),
+            updates=tuple(replace(u, load=partial(load, u.load)) for u in round.updates),
+        )
+        for round in rounds
+    )
+
+
+def _renamed(weights: Weights, names: list[str]) -> Weights:
+    # A list of arrays is stored under its places, which are those of the state dict.
+    if weights.keys() == set(map(str, range(len(names)))):
+        return {name: weights[str(place)] for place, name in enumerate(names)}
+    for prefix in _WRAPPERS:
+        if all(name.startswith(prefix) and name not in names for name in weights):
+            weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+    return weights

@@ -1,0 +1,1 @@
+"""Runs from training that `cia` did not do."""

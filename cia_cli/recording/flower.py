@@ -1,0 +1,244 @@
+"""Recording in Flower. Both wrappers only look on: they change no message and draw no number."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord
+from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyServerSideAdaptiveClipping,
+    DifferentialPrivacyServerSideFixedClipping,
+    Result,
+    Strategy,
+)
+
+from cia_cli.recording.recorder import Recorder
+from cia_cli.runs.manifest import UpdateStage
+
+_NAME_KEYS = ("client-name", "partition-id")
+_CLIPPING_AT_THE_SERVER = (
+    DifferentialPrivacyServerSideAdaptiveClipping,
+    DifferentialPrivacyServerSideFixedClipping,
+)
+_WATCHED = ("configure_train", "aggregate_train", "aggregate_evaluate")
+
+
+class RecordedStrategy(Strategy):
+    """Wraps any strategy of the Message API. Put it outermost, around DP wrappers too.
+
+    A client's name is `client-name` or `partition-id` in a ConfigRecord of its reply, or else its
+    node's id, which changes when the node registers again. The other arguments are `Recorder`'s.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        out: str | Path | None = None,
+        *,
+        model: str | None = None,
+        preprocess: str | None = None,
+        budget_gb: float = 10,
+    ) -> None:
+        self.strategy, layers = strategy, list(_layers(strategy))
+        source = f"Flower {version('flwr')}, " + " around ".join(type(s).__name__ for s in layers)
+        self.recorder = Recorder(
+            out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source
+        )
+        clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
+        self._stage: UpdateStage = "before_defence" if clips else "after_defence"
+        self._count_key = getattr(layers[-1], "weighted_by_key", "num-examples")
+        self._own = {name: getattr(strategy, name) for name in _WATCHED}
+        self._arrays, self._started = ArrayRecord(), False
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        **others: Any,
+    ) -> Result:
+        def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+            assert evaluate_fn is not None
+            return self._noting_accuracy(evaluate_fn(server_round, arrays))
+
+        self._started = True
+        with self.recorder, self._in_the_strategys_place():
+            return self.strategy.start(
+                grid=grid,
+                initial_arrays=initial_arrays,
+                num_rounds=num_rounds,
+                timeout=timeout,
+                train_config=train_config,
+                evaluate_config=evaluate_config,
+                evaluate_fn=evaluate if evaluate_fn else None,
+                **others,
+            )
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self._started:
+            self.recorder.note_problem(
+                "RecordedStrategy was not the outermost strategy. If one around it clips or adds "
+                "noise, the recording lacks the updates as sent and the models as released."
+            )
+        self._arrays = arrays
+        self.recorder.start_round(_Tensors(arrays))
+        messages: Iterable[Message] = self._own["configure_train"](
+            server_round, arrays, config, grid
+        )
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        replies = list(replies)
+        # Now, since clipping at the server overwrites the replies.
+        with _looking_on(self.recorder):
+            answered = [reply for reply in replies if not reply.has_error()]
+            for reply in sorted(answered, key=self._name):
+                self._add(reply)
+        arrays, metrics = self._own["aggregate_train"](server_round, replies)
+        self.recorder.end_round(_Tensors(self._arrays if arrays is None else arrays))
+        return arrays, metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return self._noting_accuracy(self._own["aggregate_evaluate"](server_round, replies))
+
+    def summary(self) -> None:
+        self.strategy.summary()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "strategy"), name)
+
+    @contextmanager
+    def _in_the_strategys_place(self) -> Iterator[None]:
+        """A strategy may have a `start` of its own, which calls its own methods and not ours."""
+        own = vars(self.strategy)
+        before = {name: own[name] for name in _WATCHED if name in own}
+        own.update({name: getattr(self, name) for name in _WATCHED})
+        try:
+            yield
+        finally:
+            for name in _WATCHED:
+                del own[name]
+            own.update(before)
+
+    def _add(self, reply: Message) -> None:
+        counts = (each.get(self._count_key) for each in reply.content.metric_records.values())
+        count = next((each for each in counts if isinstance(each, int | float)), 1)
+        records = list(reply.content.array_records.values())
+        model = next((each for each in records if each.keys() == self._arrays.keys()), None)
+        if model is None and records:
+            self.recorder.note_problem("Replies whose arrays are not the model's are not recorded.")
+        tensors = None if model is None else _Tensors(model)
+        self.recorder.add_update(self._name(reply), tensors, count=int(count), stage=self._stage)
+
+    @staticmethod
+    def _name(reply: Message) -> str:
+        content = reply.content
+        records: list[Mapping[str, Any]] = [
+            *content.config_records.values(),
+            *content.metric_records.values(),
+        ]
+        names = (record[key] for key in _NAME_KEYS for record in records if key in record)
+        return str(next(names, reply.metadata.src_node_id))
+
+    def _noting_accuracy(self, metrics: MetricRecord | None) -> MetricRecord | None:
+        with _looking_on(self.recorder):
+            named = {key.lower(): value for key, value in (metrics or {}).items()}
+            found = [
+                v for k, v in named.items() if k.endswith(("acc", "accuracy")) and "train" not in k
+            ]
+            if len(found) == 1 and isinstance(found[0], int | float):
+                self.recorder.report_accuracy(found[0] / 100 if found[0] > 1 else found[0])
+        return metrics
+
+
+class RecordedWorkflow:
+    """Wraps a fit workflow such as `SecAggPlusWorkflow`, and records the global models alone.
+
+    Flower runs SecAgg+ only as a workflow. It hands the strategy the aggregate as if each client
+    had sent it, so there is no update to record. Use it in a `with` block.
+    """
+
+    def __init__(
+        self,
+        workflow: Callable[[Grid, Context], None],
+        out: str | Path | None = None,
+        *,
+        model: str | None = None,
+        preprocess: str | None = None,
+        budget_gb: float = 10,
+    ) -> None:
+        self.workflow, name = workflow, getattr(workflow, "__name__", type(workflow).__name__)
+        source = f"Flower {version('flwr')}, {name}"
+        self.recorder = Recorder(
+            out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source
+        )
+
+    def __call__(self, grid: Grid, context: Context) -> None:
+        with _looking_on(self.recorder):
+            self.recorder.start_round(_parameters(context))
+        self.workflow(grid, context)
+        with _looking_on(self.recorder):
+            self.recorder.end_round(_parameters(context))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.recorder.close()
+
+
+class _Tensors(Mapping[str, Any]):
+    """Decodes on use, so that a failure happens inside the recorder's guard."""
+
+    def __init__(self, record: ArrayRecord) -> None:
+        self._record = record
+
+    def __getitem__(self, name: str) -> Any:
+        return self._record[name].numpy()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._record)
+
+    def __len__(self) -> int:
+        return len(self._record)
+
+
+def _parameters(context: Context) -> list[Any]:
+    from flwr.common import parameters_to_ndarrays
+    from flwr.compat.common.recorddict_compat import arrayrecord_to_parameters
+
+    record = context.state.array_records[MAIN_PARAMS_RECORD]
+    return list(parameters_to_ndarrays(arrayrecord_to_parameters(record, keep_input=True)))
+
+
+def _layers(strategy: object) -> Iterator[object]:
+    yield strategy
+    if isinstance(inner := getattr(strategy, "strategy", None), Strategy):
+        yield from _layers(inner)
+
+
+@contextmanager
+def _looking_on(recorder: Recorder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        recorder.note_problem(f"Part of a round is not recorded: {error!r}.")

@@ -1,0 +1,198 @@
+"""`Recorder`: writes a run folder from any training loop."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self, get_args
+
+from cia_cli.federation.stream import Round, Update, held
+from cia_cli.files import user_path
+from cia_cli.models.architecture import Weights, size_in_bytes
+from cia_cli.recording import budget
+from cia_cli.recording.tensors import ModelLike, as_weights
+from cia_cli.references import anchored
+from cia_cli.runs.catalogue import reserve_run_folder, unused_name
+from cia_cli.runs.manifest import Manifest, Recording, UpdateKind, UpdateStage
+from cia_cli.runs.writer import RunWriter, create_run, library_versions
+
+_log = logging.getLogger("cia")
+_MOST_PROBLEMS = 10
+# A file's header: each tensor's name, type and shape.
+_HEADER_BYTES = 200
+
+
+@dataclass
+class _OpenRound:
+    start: Weights
+    participants: dict[str, None] = field(default_factory=dict)
+    updates: list[Update] = field(default_factory=list)
+    size: int = 0
+
+
+class Recorder:
+    """Call `start_round`, `add_update` for each client, and `end_round`. Then `close`.
+
+    It copies what it is given at once, draws no random number, and never raises. What it could not
+    do is logged, listed in `problems`, and repeated by every audit of the run.
+
+    `model` and `preprocess` name your code as `package.module:name` or `path.py:name`; they are
+    only written down. The run takes at most `budget_gb` of disk: past that, the oldest updates go
+    first, and then the oldest rounds.
+    """
+
+    def __init__(
+        self,
+        out: str | Path | None = None,
+        *,
+        model: str | None = None,
+        preprocess: str | None = None,
+        budget_gb: float = 10,
+        source: str = "a training loop",
+    ) -> None:
+        self.folder: Path | None = None
+        """The run. If `out` was taken, a folder beside it; None if none could be made."""
+        self.problems: list[str] = []
+        self._number, self._resources = 0, ExitStack()
+        self._writer: RunWriter | None = None
+        self._round: _OpenRound | None = None
+        with self._guarded("Nothing is recorded"):
+            self._budget = int(budget_gb * 1e9)
+            code = [each and anchored(each) for each in (model, preprocess)]
+            recording = Recording(source=source, model=code[0], preprocess=code[1])
+            now, libraries = datetime.now(UTC), library_versions()
+            manifest = Manifest(created=now, libraries=libraries, recording=recording)
+            folder = reserve_run_folder("recorded") if out is None else unused_name(user_path(out))
+            self._writer = self._resources.enter_context(create_run(folder.absolute(), manifest))
+            self.folder = folder
+            if out is not None and folder != user_path(out):
+                _log.warning("cia: %s is taken, so this training is recorded in %s", out, folder)
+
+    def start_round(self, model: ModelLike) -> None:
+        """`model` is the global model that the clients are about to get."""
+        self._number, self._round = self._number + 1, None
+        if self._writer:
+            with self._guarded(f"Round {self._number} is not recorded"):
+                self._round = _OpenRound(as_weights(model))
+
+    def add_update(
+        self,
+        client: str | int,
+        model: ModelLike | None = None,
+        *,
+        count: int = 1,
+        kind: UpdateKind = "weights",
+        stage: UpdateStage = "after_defence",
+    ) -> None:
+        """What the server got from a client that trained on `count` records.
+
+        `model` is its whole local model, or with kind="gradient" its gradients by name. Leave it
+        out if the server never sees it. stage="before_defence": the server will clip it.
+        """
+        with self._guarded(f"An update of round {self._number} is not recorded"):
+            if not (round := self._open_round()):
+                return
+            if (name := str(client)) in round.participants:
+                raise ValueError(f"there are two from the client {name}")
+            round.participants[name] = None
+            if model is None:
+                return
+            if kind not in get_args(UpdateKind) or stage not in get_args(UpdateStage):
+                raise ValueError(f"kind={kind!r} or stage={stage!r} is not known")
+            weights = as_weights(model)
+            _require_fit(weights, round.start, partly=kind == "gradient")
+            round.size += _file_size(weights)
+            # Past the budget it will not be stored, so it need not be held.
+            load = held(weights if round.size <= self._budget else {})
+            round.updates.append(Update(name, max(int(count), 1), load, kind, stage))
+
+    def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
+        """`model` is the new global model, as the clients will get it."""
+        with self._guarded(f"Round {self._number} is not recorded"):
+            if round := self._open_round():
+                self._round = None
+                self._store(round, as_weights(model))
+        if accuracy is not None:
+            self.report_accuracy(accuracy)
+
+    def report_accuracy(self, accuracy: float) -> None:
+        """The latest global model's, from 0 to 1, on records that did not train it.
+
+        An audit that measures another figure gives no verdict, since it feeds the model wrongly.
+        """
+        with self._guarded("An accuracy is not recorded"):
+            if not 0 <= float(accuracy) <= 1:
+                raise ValueError("it is not between 0 and 1")
+            markers = self._writer.markers if self._writer else []
+            if self._writer and markers and markers[-1].number == self._number:
+                budget.rewrite(self._writer, -1, accuracy=float(accuracy))
+
+    def note_problem(self, problem: str) -> None:
+        """Has every audit of the run repeat a sentence about what the recording lacks."""
+        if problem in self.problems or len(self.problems) >= _MOST_PROBLEMS:
+            return
+        self.problems.append(problem)
+        _log.warning("cia: %s", problem)
+        with suppress(Exception):
+            self._amend()
+
+    def close(self) -> None:
+        with self._guarded("The recording is not closed"), self._resources:
+            if self._writer and self._writer.markers:
+                last = self._writer.markers[-1].number
+                if last < self._number:
+                    self.problems.append(
+                        f"The recording ends with round {last} of {self._number}, so the final "
+                        "model is not audited."
+                    )
+                self._amend(rounds=last)
+        self._writer = self._round = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open_round(self) -> _OpenRound | None:
+        if self._writer and not self._number:
+            raise ValueError("start_round has not been called")
+        return self._round
+
+    def _store(self, round: _OpenRound, result: Weights) -> None:
+        assert self._writer is not None
+        _require_fit(result, round.start, partly=False)
+        models = _file_size(round.start) + _file_size(result)
+        if models > self._budget:
+            raise ValueError(f"two models take {models / 1e9:.2g} GB, more than budget_gb")
+        # A stored round's two models stay until the new round's are in place.
+        fits = 2 * models + round.size <= self._budget
+        budget.shrink(self._writer, self._budget - models - fits * round.size)
+        stored = Round(self._number, held(round.start), held(result), tuple(round.participants), ())
+        keep = round.participants if fits else ()
+        self._writer.append(replace(stored, updates=tuple(round.updates)), None, keep)
+        budget.shrink(self._writer, self._budget)
+
+    def _amend(self, **changes: object) -> None:
+        if self._writer and (recording := self._writer.manifest.recording):
+            recording = recording.model_copy(update={"problems": tuple(self.problems)})
+            self._writer.amend(recording=recording, **changes)
+
+    @contextmanager
+    def _guarded(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.note_problem(f"{consequence}: {str(error).rstrip('.') or type(error).__name__}.")
+
+
+def _require_fit(weights: Weights, start: Weights, partly: bool) -> None:
+    for name in weights.keys() | (() if partly else start.keys()):
+        if name not in weights or name not in start or weights[name].shape != start[name].shape:
+            raise ValueError(f"its tensor '{name}' does not match the round's starting model")
+
+
+def _file_size(weights: Weights) -> int:
+    return size_in_bytes(weights) + _HEADER_BYTES * len(weights)

@@ -1,0 +1,28 @@
+"""Copies of a user's weights, in whatever form their training holds them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from cia_cli.models.architecture import Weights
+
+ModelLike = nn.Module | Mapping[str, Any] | Iterable[Any]
+"""A module, a state dict of tensors or arrays, or a list of them in the state dict's order."""
+
+
+def as_weights(model: ModelLike) -> Weights:
+    if isinstance(model, nn.Module):
+        model = model.state_dict()
+    items = model.items() if isinstance(model, Mapping) else enumerate(model)
+    if not (weights := {str(name): _copy(value) for name, value in items}):
+        raise ValueError("the model has no tensors")
+    return weights
+
+
+def _copy(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return torch.from_numpy(np.array(value, order="C"))

@@ -1,0 +1,57 @@
+"""`--weights`: a finished model, as a run of one round in which nobody took part."""
+
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+
+from cia_cli.errors import InputError
+from cia_cli.federation.stream import Round, held
+from cia_cli.files import user_path
+from cia_cli.models.architecture import Weights
+from cia_cli.recording.tensors import as_weights
+from cia_cli.runs.catalogue import reserve_run_folder
+from cia_cli.runs.manifest import Manifest, Recording
+from cia_cli.runs.writer import create_run, library_versions
+
+
+@contextmanager
+def run_of_weights(file: str | Path, out: str | Path | None) -> Iterator[Path]:
+    """The folder is removed if the block fails, so that the command can be repeated."""
+    path = user_path(file)
+    model = held(_read(path))
+    folder = reserve_run_folder(str(path)) if out is None else user_path(out)
+    recording = Recording(source=f"the weights in {path.name}", view="model")
+    manifest = Manifest(
+        created=datetime.now(UTC), libraries=library_versions(), recording=recording
+    )
+    with create_run(folder, manifest) as writer:
+        writer.append(Round(1, model, model, (), ()), None, ())
+        writer.finish()
+    try:
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+
+
+def _read(path: Path) -> Weights:
+    if not path.is_file():
+        raise InputError(f"There is no file of weights {path}.", "Check the path.")
+    try:
+        if path.suffix.lower() != ".npz":
+            return safetensors.torch.load_file(path)
+        with np.load(path, allow_pickle=False) as arrays:
+            return as_weights({name.removeprefix("arr_"): arrays[name] for name in arrays.files})
+    except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a whole safetensors or .npz file. What torch.save writes is a pickle, "
+            "which can run code, so it is never opened.",
+            "Save the weights with safetensors.torch.save_file(model.state_dict(), "
+            "'model.safetensors').",
+        ) from error

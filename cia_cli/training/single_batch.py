@@ -1,0 +1,54 @@
+"""One batch's gradient at a time, thousands of times over, on a network that is built once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from cia_cli.data.records import Records
+from cia_cli.models.architecture import Weights, build
+from cia_cli.runs.manifest import Architecture
+from cia_cli.runtime import Runtime
+from cia_cli.training.safeguard import Learner, Safeguard
+from cia_cli.training.trainer import plain_backward
+
+
+class SingleBatch:
+    def __init__(
+        self, architecture: Architecture, safeguards: Sequence[Safeguard], runtime: Runtime
+    ) -> None:
+        self._architecture, self._safeguards, self._runtime = architecture, safeguards, runtime
+        self._network: nn.Module | None = None
+        self._loaded: Weights | None = None
+
+    def gradient(
+        self, model: Weights, batch: Records, seed: int, learner: Learner | None = None
+    ) -> tuple[Weights, Weights]:
+        """The gradient of each trainable tensor, and the buffers as that batch leaves them."""
+        network = self._at(model)
+        network.zero_grad()
+        with self._runtime.seeded(seed):
+            backward = learner.backward if learner else plain_backward
+            backward(network, batch.to(self._runtime.device))
+            for safeguard in self._safeguards:
+                safeguard.adjust_gradients(network)
+        gradient = {
+            name: torch.zeros(each.shape) if each.grad is None else each.grad.to_dense().cpu()
+            for name, each in network.named_parameters()
+            if each.requires_grad
+        }
+        buffers = {
+            n: each.to("cpu", copy=True) for n, each in network.named_buffers() if n in model
+        }
+        self._loaded = None if buffers else model
+        return {name: each.contiguous() for name, each in gradient.items()}, buffers
+
+    def _at(self, model: Weights) -> nn.Module:
+        if self._network is None:
+            self._network = build(self._architecture, model, self._runtime)
+            for safeguard in self._safeguards:
+                safeguard.prepare(self._network)
+            self._network.train()
+        elif model is not self._loaded:
+            self._network.load_state_dict(model)
+        return self._network
