@@ -2,11 +2,9 @@
 
 The paper's CNN on random 32x32 pictures: neither figure depends on the values.
 
-    python benchmarks/gradient_products.py
+    python -m benchmarks.gradient_products
 """
 
-import resource
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.tables import peak_gigabytes
 from cia_cli.data.records import Records
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.runs.cache import Cache
@@ -71,8 +70,7 @@ def peak_megabytes(rounds: int, clients: int, chunk: int) -> float:
         signals = Signals(ARCHITECTURE, Runtime(CPU.device, chunk), Cache(Path(folder)))
         for start in starts:
             signals.cosines(start(), loaders(clients), records)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return 1000 * peak_gigabytes()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.tables import peak_gigabytes, percent, print_table
+
 CELLS = [(10, 100), (10, 1), (100, 100), (100, 1)]
 PROFILES = {10: "cifar10", 100: "cifar10-k100"}
 RATES = [0.5, 0.3, 0.1, 0.01]
@@ -40,20 +42,6 @@ def measure(clients: int, alpha: int, data: str, out: Path, seed: int) -> dict:
         results[method] = cia(*chain)
         results[method, "rates"] = cia(*chain, *rates)
     return results
-
-
-def percent(figure: dict | None) -> str:
-    if figure is None:
-        return "undefined"
-    return "{:.1f} [{:.1f}, {:.1f}]".format(
-        *(100 * figure[key] for key in ("value", "low", "high"))
-    )
-
-
-def print_table(columns: list[str], rows: list[list[object]]) -> None:
-    for row in (columns, ["---"] * len(columns), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print()
 
 
 def print_tables(results: dict) -> None:
@@ -86,6 +74,4 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print_tables({cell: measure(*cell, options.data, options.out, options.seed) for cell in CELLS})
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    gigabytes = peak * (1 if sys.platform == "darwin" else 1024) / 1e9
-    print(f"Peak resident memory of any command: {gigabytes:.2f} GB")
+    print(f"Peak resident memory of any command: {peak_gigabytes(resource.RUSAGE_CHILDREN):.2f} GB")

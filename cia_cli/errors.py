@@ -36,6 +36,15 @@ class UnfaithfulError(InputError):
     """The model does not do here what it did in training, so no figure could be trusted."""
 
 
+class WorkerError(CiaError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "A worker process died or was stopped, perhaps for lack of memory.",
+            "Finished work is kept. Run the command again, with --resume if it trains. "
+            "--set runtime.workers=1 takes less memory.",
+        )
+
+
 class GateError(CiaError):
     """A --fail-above limit cannot be judged."""
 

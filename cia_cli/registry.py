@@ -17,7 +17,7 @@ from cia_cli.references import import_file
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
-_BUILT_IN = "cia_plugins."
+_DISTRIBUTION = "cia-cli"
 _files: dict[Path, None] = {}
 
 
@@ -46,6 +46,7 @@ def installed() -> Registry:
     entries = sorted(entry_points(group="cia"), key=lambda entry: entry.value)
     loaders = {entry.value: entry.load for entry in entries}
     loaders |= {str(path): partial(import_file, path) for path in _files}
+    own = {entry.value for entry in entries if entry.dist and entry.dist.name == _DISTRIBUTION}
     for source, load in loaders.items():
         try:
             for spec in _specs_of(load()):
@@ -53,8 +54,8 @@ def installed() -> Registry:
         except (Exception, SystemExit) as error:
             registry.problems.append(f"The plugin {source} failed to load: {error!r}.")
     for (_, name), found in providers.items():
-        built_in = [spec for source, spec in found if source.startswith(_BUILT_IN)]
-        others = " and ".join(source for source, _ in found if not source.startswith(_BUILT_IN))
+        built_in = [spec for source, spec in found if source in own]
+        others = " and ".join(source for source, _ in found if source not in own)
         registry.specs += built_in or [spec for _, spec in found if len(found) == 1]
         if len(found) > 1:
             # Picking one would put an attack's figures under another's name.

@@ -1,29 +1,36 @@
 """The one place that knows the hardware."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import torch
 from accelerate import PartialState
 
+from cia_cli.parallel import forks
 from cia_cli.settings import RuntimeOptions
+
+
+def process_state() -> PartialState:
+    """With no GPU, Accelerate joins the processes of a launch only if it is told so."""
+    return PartialState(**({} if torch.accelerator.is_available() else {"cpu": True}))
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
     batch_size: int
+    options: RuntimeOptions = field(default_factory=RuntimeOptions)
 
     @classmethod
     def create(cls, options: RuntimeOptions | None = None) -> "Runtime":
         options = options or RuntimeOptions()
-        device = torch.device("cpu") if options.device == "cpu" else PartialState().device
+        device = torch.device("cpu") if options.device == "cpu" else process_state().device
         if device.type == "cuda":
             # A resumed run must repeat its kernels, and TF32 would blur small losses.
             torch.backends.cudnn.deterministic = True
             torch.backends.cudnn.allow_tf32 = False
-        return cls(device, options.batch_size)
+        return cls(device, options.batch_size, options)
 
     @property
     def accelerated(self) -> bool:
@@ -46,6 +53,32 @@ class Runtime:
         if self.accelerated:
             return self.device.type
         return f"cpu, {torch.get_num_threads()} thread(s)"
+
+    @property
+    def workers(self) -> int:
+        """How many models this process trains side by side."""
+        return (self.options.workers or torch.get_num_threads()) if self._has_workers else 1
+
+    @contextmanager
+    def as_a_worker(self) -> Iterator[None]:
+        """One thread, as a worker has. The weights then do not depend on how many there are."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1 if self._has_workers else threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def training_precision(self) -> AbstractContextManager[object]:
+        return (
+            torch.autocast(self.device.type, torch.bfloat16)
+            if self.options.bfloat16
+            else nullcontext()
+        )
+
+    @property
+    def _has_workers(self) -> bool:
+        return forks.AVAILABLE and not self.accelerated and self.options.workers != 0
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

@@ -19,6 +19,10 @@ class Options(BaseModel):
 class RuntimeOptions(Options):
     device: Literal["auto", "cpu"] = Field("auto", description="auto takes a GPU if there is one")
     batch_size: int = Field(128, ge=1, description="records, and updates, scored at once")
+    trainer: Literal["auto", "plain", "stacked"] = Field("auto", description="auto is plain")
+    stack: int = Field(100, ge=1, description="the most models that are stacked at once")
+    workers: int | None = Field(None, ge=0, description="one-thread processes on a CPU; 0: none")
+    bfloat16: bool = Field(False, description="train with it, which moves the figures a little")
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)

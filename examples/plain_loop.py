@@ -1,6 +1,6 @@
 """Records a federation that is trained by a plain PyTorch loop, and audits it.
 
-    python examples/plain_loop.py
+python examples/plain_loop.py
 """
 
 import copy

@@ -1,7 +1,7 @@
 """Writes clinics.csv: made-up patients of four clinics, with categories, gaps and repeat visits.
 
-    python examples/table.py
-    cia audit --data clinics.csv --label outcome --client-column clinic --group-column patient
+python examples/table.py
+cia audit --data clinics.csv --label outcome --client-column clinic --group-column patient
 """
 
 import csv

@@ -12,6 +12,7 @@ from cia_cli.commands.main import app
 from cia_cli.registry import installed
 from tests.samples import MEMORISING, QUICK, noisy_table, save
 
+os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

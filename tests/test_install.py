@@ -54,11 +54,16 @@ def test_installed_package_runs_the_main_job(source, tmp_path, package):
 
     packages = {path.name for path in site.iterdir() if not path.suffix}
     assert packages == {"cia_cli", "cia_plugins", "cia_profiles"}
-    cia = home / "bin/cia"
-    output_of(cia, "fl", "train", "--rounds", 1, "--local-epochs", 1)
-    document = json.loads(
-        output_of(cia, "attack", "chain", "--mia", "grad", "--fpr", 0.1, "--json")
-    )
-    assert document["counts"]["clients"] == 5
-    audit = json.loads(output_of(cia, "audit", document["run"], "--only", "loss", "--json"))
+    cia, method = home / "bin/cia", "grad"
+    if package is wheel:
+        example = shutil.copytree(ROOT / "examples/plugin", tmp_path / "example")
+        output_of(home / "bin/python", *PIP[1:], "install", *OFFLINE, example)
+        shutil.rmtree(example)
+        method = "confidence"
+        assert method in output_of(cia, "plugins")
+    quick = ["--rounds", 1, "--local-epochs", 1]
+    audit = json.loads(output_of(cia, "audit", *quick, "--only", method, "--json"))
+    assert audit["adversaries"][0]["strongest"]["method"] == method
     assert "<style>body" in Path(audit["report"]).read_text("utf-8")
+    chain = json.loads(output_of(cia, "attack", "chain", "--mia", method, "--fpr", 0.1, "--json"))
+    assert (chain["mia"]["method"], chain["counts"]["clients"]) == (method, 5)

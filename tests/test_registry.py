@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 import cia_cli
 from cia_cli import plugin
+from cia_cli.hookspecs import MembershipAttack
 from cia_cli.registry import installed
 
 ROOT = Path(__file__).parents[1]
@@ -34,25 +36,46 @@ def install_package(tmp_path, monkeypatch):
     installed.cache_clear()
 
 
-def test_the_documented_plugin_is_found_and_runs_in_the_chain(cia, memorised_run, install_package):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
-    install_package("cia_confidence", example[1])
-    assert "confidence" in cia.ok("plugins").stdout
-    option = ["--set", "membership.confidence.temperature=2"]
-    document = cia.json("attack", "chain", "--mia", "confidence", "--run", memorised_run, *option)
-    assert document["plugins"][0]["options"] == {"temperature": 2}
-    assert document["mia"]["auc"]["low"] > 0.5
-
-
 def test_broken_and_clashing_plugins_are_named_and_the_others_stay(cia, install_package):
     install_package("broken_plugin", "raise RuntimeError('no licence')")
     install_package("clashing_plugin", CLASHING)
     document = cia.json("plugins")
     names = {each["name"] for each in document["plugins"] if each["kind"] == "membership"}
     assert "loss" in names
-    assert "grad" not in names
+    assert installed().find(MembershipAttack, "grad").paper.startswith("Nasr")
     assert "broken_plugin" in document["problems"][0]
-    assert "clashing_plugin" in cia.refusal("attack", "mia", "--method", "grad")
+    assert "'grad' of clashing_plugin is left out" in document["problems"][1]
+    assert "broken_plugin" in cia.refusal("attack", "mia", "--method", "licensed")
+
+
+def test_plugin_files_that_are_faulty_are_named_and_the_others_run(cia, run):
+    example = (ROOT / "examples/plugin/cia_confidence.py").read_text()
+    returned = "return log_softmax(logits / options.temperature, axis=1).max(axis=1)"
+    files = {"sound": example, "empty": "", "exits": "raise SystemExit", "syntax": "def"}
+    for name, body in (
+        ("nan", "logits[:, 0] * float('nan')"),
+        ("shape", "logits"),
+        ("text", "'no'"),
+    ):
+        files[name] = example.replace('"confidence"', f'"{name}"').replace(
+            returned, f"return {body}"
+        )
+    files["twin"] = files["other_twin"] = example.replace('"confidence"', '"twin"')
+    for name, source in files.items():
+        Path(f"{name}.py").write_text(source)
+    given = [word for name in files for word in ("--plugin", f"{name}.py")]
+    result = cia("audit", run, *given, "--only", "loss,confidence,nan,shape,text", "--json")
+    document = json.loads(result.stdout)
+    assert result.exit_code == 1
+    assert [each["method"] for each in document["adversaries"][0]["tried"]] == [
+        "loss",
+        "confidence",
+    ]
+    reasons = " ".join(each["reason"] for each in document["skipped"] if each["failed"])
+    for words in ("empty.py", "exits.py", "syntax.py", "'twin'", "'nan'", "'shape'", "'text'"):
+        assert words in reasons
+    assert "confidence" not in cia.ok("plugins").stdout
+    assert "confidence" in cia.ok("--plugin", "sound.py", "plugins").stdout
 
 
 @pytest.mark.parametrize("module", [cia_cli, plugin])

@@ -1,10 +1,11 @@
 """Runs attacks on pictures, a group at a time, and keeps each picture's evidence in a cache."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 
@@ -19,8 +20,9 @@ from cia_cli.diffusion.places import cache_folder
 from cia_cli.documents.t2i import T2ISetup
 from cia_cli.errors import CiaError
 from cia_cli.hashing import digest
-from cia_cli.progress import Listener, Note, Partial, Step
-from cia_cli.runs.cache import Cache
+from cia_cli.parallel import team
+from cia_cli.progress import Listener, Note, Partial, Step, silent, track
+from cia_cli.runs.cache import Cache, Tensors
 from cia_cli.runtime import Runtime
 
 # Also the most work that an interruption can lose.
@@ -44,6 +46,7 @@ class Scorer:
         self._precision = f"{self._runtime.half_dtype} on {self._runtime.device.type}"
         progress(Note(f"Loading {plan.model} ({self._runtime.description})"))
         self.target = load_target(plan.model, plan.lora, plan.settings.model, self._runtime)
+        self._identity = uuid4().hex
 
     @cached_property
     def embedder(self) -> Embedder:
@@ -82,10 +85,9 @@ class Scorer:
         workload = [(methods[name], len(own)) for name, own in missing.items()]
         self._progress(Note(estimate(self.target, workload, group, cached=len(found))))
         for name, own in missing.items():
-            for start in range(0, len(own), group):
-                self._progress(Step(f"Scoring with {name}", start, len(own)))
-                found |= self._run(methods[name], own[start : start + group], found)
-            self._progress(Step(f"Scoring with {name}", len(own), len(own)))
+            scored = zip(own, self._entries(methods[name], own, found, group), strict=True)
+            for job, entry in track(scored, f"Scoring with {name}", len(own), self._progress):
+                found[job.key] = self._kept(name, job, entry)
         return {name: [found[job.key] for job in own] for name, own in jobs.items()}
 
     def _jobs(
@@ -121,43 +123,70 @@ class Scorer:
         describe = Captioner(self._runtime)
         return [replace(p, caption=describe(p)) if p.caption is None else p for p in pictures]
 
-    def _run(
-        self, method: Method, jobs: Sequence[_Job], found: Mapping[str, Finding]
-    ) -> dict[str, Finding]:
-        queries = [
-            Query(
-                job.picture.pixels(self.target.resolution).to(self._runtime.device),
-                job.picture.caption or "",
-                {name: found[key].evidence for name, key in job.inputs.items()},
-            )
-            for job in jobs
-        ]
+    def _entries(
+        self, method: Method, jobs: Sequence[_Job], found: Mapping[str, Finding], most: int
+    ) -> Iterator[Tensors]:
+        size = max(min(most, -(-len(jobs) // team.size())), 1)
+        groups = (
+            [(job.picture.path, self._query(job, found)) for job in jobs[start : start + size]]
+            for start in range(0, len(jobs), size)
+        )
+        _scorers[self._identity] = self
+        work = partial(_in_any_process, self._identity, self._plan, method)
+        try:
+            for entries in team.share(work, groups, self._runtime):
+                yield from entries
+        finally:
+            _scorers.clear()
+
+    def _query(self, job: _Job, found: Mapping[str, Finding]) -> Query:
+        evidence = {name: found[key].evidence for name, key in job.inputs.items()}
+        return Query(
+            job.picture.pixels(self.target.resolution), job.picture.caption or "", evidence
+        )
+
+    @torch.no_grad()
+    def attack(self, method: Method, group: Sequence[tuple[Path, Query]]) -> list[Tensors]:
+        queries = [replace(each, pixels=each.pixels.to(self._runtime.device)) for _, each in group]
         embedder = self.embedder if method.spec.needs_embedder else None
-        report = partial(self._report, [job.picture.path for job in jobs], queries)
+        report = partial(self._report, [path for path, _ in group], queries)
         context = Context(self.target, self._plan.settings.seed, embedder, report)
         attack = method.spec.load()
         started = time.perf_counter()
         results = list(attack(context, queries, method.options))
-        seconds = (time.perf_counter() - started) / len(jobs)
-        if len(results) != len(jobs):
+        seconds = (time.perf_counter() - started) / len(group)
+        if len(results) != len(group):
             raise CiaError(
-                f"The attack {method.name} gave {len(results)} results for {len(jobs)} pictures.",
+                f"The attack {method.name} gave {len(results)} results for {len(group)} pictures.",
                 "Report this to the plugin's author.",
             )
-        findings = {}
-        for job, evidence in zip(jobs, results, strict=True):
-            entry = stored(evidence, job.picture.caption or "", seconds)
-            # A NaN loses every comparison, and would come out as a verdict.
-            if not all(tensor.isfinite().all() for tensor in entry.values()):
-                raise CiaError(
-                    f"The attack {method.name} gave no finite result for {job.picture.name}.",
-                    "Check the model's weights, or try --set runtime.device=cpu.",
-                )
-            self._cache.put(job.key, entry)
-            findings[job.key] = Finding.read(entry)
-        return findings
+        pairs = zip(results, queries, strict=True)
+        return [stored(evidence, query.caption, seconds) for evidence, query in pairs]
+
+    def _kept(self, name: str, job: _Job, entry: Tensors) -> Finding:
+        # A NaN loses every comparison, and would come out as a verdict.
+        if not all(tensor.isfinite().all() for tensor in entry.values()):
+            raise CiaError(
+                f"The attack {name} gave no finite result for {job.picture.name}.",
+                "Check the model's weights, or try --set runtime.device=cpu.",
+            )
+        self._cache.put(job.key, entry)
+        return Finding.read(entry)
 
     def _report(self, paths: Sequence[Path], queries: Sequence[Query], status: Status) -> None:
         self._progress(Step(status.stage, status.done, status.total))
         if self._live and status.done % max(1, status.total // _GLIMPSES) == 0:
             self._progress(Partial(glimpse(self.target, paths, queries, status)))
+
+
+_scorers: dict[str, Scorer] = {}
+
+
+def _in_any_process(
+    identity: str, plan: Plan, method: Method, group: Sequence[tuple[Path, Query]], _: Runtime
+) -> list[Tensors]:
+    """Another process loads the model for itself, once."""
+    if identity not in _scorers:
+        _scorers.clear()
+        _scorers[identity] = Scorer(plan, silent)
+    return _scorers[identity].attack(method, group)

@@ -14,6 +14,7 @@ from cia_cli.errors import (
     DivergenceError,
     InputError,
     NotApplicableError,
+    WorkerError,
     unknown_name,
 )
 from cia_cli.hookspecs import MembershipAttack, PropertyAttack, SourceAttack, Spec
@@ -62,6 +63,7 @@ class Battery:
     target: Target
     choice: Choice
     skipped: list[Skipped] = field(default_factory=list)
+    not_applicable: list[Skipped] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.skipped += [
@@ -86,13 +88,14 @@ class Battery:
             reason = error.cause
         except Exception as error:
             # A damaged run or a full disk is no fault of this attack's.
-            if isinstance(error, InputError | OSError) and not isinstance(error, DivergenceError):
+            if isinstance(error, InputError | OSError | WorkerError) and not isinstance(
+                error, DivergenceError
+            ):
                 raise
             reason, failed = str(error) if isinstance(error, CiaError) else repr(error), True
         about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
-        self.skipped.append(
-            Skipped(**about, reason=reason, failed=failed, applies=applies or failed)
-        )
+        listing = self.skipped if applies or failed else self.not_applicable
+        listing.append(Skipped(**about, reason=reason, failed=failed))
         return None
 
 

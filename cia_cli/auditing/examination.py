@@ -73,6 +73,7 @@ def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Fin
         adversaries=adversaries,
         attacks=results.documents,
         skipped=battery.skipped,
+        not_applicable=battery.not_applicable,
         warnings=[],
         train_accuracy=target.final.train_accuracy,
         test_accuracy=target.final.test_accuracy,

@@ -84,7 +84,7 @@ class Limit:
         return asked.model_copy(update={"reason": f"without {names}" if names else None})
 
     def _bears_on(self, skipped: Skipped, adversary: Adversary) -> bool:
-        alike = skipped.applies and (skipped.kind == "property") == (self.field == "property")
+        alike = (skipped.kind == "property") == (self.field == "property")
         return skipped.view is None or (alike and skipped.view in MAY_USE[adversary.name])
 
     def _why_too_low(self, findings: Findings, adversary: Adversary) -> str | None:

@@ -27,9 +27,11 @@ from cia_cli.files import (
     write_atomically,
 )
 from cia_cli.hashing import digest
+from cia_cli.parallel import team
 from cia_cli.profile import Profile, SweepOptions, load_profile, training_settings
 from cia_cli.progress import Event, Listener, Partial, Step, silent, track
 from cia_cli.runs.manifest import write_json
+from cia_cli.runtime import Runtime
 from cia_cli.settings import dotted
 
 _INDEX = "sweep.json"
@@ -80,13 +82,16 @@ def sweep(
     with sole_writer(folder):
         if not (folder / _INDEX).exists():
             write_json(folder / _INDEX, document)
-        for planned, run in track(zip(plan, runs, strict=True), "Runs", len(plan), progress):
+        results = _all_findings(list(zip(plan, runs, strict=True)), choice, progress)
+        for planned, run, findings in track(
+            zip(plan, runs, results, strict=True), "Runs", len(plan), progress
+        ):
             cell = Cell(
                 variant=planned.variant,
                 grid=planned.grid,
                 seed=planned.profile.seed,
                 run=str(run),
-                findings=_findings(profile, planned, run, choice, progress),
+                findings=findings,
             )
             document = document.model_copy(update={"cells": [*document.cells, cell]})
             write_atomically(Path(document.csv), as_csv(document.cells).encode())
@@ -121,15 +126,24 @@ def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> 
         yield _Planned(variant or None, grid, settings, load_profile(name, settings))
 
 
-def _findings(
-    name: str | Path, planned: _Planned, run: Path, choice: Choice, progress: Listener
-) -> Findings | None:
+def _all_findings(
+    cells: list[tuple[_Planned, Path]], choice: Choice, progress: Listener
+) -> Iterator[Findings | None]:
+    """Cells that differ only in their attacks share a run, and so cannot go side by side."""
+    if team.size() == 1 or len({run for _, run in cells}) < len(cells):
+        return (_findings(*cell, choice, progress) for cell in cells)
+    runtime = Runtime.create(cells[0][0].profile.runtime)
+    return team.share(lambda cell, _: _findings(*cell, choice, silent), cells, runtime)
+
+
+def _findings(planned: _Planned, run: Path, choice: Choice, progress: Listener) -> Findings | None:
     def steps_only(event: Event) -> None:
         if isinstance(event, Step):
             progress(event)
 
     try:
-        train_watched(name, planned.settings, run, True, steps_only, listening(choice.listening))
+        watch = listening(choice.listening)
+        train_watched(planned.profile, planned.settings, run, True, steps_only, watch)
     except DivergenceError:
         return None
     target = Target.open(run, None, None, steps_only, planned.profile)

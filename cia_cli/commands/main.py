@@ -1,6 +1,7 @@
 """The `cia` command."""
 
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -53,4 +54,11 @@ def main() -> None:
     # A name that the terminal's encoding lacks must not cost the user the results.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="cia")
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "MASTER_ADDR" not in os.environ:
+        app(prog_name="cia")
+        return
+    from cia_cli.parallel.team import launched
+
+    with launched() as first:
+        if first:
+            app(prog_name="cia")

@@ -39,7 +39,7 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         *_by_site(document),
         *_own_records(document),
         text("\nBrackets hold 95% intervals. Epsilon is an estimate from below.", "dim"),
-        *(text(line, "dim") for line in wording.not_applying(document.skipped)),
+        *(text(line, "dim") for line in wording.not_applying(document.not_applicable)),
         *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
         *(text(line, "yellow") for line in wording.skips(document.skipped)),
         *warnings(document.warnings),

@@ -180,7 +180,6 @@ def judgement(judged: Judgement) -> str:
 
 
 def skips(skipped: Sequence[Skipped]) -> Iterator[str]:
-    skipped = [each for each in skipped if each.applies]
     for reason, failed in dict.fromkeys((each.reason, each.failed) for each in skipped):
         names = (
             f"source {each.name}" if each.kind == "source" else each.name or "a plugin"
@@ -191,7 +190,7 @@ def skips(skipped: Sequence[Skipped]) -> Iterator[str]:
 
 
 def not_applying(skipped: Sequence[Skipped]) -> Iterator[str]:
-    if names := [each.name for each in skipped if not each.applies]:
+    if names := [each.name for each in skipped]:
         yield f"Not for this kind of run: {', '.join(names)}."
 
 

@@ -106,8 +106,6 @@ class Skipped(Part):
     """Null for a plugin that did not load."""
     reason: str
     failed: bool
-    applies: bool = True
-    """False where the run has nothing that this kind of attack looks for."""
 
 
 class BlindControl(Part):
@@ -152,6 +150,8 @@ class Findings(Part):
     all_updates_stored: bool
     copied_share: float
     """Of the test records, those that are copies of members."""
+    not_applicable: list[Skipped] = Field(default_factory=list)
+    """Attacks on what the run does not have: an embedding, or a property."""
     all_rounds_stored: bool = True
     recorded: bool = False
     blind: BlindControl | None = None

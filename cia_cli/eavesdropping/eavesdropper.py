@@ -14,7 +14,7 @@ from cia_cli.arrays import Floats, Ints
 from cia_cli.attacks.returned import blamed_on, checked
 from cia_cli.eavesdropping.observation import observe
 from cia_cli.eavesdropping.seat import Listening, Seat
-from cia_cli.errors import NotApplicableError
+from cia_cli.errors import NotApplicableError, WorkerError
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.simulation import play
 from cia_cli.federation.stream import Round
@@ -115,6 +115,8 @@ def listening(specs: Sequence[Listening], report: Report | None = None) -> Watch
             for ear in list(ears):
                 try:
                     ear(round, lambda: {m.number: m.metrics for m in writer.markers if m.metrics})
+                except WorkerError:
+                    raise
                 except Exception:
                     # Training goes on. The attack fails again, and is named, when it is replayed.
                     ears.remove(ear)

@@ -8,7 +8,8 @@ from cia_cli.federation.stream import Update, held
 from cia_cli.hashing import derive_seed
 from cia_cli.models.architecture import Weights
 from cia_cli.progress import Listener, silent, track
-from cia_cli.training.trainer import Job, train_many
+from cia_cli.training.job import Job
+from cia_cli.training.trainer import train_many
 
 
 class FedAvg(Protocol):

@@ -122,8 +122,10 @@ def create_run(folder: Path, manifest: Manifest) -> Iterator[RunWriter]:
 def reopen_run(folder: Path) -> Iterator[RunWriter]:
     """A writer that goes on after the last round whose files are all intact."""
     with sole_writer(folder):
-        for leftover in folder.glob(f"{UNFINISHED_PREFIX}*"):
-            leftover.unlink()
+        # In a complete run, such a file may be that of an audit under way.
+        if read_manifest(folder).rounds is None:
+            for leftover in folder.glob(f"{UNFINISHED_PREFIX}*"):
+                leftover.unlink()
         sound = takewhile(
             lambda marker: all(is_intact(folder, file) for file in marker.files()),
             read_markers(folder),

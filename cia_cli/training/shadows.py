@@ -23,7 +23,8 @@ from cia_cli.progress import Listener, track
 from cia_cli.runs.cache import Cache
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
-from cia_cli.training.trainer import Job, train_many
+from cia_cli.training.job import Job
+from cia_cli.training.trainer import train_many
 
 # Raise it when shadow training changes, so that cached models are not used.
 _VERSION = 1
@@ -118,4 +119,10 @@ class ShadowTrainer:
 
     def _key(self, number: int) -> object:
         made_from = (self._model, vars(self.recipe), self.pool.fingerprint, self.seed, number)
-        return ("shadow", _VERSION, self.runtime.precision, made_from)
+        return (
+            "shadow",
+            _VERSION,
+            self.runtime.precision,
+            self.runtime.options.bfloat16,
+            made_from,
+        )

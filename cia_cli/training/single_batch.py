@@ -9,8 +9,8 @@ from cia_cli.data.records import Records
 from cia_cli.models.architecture import Weights, build
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
+from cia_cli.training.plain import plain_backward
 from cia_cli.training.safeguard import Learner, Safeguard
-from cia_cli.training.trainer import plain_backward
 
 
 class SingleBatch:

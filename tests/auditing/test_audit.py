@@ -147,7 +147,9 @@ def test_a_failing_plugin_is_named_and_the_others_still_run(cia, run, install):
     install(MembershipAttack(name="broken", code=lambda *_: 1 / 0, **ABOUT))
     result = cia("audit", run, "--only", "broken,loss")
     assert result.exit_code == 1
-    assert "Failed: broken (ZeroDivisionError" in result.stdout
+    assert (
+        "Failed: broken (The membership attack 'broken' failed: ZeroDivisionError" in result.stdout
+    )
     assert "Strongest: loss" in result.stdout
     assert cia("audit", run, "--only", "broken,loss", "--fail-above", "model.auc=1").exit_code == 3
 

@@ -9,7 +9,6 @@ from cia_cli.federation.fedavg import FedAvg
 from cia_cli.federation.protocol import draw_schedule
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.profile import FederationOptions, TrainingOptions
-from cia_cli.training.trainer import epoch_order
 from tests.samples import CPU, random_records
 
 OPTIONS = TrainingOptions(local_epochs=2, batch_size=8, learning_rate=0.02, momentum=0.9)
@@ -51,7 +50,7 @@ def test_fedavg_equals_a_hand_written_loop(channels):
             records, local = fedavg.records(1, update.client), copy.deepcopy(model)
             sgd = torch.optim.SGD(local.parameters(), lr=0.02, momentum=0.9)
             for epoch in range(2):
-                order = epoch_order(fedavg.job(start, round.number, update.client, records), epoch)
+                order = fedavg.job(start, round.number, update.client, records).order(epoch)
                 for rows in order.split(8):
                     sgd.zero_grad()
                     logits = local(records.stored[rows] / 255 * 2 - 1)

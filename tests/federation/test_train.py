@@ -192,7 +192,7 @@ def test_divergence_stops_names_the_round_and_leaves_no_run_to_attack(cia, comma
     assert "diverged in round 1" in cia.refusal("fl", "train", "--resume", "--out", entry["run"])
 
 
-@pytest.mark.parametrize("drawer", ["data.split", "federation.fedavg"])
+@pytest.mark.parametrize("drawer", ["data.split", "federation.protocol"])
 def test_resume_refuses_when_the_seed_draws_otherwise(cia, command, monkeypatch, drawer):
     cia.ok(*command, "--rounds", 8, "--set", "federation.fraction=0.7", "--out", "run")
     Path("run/rounds/0008/round.json").unlink()

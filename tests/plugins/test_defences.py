@@ -14,7 +14,8 @@ from cia_cli.models.networks import NETWORKS
 from cia_cli.plugin import Workload
 from cia_cli.profile import TrainingOptions
 from cia_cli.runs.reader import Run
-from cia_cli.training.trainer import Job, epoch_order, train_many
+from cia_cli.training.job import Job
+from cia_cli.training.trainer import train_many
 from cia_plugins.defences import DpSgdOptions, DropoutOptions, WeightDecayOptions
 from cia_plugins.defences.dp_sgd import DpSgd
 from cia_plugins.defences.dropout import Dropout
@@ -90,7 +91,7 @@ def test_weight_decay_equals_torchs():
     job = Job(START, records, options, 1, seed=0, safeguards=(decay,))
     network = build(ARCHITECTURE, START, CPU)
     sgd = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, weight_decay=0.5)
-    for rows in epoch_order(job, 0).split(4):
+    for rows in job.order(0).split(4):
         sgd.zero_grad()
         torch.nn.functional.cross_entropy(
             network(records[rows].inputs), records.labels[rows]
@@ -119,7 +120,7 @@ def test_dropout_acts_in_training_only_and_spares_the_records():
 def test_dp_sgd_clips_as_opacus_does(clip):
     network, batch = build(ARCHITECTURE, START, CPU).train(), random_records(7, SHAPE)
     # Opacus's per-record gradients assume the default memory layout.
-    plain = NETWORKS["cnn"](SHAPE, 4)
+    plain = NETWORKS["cnn"](ARCHITECTURE)
     plain.load_state_dict(START)
     theirs, inputs = opacus.GradSampleModule(plain), torch.tensor(batch.inputs.tolist())
     sgd = torch.optim.SGD(theirs.parameters(), lr=0)

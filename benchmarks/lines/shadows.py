@@ -1,0 +1,79 @@
+"""Shadow models, and the attack that is built on them."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.lines import Options, Row, as_arrays, as_vector, compared, timed
+from benchmarks.peers import baselines, run_peer
+from cia_cli import train
+from cia_cli.attacks.target import Target
+from cia_cli.data.sources import load_dataset
+from cia_cli.evaluation.intervals import auc
+from cia_cli.hookspecs import MembershipAttack
+from cia_cli.models.architecture import choose_architecture, initial_weights
+from cia_cli.profile import load_profile
+from cia_cli.progress import silent
+from cia_cli.registry import installed
+from cia_cli.runtime import Runtime
+from cia_cli.training.job import Job
+from cia_cli.training.trainer import train_many
+
+MEMBERS, EPOCHS, SHADOWS, POOL = 1000, 40, 2, 4000
+
+
+def against_art(options: Options) -> Iterator[Row]:
+    """One target, one pool, and as many shadows of one size. Timed from there to the scores."""
+    settings = {"data.source": options.data, "split.members": MEMBERS, "shadows.count": SHADOWS}
+    settings |= {"federation.clients": 1, "federation.rounds": 1, "training.local_epochs": EPOCHS}
+    with tempfile.TemporaryDirectory() as folder:
+        run = train(
+            "cifar10", settings=settings | {"runtime.device": "cpu"}, out=Path(folder, "run")
+        )
+        target = Target.open(run.run, None, None, silent)
+        target.truth.role[target.rows("fit", member=False)[POOL:]] = "unused"
+        rows, records = target.rows("evaluate"), target.dataset.records
+        member, spec = target.truth.member[rows], installed().find(MembershipAttack, "prediction")
+
+        def attack() -> float:
+            scores = target.scores(spec, rows)
+            return auc(scores[member], scores[~member]).value
+
+        ours = timed(attack)
+        work = as_arrays(pool=records[target.rows("fit", member=False)], candidates=records[rows])
+        work |= as_vector(target.rounds[-1].result()) | {"member": member}
+    work |= {"shadows": SHADOWS, "epochs": EPOCHS, "size": MEMBERS}
+    name = f"CPU: the shadow-model attack, {SHADOWS} shadows of {MEMBERS:,} records"
+    yield compared(name, "art", run_peer("art", work, options.peers), ours, "AUC")
+
+
+def stacked(options: Options) -> Iterator[Row]:
+    """Without early stopping, so that both sides take the same steps."""
+    settings = {"data.source": options.data, "runtime.trainer": "stacked", **options.settings}
+    profile = load_profile("cifar10", settings)
+    records, runtime = load_dataset(profile).records, Runtime.create(profile.runtime)
+    architecture, count = choose_architecture("cnn", (3, 32, 32), 10), profile.shadows.count or 100
+    share = profile.split.members
+    size, epochs = share if share >= 1 else round(share * 50_000), 5 * options.rounds
+    samples = [np.random.default_rng(n).choice(50_000, size, replace=False) for n in range(count)]
+    starts = [initial_weights(architecture, n, runtime) for n in range(count)]
+    test = baselines.part(as_arrays(test=records[50_000:]), "test", runtime.device)
+
+    def one_after_another() -> float:
+        for rows, start in zip(samples, starts, strict=True):
+            data = baselines.part(as_arrays(own=records[rows]), "own", runtime.device)
+            model = baselines.train(baselines.cnn(as_vector(start), runtime.device), *data, epochs)
+        return baselines.accuracy(model, test)
+
+    def together() -> float:
+        pairs = enumerate(zip(samples, starts, strict=True))
+        jobs = (
+            Job(start, records[rows], profile.training, epochs, n) for n, (rows, start) in pairs
+        )
+        *_, last = train_many(architecture, jobs, runtime)
+        return baselines.accuracy(baselines.cnn(as_vector(last), runtime.device), test)
+
+    sides = timed(one_after_another), timed(together)
+    yield compared(f"Stacked: {count} shadow models", "one after another", *sides, "accuracy")

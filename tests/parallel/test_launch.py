@@ -1,0 +1,121 @@
+"""Two CPU processes on loopback, started by `accelerate launch`, against one process."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.diffusion import small
+from tests.samples import QUICK, flags, snapshot
+
+# Notes which process does each piece of work.
+PLUGIN = """
+import os
+from pathlib import Path
+from cia_cli.plugin import Defence, Safeguard, hookimpl
+
+class Signs(Safeguard):
+    def prepare(self, network):
+        Path(f"rank-{os.environ.get('RANK')}").touch()
+        if Path("die").exists() and os.environ.get("RANK") == "1":
+            os.kill(os.getpid(), 9)
+
+@hookimpl
+def register_defences():
+    return [Defence(name="signs", version="1", summary="", paper="", code=lambda options: Signs())]
+"""
+# Several commands in one launch, since starting it takes longer than they do.
+SCRIPT = """
+import json, sys
+from cia_cli.commands import main
+app = main.app
+main.app = lambda prog_name: [app(each, standalone_mode=False) for each in json.loads(sys.argv[1])]
+main.main()
+"""
+
+
+def launch(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    options = ["--multi_gpu", "--num_processes", 2, "--num_machines", 1, "--mixed_precision", "no"]
+    options += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *options, *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(
+        list(map(str, command)), env=environment, capture_output=True, text=True, timeout=300
+    )
+
+
+@pytest.fixture
+def training(data):
+    Path("signs.py").write_text(PLUGIN)
+    return ["--plugin", "signs.py", "--data", str(data), *flags(QUICK), "--set", "defence.signs={}"]
+
+
+def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
+    small.write_pictures("pictures", 20)
+    model = str(small.model())
+
+    def commands(out):
+        sweep = f"--set sweep.seeds=[0,1,2] --set 'sweep.only=[\"loss\"]' --out {out}/sweep"
+        t2i = [
+            "--model",
+            model,
+            "--non-members",
+            "pictures",
+            "--method",
+            "pia",
+            "--out",
+            f"{out}/t2i",
+        ]
+        return [
+            [
+                "audit",
+                *training,
+                "--only",
+                "lira",
+                "--set",
+                "shadows.count=3",
+                "--out",
+                f"{out}/run",
+            ],
+            ["sweep", "--profile", "digits", *training, *shlex.split(sweep)],
+            ["t2i", "calibrate", *t2i],
+        ]
+
+    Path("several.py").write_text(SCRIPT)
+    monkeypatch.setenv("CIA_RUNS", "two")
+    done = launch("several.py", json.dumps(commands("two")))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Verdict:") == 1
+    assert sorted(each.name for each in Path().glob("rank-*")) == ["rank-0", "rank-1"]
+    monkeypatch.setenv("CIA_RUNS", "one")
+    for command in commands("one"):
+        cia.ok(*command)
+
+    for pattern in ("**/rounds/**/*", "run/cache/*"):
+        assert snapshot(Path("two"), pattern) == snapshot(Path("one"), pattern) != {}
+    tables = (
+        Path(out, "sweep/sweep.csv").read_text().replace(f"{out}/", "") for out in ("one", "two")
+    )
+    assert next(tables) == next(tables)
+    one, two = (
+        [each["evidence"]["pia"]["score"] for each in json.loads(file.read_text())["non_members"]]
+        for file in (Path(out, "t2i/calibration.json") for out in ("one", "two"))
+    )
+    assert two == pytest.approx(one, rel=1e-4)
+
+
+def test_process_that_dies_ends_in_a_message_and_a_run_that_resumes(cia, training):
+    Path("die").touch()
+    done = launch("-m", "cia_cli", "fl", "train", *training, "--out", "broken")
+    assert done.returncode != 0
+    assert "A worker process died" in done.stderr
+    cia.ok("fl", "train", *training, "--out", "broken", "--resume")
+    cia.ok("fl", "train", *training, "--out", "whole")
+    assert snapshot(Path("broken"), "rounds/**/*") == snapshot(Path("whole"), "rounds/**/*")

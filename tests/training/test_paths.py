@@ -1,0 +1,119 @@
+"""Every path of `train_many` against the plain one."""
+
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cia_cli import CiaError
+from cia_cli.data.records import Records
+from cia_cli.models.architecture import choose_architecture, initial_weights
+from cia_cli.profile import TrainingOptions
+from cia_cli.references import named_by_user
+from cia_cli.settings import RuntimeOptions
+from cia_cli.training import trainer
+from cia_cli.training.job import Job
+from cia_cli.training.plain import train_one
+from cia_cli.training.safeguard import Safeguard
+from cia_cli.training.stacked import train_stacked
+from tests.samples import CPU, random_records
+from tests.user_models import reference
+
+OPTIONS = TrainingOptions(batch_size=8, learning_rate=0.02, momentum=0.9)
+
+
+def runtime(**options):
+    return replace(CPU, options=RuntimeOptions(**options))
+
+
+def setting(name, **changes):
+    """Ragged: the sizes and the numbers of epochs differ."""
+    shape = (1, 8, 8) if name in ("cnn", "face-cnn", "WithStatistics") else (24,)
+    model = name if name in ("cnn", "face-cnn", "mlp") else named_by_user(reference(name))
+    architecture, jobs = choose_architecture(model, shape, 4), []
+    for seed, (size, epochs) in enumerate([(3, 2), (16, 3), (29, 2), (42, 1)]):
+        records = random_records(size, (1, 8, 8), seed=seed)
+        if len(shape) == 1:
+            records = Records(records.inputs.flatten(1)[:, :24], records.labels)
+        start = initial_weights(architecture, seed, CPU)
+        jobs.append(replace(Job(start, records, OPTIONS, epochs, seed), **changes))
+    return architecture, jobs
+
+
+def plainly(architecture, jobs):
+    with CPU.as_a_worker():
+        return [train_one(architecture, job, CPU) for job in jobs]
+
+
+def assert_alike(models, expected, jobs, share):
+    for model, plain, job in zip(models, expected, jobs, strict=True):
+        error, step = (
+            sum((m[n] - plain[n]).square().sum() for n in plain) for m in (model, job.start)
+        )
+        assert error <= share**2 * step
+
+
+@pytest.mark.parametrize("name", ["cnn", "face-cnn", "mlp", "TiedAndFrozen"])
+def test_stacked_models_equal_plain_ones(name):
+    architecture, jobs = setting(name)
+    assert_alike(train_stacked(architecture, jobs, CPU), plainly(architecture, jobs), jobs, 1e-3)
+
+
+def test_stacked_models_stop_where_plain_ones_do():
+    architecture, jobs = setting("mlp", stop_at_loss=1.0, epochs=30)
+    expected = plainly(architecture, jobs)
+    assert_alike(train_stacked(architecture, jobs, CPU), expected, jobs, 1e-3)
+    unstopped = plainly(architecture, [replace(jobs[1], stop_at_loss=None)])
+    assert not torch.equal(unstopped[0]["output.bias"], expected[1]["output.bias"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("WithStatistics", {}), ("with_dropout", {}), ("mlp", {"safeguards": (Safeguard(),)})],
+)
+def test_what_cannot_be_stacked_takes_the_plain_path(name, changes):
+    architecture, jobs = setting(name, **changes)
+    assert train_stacked(architecture, jobs, CPU) is None
+    models = list(trainer.train_many(architecture, jobs, runtime(trainer="stacked", stack=3)))
+    torch.testing.assert_close(models, plainly(architecture, jobs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("path", ["plain", "stacked"])
+def test_bfloat16_stays_near_float32(path):
+    architecture, jobs = setting("mlp")
+    models = list(trainer.train_many(architecture, jobs, runtime(trainer=path, bfloat16=True)))
+    expected = plainly(architecture, jobs)
+    assert_alike(models, expected, jobs, 0.2)
+    with pytest.raises(AssertionError):
+        assert_alike(models, expected, jobs, 1e-4)
+
+
+class Signs(Safeguard):
+    def prepare(self, network):
+        os.close(os.open(f"worker-{os.getpid()}", os.O_CREAT))
+
+
+@pytest.mark.parametrize("name", ["cnn", "with_dropout"])
+def test_workers_give_the_same_weights_bit_for_bit(monkeypatch, tmp_path, name):
+    monkeypatch.setattr(trainer, "_WORTH_A_FORK", 0)
+    architecture, jobs = setting(name, safeguards=(Signs(),))
+    models = list(trainer.train_many(architecture, jobs, runtime(workers=2)))
+    signed = {each.name for each in tmp_path.glob("worker-*")}
+    assert signed
+    assert f"worker-{os.getpid()}" not in signed
+    torch.testing.assert_close(models, plainly(architecture, jobs), rtol=0, atol=0)
+
+
+class Dies(Safeguard):
+    def prepare(self, network):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_worker_that_dies_is_a_message(monkeypatch):
+    monkeypatch.setattr(trainer, "_WORTH_A_FORK", 0)
+    architecture, jobs = setting("mlp")
+    jobs[2] = replace(jobs[2], safeguards=(Dies(),))
+    with pytest.raises(CiaError, match="worker process died"):
+        list(trainer.train_many(architecture, jobs, runtime(workers=2)))
