@@ -1,5 +1,6 @@
 """Errors that reach the user as one message, with a cause and a remedy."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -58,3 +59,7 @@ def unknown_name(what: str, name: str, choices: Iterable[str]) -> InputError:
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
     listing = f"Choose from: {', '.join(known)}." if known else "There is none to choose from."
     return InputError(f"Unknown {what} '{name}'.", hint + listing)
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

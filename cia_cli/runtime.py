@@ -1,5 +1,6 @@
 """The one place that knows the hardware."""
 
+import multiprocessing
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -78,7 +79,10 @@ class Runtime:
 
     @property
     def _has_workers(self) -> bool:
-        return forks.AVAILABLE and not self.accelerated and self.options.workers != 0
+        # Autograd refuses to work in a fork once it has threads for a device, used or not.
+        has_device = self.accelerated or torch.accelerator.is_available()
+        may_fork = forks.AVAILABLE and not multiprocessing.current_process().daemon
+        return may_fork and not has_device and self.options.workers != 0
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

@@ -74,8 +74,8 @@ def test_plugin_files_that_are_faulty_are_named_and_the_others_run(cia, run):
     reasons = " ".join(each["reason"] for each in document["skipped"] if each["failed"])
     for words in ("empty.py", "exits.py", "syntax.py", "'twin'", "'nan'", "'shape'", "'text'"):
         assert words in reasons
-    assert "confidence" not in cia.ok("plugins").stdout
-    assert "confidence" in cia.ok("--plugin", "sound.py", "plugins").stdout
+    assert "Salem" not in cia.ok("plugins").stdout
+    assert "Salem" in cia.ok("--plugin", "sound.py", "plugins").stdout
 
 
 @pytest.mark.parametrize("module", [cia_cli, plugin])

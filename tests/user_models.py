@@ -77,8 +77,16 @@ def with_dropout():
     return wide().insert(2, nn.Dropout())
 
 
-def shrunk(row):
-    return [value / 50 for value in row.values()]
+def with_sigmoid():
+    return one_logit(24).append(nn.Sigmoid())
+
+
+class Augmented:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, place):
+        return torch.randn(24), place % 2
 
 
 def jittered(row):

@@ -59,3 +59,20 @@ def require_some_skill(fit: Metrics | None, members: Records) -> Metrics:
             "--accuracy.",
         )
     return fit
+
+
+def members_fit_worse(fit: Metrics, insisted: bool) -> str | None:
+    """A model does no worse on what trained it. If the user has `insisted`, that is a warning."""
+    if fit.train_accuracy.high + _SLACK >= fit.test_accuracy.low:
+        return None
+    found = (
+        f"The model is right on {fit.train_accuracy.value:.1%} of its members and on "
+        f"{fit.test_accuracy.value:.1%} of the non-members."
+    )
+    if insisted:
+        return f"{found} If the members are not as it saw them, these figures are too low."
+    raise UnfaithfulError(
+        f"{found} {_WHY}",
+        "Check that the two sets are not swapped, and have the same columns and units. If the "
+        "members really are harder, give the accuracy on the non-members with --accuracy.",
+    )

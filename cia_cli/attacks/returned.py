@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from cia_cli.arrays import Floats
-from cia_cli.errors import CiaError
+from cia_cli.errors import CiaError, is_full_disk
 from cia_cli.hookspecs import Spec
 
 
@@ -28,9 +28,9 @@ def blamed_on(spec: Spec) -> Iterator[None]:
     """Names the plugin whose code raises. A full disk is no fault of its own."""
     try:
         yield
-    except (CiaError, OSError):
-        raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, CiaError) or is_full_disk(error):
+            raise
         raise CiaError(
             f"The {spec.noun()} '{spec.name}' failed: {error!r}.",
             "No figure can be given. Report it to the plugin's authors.",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cia_cli.attacks import fidelity
-from cia_cli.data.attached import Attachment, about_sites, require_shape, with_unknown
+from cia_cli.data.attached import Attachment, about_sites, require_alike, with_unknown
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding, input_columns, unchanged_inputs
 from cia_cli.data.records import Records
@@ -50,6 +50,8 @@ class Subject:
     plan: Callable[[], Plan] | None = None
     """Draws a simulated run's plan again."""
     cautions: tuple[str, ...] = ()
+    unfit_to_judge: str | None = None
+    """Why the figures may be too low for a gate to pass on."""
 
 
 def subject_of(run: Run, settings: Mapping[str, Any], whole: Profile | None) -> Subject:
@@ -103,7 +105,7 @@ def _simulated(
         replace(dataset.encoding, label=profile.data.label),
     )
     inputs = attachment.inputs(encoding.inputs)
-    require_shape(inputs, architecture.input_shape, attachment.members.where)
+    require_alike(inputs, dataset.records.stored, attachment.members.where)
     attached = replace(attachment.dataset(inputs, encoding), words=dataset.words)
     reported = (subject.rounds[-1], final.test_accuracy.value)
     own = _attached(run, attachment, attached, architecture, subject.rounds, reported)
@@ -143,8 +145,12 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Su
     sources = {key: locate(kept["records"][key]) for key in ("members", "non_members")}
     kept["records"] |= sources | {"unknown": None}
     write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
-    cut_short = () if run.manifest.rounds else (_NOT_CLOSED.format(run.last_round),)
-    return replace(subject, cautions=(*recording.problems, *cut_short, *subject.cautions))
+    problems = (
+        *recording.problems,
+        *(() if run.manifest.rounds else (_NOT_CLOSED.format(run.last_round),)),
+    )
+    unfit = "the recording is incomplete" if problems else subject.unfit_to_judge
+    return replace(subject, cautions=(*problems, *subject.cautions), unfit_to_judge=unfit)
 
 
 def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Profile:
@@ -196,4 +202,9 @@ def _attached(
             "non-members. If yours differs, so does your preprocessing, and these figures are too "
             "low. --accuracy makes the check."
         )
-    return Subject(run, profile, dataset, truth, architecture, rounds, fit, None, tuple(cautions))
+    unfit = fidelity.members_fit_worse(fit, insisted=profile.records.accuracy is not None)
+    cautions += [unfit] if unfit else []
+    reason = unfit and "the model does worse on the members than on the others"
+    return Subject(
+        run, profile, dataset, truth, architecture, rounds, fit, None, tuple(cautions), reason
+    )

@@ -13,7 +13,7 @@ def doubts(target: Target, findings: Findings) -> Iterator[str]:
         yield (
             "The members and the non-members differ in source: without the model, they can be "
             f"told apart with an AUC of {findings.blind.auc.value:.2f}. The figures may overstate "
-            "the leak. Give non-members from the same source."
+            "the leak, or hide it. Give both from one source, as the model saw them."
         )
     if findings.embeddings:
         yield (

@@ -82,13 +82,14 @@ def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Fin
         participant=target.participant,
         all_updates_stored=target.run.has_all_updates,
         all_rounds_stored=target.run.has_all_rounds,
+        unfit_to_judge=target.unfit_to_judge,
         recorded=target.run.manifest.recording is not None,
         copied_share=float(caveats.copied(target.dataset, target.truth).mean()),
         blind=_blind_control(target),
         unknown=judge_unknown(target, assessments),
     )
-    of_properties = (warning for each in properties for warning in each.warnings)
-    warnings = [*target.warnings(results.ran), *of_properties, *doubts(target, findings)]
+    theirs = (warning for each in (*findings.embeddings, *properties) for warning in each.warnings)
+    warnings = [*target.warnings(results.ran), *theirs, *doubts(target, findings)]
     return findings.model_copy(update={"warnings": list(dict.fromkeys(warnings))})
 
 

@@ -88,6 +88,10 @@ class Limit:
         return skipped.view is None or (alike and skipped.view in MAY_USE[adversary.name])
 
     def _why_too_low(self, findings: Findings, adversary: Adversary) -> str | None:
+        if findings.unfit_to_judge:
+            return findings.unfit_to_judge
+        if findings.blind and findings.blind.sets_differ:
+            return "the members and the non-members differ in source"
         if adversary.name == "server" and not findings.all_updates_stored:
             return "the run does not store all updates (storage.keep_updates)"
         if self.field == "property":

@@ -26,6 +26,8 @@ def settings(target: Target) -> dict[str, Any]:
     if not recording or recording.view != "model":
         shown["federation.clients"] = len(target.truth.clients) or None
         shown["federation.rounds"] = target.run.last_round
+    if target.dataset.notes:
+        shown["columns"] = " ".join(target.dataset.notes)
     shown["model.name"] = target.architecture.name
     shown |= {f"records.{key}": value for key, value in profile.records if key != "unknown"}
     return {

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -133,7 +134,18 @@ def _all_findings(
     if team.size() == 1 or len({run for _, run in cells}) < len(cells):
         return (_findings(*cell, choice, progress) for cell in cells)
     runtime = Runtime.create(cells[0][0].profile.runtime)
-    return team.share(lambda cell, _: _findings(*cell, choice, silent), cells, runtime)
+    return team.share(partial(_in_any_process, choice), cells, runtime)
+
+
+def _in_any_process(choice: Choice, cell: tuple[_Planned, Path], _: Runtime) -> Findings | None:
+    """A run has one writer, which is the process that trains it."""
+    folder = cell[1].parent
+    if not (folder / _INDEX).exists():
+        raise InputError(
+            f"Another process of the launch cannot see the sweep's folder {folder}.",
+            "Give --out on a disk that all the machines share.",
+        )
+    return _findings(*cell, choice, silent)
 
 
 def _findings(planned: _Planned, run: Path, choice: Choice, progress: Listener) -> Findings | None:

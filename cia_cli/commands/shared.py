@@ -1,6 +1,5 @@
 """What all commands share: options, the printing of results, and errors as messages."""
 
-import errno
 import json
 import sys
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from cia_cli.display.console import show, show_error, show_warnings
-from cia_cli.errors import CiaError
+from cia_cli.errors import CiaError, is_full_disk
 
 if TYPE_CHECKING:
     from cia_cli.documents.base import Document
@@ -73,7 +72,7 @@ class MessagesNotTracebacks(TyperGroup):
         except BrokenPipeError:
             raise
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if is_full_disk(error):
                 show_error(
                     "The disk is full.",
                     "Free some space and run the command again; training goes on with --resume.",

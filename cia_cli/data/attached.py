@@ -44,7 +44,7 @@ class Attachment:
                     f"and {flag} is missing.",
                     "Give both: cia audit RUN --members PATH --non-members PATH.",
                 )
-            tables.append(table := _whole(source, flag))
+            tables.append(table := _read(source, flag, profile))
             if len(table) < _FEWEST[flag]:
                 raise InputError(
                     f"{flag} has {len(table)} records, and needs {_FEWEST[flag]} or more.",
@@ -60,7 +60,7 @@ class Attachment:
 
     def inputs(self, encode: Callable[[Table], torch.Tensor]) -> torch.Tensor:
         first, second = map(encode, self._both)
-        require_shape(second, first.shape[1:], self.non_members.where)
+        require_alike(second, first, self.non_members.where)
         return torch.cat([first, second])
 
     def dataset(self, inputs: torch.Tensor, encoding: Encoding) -> Dataset:
@@ -69,7 +69,7 @@ class Attachment:
         if site := self.profile.records.site:
             sites = (site,) * len(inputs)
         elif column := options.client_column:
-            having = [t for t in self._both if t is self.members or column in t.names]
+            having = [t for t in self._both if t is self.members or t.is_filled(column)]
             sites = tuple(name for t in having for name in t.texts(column, "--client-column"))
         if column := options.group_column:
             groups = np.array([g for t in self._both for g in t.texts(column, "--group-column")])
@@ -137,26 +137,35 @@ def with_unknown(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
     if profile.records.unknown is None:
         return dataset, truth
     assert dataset.encoding is not None
-    table = _whole(profile.records.unknown, "--records")
+    table = _read(profile.records.unknown, "--records", profile)
     records = dataset.encoding(table)
-    require_shape(records.stored, dataset.records.stored.shape[1:], table.where)
+    require_alike(records.stored, dataset.records.stored, table.where)
     owner = np.concatenate([truth.owner, np.full(len(records), NOBODY)])
     role = np.concatenate([truth.role, np.full(len(records), "unknown")])
     return replace(dataset, records=dataset.records + records), Truth(truth.clients, owner, role)
 
 
-def require_shape(inputs: torch.Tensor, shape: Sequence[int], where: str) -> None:
-    if tuple(inputs.shape[1:]) != tuple(shape):
+def require_alike(inputs: torch.Tensor, others: torch.Tensor, where: str) -> None:
+    """Joined with numbers, pictures would be taken for numbers and go unscaled."""
+    kinds = [
+        f"{'pictures' if each.dtype == torch.uint8 else each.dtype} of shape {tuple(each.shape[1:])}"
+        for each in (inputs, others)
+    ]
+    if kinds[0] != kinds[1]:
         raise InputError(
-            f"The records of {where} have shape {tuple(inputs.shape[1:])}, and the others "
-            f"{tuple(shape)}.",
+            f"The records of {where} are {kinds[0]}, and the others are {kinds[1]}.",
             "Give records of one kind and size.",
         )
 
 
-def _whole(source: str, flag: str) -> Table:
-    train, test = read_parts(locate(source), flag)
-    return Table(joined([train.arrow, test.arrow], train.where), train.where) if test else train
+def _read(source: str, flag: str, profile: Profile) -> Table:
+    """Of a source with two parts, only the training part is members, and the test part none."""
+    train, test = read_parts(locate(source), profile.data, flag)
+    if test is None or flag == "--members":
+        return train
+    if flag == "--non-members":
+        return test
+    return Table(joined([train.arrow, test.arrow], train.where), train.where)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ import torch
 from cia_cli.data.encoders.features import Features, is_identifier
 from cia_cli.data.encoders.pictures import Pictures, is_picture
 from cia_cli.data.encoders.tensors import Arrays, Preprocessed, is_array
-from cia_cli.data.encoders.text import Text, is_prose, is_string
+from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose, is_string
 from cia_cli.data.limits import MAX_CLASSES
 from cia_cli.data.properties import property_column
 from cia_cli.data.records import Records
@@ -21,6 +21,7 @@ from cia_cli.references import is_reference
 
 _LABEL_REMEDY = "Name the column of classes with --label."
 _MOST_NAMED = 8
+_MOST_BESIDE_PROSE, _FEWEST_WORDS_BESIDE_OTHERS = 5, 6
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,13 @@ def input_columns(table: Table, options: DataOptions) -> list[str]:
     if options.inputs:
         return list(dict.fromkeys(options.inputs))
     free = {name: table.column(name) for name in _free_columns(table, options)}
+    # A name or a date has a few words too, and a table of measurements may have a column of notes.
+    fewest = FEWEST_WORDS if len(free) == 1 else _FEWEST_WORDS_BESIDE_OTHERS
+    prose = [name for name, column in free.items() if is_prose(column, fewest)]
     for kind, chosen in (
         ("pictures", [name for name, column in free.items() if is_picture(column.type)]),
         ("arrays", [name for name, column in free.items() if is_array(column.type)]),
-        ("text", [name for name, column in free.items() if is_prose(column)]),
+        ("text", prose if len(free) <= _MOST_BESIDE_PROSE + 1 else []),
     ):
         if len(chosen) > 1:
             raise InputError(
@@ -72,7 +76,7 @@ def input_columns(table: Table, options: DataOptions) -> list[str]:
             )
         if chosen:
             return chosen
-    chosen = [name for name, column in free.items() if not is_identifier(column)]
+    chosen = [name for name, column in free.items() if not (name in prose or is_identifier(column))]
     if not chosen:
         raise InputError(
             f"{table.where} has no column to learn from.",
@@ -95,7 +99,7 @@ def fit_inputs(
     if is_array(first.type):
         tokens = own_model and pa.types.is_integer(first.type.value_type)
         return Arrays(columns[0], standardise=not (tokens or is_reference(options.source)))
-    if is_prose(first) or (options.inputs and is_string(first.type)):
+    if is_prose(first, FEWEST_WORDS) or (options.inputs and is_string(first.type)):
         return Text.fit(table, columns[0], options)
     return Features.fit(table, columns)
 

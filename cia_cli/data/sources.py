@@ -46,7 +46,7 @@ def load_dataset(profile: Profile) -> Dataset:
     if source == GENERATED:
         return _from_tables(Table(generated_text(), source), None, options, own_model)
     if source not in NAMES:
-        return _from_tables(*read_parts(source), options, own_model)
+        return _from_tables(*read_parts(source, options), options, own_model)
     for key in ("label", "client_column", "group_column", "inputs", "size", "classes"):
         if getattr(options, key) != getattr(DataOptions(), key):
             raise InputError(
@@ -75,7 +75,7 @@ def _from_tables(
     has_property = property_flags(table, options.property) if options.property else None
     sites = None
     if (client := options.client_column) is not None:
-        with_sites = [part for part in parts if part is train or client in part.names]
+        with_sites = [part for part in parts if part is train or part.is_filled(client)]
         sites = tuple(site for part in with_sites for site in part.texts(client, "--client-column"))
     inputs = fit_inputs(table, columns, options, own_model)
     encoding = Encoding(tuple(columns), inputs, options.label, classes)

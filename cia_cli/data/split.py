@@ -28,7 +28,11 @@ def split(dataset: Dataset, profile: Profile) -> Truth:
     test = shuffled(dataset, np.arange(dataset.train_size, size), rng)
     if not len(test):
         test, train = _cut(dataset, train, [_amount(profile.split.test, len(train))])
-    members, server = _cut(dataset, train, [_amount(profile.split.members, len(train))])
+    held = _amount(profile.split.members, len(train))
+    # A share near 1 means "as many as can be". It would leave the server of small data too few.
+    if isinstance(profile.split.members, float):
+        held = min(held, max(len(train) - SMALLEST_POOL, 0))
+    members, server = _cut(dataset, train, [held])
     if min(len(members), len(test), len(server)) < SMALLEST_POOL:
         raise InputError(
             f"The {size:,} records split into {len(members):,} members, {len(test):,} test "

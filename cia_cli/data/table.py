@@ -13,6 +13,7 @@ from cia_cli.data.readers.delimited import read_delimited
 from cia_cli.data.readers.folders import read_pictures
 from cia_cli.data.readers.parquet import read_parquet
 from cia_cli.errors import InputError, unknown_name
+from cia_cli.profile import DataOptions
 from cia_cli.references import is_reference
 
 _DELIMITED = (".csv", ".tsv", ".txt")
@@ -58,24 +59,34 @@ class Table:
             )
         return column
 
+    def is_filled(self, name: str) -> bool:
+        return (
+            name in self.names and not pc.any(self.column(name).is_null(nan_is_null=True)).as_py()
+        )
+
     def texts(self, name: str, flag: str) -> tuple[str, ...]:
         return tuple(map(str, self.filled(name, flag).to_pylist()))
 
 
-def read_parts(source: str, flag: str = "--data") -> tuple[Table, Table | None]:
+def read_parts(
+    source: str, options: DataOptions, flag: str = "--data"
+) -> tuple[Table, Table | None]:
     """The training part, and the test part if the source has one."""
     path = Path(source)
     if is_reference(source):
         return _checked([read_provided(source, flag)], source), None
     if path.is_dir():
-        train, test = _folder_parts(path)
+        train, test = _folder_parts(path, options)
     else:
-        train, test = ([part] if part is not None else [] for part in _file_parts(path))
+        train, test = ([part] if part is not None else [] for part in _file_parts(path, options))
     return _checked(train, source), _checked(test, f"The test part of {source}") if test else None
 
 
 def joined(tables: list[pa.Table], where: str) -> pa.Table:
+    """A column that is text in one table is text in all: "3+" may be missing from a small file."""
+    texts = {f.name for table in tables for f in table.schema if pa.types.is_string(f.type)}
     try:
+        tables = [_with_text(table, texts) for table in tables]
         return pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
         raise InputError(
@@ -83,20 +94,31 @@ def joined(tables: list[pa.Table], where: str) -> pa.Table:
         ) from error
 
 
-def _file_parts(path: Path) -> tuple[pa.Table, pa.Table | None]:
+def _with_text(table: pa.Table, names: set[str]) -> pa.Table:
+    for place, field in enumerate(table.schema):
+        if field.name in names and pa.types.is_integer(field.type):
+            table = table.set_column(place, field.name, table[place].cast(pa.string()))
+    return table
+
+
+def _file_parts(path: Path, options: DataOptions) -> tuple[pa.Table, pa.Table | None]:
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        return read_npz(path)
+        return read_npz(path, options.label)
     if suffix in (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".pth", ".npy"):
         raise InputError(f"{path} is in a format that is not read.", "Save it as CSV or Parquet.")
-    return read_delimited(path) if suffix in _DELIMITED else read_parquet(path), None
+    if suffix not in _DELIMITED:
+        return read_parquet(path), None
+    return read_delimited(path, options.label, {options.client_column, options.group_column}), None
 
 
-def _folder_parts(folder: Path) -> tuple[list[pa.Table], list[pa.Table]]:
+def _folder_parts(folder: Path, options: DataOptions) -> tuple[list[pa.Table], list[pa.Table]]:
     for suffix in _IN_A_FOLDER:
         train, test = (sorted(folder.glob(f"{part}*{suffix}")) for part in ("train", "test"))
         if train:
-            return [_file_parts(f)[0] for f in train], [_file_parts(f)[0] for f in test]
+            return [_file_parts(f, options)[0] for f in train], [
+                _file_parts(f, options)[0] for f in test
+            ]
     if not (folder / "train").is_dir():
         return [read_pictures(folder)], []
     held_out = [folder / name for name in ("test", "val") if (folder / name).is_dir()]

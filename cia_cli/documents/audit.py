@@ -154,6 +154,8 @@ class Findings(Part):
     """Attacks on what the run does not have: an embedding, or a property."""
     all_rounds_stored: bool = True
     recorded: bool = False
+    unfit_to_judge: str | None = None
+    """Why no gate can pass on these figures."""
     blind: BlindControl | None = None
     unknown: UnknownRecords | None = None
 

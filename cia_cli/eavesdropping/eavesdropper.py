@@ -72,11 +72,12 @@ class Eavesdropper:
         self.seat, self.spec, self.report, self.heard = seat, spec, report, Heard()
         self._observer, self._checkpoints = seat.observer(spec), seat.checkpoints
         self._rounds: list[int] = []
-        self._before: Weights | None = None
+        self._starts: dict[int, Weights] = {}
 
     def __call__(self, round: Round, metrics: Callable[[], dict[int, Metrics]]) -> None:
-        observation = observe(round, self.seat.client, self.seat.profile.training, self._before)
-        self._before = observation.model
+        seat, before = self.seat, self._starts.get(round.number - 1)
+        observation = observe(round, seat.client, seat.rules, before, seat.received)
+        self._starts = {round.number: observation.model}
         if observation.others and round.number > self.seat.warm_up(self.spec):
             with blamed_on(self.spec):
                 self._observer.observe(observation)
@@ -166,4 +167,4 @@ def _key(seat: Seat, spec: Listening, final: Weights) -> object:
     scenario = {k: v for k, v in training_settings(seat.profile).items() if "scenario." in k}
     candidates = seat.dataset.records[seat.candidates].fingerprint
     situation = seat.client, seat.profile.attack.seed, seat.warm_up(spec), seat.checkpoints
-    return _VERSION, attack, final, scenario, candidates, situation
+    return _VERSION, attack, final, scenario, seat.rules, candidates, situation

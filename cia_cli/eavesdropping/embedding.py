@@ -1,6 +1,6 @@
 """`cia attack embedding`: which texts were in the others' batches?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from cia_cli.attacks.framing import framing
 from cia_cli.attacks.membership import MembershipStage, checked_rates
 from cia_cli.attacks.score_file import ScoreFile
 from cia_cli.attacks.target import Target
+from cia_cli.documents.base import Figure
 from cia_cli.documents.eavesdropping import (
     EmbeddingCheckpoint,
     EmbeddingDocument,
@@ -63,6 +64,7 @@ def embedding_document(
     figures = membership_figures(verdicts)
     frame = framing(target, [spec], target.rows("evaluate"), prior=verdicts.prior)
     frame["counts"] = frame["counts"].model_copy(update={"calibration": 0})
+    frame["warnings"] += _doubts(target, figures.tpr)
     return EmbeddingDocument(
         **frame,
         embedding=EmbeddingFigures(
@@ -75,6 +77,19 @@ def embedding_document(
         ),
         test_accuracy=target.final.test_accuracy,
     )
+
+
+def _doubts(target: Target, recall: Figure | None) -> Iterator[str]:
+    if target.run.manifest.recording:
+        yield (
+            "The attacker takes the server to average, or to step by training.learning_rate. If it "
+            "does more, words that it moves count as the others', and the precision is too low."
+        )
+    elif recall and recall.value < 1 and not target.run.manifest.defences:
+        yield (
+            "Some texts moved their words by less than float32's rounding, and were missed. That is "
+            "no defence: with a higher learning rate or fewer clients they would show."
+        )
 
 
 def _by_round(seat: Seat, spec: EmbeddingAttack, heard: Heard) -> Sequence[EmbeddingCheckpoint]:

@@ -16,8 +16,9 @@ from cia_cli.federation.plan import Plan
 from cia_cli.federation.scenario import ATTACKER
 from cia_cli.hashing import derive_seed
 from cia_cli.hookspecs import EmbeddingAttack, PropertyAttack
+from cia_cli.models.architecture import Weights
 from cia_cli.models.layout import Layout
-from cia_cli.profile import Profile, options_for
+from cia_cli.profile import Profile, TrainingOptions, options_for
 from cia_cli.runs.manifest import Architecture
 
 Listening = EmbeddingAttack | PropertyAttack
@@ -39,7 +40,8 @@ class Seat:
 
     @classmethod
     def in_plan(cls, plan: Plan) -> "Seat":
-        first = plan.scenario.clients[ATTACKER] if plan.scenario else plan.schedule[0][0]
+        first = plan.schedule[min(plan.kept) - 1][0]
+        first = plan.scenario.clients[ATTACKER] if plan.scenario else first
         client, stored = plan.profile.attack.participant or first, list(plan.kept)
         return cls(
             client, plan.profile, plan.dataset, plan.truth, plan.architecture, stored, lambda: plan
@@ -53,6 +55,19 @@ class Seat:
     @property
     def checkpoints(self) -> list[int]:
         return checkpoints(self.stored)
+
+    @property
+    def rules(self) -> TrainingOptions:
+        """A recording does not say whether its server has momentum, so that has to be given."""
+        options = self.profile.training
+        unsaid = self.plan is None and options.momentum == TrainingOptions().momentum
+        return options.model_copy(update={"momentum": 0.0}) if unsaid else options
+
+    def received(self, start: Weights, model: Weights) -> Weights:
+        """The attacker knows the defences, and so what the server does to its own update."""
+        if self.plan is None or not self.plan().defences.act_on_received:
+            return model
+        return self.plan().defences.receive(start, model, Layout.of(self.architecture).trained)
 
     def warm_up(self, spec: Listening) -> int:
         """The rounds at the start that the attack passes over, as gradients are noise there."""
@@ -113,9 +128,16 @@ class Seat:
                 f"Client {self.client} holds no records with the property to learn from.",
                 "Leave out attack.participant.",
             )
-        if self.warm_up(spec) >= self.stored[-1]:
+        first, last = self.warm_up(spec) + 1, self.stored[-1]
+        if first > last:
             raise NotApplicableError(
-                f"The warm-up takes all {self.stored[-1]:,} rounds.", "Lower attack.warm_up."
+                f"The warm-up takes all {last:,} rounds.", "Lower attack.warm_up."
+            )
+        stretches = self.profile.scenario.present
+        if stretches and not any(a <= last and b >= first for a, b in stretches):
+            raise NotApplicableError(
+                f"The property is present in none of the rounds that are scored, {first} to {last}.",
+                "Change --present, --rounds or attack.warm_up.",
             )
 
 

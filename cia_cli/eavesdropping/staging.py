@@ -8,8 +8,9 @@ from cia_cli.attacks.target import Target
 from cia_cli.eavesdropping.eavesdropper import Report, listening
 from cia_cli.eavesdropping.seat import Listening
 from cia_cli.federation.train import train_watched
-from cia_cli.progress import Listener, Partial
-from cia_cli.runs.catalogue import require_run_or_training
+from cia_cli.progress import Listener, Partial, silent
+from cia_cli.runs.catalogue import find_run, require_run_or_training
+from cia_cli.runs.manifest import MANIFEST
 
 
 def staged(
@@ -26,7 +27,8 @@ def staged(
     require_run_or_training(run, profile, out, resume)
     if run is not None:
         return Target.open(run, None, settings, progress).facing(spec.view)
-    name = profile or (None if resume and out is None else spec.kind)
+    goes_on = resume and (out is None or (find_run(out, silent) / MANIFEST).exists())
+    name = profile or (None if goes_on else spec.kind)
     watch = listening([spec], report)
     run = train_watched(name, settings, out, resume, without_rounds(progress), watch).run
     return Target.after_training(run, name, settings, progress).facing(spec.view)

@@ -127,7 +127,8 @@ class PropertyJudge:
         ratios = np.log(having / having.sum()) - np.log(lacking / lacking.sum())
         batches = (scenario.rows(number, scenario.clients[TARGET]) for number in rounds.tolist())
         counts = [np.bincount(scenario.labels[rows], minlength=len(ratios)) for rows in batches]
-        return np.asarray(np.array(counts) @ ratios)
+        took_part = [scenario.clients[TARGET] in self.plan.schedule[n - 1] for n in rounds.tolist()]
+        return np.where(took_part, np.array(counts) @ ratios, -np.inf)
 
     def _telling_words(self, weights: Floats | None) -> list[TellingWord]:
         if weights is None:

@@ -138,12 +138,15 @@ class Plan:
         )
 
     def _workload(self, client: str, turns: int) -> Workload:
-        options = self.profile.training
-        size = self.scenario.size if self.scenario else len(self.holdings[client])
-        if self.profile.federation.protocol == "fedavg":
-            return Workload(size, options.batch_size, turns * options.local_epochs)
-        steps = math.ceil(size / options.batch_size)
-        return Workload(size, options.batch_size, math.ceil(turns / steps))
+        options, size = self.profile.training, len(self.holdings[client])
+        if self.profile.federation.protocol == "sgd":
+            steps = math.ceil(size / options.batch_size)
+            return Workload(size, options.batch_size, math.ceil(turns / steps))
+        # In a scenario, a round takes only some of the records, so each is used that much less.
+        drawn = self.scenario.size if self.scenario else size
+        return Workload(
+            drawn, options.batch_size, math.ceil(turns * options.local_epochs * drawn / size)
+        )
 
     def _require_sound(self) -> None:
         pair = self.scenario.clients[: TARGET + 1] if self.scenario else ()

@@ -14,7 +14,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.truth import Truth
 from cia_cli.errors import InputError
 from cia_cli.hashing import derive_rng
-from cia_cli.profile import Profile, ScenarioOptions
+from cia_cli.profile import Profile
 
 ATTACKER, TARGET = 0, 1
 _FEWEST = 10
@@ -26,12 +26,13 @@ class Pool:
 
     has_property: Flags
     labels: Ints
-    options: ScenarioOptions
+    fraction: float
+    match_labels: bool
 
     def draw(self, size: int, present: bool, rng: np.random.Generator) -> Ints:
-        count = max(round(self.options.fraction * size), 1) if present else 0
+        count = max(round(self.fraction * size), 1) if present else 0
         having, lacking = np.flatnonzero(self.has_property), np.flatnonzero(~self.has_property)
-        odds = self._odds_of_like_labels if self.options.match_labels else None
+        odds = self._odds_of_like_labels if self.match_labels else None
         return np.concatenate(
             [sample(having, count, rng), sample(lacking, size - count, rng, odds)]
         )
@@ -104,7 +105,8 @@ class Scenario:
     @cached_property
     def _pools(self) -> list[Pool]:
         both = (self.holdings[client] for client in self.clients[: TARGET + 1])
-        return [Pool(self.has_property[r], self.labels[r], self.profile.scenario) for r in both]
+        question = self.profile.scenario.fraction, self.profile.scenario.match_labels
+        return [Pool(self.has_property[rows], self.labels[rows], *question) for rows in both]
 
     def _require_enough(self) -> None:
         name, total = self.profile.data.property, int(self.has_property.sum())

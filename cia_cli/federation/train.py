@@ -24,6 +24,7 @@ from cia_cli.profile import (
     DEFAULT_PROFILE,
     FederationOptions,
     Profile,
+    RecordsOptions,
     amended,
     is_training_key,
     load_profile,
@@ -96,6 +97,8 @@ def train_watched(
 
 
 def _require_effect(settings: Mapping[str, Any], options: FederationOptions) -> None:
+    if options.epochs and "federation.rounds" in settings:
+        raise InputError("federation.epochs and the number of rounds are both given.", "Keep one.")
     for name, usual in (("partition", "dirichlet"), ("protocol", None)):
         value = getattr(options, name)
         for key in _IGNORED.get(value, ()):
@@ -126,7 +129,7 @@ def _start(
         architecture=plan.architecture,
         defences=plan.defences.uses,
         simulation=Simulation(
-            profile=profile,
+            profile=profile.model_copy(update={"records": RecordsOptions()}),
             data_fingerprint=plan.dataset.fingerprint,
             hardware=plan.runtime.description,
             rounds=len(plan.schedule),

@@ -10,7 +10,7 @@ from cia_cli.references import users_code
 from cia_cli.runs.manifest import Architecture
 from cia_cli.runtime import Runtime
 
-_RECORDS = 64
+_RECORDS, _WILD = 64, 100
 
 
 def outputs_of(
@@ -29,7 +29,17 @@ def outputs_of(
                 f"{name} answers differently each time, even in evaluation mode.",
                 "Switch off its randomness there, as with dropout(x, training=self.training).",
             )
-    if name not in NETWORKS and _look_like_probabilities(logits):
+        scales = (_WILD, -_WILD) if batch.inputs.is_floating_point() else (1,)
+        wild = (
+            torch.cat([network(batch.inputs * scale) for scale in scales])
+            if name not in NETWORKS
+            else None
+        )
+    if (
+        wild is not None
+        and architecture.output == "logits"
+        and _look_like_probabilities(logits, wild)
+    ):
         raise InputError(
             f"{name} gives probabilities. Taken for logits, they would hide a leak.",
             "Add --set model.output=probabilities, or leave out the last softmax or sigmoid.",
@@ -45,6 +55,10 @@ def require_outputs(outputs: int, classes: tuple[str, ...], name: str) -> None:
         )
 
 
-def _look_like_probabilities(logits: torch.Tensor) -> bool:
-    inside = bool(((logits >= 0) & (logits <= 1)).all())
-    return inside and bool(torch.allclose(logits.sum(dim=1), logits.new_ones(1), atol=1e-4))
+def _look_like_probabilities(logits: torch.Tensor, wild: torch.Tensor) -> bool:
+    if not ((logits >= 0) & (logits <= 1)).all():
+        return False
+    if logits[:, 0].any():
+        return bool(torch.allclose(logits.sum(dim=1), logits.new_ones(1), atol=1e-4))
+    # One output. Its logit could lie in that range by chance, but not on wild inputs too.
+    return bool(((wild >= 0) & (wild <= 1)).all())

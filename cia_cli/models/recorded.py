@@ -11,6 +11,7 @@ from cia_cli.data.table import Table
 from cia_cli.errors import InputError
 from cia_cli.federation.stream import Loader, Round
 from cia_cli.models.architecture import Weights, choose_architecture, skeleton
+from cia_cli.models.layout import Layout
 from cia_cli.profile import DataOptions, ModelOptions
 from cia_cli.runs.manifest import Architecture
 
@@ -59,9 +60,14 @@ def recorded_classes(labels: Table, options: DataOptions, outputs: int) -> tuple
 def conformed(rounds: Sequence[Round], architecture: Architecture) -> tuple[Round, ...]:
     """The rounds, with the model's own names and types. Server optimisers may give float64."""
     types = {name: tensor.dtype for name, tensor in skeleton(architecture).state_dict().items()}
+    aliases = Layout.of(architecture).aliases
 
     def load(loader: Loader) -> Weights:
         weights = _renamed(loader(), list(types))
+        # safetensors keeps a tied tensor under only one of its names.
+        for pair in aliases.items():
+            if len(kept := [name for name in pair if name in weights]) == 1:
+                weights = dict.fromkeys(pair, weights[kept[0]]) | weights
         return {name: each.to(types.get(name, each.dtype)) for name, each in weights.items()}
 
     return tuple(

@@ -1,5 +1,6 @@
 """Recording in Flower. Both wrappers only look on: they change no message and draw no number."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -54,33 +55,17 @@ class RecordedStrategy(Strategy):
         self._own = {name: getattr(strategy, name) for name in _WATCHED}
         self._arrays, self._started = ArrayRecord(), False
 
-    def start(
-        self,
-        grid: Grid,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
-        **others: Any,
-    ) -> Result:
-        def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-            assert evaluate_fn is not None
-            return self._noting_accuracy(evaluate_fn(server_round, arrays))
-
+    def start(self, *arguments: Any, **named: Any) -> Result:
+        """Takes what the strategy's own `start` takes, with its defaults."""
+        call = inspect.signature(self.strategy.start).bind(*arguments, **named)
+        given = call.arguments if "evaluate_fn" in call.arguments else named
+        if evaluate := given.get("evaluate_fn"):
+            given["evaluate_fn"] = lambda *each: self._noting_accuracy(evaluate(*each))
         self._started = True
         with self.recorder, self._in_the_strategys_place():
-            return self.strategy.start(
-                grid=grid,
-                initial_arrays=initial_arrays,
-                num_rounds=num_rounds,
-                timeout=timeout,
-                train_config=train_config,
-                evaluate_config=evaluate_config,
-                evaluate_fn=evaluate if evaluate_fn else None,
-                **others,
-            )
+            if given is named:
+                return self.strategy.start(*arguments, **named)
+            return self.strategy.start(*call.args, **call.kwargs)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -125,6 +110,10 @@ class RecordedStrategy(Strategy):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "strategy"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = name in ("strategy", "recorder") or name.startswith("_")
+        object.__setattr__(self if ours else self.strategy, name, value)
 
     @contextmanager
     def _in_the_strategys_place(self) -> Iterator[None]:

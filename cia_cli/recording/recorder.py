@@ -1,6 +1,7 @@
 """`Recorder`: writes a run folder from any training loop."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,8 +16,8 @@ from cia_cli.recording import budget
 from cia_cli.recording.tensors import ModelLike, as_weights
 from cia_cli.references import anchored
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
-from cia_cli.runs.manifest import Manifest, Recording, UpdateKind, UpdateStage
-from cia_cli.runs.writer import RunWriter, create_run, library_versions
+from cia_cli.runs.manifest import Manifest, Recording, UpdateKind, UpdateStage, round_folder
+from cia_cli.runs.writer import RunWriter, create_run, library_versions, reopen_run
 
 _log = logging.getLogger("cia")
 _MOST_PROBLEMS = 10
@@ -66,15 +67,17 @@ class Recorder:
             manifest = Manifest(created=now, libraries=libraries, recording=recording)
             folder = reserve_run_folder("recorded") if out is None else unused_name(user_path(out))
             self._writer = self._resources.enter_context(create_run(folder.absolute(), manifest))
-            self.folder = folder
+            self.folder = folder.absolute()
             if out is not None and folder != user_path(out):
                 _log.warning("cia: %s is taken, so this training is recorded in %s", out, folder)
 
     def start_round(self, model: ModelLike) -> None:
         """`model` is the global model that the clients are about to get."""
         self._number, self._round = self._number + 1, None
-        if self._writer:
-            with self._guarded(f"Round {self._number} is not recorded"):
+        with self._guarded(f"Round {self._number} is not recorded"):
+            if self.folder and not self._writer:
+                self._reopen(self.folder)
+            if self._writer:
                 self._round = _OpenRound(as_weights(model))
 
     def add_update(
@@ -156,6 +159,11 @@ class Recorder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _reopen(self, folder: Path) -> None:
+        """Training goes on after `close`, as when a strategy is started a second time."""
+        self._writer = self._resources.enter_context(reopen_run(folder))
+        self._amend(rounds=None)
+
     def _open_round(self) -> _OpenRound | None:
         if self._writer and not self._number:
             raise ValueError("start_round has not been called")
@@ -172,7 +180,12 @@ class Recorder:
         budget.shrink(self._writer, self._budget - models - fits * round.size)
         stored = Round(self._number, held(round.start), held(result), tuple(round.participants), ())
         keep = round.participants if fits else ()
-        self._writer.append(replace(stored, updates=tuple(round.updates)), None, keep)
+        try:
+            self._writer.append(replace(stored, updates=tuple(round.updates)), None, keep)
+        except OSError:
+            # On a full disk, the training needs that space more.
+            shutil.rmtree(self._writer.folder / round_folder(self._number), ignore_errors=True)
+            raise
         budget.shrink(self._writer, self._budget)
 
     def _amend(self, **changes: object) -> None:

@@ -52,6 +52,5 @@ def _read(path: Path) -> Weights:
         raise InputError(
             f"{path} is not a whole safetensors or .npz file. What torch.save writes is a pickle, "
             "which can run code, so it is never opened.",
-            "Save the weights with safetensors.torch.save_file(model.state_dict(), "
-            "'model.safetensors').",
+            "Save the weights with safetensors.torch.save_model(model, 'model.safetensors').",
         ) from error

@@ -69,7 +69,8 @@ class Run:
 
     @property
     def has_all_updates(self) -> bool:
-        return all(update.file for marker in self.markers for update in marker.updates)
+        stored = (sum(bool(update.file) for update in marker.updates) for marker in self.markers)
+        return sum(stored) == sum(len(marker.participants) for marker in self.markers)
 
     @property
     def cache(self) -> Cache:

@@ -16,6 +16,7 @@ from cia_cli.plugin import Floats, Ints, Observation, ObserverContext, Options, 
 from .rows import used_rows
 
 _ROUNDS_AT_ONCE = 256
+_LEAST_PADDED = 0.002
 
 
 class WordSets:
@@ -34,10 +35,11 @@ class WordSets:
         sets = as_matrix(self._sets, self._vocabulary)
         rarity = -np.log((sets.sum(axis=0) + 0.5) / (len(self._sets) + 1))
         texts = as_matrix([np.unique(row) for row in self._tokens], self._vocabulary)
-        # What pads the texts has a row that never moves.
-        padding = np.bincount(self._tokens[:, -1]).argmax()
-        if not sets[:, [padding]].sum():
-            rarity[padding] = 0
+        # Padding is no word. It is what repeats most among those whose rows seldom move.
+        repeated = self._tokens[:, 1:][self._tokens[:, 1:] == self._tokens[:, :-1]]
+        repeats = np.bincount(repeated, minlength=self._vocabulary) * (rarity > np.log(2))
+        if repeats.max() > len(self._tokens) * _LEAST_PADDED:
+            rarity[repeats.argmax()] = 0
         weighted = sparse.csr_array(texts * rarity)
         whole, lacking = weighted.sum(axis=1), np.full(len(self._tokens), np.inf)
         for first in range(0, len(self._sets), _ROUNDS_AT_ONCE):

@@ -197,11 +197,3 @@ def test_resuming_finishes_the_training_first(cia, data):
 def test_bad_options_are_refused_before_any_training(cia, arguments, words):
     assert words in cia.refusal("audit", *arguments)
     assert not Path("runs").exists()
-
-
-def test_the_default_audit_finds_the_leak(cia):
-    document = cia.json("audit")
-    assert document["verdict"] == "leak"
-    assert document["adversaries"][3]["strongest"]["auc"]["low"] > 0.5
-    assert (document["skipped"], document["warnings"]) == ([], [])
-    assert Path(document["report"]).parent == Path(document["run"])

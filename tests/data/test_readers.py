@@ -63,6 +63,8 @@ def test_categories_gaps_and_string_labels():
         saved(quoting=csv.QUOTE_ALL),
         saved(";", ",", "\r\n", "\ufeff", ";;;;"),
         saved().rstrip(),
+        saved(";", before="sep=;\r\n  \n"),
+        saved().replace(b"dose", b'"dose\n(mg)"'),
         saved().replace(b"\n", b",\n"),
         saved().replace(b",,still", b",NA,still"),
     ],
@@ -88,6 +90,8 @@ MANY = "".join(f"{n}.5,{n % 2}\n" for n in range(9))
         (saved().decode().encode("cp1252"), r"not UTF-8 text \(line 2\)"),
         (saved().decode().encode("utf-16"), "not UTF-8"),
         (f"x,label\n{MANY}7 mg,1\n".encode(), "numbers, but '7 mg' in row 9"),
+        (b'x,label\n1,a\n2,"b\n3,a\n4,b\n', "quote in line 3"),
+        (b"x\tlabel\n987\ta\n1.234\tb\n", "thousands separator"),
         (b"x,label\n", "no rows"),
         (b"\n", "is empty"),
     ],
@@ -95,6 +99,16 @@ MANY = "".join(f"{n}.5,{n % 2}\n" for n in range(9))
 def test_ambiguous_or_broken_csv_is_refused_with_its_cause(content, words):
     with pytest.raises(InputError, match=words):
         read(content)
+
+
+def test_sites_keep_their_spelling_and_na_can_be_a_label():
+    dataset = read(b"x,site,label\n1,1.1,NA\n2,1.10,EU\n", client_column="site")
+    assert (dataset.sites, dataset.classes) == (("1.1", "1.10"), ("EU", "NA"))
+
+
+def test_column_of_names_does_not_take_over_a_table():
+    rows = "".join(f'"Smith, Mr. John {n}",{n},{n % 7},{n % 2}\n' for n in range(60))
+    assert read(f"name,age,fare,label\n{rows}".encode()).encoding.columns == ("age", "fare")
 
 
 def test_every_format_gives_the_same_records():
@@ -151,7 +165,7 @@ def test_identifiers_are_left_out_and_that_is_said():
 
 def test_text_becomes_the_numbers_of_its_commonest_words():
     texts = ["The cat sat, the end", "THE dog sat down", "the cat sat; the END!", "a b c"]
-    source = save(pa.table({"text": texts, "n": [1, 2, 3, 4], "label": [0, 1, 1, 0]}), Path("t"))
+    source = save(pa.table({"text": texts, "label": [0, 1, 1, 0]}), Path("t"))
     dataset = load_data(source, vocabulary=3, drop_repeats=True, remove_words=["End"])
     assert dataset.words[2:] == ("the", "sat", "cat")
     assert dataset.records.stored.tolist() == [

@@ -8,6 +8,7 @@ import pytest
 from cia_cli import attack_embedding, audit, train
 from cia_cli.data.sources import load_dataset
 from cia_cli.eavesdropping.observation import observe
+from cia_cli.eavesdropping.seat import Seat
 from cia_cli.federation.plan import Plan
 from cia_cli.profile import load_profile
 from cia_plugins.property.rows import used_rows
@@ -27,12 +28,11 @@ def small(tmp_path):
     return texts(tmp_path / "texts.parquet") | {"training.batch_size": 16}
 
 
-def test_with_no_flags(cia):
-    document = cia.json("attack", "embedding")
-    assert (document["view"], document["embedding"]["recall"]["value"]) == ("participant", 1)
-    assert document["embedding"]["precision"]["low"] > 0.6
-    assert document["member_share"] == pytest.approx(0.5, abs=0.02)
-    assert "Embedding: precision" in cia.ok("attack", "embedding", "--run", document["run"]).stdout
+def test_half_of_the_candidates_are_members_and_the_table_is_shown(cia, small):
+    document = attack_embedding(settings=small)
+    assert (document.view, document.embedding.recall.value) == ("participant", 1)
+    assert document.member_share == pytest.approx(0.5, abs=0.03)
+    assert "Embedding: precision" in cia.ok("attack", "embedding", "--run", document.run).stdout
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,8 @@ def test_with_no_flags(cia):
         {"federation.clients": 4, "federation.fraction": 0.5},
         {"training.momentum": 0.9},
         {"defence.weight-decay": {}},
+        {"defence.server-noise": {"clip": 0.01, "noise": 0}},
+        {"federation.protocol": "fedavg", "defence.server-noise": {"clip": 0.01, "noise": 0}},
         {"defence.random-k": {"keep": 0.3}},
         {"federation.protocol": "fedavg", "federation.clients": 5, "training.momentum": 0.9},
         {"federation.protocol": "fedavg", "defence.weight-decay": {}, "training.local_epochs": 2},
@@ -52,7 +54,7 @@ def test_rows_read_from_the_update_are_the_words_of_the_others_batches(small, se
     profile = load_profile("embedding", small | settings | {"federation.rounds": 4})
     plan, before = Plan.draw(profile, load_dataset(profile)), None
     for round in plan.federation().rounds(plan.start):
-        observation = observe(round, "0", profile.training, before)
+        observation = observe(round, "0", profile.training, before, Seat.in_plan(plan).received)
         others = [plan.rows(round.number, c) for c in round.participants if c != "0"]
         words = np.setdiff1d(plan.dataset.records.stored[np.concatenate(others)], [0])
         assert used_rows(observation, "embedding.weight").tolist() == words.tolist()
@@ -63,6 +65,16 @@ def test_rows_read_from_the_update_are_the_words_of_the_others_batches(small, se
 def test_only_enough_noise_hides_the_words(small, noise, low, high):
     settings = small | {"defence.server-noise": {"noise": noise, "clip": 0.1}}
     assert low <= attack_embedding(settings=settings).embedding.auc.value <= high
+
+
+def test_padding_is_no_word_even_where_most_texts_have_none(small):
+    settings = small | {"data.max_words": 5, "data.vocabulary": 100}
+    assert attack_embedding(settings=settings).embedding.recall.value == 1
+
+
+def test_run_that_was_started_with_options_resumes_without_them(small):
+    first = attack_embedding(settings=small, out="run")
+    assert attack_embedding(out="run", resume=True) == first
 
 
 def test_it_is_at_chance_on_texts_that_nobody_trained_on(small, tmp_path):

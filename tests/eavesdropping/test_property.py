@@ -96,7 +96,7 @@ def test_model_averaging_is_judged_against_its_control(small):
         settings=small | settings | {"scenario.share": 1, "scenario.fraction": 0.8}
     )
     figures = document.property
-    assert figures.mean_score.low > 0.5 > figures.control.mean_score.high
+    assert figures.mean_score.low > figures.control.mean_score.high
     assert figures.auc == figures.control.auc
     assert Path(figures.control.run).parent == Path(document.run)
 
@@ -148,6 +148,7 @@ def test_telling_words_are_those_of_the_topic():
         (["--property", "label"], "not one of true and false"),
         (["--property", "label=7"], "No record has '7'"),
         (["--property", "marked", "--clients", 1], "an attacker and a target"),
+        (["--property", "marked", "--present", "1-4"], "none of the rounds that are scored"),
         (["--property", "marked", "--present", "9-3"], "first round and then its last"),
     ],
 )

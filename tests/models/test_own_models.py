@@ -100,12 +100,12 @@ def test_one_logit_has_the_binary_cross_entropy():
 @pytest.mark.parametrize("protocol", ["fedavg", "sgd"])
 def test_statistics_and_counters_are_trained_and_get_no_noise(protocol):
     settings = {"model.name": reference("WithStatistics"), "federation.protocol": protocol}
-    # 415 members give some client a last batch of one record.
+    # Clients of 83 records have a last batch of one, and those of 84 take three steps an epoch.
     settings |= {"federation.rounds": 2, "training.batch_size": 41, "federation.partition": "iid"}
     document = train(settings=settings | {"defence.client-noise": {"noise": 0.05}})
     final = Run.open(Path(document.run)).rounds()[-1].result()
     counter = final["features.2.num_batches_tracked"]
-    assert (counter.dtype, counter.item()) == (torch.int64, {"fedavg": 20, "sgd": 2}[protocol])
+    assert (counter.dtype, counter.item()) == (torch.int64, {"fedavg": 30, "sgd": 2}[protocol])
     assert final["head.1.running_var"].min() > 0 < final["head.1.running_mean"].abs().max()
     assert "BatchNorm" in " ".join(document.warnings)
     assert not any(each.failed for each in audit(document.run, only="trajectory,grad").skipped)
@@ -190,6 +190,8 @@ def test_probabilities_give_the_figures_of_their_logits(data):
         (["--model", reference("WithStatistics")], "on records of shape (24,) failed"),
         (["--model", reference("one_logit")], "answers with 2 classes, and the data has 4"),
         (["--model", reference("with_softmax")], "gives probabilities"),
+        (["--model", reference("with_sigmoid")], "gives probabilities"),
+        (["--data", reference("Augmented")], "other values each time for record 0"),
         (["--preprocess", reference("jittered")], "other results each time"),
         (["--preprocess", "scale"], "does not name code"),
         (["--model", "gru"], "takes text"),

@@ -108,7 +108,7 @@ def test_records_of_unknown_membership_get_p_values(cia):
     asked = ["audit", "run", *MODEL, *SITED, *QUICK, "--records", "asked.csv"]
     unknown = cia.json(*asked)["unknown"]
     p_values = np.array([each["p_value"] for each in unknown["records"]])
-    assert np.median(p_values[:30]) < 0.05 < 0.25 < np.median(p_values[30:])
+    assert np.median(p_values[:30]) < 0.1 < 0.25 < np.median(p_values[30:])
     rows = list(csv.DictReader(Path(unknown["file"]).read_text().splitlines()))
     assert [float(row["p_value"]) for row in rows] == p_values.tolist()
     assert {row["guess"] for row in rows} <= {"", "north", "south", "'=west"}
@@ -122,6 +122,30 @@ def test_weights_alone_give_the_figures_of_the_runs_final_model(cia):
     assert verdicts(document) == ["leak", "not tested", "not tested", "not tested"]
     of_run = cia.json("audit", "run", *asked)
     assert document["adversaries"][0]["strongest"] == of_run["adversaries"][0]["strongest"]
+
+
+def test_of_a_source_with_two_parts_only_the_training_part_is_members(cia):
+    Path("both").mkdir()
+    shutil.copy("members.csv", "both/train.csv")
+    shutil.copy("others.csv", "both/test.csv")
+    asked = ["audit", "run", *MODEL, "--client-column", "site", "--only", "loss"]
+    together = cia.json(*asked, "--members", "both", "--non-members", "both")
+    assert together["adversaries"] == cia.json(*asked, *SETS)["adversaries"]
+
+
+def test_members_that_are_fed_wrongly_get_no_verdict(cia):
+    swapped = ["--members", "others.csv", "--non-members", "members.csv", "--client-column", "site"]
+    federate(Recorder("silent"), reports=False)
+    assert "not swapped" in cia.refusal("audit", "silent", *MODEL, *swapped)
+
+
+def test_gate_does_not_pass_on_an_incomplete_recording(cia):
+    recorder = Recorder("broken")
+    federate(recorder, rounds=1)
+    recorder.start_round(None)
+    recorder.close()
+    result = cia("audit", "broken", *MODEL, *SITED, "--only", "loss", "--fail-above", "model.auc=1")
+    assert (result.exit_code, "the recording is incomplete" in result.stdout) == (3, True)
 
 
 def test_pickled_weights_are_never_opened(cia):

@@ -41,7 +41,7 @@ def test_it_keeps_to_its_budget_and_keeps_the_final_model(monkeypatch, models):
     torch.testing.assert_close(run.rounds()[-1].result(), final.state_dict())
     assert max(sizes) <= budget or models < 3
     assert sum(each.stat().st_size for each in Path("run").rglob("*.safetensors")) <= budget
-    assert (run.has_all_rounds, len(run.rounds()[-1].updates)) == (models > 9, 3 * (models > 9))
+    assert (run.has_all_rounds, len(run.rounds()[-1].updates)) == (models > 14, 3 * (models > 9))
     assert not run.has_all_updates
 
 
@@ -49,7 +49,7 @@ def test_full_disk_stops_no_training_and_is_written_down(monkeypatch, caplog):
     write = files.write_atomically
 
     def full_in_round_2(path, content):
-        if "0002" in str(path):
+        if path.parent.name == "0002" and path.stem == "result":
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, content)
 
@@ -59,6 +59,7 @@ def test_full_disk_stops_no_training_and_is_written_down(monkeypatch, caplog):
     assert [round.number for round in run.rounds()] == [1, 3]
     assert run.manifest.recording.problems[0].startswith("Round 2 is not recorded")
     assert "No space left" in caplog.text
+    assert not Path("run/rounds/0002").exists()
 
 
 def test_misuse_and_an_unusable_folder_raise_nothing():
@@ -84,10 +85,17 @@ def test_misuse_and_an_unusable_folder_raise_nothing():
     assert [update.client for update in Run.open(Path("run")).rounds()[0].updates] == ["c"]
 
 
+def test_rounds_after_closing_are_recorded_too():
+    recorder = Recorder("run")
+    federate(recorder, rounds=1)
+    federate(recorder, rounds=2)
+    assert (Run.open(Path("run")).manifest.rounds, recorder.problems) == (3, [])
+
+
 def test_taken_folder_is_left_alone(cia):
     federate(Recorder("runs/mine"), rounds=1)
     federate(second := Recorder("runs/mine"), rounds=2)
-    assert second.folder == Path("runs/mine-2")
+    assert second.folder == Path("runs/mine-2").absolute()
     assert [(e["data"], e["rounds"]) for e in cia.json("runs")["runs"]] == [
         ("recorded", 2),
         ("recorded", 1),

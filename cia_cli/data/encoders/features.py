@@ -59,8 +59,10 @@ class Category:
         return len(self.values)
 
     def __call__(self, table: Table) -> Iterator[Floats]:
-        cells = table.column(self.column).cast(pa.string())
-        places = pc.index_in(cells, pa.array(self.values, pa.string())).fill_null(-1).to_numpy()
+        cells, values = table.column(self.column), pa.array(self.values, pa.string())
+        # A file in which the column holds only True and False is read as true and false.
+        values = pc.utf8_lower(values) if pa.types.is_boolean(cells.type) else values
+        places = pc.index_in(cells.cast(pa.string()), values).fill_null(-1).to_numpy()
         return ((places == place).astype(float) for place in range(self.width))
 
 

@@ -16,19 +16,19 @@ from cia_cli.profile import DataOptions
 
 PADDING, UNKNOWN = 0, 1
 _WORD = re.compile(r"\w+(?:['\u2019]\w+)*")
-_FEWEST_WORDS = 3
+FEWEST_WORDS = 3
 
 
 def is_string(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
-def is_prose(column: pa.ChunkedArray) -> bool:
+def is_prose(column: pa.ChunkedArray, fewest_words: int) -> bool:
     """Several words to a cell, and seldom the same. A category can have either, not both."""
     if not is_string(column.type):
         return False
     words = pc.mean(pc.count_substring_regex(column, r"\S+")).as_py() or 0
-    return bool(words >= _FEWEST_WORDS and pc.count_distinct(column).as_py() > len(column) / 10)
+    return bool(words >= fewest_words and pc.count_distinct(column).as_py() > len(column) / 10)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from cia_cli.errors import InputError
 from cia_cli.references import load_reference, users_code
 
 _LABEL_NAMES = ("y", "labels")
+_REPEATS = 8
 _ITEM_PARTS = ("input", "label", "client")
 
 
-def read_npz(path: Path) -> tuple[pa.Table, pa.Table | None]:
+def read_npz(path: Path, label: str) -> tuple[pa.Table, pa.Table | None]:
     """Each array is a column. Names that end in _train and _test make two parts."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -36,8 +37,8 @@ def read_npz(path: Path) -> tuple[pa.Table, pa.Table | None]:
         for end in ("_train", "_test")
     )
     if train and test:
-        return _table(train, path), _table(test, path)
-    return _table(arrays, path), None
+        return _table(train, path, label), _table(test, path, label)
+    return _table(arrays, path, label), None
 
 
 def read_provided(reference: str, flag: str) -> pa.Table:
@@ -49,19 +50,33 @@ def read_provided(reference: str, flag: str) -> pa.Table:
         items: Iterable[Any] = dataset
         if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
             require_rows(len(dataset), reference)
+            _require_repeatable(dataset, reference)
             items = map(dataset.__getitem__, range(len(dataset)))
         size = 0
         for count, item in enumerate(items, start=1):
-            parts = (
-                item if isinstance(item, Mapping) else dict(zip(_ITEM_PARTS, item, strict=False))
-            )
+            parts = _parts(item)
             for name, value in parts.items():
                 columns.setdefault(name, []).append(cell := _cell(value))
                 size += len(cell) if isinstance(cell, bytes) else cell.nbytes
             require_rows(count, reference)
             require_bytes(size, f"The first {count:,} records of {reference}")
         arrays = {n: v if isinstance(v[0], bytes) else np.stack(v) for n, v in columns.items()}
-    return _table(arrays, reference)
+    return _table(arrays, reference, "label")
+
+
+def _parts(item: Any) -> Mapping[str, Any]:
+    return item if isinstance(item, Mapping) else dict(zip(_ITEM_PARTS, item, strict=False))
+
+
+def _require_repeatable(dataset: Any, reference: str) -> None:
+    for place in range(min(len(dataset), _REPEATS)):
+        cells = ([_cell(value) for value in _parts(dataset[place]).values()] for _ in range(2))
+        first, second = ([np.asarray(cell).tobytes() for cell in each] for each in cells)
+        if first != second:
+            raise InputError(
+                f"{reference} gives other values each time for record {place}.",
+                "Name the records with the transform that you evaluate with, and no augmentation.",
+            )
 
 
 def as_png(picture: Image.Image) -> bytes:
@@ -74,7 +89,7 @@ def _cell(value: Any) -> Any:
     return as_png(value) if isinstance(value, Image.Image) else np.asarray(value)
 
 
-def _table(arrays: Mapping[str, Any], where: object) -> pa.Table:
+def _table(arrays: Mapping[str, Any], where: object, wanted: str) -> pa.Table:
     lengths = {name: len(a) if getattr(a, "ndim", 1) else 0 for name, a in arrays.items()}
     if len(set(lengths.values())) != 1 or not all(lengths.values()):
         listing = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
@@ -83,12 +98,13 @@ def _table(arrays: Mapping[str, Any], where: object) -> pa.Table:
             "Keep only the inputs, the labels and any other column of the same length.",
         )
     require_rows(next(iter(lengths.values())), where)
-    label = next((name for name in ("label", *_LABEL_NAMES) if name in arrays), None)
+    others = _LABEL_NAMES if wanted == "label" else ()
+    label = next((name for name in (wanted, *others) if name in arrays), None)
     try:
-        return pa.table({"label" if n == label else n: _column(a) for n, a in arrays.items()})
+        return pa.table({wanted if n == label else n: _column(a) for n, a in arrays.items()})
     except pa.ArrowException as error:
         raise InputError(
-            f"{where} holds values that are neither numbers nor text: {error}.", "Convert them."
+            f"{where} holds values that cannot be read: {error}.", "Convert them."
         ) from error
 
 
@@ -97,5 +113,7 @@ def _column(values: Any) -> pa.Array:
         return pa.array(values, pa.large_binary())
     if values.size == len(values):
         return pa.array(values.reshape(-1))
+    if values.dtype.kind not in "fbiu":
+        raise pa.ArrowTypeError("an array with several axes must hold numbers")
     values = values.astype(np.float32) if values.dtype.kind in "fb" else values
     return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(values))

@@ -1,11 +1,15 @@
 """CSV as spreadsheets save it. Arrow parses; this settles the separator and the decimal mark."""
 
 import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Container
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
+import pyarrow.csv
 
 from cia_cli.data.limits import MAX_CSV_BYTES, require_bytes, require_rows
 from cia_cli.errors import InputError
@@ -13,6 +17,9 @@ from cia_cli.errors import InputError
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
 _BLOCK_BYTES = 2**24
+# Blank lines, and Excel's line that names the separator.
+_PREAMBLE = re.compile(rb"\A(?:(?: *|sep=.)[\r\n])+")
+_FIRST_LINE = re.compile(rb'(?:"[^"]{0,1000}"|[^\r\n])*+')
 _WITH_POINT = r"^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:inf|infinity))$"
 _WITH_COMMA = r"^[+-]?(\d+,?\d*|,\d+)([eE][+-]?\d+)?$"
 _MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -21,7 +28,8 @@ _WHOLE = r"^-?(0|[1-9]\d{0,17})$"
 _CODE = r"^\d+$"
 
 
-def read_delimited(path: Path) -> pa.Table:
+def read_delimited(path: Path, label: str, names: Container[str | None]) -> pa.Table:
+    """Columns of `names`, such as sites, keep their spelling. In those and `label`, NA is text."""
     require_bytes(path.stat().st_size, f"The CSV file {path}", MAX_CSV_BYTES)
     content = path.read_bytes()
     try:
@@ -31,20 +39,37 @@ def read_delimited(path: Path) -> pa.Table:
         raise InputError(
             f"{path} is not UTF-8 text (line {line}).", "Save it as 'CSV UTF-8'."
         ) from error
-    content = content.removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
+    content = _PREAMBLE.sub(b"", content.removeprefix(codecs.BOM_UTF8))
     if not content.strip():
         raise InputError(f"{path} is empty.", "Give a file that holds records.")
     separator = _separator(content, path)
-    table = _without_empty_parts(_cells(content, separator, path), path)
+    cells = _cells(content, separator, path)
+    if any(pc.any(_matching(column, "[\r\n]")).as_py() for column in cells.columns):
+        _require_closed_quotes(content, separator, path)
+    table = _without_empty_parts(cells, path, lambda name: name == label or name in names)
     require_rows(len(table), path)
-    mark = _decimal_mark(table, separator, path)
-    columns = [_typed(column, mark) for column in table.columns]
+    places = [place for place, name in enumerate(table.column_names) if name not in names]
+    mark = _decimal_mark(table.select(places), separator, path)
+    columns = [_typed(each, mark) if n in places else each for n, each in enumerate(table.columns)]
     return pa.table(columns, names=table.column_names)
+
+
+def _require_closed_quotes(content: bytes, separator: str, path: Path) -> None:
+    """Arrow lets a stray quote swallow the rows that follow it."""
+    rows, line = csv.reader(io.StringIO(content.decode(), ""), delimiter=separator, strict=True), 0
+    try:
+        for _ in rows:
+            line = rows.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"A quote in line {line + 1} of {path} is not closed where its cell ends.",
+            "Put that cell in quotes, and double the quotes inside it.",
+        ) from error
 
 
 def _separator(content: bytes, path: Path) -> str:
     """The one that splits the header. Numbers cannot tell, since they may hold commas."""
-    header = content[:_BLOCK_BYTES].splitlines()[0] + b"\n"
+    header = _header(content)
     splitting = [each for each in _SEPARATORS if _width(header, each) > 1]
     if len(splitting) > 1:
         fitting = [each for each in splitting if _fits(content, each, path)]
@@ -63,12 +88,14 @@ def _separator(content: bytes, path: Path) -> str:
     return splitting[0]
 
 
-def _width(header: bytes, separator: str) -> int:
-    try:
-        options = csv.ParseOptions(delimiter=separator)
-        return int(csv.read_csv(pa.BufferReader(header), parse_options=options).num_columns)
-    except pa.ArrowInvalid:
-        return 0
+def _header(content: bytes) -> str:
+    """The first line, in which a quoted name may be wrapped."""
+    line = _FIRST_LINE.match(content)
+    return line[0].decode() if line else ""
+
+
+def _width(header: str, separator: str) -> int:
+    return len(next(csv.reader(io.StringIO(header, ""), delimiter=separator), ()))
 
 
 def _fits(content: bytes, separator: str, path: Path) -> bool:
@@ -81,19 +108,17 @@ def _fits(content: bytes, separator: str, path: Path) -> bool:
 
 def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
     """Every cell as text, the header's too."""
-    names = [
-        str(n) for n in range(_width(content[:_BLOCK_BYTES].splitlines()[0] + b"\n", separator))
-    ]
+    names = [str(place) for place in range(_width(_header(content), separator))]
     try:
-        return csv.read_csv(
+        return pyarrow.csv.read_csv(
             pa.BufferReader(content),
-            csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
-            csv.ParseOptions(
+            pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
+            pyarrow.csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=True,
                 invalid_row_handler=lambda row: "error" if row.text.strip(" \t,;") else "skip",
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid as error:
         raise InputError(
@@ -103,7 +128,9 @@ def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
         ) from error
 
 
-def _without_empty_parts(cells: pa.Table, path: Path) -> pa.Table:
+def _without_empty_parts(
+    cells: pa.Table, path: Path, is_of_names: Callable[[str], bool]
+) -> pa.Table:
     columns = [pc.utf8_trim_whitespace(column) for column in cells.columns]
     filled = pc.not_equal(pc.binary_join_element_wise(*columns, ""), "")
     columns = [column.filter(filled) for column in columns]
@@ -112,7 +139,9 @@ def _without_empty_parts(cells: pa.Table, path: Path) -> pa.Table:
     names, kept = [], []
     for place, column in enumerate(columns):
         name, values = column[0].as_py(), column[1:]
-        values = pc.if_else(pc.is_in(values, pa.array(_GAPS)), None, values)
+        values = pc.if_else(
+            pc.is_in(values, pa.array([""] if is_of_names(name) else _GAPS)), None, values
+        )
         if name:
             names.append(name)
             kept.append(values)
@@ -146,7 +175,7 @@ def _decimal_mark(table: pa.Table, separator: str, path: Path) -> str:
             f"{unsure['.']} and {unsure[',']}.",
             remedy,
         )
-    usual = separator != ";" and "." in unsure
+    usual = separator == "," and "." in unsure
     if unsure and not sure and not usual:
         raise InputError(
             f"In {path}, the mark of {next(iter(unsure.values()))} could be a decimal mark or a "

@@ -7,12 +7,15 @@ import pyarrow as pa
 from cia_cli.data.limits import require_bytes, require_rows
 from cia_cli.errors import InputError
 
+_DEEPEST = 6
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"}
 
 
 def read_pictures(folder: Path) -> pa.Table:
     """CLASS/picture, or CLIENT/CLASS/picture, which also gives the column `client`."""
-    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    # Unlike rglob, these follow links to folders, as torchvision does.
+    paths = (path for depth in range(_DEEPEST) for path in folder.glob("*/" * depth + "*"))
+    found = (path.relative_to(folder) for path in paths if path.is_file())
     files = sorted(path for path in found if _is_picture(path))
     depths = {len(path.parts) for path in files}
     if depths not in ({2}, {3}):

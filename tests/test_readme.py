@@ -1,0 +1,51 @@
+"""Runs the commands of the README, which include two examples, and the code of the API's page."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+from cia_cli.documents.audit import AuditDocument
+
+ROOT = Path(__file__).parents[1]
+# tests/test_install.py covers installing.
+NOT_RUN = [["pip", "install", "."], ["make", "test"]]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_readmes_commands(cia, monkeypatch):
+    lines = "".join(blocks("README.md", "sh")).splitlines()
+    commands = [words for line in lines if (words := shlex.split(line, comments=True))]
+    said = {}
+    for program, *arguments in (each for each in commands if each not in NOT_RUN):
+        if program == "cia":
+            said[" ".join(arguments[:2])] = cia.json(*arguments)
+        else:
+            assert program == "python"
+            monkeypatch.setattr(sys, "argv", arguments)
+            said[arguments[0]] = runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+
+    digits = AuditDocument(**said["audit"])
+    assert (digits.verdict, digits.skipped, digits.warnings) == ("leak", [], [])
+    assert digits.server.strongest.auc.low > 0.5
+    assert said["attack chain"]["run"] == digits.run
+    embedding = said["attack embedding"]["embedding"]
+    assert (embedding["recall"]["value"], embedding["precision"]["low"] > 0.6) == (1, True)
+    assert said["attack property"]["property"]["auc"]["low"] > 0.6
+    clinics = AuditDocument(**said["audit --data"])
+    assert {site.name for site in clinics.server.breakdown.by_client if site.fpr} == {
+        *("Ash", "Birch", "Cedar", "Elm")
+    }
+    assert "Birch" in Path(clinics.report).read_text("utf-8")
+    assert said["examples/plain_loop.py"]["audit"].server.strongest.auc.low > 0.5
+
+
+def test_the_python_pages_example():
+    names = {}
+    exec(blocks("docs/python.md", "python")[0], names)
+    assert names["result"].chain.accuracy is not None
+    assert Path(names["audit"].report).exists()
