@@ -40,12 +40,20 @@ def command_of(job, data):
 def outcome(job):
     if job == "calibration":
         stored = json.loads(Path("out/run/calibration.json").read_text())["non_members"]
-        return pytest.approx([each["evidence"]["pia"]["score"] for each in stored], rel=1e-4)
+        return [each["evidence"]["pia"]["score"] for each in stored]
     audits = [
         json.loads(each.read_text())["adversaries"] for each in Path("out").rglob("audit.json")
     ]
     files = snapshot(Path("out"), "**/rounds/*/[!.]*") | snapshot(Path("out"), "**/sweep.csv")
     return files, audits
+
+
+def uninterrupted(cia, command, job):
+    cia.ok(*command)
+    expected = outcome(job)
+    Path("out").rename("whole")
+    # The pictures that are left are batched otherwise, which moves the last digits.
+    return pytest.approx(expected, rel=1e-4) if job == "calibration" else expected
 
 
 def start(cia, command, moment=None, fault=None):
@@ -100,9 +108,7 @@ def _in_one_folder(monkeypatch):
 @pytest.mark.parametrize("job", JOBS)
 def test_faults_at_random_moments(cia, data, job):
     command, rng = command_of(job, data), random.Random(job)
-    cia.ok(*command)
-    expected = outcome(job)
-    Path("out").rename("whole")
+    expected = uninterrupted(cia, command, job)
     moments = start(cia, command)()[1]["moments"]
     renames = [place for place, event in enumerate(moments, start=1) if event == "os.rename"]
     faults = [(moment, kill, -9, "") for moment in rng.sample(range(1, len(moments) + 1), 5)]
@@ -119,9 +125,7 @@ def test_faults_at_random_moments(cia, data, job):
 @pytest.mark.parametrize("job", JOBS)
 def test_two_commands_at_once(cia, data, job):
     command = command_of(job, data)
-    cia.ok(*command)
-    expected = outcome(job)
-    Path("out").rename("whole")
+    expected = uninterrupted(cia, command, job)
     for code, said in [wait() for wait in [start(cia, command), start(cia, command)]]:
         refused = any(words in said["errors"] for words in ("Another command", "is taken"))
         assert code == 0 or (code, refused) == (2, True), said["errors"]

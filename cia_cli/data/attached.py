@@ -148,7 +148,7 @@ def with_unknown(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
 def require_alike(inputs: torch.Tensor, others: torch.Tensor, where: str) -> None:
     """Joined with numbers, pictures would be taken for numbers and go unscaled."""
     kinds = [
-        f"{'pictures' if each.dtype == torch.uint8 else each.dtype} of shape {tuple(each.shape[1:])}"
+        f"{'pictures' if each.dtype == torch.uint8 else each.dtype} {tuple(each.shape[1:])}"
         for each in (inputs, others)
     ]
     if kinds[0] != kinds[1]:

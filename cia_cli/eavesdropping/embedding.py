@@ -87,8 +87,8 @@ def _doubts(target: Target, recall: Figure | None) -> Iterator[str]:
         )
     elif recall and recall.value < 1 and not target.run.manifest.defences:
         yield (
-            "Some texts moved their words by less than float32's rounding, and were missed. That is "
-            "no defence: with a higher learning rate or fewer clients they would show."
+            "Some texts moved their words by less than float32's rounding, and were missed. That "
+            "is no defence: with a higher learning rate or fewer clients they would show."
         )
 
 

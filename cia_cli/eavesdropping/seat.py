@@ -136,7 +136,7 @@ class Seat:
         stretches = self.profile.scenario.present
         if stretches and not any(a <= last and b >= first for a, b in stretches):
             raise NotApplicableError(
-                f"The property is present in none of the rounds that are scored, {first} to {last}.",
+                f"The property is in none of the rounds that are scored, {first} to {last}.",
                 "Change --present, --rounds or attack.warm_up.",
             )
 

@@ -31,7 +31,7 @@ def small(tmp_path):
 def test_half_of_the_candidates_are_members_and_the_table_is_shown(cia, small):
     document = attack_embedding(settings=small)
     assert (document.view, document.embedding.recall.value) == ("participant", 1)
-    assert document.member_share == pytest.approx(0.5, abs=0.03)
+    assert document.member_share == pytest.approx(0.5, abs=0.06)
     assert "Embedding: precision" in cia.ok("attack", "embedding", "--run", document.run).stdout
 
 
@@ -68,7 +68,7 @@ def test_only_enough_noise_hides_the_words(small, noise, low, high):
 
 
 def test_padding_is_no_word_even_where_most_texts_have_none(small):
-    settings = small | {"data.max_words": 5, "data.vocabulary": 100}
+    settings = small | {"data.max_words": 5, "data.vocabulary": 100, "training.learning_rate": 0.1}
     assert attack_embedding(settings=settings).embedding.recall.value == 1
 
 

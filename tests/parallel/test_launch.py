@@ -71,7 +71,7 @@ def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
             "--method",
             "pia",
             "--out",
-            f"{out}/t2i",
+            f"{out}/calibration",
         ]
         return [
             [
@@ -106,7 +106,7 @@ def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
     assert next(tables) == next(tables)
     one, two = (
         [each["evidence"]["pia"]["score"] for each in json.loads(file.read_text())["non_members"]]
-        for file in (Path(out, "t2i/calibration.json") for out in ("one", "two"))
+        for file in (Path(out, "calibration/calibration.json") for out in ("one", "two"))
     )
     assert two == pytest.approx(one, rel=1e-4)
 
