@@ -55,7 +55,8 @@ class GateError(CiaError):
 def unknown_name(what: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     known = sorted(choices)
-    nearest = get_close_matches(name, known, n=1)
+    nearest = [each for each in known if each.casefold() == name.casefold()]
+    nearest = nearest or get_close_matches(name, known, n=1)
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
     listing = f"Choose from: {', '.join(known)}." if known else "There is none to choose from."
     return InputError(f"Unknown {what} '{name}'.", hint + listing)

@@ -44,7 +44,8 @@ def load_dataset(profile: Profile) -> Dataset:
     options, own_model = profile.data, is_reference(profile.model.name)
     source = locate(options.source)
     if source == GENERATED:
-        return _from_tables(Table(generated_text(), source), None, options, own_model)
+        dataset = _from_tables(Table(generated_text(), source), None, options, own_model)
+        return replace(dataset, notes=())
     if source not in NAMES:
         return _from_tables(*read_parts(source, options), options, own_model)
     for key in ("label", "client_column", "group_column", "inputs", "size", "classes"):

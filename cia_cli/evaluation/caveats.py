@@ -1,5 +1,6 @@
 """Faults of a run that distort the figures of any attack on it."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -25,6 +26,8 @@ def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
             f"{copies:,} of the {len(scored):,} test records are copies of members. "
             "No attack can tell those apart, so the leak is understated."
         )
+    yield from _spelt_twice("classes", dataset.classes)
+    yield from _spelt_twice("clients", dataset.sites or ())
     if dataset.groups is not None:
         theirs = dataset.groups[np.flatnonzero(truth.member)]
         if relatives := np.isin(dataset.groups[scored], theirs).sum():
@@ -38,6 +41,16 @@ def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
             f"{strangers:,} of the {len(scored):,} test records have a class that no training "
             "record has. Their class alone shows them to be non-members."
         )
+
+
+def _spelt_twice(what: str, names: Sequence[str]) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(". \0")
+        # Single letters differ by their case in earnest.
+        if first.setdefault(plain, name) != name and len(plain) > 1:
+            yield f"'{first[plain]}' and '{name}' count as two {what}. If they are one, spell it so."
+            return
 
 
 def about_training(profile: Profile, architecture: Architecture) -> Iterator[str]:

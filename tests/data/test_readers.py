@@ -106,6 +106,13 @@ def test_sites_keep_their_spelling_and_na_can_be_a_label():
     assert (dataset.sites, dataset.classes) == (("1.1", "1.10"), ("EU", "NA"))
 
 
+def test_class_that_is_spelt_in_two_ways_gets_a_warning(cia):
+    rows = "".join(f"{n},{('ill', 'well', 'Well.')[n % 3]}\n" for n in range(90))
+    Path("t.csv").write_text(f"x,label\n{rows}")
+    warnings = cia.json("fl", "train", "--data", "t.csv", "--rounds", 1)["warnings"]
+    assert "'Well.' and 'well' count as two classes" in str(warnings)
+
+
 def test_column_of_names_does_not_take_over_a_table():
     rows = "".join(f'"Smith, Mr. John {n}",{n},{n % 7},{n % 2}\n' for n in range(60))
     assert read(f"name,age,fare,label\n{rows}".encode()).encoding.columns == ("age", "fare")
