@@ -70,15 +70,12 @@ class Bench:
         print_table(["Round", "Epoch", "AUC", "Test accuracy"], rows)
 
     def shuffled(self) -> None:
-        settings = SHORT | {"scenario.shuffle": True}
+        settings = SHORT | {"scenario.shuffle": True, "federation.rounds": 200}
         runs = [self.on_faces(f"shuffled-{n}", settings | {"seed": n}) for n in range(10)]
         values = [run["property"]["auc"]["value"] for run in runs]
         mean, error = statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
         each = ", ".join(f"{value:.3f}" for value in values)
         print(f"Shuffled: mean AUC {mean:.3f}, standard error {error:.3f} ({each})\n")
-
-    def fractions(self) -> None:
-        print_properties({f"{each:.0%}": self._partly(each, 0, 0) for each in (0.25, 0.5)})
 
     def active(self) -> None:
         seeds, weights = range(3), (0, 0.7)
@@ -96,14 +93,12 @@ class Bench:
         settings = {"federation.protocol": "fedavg", "federation.rounds": 100}
         settings |= {"scenario.share": 1, "scenario.fraction": 0.8, "storage.keep_rounds": 1}
         rows = []
-        for name in ("eyeglasses", "person=2382"):
-            for count in (3, 5):
-                own = {"data.property": name, "federation.clients": count}
-                run = self.on_faces(f"averaging-{name.replace('=', '-')}-{count}", settings | own)
-                figures = run["property"]
-                means = (decimal(each["mean_score"]) for each in (figures, figures["control"]))
-                rows.append([name, count, *means, decimal(figures["auc"])])
-        print_table(["Property", "Participants", "Mean score", "In the control", "AUC"], rows)
+        for count in (3, 5):
+            own = {"data.property": "person=2382", "federation.clients": count}
+            figures = self.on_faces(f"averaging-{count}", settings | own)["property"]
+            means = (decimal(each["mean_score"]) for each in (figures, figures["control"]))
+            rows.append([count, *means, decimal(figures["auc"])])
+        print_table(["Participants", "Mean score", "In the control", "AUC"], rows)
 
     def occurrence(self) -> None:
         settings = {"data.property": "person=2382", "federation.rounds": 900}
@@ -152,7 +147,7 @@ def print_properties(runs: dict) -> None:
 
 
 EXPERIMENTS = (
-    *("eyeglasses", "shuffled", "fractions", "active", "participants"),
+    *("eyeglasses", "shuffled", "active", "participants"),
     *("averaging", "occurrence", "embedding", "airline"),
 )
 

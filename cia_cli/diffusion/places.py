@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from cia_cli.files import make_private_folder, require_unused, runs_root
+from cia_cli.files import make_private_folder, require_unused, runs_root, user_path
 
 
 def home() -> Path:
@@ -18,15 +18,15 @@ def cache_folder() -> Path:
 def check_output(out: str | Path | None) -> None:
     """Refuses, before the work, an `--out` that `output_folder` would refuse after it."""
     if out is not None:
-        require_unused(Path(out), "Choose another folder with --out, or delete that one.")
-        make_private_folder(Path(out))
+        require_unused(user_path(out), "Choose another folder with --out, or delete that one.")
+        make_private_folder(user_path(out))
 
 
 def output_folder(out: str | Path | None, kind: str) -> Path:
     """An empty private folder: `out`, or the next of `kind-1`, `kind-2` and so on."""
     check_output(out)
     if out is not None:
-        return Path(out)
+        return user_path(out)
     make_private_folder(home())
     numbers = count(1)
     while True:

@@ -9,7 +9,7 @@ from cia_cli.display.console import decimal, table, text, warnings
 from cia_cli.documents.sweep import Cell, SweepDocument, is_about_the_participant
 
 _COLUMNS = ("Setting", "Test", "Attack", "TPR at FPR 1%", "Source")
-_PARTICIPANTS_COLUMNS = ("Setting", "Test", "Property AUC", "Precision", "Recall")
+_PARTICIPANTS_COLUMNS = ("Setting", "Test", "Property AUC", "Text AUC", "Precision", "Recall")
 _ROWS_ON_SCREEN = 15
 
 
@@ -18,10 +18,10 @@ def live_cells(document: SweepDocument) -> RenderableType:
 
 
 def latest_cell(document: SweepDocument) -> str:
-    label, test, first, second, _ = _rows(document.cells)[-1]
+    label, test, first, second, *_ = _rows(document.cells)[-1]
     done = f"Run {len(document.cells)}/{document.cells_planned} ({label}): test {test}"
     if is_about_the_participant(document.cells):
-        return f"{done}, property AUC {first}, embedding precision {second}"
+        return f"{done}, property AUC {first}, text AUC {second}"
     return f"{done}, {first} TPR {second}"
 
 
@@ -46,15 +46,13 @@ def _columns(cells: Sequence[Cell]) -> Sequence[str]:
 
 def _participants_figures(cell: Cell) -> list[str]:
     if (findings := cell.findings) is None:
-        return ["diverged", "not tested", "", ""]
+        return ["diverged", "not tested", "not tested", "", ""]
     auc = decimal(findings.properties[0].property.auc) if findings.properties else "not tested"
-    texts = findings.embeddings[0].embedding if findings.embeddings else None
-    shares = (texts.precision, texts.recall) if texts else (None, None)
-    return [
-        f"{findings.test_accuracy.value:.0%}",
-        auc,
-        *(f"{s.value:.1%}" if s else "" for s in shares),
-    ]
+    of_texts = ["not tested", "", ""]
+    for texts in (each.embedding for each in findings.embeddings[:1]):
+        shares = (f"{each.value:.1%}" if each else "" for each in (texts.precision, texts.recall))
+        of_texts = [f"{texts.auc.value:.3f}", *shares]
+    return [f"{findings.test_accuracy.value:.0%}", auc, *of_texts]
 
 
 def _figures(cell: Cell) -> list[str]:

@@ -196,7 +196,13 @@ def not_applying(skipped: Sequence[Skipped]) -> Iterator[str]:
 
 def swept(cells: Sequence[Cell]) -> str:
     if is_about_the_participant(cells):
-        return "A participant's attacks. Precision and recall are those from the embedding."
+        texts = [each for cell in cells if cell.findings for each in cell.findings.embeddings]
+        if not texts:
+            return "A participant's attacks."
+        return (
+            "A participant's attacks. The embedding's precision is for about "
+            f"{texts[0].member_share:.0%} of the texts being members."
+        )
     servers = (cell.findings.server for cell in cells if cell.findings)
     tried = list(dict.fromkeys(trial.method for server in servers for trial in server.tried))
     left_out = {

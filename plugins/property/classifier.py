@@ -7,15 +7,18 @@
 On pictures and numbers that is a random forest on the pooled sizes of the change. On text it is a
 logistic regression on the set of words, whose weights name the telling ones.
 
-Departures: the attacker's examples go through the run's defences too. And the forest also gets each
-dense layer's change whitened. Once a model fits, the few records that it gets wrong make up nearly
-all of a gradient, and pooled sizes show only those. Whitening gives every record an equal say.
+Departures: the attacker's examples go through the run's defences too. And the forest's answer is
+averaged with a regression's on each dense layer's change, whitened. Once a model fits, the few
+records that it gets wrong make up nearly all of a gradient, and pooled sizes show only those.
+Whitening gives every record an equal say, and a regression adds up many faint signs.
 """
 
 import numpy as np
 import torch
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
 from cia_cli.plugin import NotApplicableError, Observation, PropertyContext, PropertyEvidence
@@ -26,7 +29,7 @@ from .words import as_matrix
 
 _LARGEST_UNPOOLED = 2**14
 _WHITENED_WIDTHS = range(16, 1025)
-_DAMPING, _TINY = 1e-5, 1e-30
+_DAMPING, _TINY, _STRONG_PENALTY = 1e-5, 1e-30, 3e-3
 
 
 class BatchClassifier:
@@ -38,8 +41,8 @@ class BatchClassifier:
         self._context, self._options = context, options
         self._table = None if options.features == "gradients" else context.embedding
         self._vocabulary = 0
-        self._examples: list[np.ndarray] = []
-        self._seen: list[np.ndarray] = []
+        self._examples: list[list[np.ndarray]] = []
+        self._seen: list[list[np.ndarray]] = []
 
     def observe(self, observation: Observation) -> None:
         context, model = self._context, observation.model
@@ -53,32 +56,45 @@ class BatchClassifier:
 
     def conclude(self) -> PropertyEvidence:
         has_property = np.arange(len(self._examples)) % 2
-        if self._table is None:
-            forest = RandomForestClassifier(
-                self._options.trees, random_state=self._context.seed("forest"), n_jobs=-1
+        examples, seen = (list(zip(*each, strict=True)) for each in (self._examples, self._seen))
+        if self._table:
+            words = (as_matrix(list(each[0]), self._vocabulary) for each in (examples, seen))
+            regression = LogisticRegression(max_iter=1000).fit(next(words), has_property)
+            return PropertyEvidence(
+                regression.predict_proba(next(words))[:, 1], regression.coef_[0]
             )
-            forest.fit(np.stack(self._examples), has_property).set_params(n_jobs=1)
-            return PropertyEvidence(forest.predict_proba(np.stack(self._seen))[:, 1])
-        examples, seen = (
-            as_matrix(each, self._vocabulary) for each in (self._examples, self._seen)
+        forest = RandomForestClassifier(
+            self._options.trees, random_state=self._context.seed("forest")
         )
-        regression = LogisticRegression(max_iter=1000).fit(examples, has_property)
-        return PropertyEvidence(regression.predict_proba(seen)[:, 1], regression.coef_[0])
+        linear = make_pipeline(
+            StandardScaler(), LogisticRegression(C=_STRONG_PENALTY, max_iter=1000)
+        )
+        answers = [
+            model.fit(np.stack(known), has_property).predict_proba(np.stack(unknown))[:, 1]
+            for model, known, unknown in zip((forest, linear), examples, seen, strict=False)
+        ]
+        return PropertyEvidence(np.mean(answers, axis=0))
 
-    def _features(self, observation: Observation) -> np.ndarray:
+    def _features(self, observation: Observation) -> list[np.ndarray]:
+        """One vector for each classifier."""
         if self._table:
             self._vocabulary = len(observation.model[self._table])
-            return used_rows(observation, self._table)
+            return [used_rows(observation, self._table)]
         changes = [observation.change(name) for name in self._context.tensors]
+        features = [_unit(torch.cat([_pooled(each) for each in changes]))]
         dense = [each for each in changes if each.ndim == 2 and len(each) in _WHITENED_WIDTHS]
-        parts = [torch.cat([_pooled(each) for each in changes])]
-        parts += map(_whitened, dense if self._options.whiten else ())
-        return torch.cat([normalize(part, dim=0, eps=_TINY) for part in parts]).numpy()
+        if dense and self._options.whiten:
+            features.append(torch.cat([_unit(_whitened(each)) for each in dense]))
+        return [each.numpy() for each in features]
+
+
+def _unit(values: torch.Tensor) -> torch.Tensor:
+    return normalize(values.flatten(), dim=0, eps=_TINY).view_as(values)
 
 
 def _whitened(change: torch.Tensor) -> torch.Tensor:
     """How much of each input lies in the span of the rows, which is that of the batch's inputs."""
-    change = normalize(change.flatten(), dim=0, eps=_TINY).view_as(change)
+    change = _unit(change)
     gram = (change @ change.T).double() + _DAMPING * torch.eye(len(change))
     lower = torch.linalg.cholesky_ex(gram).L.float()
     basis: torch.Tensor = torch.linalg.solve_triangular(lower, change, upper=False)
