@@ -65,6 +65,10 @@ def logistic(in_features):
     return nn.Linear(in_features, 1)
 
 
+def on_digits():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
 def wide():
     return nn.Sequential(nn.Linear(24, 256), nn.ReLU(), nn.Linear(256, 4))
 

@@ -95,6 +95,7 @@ def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
         for axes in (left, right):
             axes.set_xlabel("Test accuracy")
             axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
         caption = f"{wording.swept(cells)} Bars are 95% intervals; dotted is guessing."
         canvas.suptitle(textwrap.fill(caption, _CAPTION_WIDTH), fontsize=10)
         names = [label[:_LONGEST_LABEL] for label in handles]

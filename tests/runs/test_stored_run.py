@@ -1,7 +1,9 @@
-"""A run that the first release stored must open whole in every later one.
+"""A run that a release stored must open whole in every later one.
 
-Never write run-format-1.zip again. If a test here fails, it is the code that needs a migration.
-It is an audited run on digits, with its weights rounded so that they compress.
+Never write these zips again. If a test here fails, it is the code that needs a migration.
+run-format-1.zip is an audited run on digits, with its weights rounded so that they compress.
+runs-format-2.zip holds an audited run of synchronised SGD that stores few rounds, and an audited
+recording with its records.
 """
 
 import json
@@ -33,3 +35,17 @@ def test_its_audit_still_gives_a_report(cia):
 def test_it_can_be_resumed(cia):
     Path("runs/stored/rounds/0001/round.json").unlink()
     assert len(cia.json("fl", "train", "--resume", "--out", "stored")["rounds"]) == 1
+
+
+@pytest.mark.parametrize("name", ["sparse", "recorded"])
+def test_runs_of_format_2_give_their_reports_and_their_figures(cia, name):
+    shutil.unpack_archive(Path(__file__).parent / "runs-format-2.zip", "runs")
+    stored = cia.json("report", name)
+    again = cia.json("audit", name, "--trust", "--only", "loss,property")
+    assert len(again["attacks"]) == len(stored["attacks"]) > 0
+    for before, now in zip(stored["attacks"], again["attacks"], strict=True):
+        kind = "mia" if "mia" in before else before["attack"]
+        key = "accuracy" if kind == "sia" else "auc"
+        # A property's figure comes from a replay and a forest, which may round otherwise.
+        slack = 0.2 if kind == "property" else 1e-3
+        assert now[kind][key]["value"] == pytest.approx(before[kind][key]["value"], abs=slack)
