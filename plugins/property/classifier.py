@@ -13,6 +13,10 @@ records that it gets wrong make up nearly all of a gradient, and pooled sizes sh
 Whitening gives every record an equal say, and a regression adds up many faint signs.
 """
 
+from array import array
+from collections import defaultdict
+from typing import Any
+
 import numpy as np
 import torch
 from sklearn.ensemble import RandomForestClassifier
@@ -32,6 +36,23 @@ _WHITENED_WIDTHS = range(16, 1025)
 _DAMPING, _TINY, _STRONG_PENALTY = 1e-5, 1e-30, 3e-3
 
 
+class _Store:
+    """Vectors end to end. Thousands of small arrays among large brief ones pin gigabytes."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, array[Any]] = {}
+        self._lengths: dict[int, list[int]] = defaultdict(list)
+
+    def append(self, vectors: list[np.ndarray]) -> None:
+        for place, vector in enumerate(vectors):
+            self._values.setdefault(place, array(vector.dtype.char)).frombytes(vector.tobytes())
+            self._lengths[place].append(len(vector))
+
+    def by_classifier(self) -> list[list[np.ndarray]]:
+        ends = {place: np.cumsum(lengths)[:-1] for place, lengths in self._lengths.items()}
+        return [np.split(np.array(values), ends[place]) for place, values in self._values.items()]
+
+
 class BatchClassifier:
     def __init__(self, context: PropertyContext, options: ClassifierOptions) -> None:
         if options.features == "words" and context.embedding is None:
@@ -41,8 +62,7 @@ class BatchClassifier:
         self._context, self._options = context, options
         self._table = None if options.features == "gradients" else context.embedding
         self._vocabulary = 0
-        self._examples: list[list[np.ndarray]] = []
-        self._seen: list[list[np.ndarray]] = []
+        self._examples, self._seen = _Store(), _Store()
 
     def observe(self, observation: Observation) -> None:
         context, model = self._context, observation.model
@@ -55,10 +75,10 @@ class BatchClassifier:
                 self._examples.append(self._features(context.combine(model, [target, *honest])))
 
     def conclude(self) -> PropertyEvidence:
-        has_property = np.arange(len(self._examples)) % 2
-        examples, seen = (list(zip(*each, strict=True)) for each in (self._examples, self._seen))
+        examples, seen = self._examples.by_classifier(), self._seen.by_classifier()
+        has_property = np.arange(len(examples[0])) % 2
         if self._table:
-            words = (as_matrix(list(each[0]), self._vocabulary) for each in (examples, seen))
+            words = (as_matrix(each[0], self._vocabulary) for each in (examples, seen))
             regression = LogisticRegression(max_iter=1000).fit(next(words), has_property)
             return PropertyEvidence(
                 regression.predict_proba(next(words))[:, 1], regression.coef_[0]
