@@ -49,7 +49,7 @@ def _spelt_twice(what: str, names: Sequence[str]) -> Iterator[str]:
         plain = unicodedata.normalize("NFKC", name).casefold().strip(". \0")
         # Single letters differ by their case in earnest.
         if first.setdefault(plain, name) != name and len(plain) > 1:
-            yield f"'{first[plain]}' and '{name}' count as two {what}. If they are one, spell it so."
+            yield f"'{first[plain]}' and '{name}' count as two {what}. If they are one, merge them."
             return
 
 

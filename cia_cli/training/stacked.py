@@ -59,9 +59,10 @@ class _Stack:
         self._firsts = torch.tensor([0, *map(len, labels)]).cumsum(dim=0)[:-1].to(device)
 
     def train(self) -> None:
-        jobs, size = self._jobs, self._jobs[0].options.batch_size
+        jobs = self._jobs
+        size = min(jobs[0].options.batch_size, max(len(job.records) for job in jobs))
         # Steps x models x rows. Each model runs through its own epochs, with no wait between them.
-        batches = pad_sequence([_batches(job) for job in jobs], padding_value=_PADDING)
+        batches = pad_sequence([_batches(job, size) for job in jobs], padding_value=_PADDING)
         steps = [-(-len(job.records) // size) for job in jobs]
         running = torch.ones(len(jobs), dtype=torch.bool, device=self._runtime.device)
         for step, rows in enumerate(batches.to(self._runtime.device)):
@@ -116,7 +117,6 @@ class _Stack:
         return logits
 
 
-def _batches(job: Job) -> torch.Tensor:
-    size = job.options.batch_size
+def _batches(job: Job, size: int) -> torch.Tensor:
     orders = torch.stack([job.order(epoch) for epoch in range(job.epochs)]).int()
     return nn.functional.pad(orders, (0, -len(job.records) % size), value=_PADDING).view(-1, size)
