@@ -250,7 +250,7 @@ def options_for(spec: Spec, profile: Profile) -> Options:
 
 def _by_key(profile: Profile) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for name, section in profile.model_dump(mode="json", include=set(TRAINING_KEYS)).items():
+    for name, section in profile.model_dump(include=set(TRAINING_KEYS)).items():
         if isinstance(section, dict):
             settings |= {f"{name}.{key}": value for key, value in section.items()}
         else:
