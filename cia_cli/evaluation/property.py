@@ -22,6 +22,7 @@ from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario
 from cia_cli.runs.manifest import Metrics
 
 _FOLLOWS_THE_LABEL = 0.3
+_MANY, _FAINT = 6, 0.7
 _WORDS, _BLOCKS = 12, 10
 
 
@@ -105,6 +106,11 @@ class PropertyJudge:
             yield (
                 f"The attacker holds copies of {figures.shared_records:,} of the target's "
                 f"{figures.target.records:,} records, which may overstate the leak."
+            )
+        if len(self.plan.schedule[0]) >= _MANY and figures.auc and figures.auc.low < _FAINT:
+            yield (
+                "Among this many participants the attack is weaker than the one published, which "
+                "reaches an AUC of about 0.8 with 12. Do not take a low figure for safety."
             )
         if figures.auc is None:
             yield "The target never has the property, so there is no AUC. Read the mean score."

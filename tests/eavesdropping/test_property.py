@@ -76,6 +76,13 @@ def test_it_is_at_chance_over_shuffles(small):
     assert np.mean(aucs) == pytest.approx(0.5, abs=0.07)
 
 
+def test_low_figure_among_many_participants_gets_a_warning(small):
+    settings = {"federation.clients": 30, "federation.rounds": 12, "scenario.shuffle": True}
+    assert "weaker than the one published" in str(
+        attack_property(settings=small | settings).warnings
+    )
+
+
 def test_active_attacker_makes_the_model_learn_the_property(small):
     """How far apart the last features of records with and without it lie."""
     gaps = []
