@@ -181,6 +181,7 @@ class Target(Subject):
         streamed = [spec for spec in specs if isinstance(spec, Listening) and self.plan]
         if any(spec.view != "model" and spec not in streamed for spec in specs):
             yield from caveats.about_rounds(self.run.markers)
+            yield from caveats.about_statistics(self.architecture)
         if any(spec.view == "server" for spec in specs):
             yield from caveats.about_updates(self.run.markers)
         if any("training_recipe" in spec.granted for spec in specs):

@@ -62,6 +62,14 @@ def about_training(profile: Profile, architecture: Architecture) -> Iterator[str
         )
 
 
+def about_statistics(architecture: Architecture) -> Iterator[str]:
+    if Layout.of(architecture).has_statistics:
+        yield (
+            "The model has BatchNorm. The attacks take gradients with its stored statistics, and "
+            "clients took theirs with each batch's. So the figures from updates may be far too low."
+        )
+
+
 def about_rounds(markers: Sequence[RoundMarker]) -> Iterator[str]:
     if len(markers) < markers[-1].number:
         yield (

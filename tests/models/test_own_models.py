@@ -139,6 +139,7 @@ def test_resnet18_trains_and_is_audited(cia):
     few = ["--data", "few.npz", "--clients", 2, "--rounds", 1, "--local-epochs", 2]
     document = cia.json("audit", "--model", "resnet18", *few, "--only", "loss,trajectory")
     assert document["settings"]["model.name"] == "resnet18"
+    assert "The model has BatchNorm" in str(document["warnings"])
     assert document["adversaries"][3]["tried"][0]["method"] == "trajectory"
 
 
