@@ -26,6 +26,7 @@ from cia_cli.eavesdropping.property import property_document
 from cia_cli.evaluation import caveats
 from cia_cli.evaluation.blind import blind_control_of_records
 from cia_cli.hookspecs import EmbeddingAttack, MembershipAttack, PropertyAttack, SourceAttack, Spec
+from cia_cli.models.layout import Layout
 from cia_cli.progress import Partial, track
 
 _WORST_FIRST: tuple[Verdict, ...] = ("leak", "no evidence", "not tested")
@@ -83,6 +84,7 @@ def examine(target: Target, choice: Choice, with_breakdowns: bool = True) -> Fin
         all_updates_stored=target.run.has_all_updates,
         all_rounds_stored=target.run.has_all_rounds,
         unfit_to_judge=target.unfit_to_judge,
+        has_batch_norm=Layout.of(target.architecture).has_statistics,
         recorded=target.run.manifest.recording is not None,
         copied_share=float(caveats.copied(target.dataset, target.truth).mean()),
         blind=_blind_control(target),

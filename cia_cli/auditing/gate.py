@@ -98,6 +98,8 @@ class Limit:
             return None
         if adversary.name != "model" and not findings.all_rounds_stored:
             return "the run does not store all rounds"
+        if adversary.name != "model" and findings.has_batch_norm:
+            return "the attacks on updates are not adapted to BatchNorm"
         if self.field == "source":
             return None
         if adversary.name in ("aggregate", "server") and findings.embeddings:

@@ -153,6 +153,7 @@ class Findings(Part):
     not_applicable: list[Skipped] = Field(default_factory=list)
     """Attacks on what the run does not have: an embedding, or a property."""
     all_rounds_stored: bool = True
+    has_batch_norm: bool = False
     recorded: bool = False
     unfit_to_judge: str | None = None
     """Why no gate can pass on these figures."""
