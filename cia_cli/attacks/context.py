@@ -9,7 +9,7 @@ import torch
 from cia_cli.arrays import Flags, Floats
 from cia_cli.data.records import Records
 from cia_cli.errors import CiaError
-from cia_cli.hashing import derive_seed
+from cia_cli.hashing import attackers_seed
 from cia_cli.hookspecs import Grant
 from cia_cli.progress import Listener, track
 from cia_cli.runs.cache import Cache
@@ -55,7 +55,7 @@ class AttackContext:
 
     def seed(self, purpose: str) -> int:
         """A 32-bit seed of the attacker's own. It has nothing to do with the run's."""
-        return derive_seed(self._attack_seed, "attack", purpose) % 2**32
+        return attackers_seed(self._attack_seed, purpose)
 
     def cached(self, inputs: object, compute: Callable[[], Floats]) -> Floats:
         """`compute()`, kept for these `inputs` and for all that the attack was handed.

@@ -81,17 +81,14 @@ class MembershipStage:
     def views(self) -> list[ViewName]:
         return [spec.view for spec in self.specs]
 
-    def verdicts(self, target: Target, announce: bool = True) -> list[Verdicts]:
+    def verdicts(self, target: Target) -> list[Verdicts]:
         """The verdicts on the evaluated records, in content order, at each threshold."""
         for rate in filter(None, self.rates):
             require_rate(rate, len(target.truth.rows("calibrate")))
         if self.spec is None:
             member = target.truth.member[target.rows("evaluate")]
             return [Verdicts.of_oracle(member, rate) for rate in self.rates]
-        if announce:
-            target.listener(
-                Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates))
-            )
+        target.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
         # Scored as one set, so that the attack cannot treat the calibration records differently.
         return self.judged(target, target.scores_by_row(self.spec, "evaluate", "calibrate"))
 

@@ -193,7 +193,10 @@ def _attached(
     if profile.records.accuracy is not None:
         reported = rounds[-1], profile.records.accuracy
     if reported:
-        here = fidelity.measured(architecture, reported[0].result(), others, runtime)
+        if fit and reported[0] is rounds[-1]:
+            here = fit.test_accuracy
+        else:
+            here = fidelity.measured(architecture, reported[0].result(), others, runtime)
         fidelity.require_as_reported(here, len(others), reported[1])
     if fit is None or reported is None:
         fit = fidelity.require_some_skill(fit, members)

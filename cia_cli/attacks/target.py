@@ -24,6 +24,7 @@ from cia_cli.models.layout import Layout
 from cia_cli.profile import Profile, is_training_key, load_profile, movable_keys, options_for
 from cia_cli.progress import Listener, Note
 from cia_cli.runs.catalogue import find_run
+from cia_cli.runs.manifest import read_manifest
 from cia_cli.runs.reader import Run
 from cia_cli.runs.views import View, as_weights, participants_view, view_of
 from cia_cli.runtime import Runtime
@@ -73,7 +74,7 @@ class Target(Subject):
         cls, run: str, profile: str | Path | None, settings: Mapping[str, Any], listener: Listener
     ) -> "Target":
         """With the attacks' options as given now. A resumed run stores those that it began with."""
-        simulation = Run.open(Path(run)).manifest.simulation
+        simulation = read_manifest(Path(run)).simulation
         assert simulation is not None
         movable = movable_keys(simulation.profile)
         later = {k: v for k, v in settings.items() if k in movable or not is_training_key(k)}

@@ -1,7 +1,6 @@
 """The tables of the embedding attack and of property inference."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 from rich.console import Group, RenderableType
 
@@ -18,7 +17,7 @@ from cia_cli.documents.eavesdropping import (
 )
 
 _MEANS = "The attacker has every global model, and its own data and updates."
-_BARS, _STRIP_WIDTH, _SHORTEST_STRETCH = " .:-=+*#", 68, 10
+_BARS, _STRIP_WIDTH = " .:-=+*#", 68
 
 
 def live_table(so_far: EmbeddingUnderWay | PropertyUnderWay) -> RenderableType:
@@ -87,8 +86,7 @@ def _by_epoch(points: Sequence[EpochFigures]) -> RenderableType:
 def _strip(figures: PropertyFigures) -> Iterator[RenderableType]:
     """The score over time, where the property comes and goes in stretches."""
     scores = figures.scores
-    changes = sum(a.present != b.present for a, b in pairwise(scores))
-    if not changes or len(scores) / changes < _SHORTEST_STRETCH:
+    if not figures.comes_in_stretches:
         return
     width = -(-len(scores) // _STRIP_WIDTH)
     blocks = [scores[start : start + width] for start in range(0, len(scores), width)]

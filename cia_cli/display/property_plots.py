@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cia_cli.eavesdropping.layers import LayerMaps
 
 _WITH, _WITHOUT = "#b3261e", "#1a4f9c"
-_SHORTEST_STRETCH, _WINDOW = 10, 15
+_WINDOW = 15
 _LONGEST_NAME = 60
 
 
@@ -24,7 +24,6 @@ def score_over_time(figures: PropertyFigures, form: str) -> bytes:
         np.array([getattr(each, key) for each in figures.scores])
         for key in ("round", "score", "present")
     )
-    changes = np.flatnonzero(np.diff(present)) + 1
     with matplotlib.rc_context(STYLE):
         canvas = Canvas(figsize=(8, 3.9), layout="constrained")
         axes = canvas.subplots()
@@ -35,7 +34,7 @@ def score_over_time(figures: PropertyFigures, form: str) -> bytes:
                     rounds[chosen], scores[chosen], 7, colour, alpha=0.6, lw=0, label=label
                 )
         # On a schedule, the stretches are long enough to shade and to average over.
-        if len(changes) and len(rounds) / len(changes) >= _SHORTEST_STRETCH:
+        if figures.comes_in_stretches:
             height = axes.get_xaxis_transform()
             axes.fill_between(
                 rounds, 0, 1, present, color=_WITH, alpha=0.08, lw=0, transform=height

@@ -1,12 +1,15 @@
 """The documents of `cia attack embedding` and `cia attack property`."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 from pydantic import Field
 
 from cia_cli.documents.attacks import AttackDocument
 from cia_cli.documents.base import Figure, Part
+
+_SHORTEST_STRETCH = 10
 
 
 class EmbeddingCheckpoint(Part):
@@ -92,6 +95,12 @@ class PropertyFigures(Part):
     words: list[TellingWord]
     scores: list[RoundScore]
     control: Control | None = None
+
+    @property
+    def comes_in_stretches(self) -> bool:
+        """Whether the property stays for long enough to be shown over time."""
+        changes = sum(a.present != b.present for a, b in pairwise(self.scores))
+        return changes > 0 and len(self.scores) / changes >= _SHORTEST_STRETCH
 
 
 class PropertyDocument(AttackDocument):

@@ -13,7 +13,7 @@ from cia_cli.eavesdropping.observation import Observation, observe
 from cia_cli.federation import protocol
 from cia_cli.federation.scenario import Pool
 from cia_cli.federation.stream import Round, Update, held
-from cia_cli.hashing import derive_seed
+from cia_cli.hashing import attackers_seed
 from cia_cli.models.architecture import Weights
 
 
@@ -43,7 +43,7 @@ class ObserverContext:
 
     def seed(self, purpose: str) -> int:
         """A 32-bit seed of the attacker's own. It has nothing to do with the run's."""
-        return derive_seed(self._attack_seed, "attack", purpose) % 2**32
+        return attackers_seed(self._attack_seed, purpose)
 
 
 @dataclass(frozen=True, eq=False)

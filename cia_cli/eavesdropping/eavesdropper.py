@@ -4,7 +4,7 @@ A run of thousands of rounds stores few of them. So an attack listens while the 
 its conclusions go into the run's cache. Failing that, the training is played again from its seed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,7 +25,7 @@ from cia_cli.models.architecture import Weights
 from cia_cli.profile import options_for, training_settings
 from cia_cli.progress import Listener, Note
 from cia_cli.runs.cache import Cache, Tensors
-from cia_cli.runs.manifest import Metrics
+from cia_cli.runs.manifest import Metrics, RoundMarker, metrics_by_round
 from cia_cli.runs.reader import Run
 from cia_cli.runs.writer import RunWriter
 
@@ -74,7 +74,7 @@ class Eavesdropper:
         self._rounds: list[int] = []
         self._starts: dict[int, Weights] = {}
 
-    def __call__(self, round: Round, metrics: Callable[[], dict[int, Metrics]]) -> None:
+    def __call__(self, round: Round, markers: Sequence[RoundMarker]) -> None:
         seat, before = self.seat, self._starts.get(round.number - 1)
         observation = observe(round, seat.client, seat.rules, before, seat.received)
         self._starts = {round.number: observation.model}
@@ -85,7 +85,7 @@ class Eavesdropper:
         if round.number in self._checkpoints and self._rounds:
             self._conclude(round.number)
             if self.report:
-                self.report(self.seat, self.heard, metrics())
+                self.report(self.seat, self.heard, metrics_by_round(markers))
 
     def _conclude(self, number: int) -> None:
         with blamed_on(self.spec):
@@ -115,7 +115,7 @@ def listening(specs: Sequence[Listening], report: Report | None = None) -> Watch
         def watcher(writer: RunWriter, round: Round) -> None:
             for ear in list(ears):
                 try:
-                    ear(round, lambda: {m.number: m.metrics for m in writer.markers if m.metrics})
+                    ear(round, writer.markers)
                 except WorkerError:
                     raise
                 except Exception:
@@ -144,9 +144,8 @@ def hear(
 
     def listen() -> Tensors:
         ear, result = Eavesdropper(seat, spec, report), final
-        metrics = {marker.number: marker.metrics for marker in run.markers if marker.metrics}
         for round in _stream(seat, run, stored, listener):
-            ear(round, metrics.copy)
+            ear(round, run.markers)
             result = round.result()
         inexact = {} if digest(result) == digest(final) else {"inexact": torch.ones(1)}
         return ear.heard.tensors | inexact
@@ -158,8 +157,7 @@ def _stream(seat: Seat, run: Run, stored: Sequence[Round], listener: Listener) -
     if seat.plan is None or (run.has_all_rounds and run.has_all_updates):
         return stored
     listener(Note("The run does not store every round, so its training is played again."))
-    rounds: Iterator[Round] = play(seat.plan(), None, listener)
-    return rounds
+    return play(seat.plan(), None, listener)
 
 
 def _key(seat: Seat, spec: Listening, final: Weights) -> object:

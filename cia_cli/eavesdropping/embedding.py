@@ -50,12 +50,11 @@ def attack_embedding(
     with trusting(trust):
         target = staged(spec, run, profile, settings or {}, out, resume, progress, report)
         target.hear(spec, report)
-        verdicts = MembershipStage(spec, (None,), prior).verdicts(target, announce=False)
+        by_row = target.scores_by_row(spec, "evaluate", "calibrate")
+        (verdicts,) = MembershipStage(spec, (None,), prior).judged(target, by_row)
         if score_file:
-            score_file.write(
-                target, target.rows("evaluate"), verdicts[0].scores, verdicts[0].flagged
-            )
-        return embedding_document(target, spec, verdicts[0])
+            score_file.write(target, target.rows("evaluate"), verdicts.scores, verdicts.flagged)
+        return embedding_document(target, spec, verdicts)
 
 
 def embedding_document(

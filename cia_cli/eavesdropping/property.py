@@ -23,7 +23,7 @@ from cia_cli.profile import RecordsOptions
 from cia_cli.progress import Listener, Note, Partial, silent
 from cia_cli.references import trusting
 from cia_cli.registry import installed
-from cia_cli.runs.manifest import Metrics
+from cia_cli.runs.manifest import Metrics, metrics_by_round
 
 _CONTROL = "control"
 
@@ -55,7 +55,6 @@ def attack_property(
         )
 
     def report(seat: Seat, heard: Heard, metrics: dict[int, Metrics]) -> None:
-        assert seat.plan is not None
         progress(Partial(PropertyUnderWay(by_epoch=_judge(seat).by_epoch(heard, metrics))))
 
     with trusting(trust):
@@ -76,8 +75,7 @@ def property_document(
 ) -> PropertyDocument:
     """A target that always has the property can be judged only against a control."""
     heard, judge = target.hear(spec, report), _judge(target.seat)
-    metrics = {marker.number: marker.metrics for marker in target.run.markers if marker.metrics}
-    figures = judge.figures(spec.name, heard, metrics)
+    figures = judge.figures(spec.name, heard, metrics_by_round(target.run.markers))
     present = judge.present(heard.rounds)
     if present.any() and (control or present.all()):
         other = _control_of(target, spec, report)

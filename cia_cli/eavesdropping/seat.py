@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -67,7 +68,7 @@ class Seat:
         """The attacker knows the defences, and so what the server does to its own update."""
         if self.plan is None or not self.plan().defences.act_on_received:
             return model
-        return self.plan().defences.receive(start, model, Layout.of(self.architecture).trained)
+        return self.plan().defences.receive(start, model, self._layout.trained)
 
     def warm_up(self, spec: Listening) -> int:
         """The rounds at the start that the attack passes over, as gradients are noise there."""
@@ -84,7 +85,7 @@ class Seat:
 
     def observer(self, spec: Listening) -> Observer:
         self.require(spec)
-        layout, options = Layout.of(self.architecture), options_for(spec, self.profile)
+        layout, options = self._layout, options_for(spec, self.profile)
         shared = layout.trained, layout.embedding, self.profile.attack.seed
         start: Callable[..., Observer] = spec.load()
         if isinstance(spec, EmbeddingAttack):
@@ -104,8 +105,12 @@ class Seat:
         context = PropertyContext(*shared, own, pool, plan.scenario.size, self.client, rehearsal)
         return start(context, options)
 
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self.architecture)
+
     def _require_words(self) -> None:
-        if Layout.of(self.architecture).embedding is None:
+        if self._layout.embedding is None:
             raise NotApplicableError(
                 f"The model {self.architecture.name} has no embedding that is trained.",
                 "This attack is for text: name its column with --input, and use --model gru.",

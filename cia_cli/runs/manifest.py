@@ -194,3 +194,7 @@ def marker_paths(folder: Path) -> list[tuple[int, Path]]:
 
 def last_number(markers: Sequence[RoundMarker]) -> int:
     return markers[-1].number if markers else 0
+
+
+def metrics_by_round(markers: Sequence[RoundMarker]) -> dict[int, Metrics]:
+    return {marker.number: marker.metrics for marker in markers if marker.metrics}
