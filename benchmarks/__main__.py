@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.lines import federation, shadows, signals, whole
 from benchmarks.tables import print_table
-from cia_cli.runtime import Runtime
-from cia_cli.settings import parse_assignments
+from cia_cli.base.runtime import Runtime
+from cia_cli.base.settings import parse_assignments
 
 FOR_A_GPU = {
     "stacked-federation": federation.stacked,

@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.tables import peak_gigabytes
-from cia_cli.data.records import Records
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache
+from cia_cli.core.records import Records
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.runs.cache import Cache
-from cia_cli.runtime import Runtime
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.products import cosines
 

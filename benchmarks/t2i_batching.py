@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
+from cia_cli.base.progress import silent
+from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.options import ModelOptions
 from cia_cli.diffusion.pictures import find_pictures
-from cia_cli.progress import silent
-from cia_cli.runtime import Runtime
 from cia_cli.t2i import invert
 
 PICTURES, STEPS, REPEATS = 16, 50, 3

@@ -6,10 +6,10 @@ The public API is the `__all__` of this module, and of `cia_cli.plugin`, `cia_cl
 
 from typing import TYPE_CHECKING
 
-from cia_cli.errors import CiaError, InputError
-from cia_cli.lazy import lazy_attributes
+from cia_cli.base.errors import CiaError, InputError
+from cia_cli.base.lazy import lazy_attributes
+from cia_cli.base.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "CiaError",
     "InputError",
@@ -27,31 +27,28 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cia_cli.attacks.chain import attack_chain
-    from cia_cli.attacks.membership import attack_mia
-    from cia_cli.attacks.source import attack_sia
-    from cia_cli.auditing.audit import audit
-    from cia_cli.auditing.stored import report
-    from cia_cli.auditing.sweep import sweep
-    from cia_cli.eavesdropping.embedding import attack_embedding
-    from cia_cli.eavesdropping.property import attack_property
-    from cia_cli.federation.train import train
     from cia_cli.recording.recorder import Recorder
-    from cia_cli.registry import load_plugin
+    from cia_cli.schema.registry import load_plugin
+    from cia_cli.workflows.attack import attack_chain, attack_mia, attack_sia
+    from cia_cli.workflows.audit import audit
+    from cia_cli.workflows.participant import attack_embedding, attack_property
+    from cia_cli.workflows.report import report
+    from cia_cli.workflows.sweep import sweep
+    from cia_cli.workflows.train import train
 else:
     __getattr__ = lazy_attributes(
         __name__,
         {
             "Recorder": "cia_cli.recording.recorder",
-            "attack_chain": "cia_cli.attacks.chain",
-            "attack_mia": "cia_cli.attacks.membership",
-            "attack_embedding": "cia_cli.eavesdropping.embedding",
-            "attack_property": "cia_cli.eavesdropping.property",
-            "attack_sia": "cia_cli.attacks.source",
-            "audit": "cia_cli.auditing.audit",
-            "load_plugin": "cia_cli.registry",
-            "report": "cia_cli.auditing.stored",
-            "sweep": "cia_cli.auditing.sweep",
-            "train": "cia_cli.federation.train",
+            "attack_chain": "cia_cli.workflows.attack",
+            "attack_mia": "cia_cli.workflows.attack",
+            "attack_embedding": "cia_cli.workflows.participant",
+            "attack_property": "cia_cli.workflows.participant",
+            "attack_sia": "cia_cli.workflows.attack",
+            "audit": "cia_cli.workflows.audit",
+            "load_plugin": "cia_cli.schema.registry",
+            "report": "cia_cli.workflows.report",
+            "sweep": "cia_cli.workflows.sweep",
+            "train": "cia_cli.workflows.train",
         },
     )

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from cia_cli.documents.defences import Guarantee
-from cia_cli.errors import CiaError, InputError, NotApplicableError
-from cia_cli.hookspecs import (
+from cia_cli.base.errors import CiaError, InputError, NotApplicableError
+from cia_cli.base.lazy import lazy_attributes
+from cia_cli.base.settings import Options
+from cia_cli.schema.documents.defences import Guarantee
+from cia_cli.schema.specs import (
     ChainAttack,
     Defence,
     EmbeddingAttack,
@@ -14,8 +16,6 @@ from cia_cli.hookspecs import (
     T2IAttack,
     hookimpl,
 )
-from cia_cli.lazy import lazy_attributes
-from cia_cli.settings import Options
 
 __all__ = [
     "AttackContext",
@@ -48,29 +48,29 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cia_cli.arrays import Floats, Ints
-    from cia_cli.attacks.context import AttackContext, ChainEvidence
-    from cia_cli.data.records import Records
-    from cia_cli.eavesdropping.contexts import ObserverContext, PropertyContext, PropertyEvidence
-    from cia_cli.eavesdropping.observation import Observation
-    from cia_cli.federation.stream import Round
+    from cia_cli.base.arrays import Floats, Ints
+    from cia_cli.core.records import Records
+    from cia_cli.core.stream import Round
     from cia_cli.signals.gradients import losses_and_norms
+    from cia_cli.threat.context import AttackContext, ChainEvidence
+    from cia_cli.threat.observation import Observation
+    from cia_cli.threat.observers import ObserverContext, PropertyContext, PropertyEvidence
     from cia_cli.training.safeguard import Learner, Safeguard, Workload
 else:
     __getattr__ = lazy_attributes(
         __name__,
         {
-            "AttackContext": "cia_cli.attacks.context",
-            "ChainEvidence": "cia_cli.attacks.context",
-            "Floats": "cia_cli.arrays",
-            "Ints": "cia_cli.arrays",
+            "AttackContext": "cia_cli.threat.context",
+            "ChainEvidence": "cia_cli.threat.context",
+            "Floats": "cia_cli.base.arrays",
+            "Ints": "cia_cli.base.arrays",
             "Learner": "cia_cli.training.safeguard",
-            "Observation": "cia_cli.eavesdropping.observation",
-            "ObserverContext": "cia_cli.eavesdropping.contexts",
-            "PropertyContext": "cia_cli.eavesdropping.contexts",
-            "PropertyEvidence": "cia_cli.eavesdropping.contexts",
-            "Records": "cia_cli.data.records",
-            "Round": "cia_cli.federation.stream",
+            "Observation": "cia_cli.threat.observation",
+            "ObserverContext": "cia_cli.threat.observers",
+            "PropertyContext": "cia_cli.threat.observers",
+            "PropertyEvidence": "cia_cli.threat.observers",
+            "Records": "cia_cli.core.records",
+            "Round": "cia_cli.core.stream",
             "Safeguard": "cia_cli.training.safeguard",
             "Workload": "cia_cli.training.safeguard",
             "losses_and_norms": "cia_cli.signals.gradients",

@@ -7,8 +7,9 @@ from pathlib import Path
 from typer.main import get_command
 
 from cia_cli.commands.main import app
-from cia_cli.documents import attacks, audit, eavesdropping, listings, sweep, t2i, training
-from cia_cli.runs import manifest
+from cia_cli.schema import manifest
+from cia_cli.schema.documents import attacks, audit, listings, sweep, t2i, training
+from cia_cli.schema.documents import participant as eavesdropping
 
 DOCS = Path(__file__).parent
 MODELS = {

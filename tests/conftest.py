@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from cia_cli import train
 from cia_cli.commands.main import app
-from cia_cli.registry import installed
+from cia_cli.schema.registry import installed
 from tests.samples import MEMORISING, QUICK, noisy_table, save
 
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from cia_cli.data.records import Records
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
 from cia_cli.data.sources import load_dataset
-from cia_cli.profile import load_profile
-from cia_cli.runtime import Runtime
+from cia_cli.schema.profile import load_profile
 
 CPU = Runtime(torch.device("cpu"), batch_size=16)
 

@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from cia_cli.documents.audit import AuditDocument
+from cia_cli.schema.documents.audit import AuditDocument
 
 ROOT = Path(__file__).parents[1]
 # tests/test_install.py covers installing.

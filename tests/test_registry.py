@@ -6,8 +6,8 @@ import pytest
 
 import cia_cli
 from cia_cli import plugin
-from cia_cli.hookspecs import MembershipAttack
-from cia_cli.registry import installed
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import MembershipAttack
 
 ROOT = Path(__file__).parents[1]
 CLASHING = """

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from cia_cli.data.records import Records
+from cia_cli.core.records import Records
 
 Options = argparse.Namespace
 Row = list[str]

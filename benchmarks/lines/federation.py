@@ -10,10 +10,10 @@ from pathlib import Path
 from benchmarks.lines import Options, Row, as_arrays, as_vector, compared
 from benchmarks.peers import baselines, run_peer
 from cia_cli import train
+from cia_cli.base.progress import Note
 from cia_cli.data.sources import load_dataset
 from cia_cli.federation.plan import Plan
-from cia_cli.profile import load_profile
-from cia_cli.progress import Note
+from cia_cli.schema.profile import load_profile
 
 
 def on_cpu(options: Options) -> Iterator[Row]:

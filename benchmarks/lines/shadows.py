@@ -9,15 +9,15 @@ import numpy as np
 from benchmarks.lines import Options, Row, as_arrays, as_vector, compared, timed
 from benchmarks.peers import baselines, run_peer
 from cia_cli import train
-from cia_cli.attacks.target import Target
+from cia_cli.base.progress import silent
+from cia_cli.base.runtime import Runtime
 from cia_cli.data.sources import load_dataset
-from cia_cli.evaluation.intervals import auc
-from cia_cli.hookspecs import MembershipAttack
+from cia_cli.evaluation.case import Target
 from cia_cli.models.architecture import choose_architecture, initial_weights
-from cia_cli.profile import load_profile
-from cia_cli.progress import silent
-from cia_cli.registry import installed
-from cia_cli.runtime import Runtime
+from cia_cli.schema.profile import load_profile
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import MembershipAttack
+from cia_cli.stats.intervals import auc
 from cia_cli.training.job import Job
 from cia_cli.training.trainer import train_many
 

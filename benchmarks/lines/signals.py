@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from benchmarks.lines import Options, Row, as_vector, compared, timed
 from benchmarks.peers import baselines
 from cia_cli import t2i
-from cia_cli.data.records import Records
+from cia_cli.core.records import Records
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals.gradients import gradient_norms
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from cia_cli.base.progress import Note
 from cia_cli.commands import participant
 from cia_cli.commands import training_flags as flags
 from cia_cli.commands.shared import Json, Plugin, Prior, Scores, Set, Trust, emit
 from cia_cli.display.live import watch
-from cia_cli.progress import Note
 
 app = typer.Typer(help="Attack a federated run.", no_args_is_help=True)
 app.add_typer(participant.app)
@@ -60,8 +60,8 @@ def mia(
     as_json: Json = False,
 ) -> None:
     """Membership: was a record used in training?"""
-    from cia_cli.attacks.membership import attack_mia
     from cia_cli.display.attacks import live_tables, membership_tables
+    from cia_cli.workflows.attack import attack_mia
 
     with watch(live_tables) as progress:
         document = attack_mia(
@@ -96,9 +96,9 @@ def sia(
     as_json: Json = False,
 ) -> None:
     """Source: which client holds a record that is known to be a member?"""
-    from cia_cli.attacks.membership import checked_rates
-    from cia_cli.attacks.source import attack_sia
     from cia_cli.display.attacks import live_tables, source_tables
+    from cia_cli.evaluation.kinds.membership import checked_rates
+    from cia_cli.workflows.attack import attack_sia
 
     with watch(live_tables) as progress:
         if checked_rates(fpr or (), prior) or prior:
@@ -138,8 +138,8 @@ def chain(
     as_json: Json = False,
 ) -> None:
     """Both: find the members, then name the client of each."""
-    from cia_cli.attacks.chain import attack_chain
     from cia_cli.display.attacks import chain_tables, live_tables
+    from cia_cli.workflows.attack import attack_chain
 
     with watch(live_tables) as progress:
         document = attack_chain(

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cia_cli.base.errors import CiaError, DivergenceError, GateError
 from cia_cli.commands import training_flags as flags
 from cia_cli.commands.shared import Json, Plugin, Set, Trust, emit
 from cia_cli.display.live import watch
-from cia_cli.errors import CiaError, DivergenceError, GateError
 
 if TYPE_CHECKING:
-    from cia_cli.documents.audit import Findings
+    from cia_cli.schema.documents.audit import Findings
 
 app = typer.Typer()
 
@@ -68,9 +68,9 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Run every attack that applies, give a verdict and write a report."""
-    from cia_cli.auditing.audit import audit
-    from cia_cli.auditing.gate import parse_limits
     from cia_cli.display import audit as display
+    from cia_cli.evaluation.audit.gate import parse_limits
+    from cia_cli.workflows.audit import audit
 
     with watch(display.live_audit, display.latest) as progress:
         document = audit(
@@ -104,8 +104,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write the HTML report of a run's latest audit."""
-    from cia_cli.auditing.stored import report
     from cia_cli.display import audit as display
+    from cia_cli.workflows.report import report
 
     with watch(display.live_audit, display.latest) as progress:
         document = report(run, out=out, trust=trust, progress=progress)
@@ -129,8 +129,8 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Train and audit a grid of settings and seeds. Run it again to resume."""
-    from cia_cli.auditing.sweep import sweep
     from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
+    from cia_cli.workflows.sweep import sweep
 
     with watch(live_cells, latest_cell) as progress:
         settings = flags.as_settings(context.params)

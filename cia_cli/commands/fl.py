@@ -38,7 +38,7 @@ def train(
 ) -> None:
     """Train a federation and store it as a run."""
     from cia_cli.display.training import latest_round, live_rounds, training_summary
-    from cia_cli.federation.train import train
+    from cia_cli.workflows.train import train
 
     settings = flags.as_settings(context.params)
     with watch(live_rounds, latest_round) as progress:

@@ -22,7 +22,7 @@ def runs(as_json: Json = False) -> None:
 def plugins(plugin: Plugin = None, as_json: Json = False) -> None:
     """List the installed attacks and defences, and their options."""
     from cia_cli.display.listings import plugins_table
-    from cia_cli.listings import list_plugins
+    from cia_cli.workflows.listings import list_plugins
 
     emit(list_plugins(), as_json, plugins_table)
 
@@ -34,7 +34,7 @@ def profiles(
 ) -> None:
     """List the shipped profiles, or print one."""
     from cia_cli.display.listings import profiles_table
-    from cia_cli.listings import list_profiles
+    from cia_cli.workflows.listings import list_profiles
 
     document = list_profiles(name)
     if name is None or as_json:

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from cia_cli import __version__
+from cia_cli.base.references import trust
+from cia_cli.base.version import __version__
 from cia_cli.commands import attack, audit, fl, listings, t2i
 from cia_cli.commands.shared import MessagesNotTracebacks, load_plugins
-from cia_cli.references import trust
 
 app = typer.Typer(
     name="cia",
@@ -45,8 +45,7 @@ def _options(
     """Audit what trained models give away about their training data."""
     # One process may run several commands, and each must name its own code.
     trust.named.clear()
-    if registry := sys.modules.get("cia_cli.registry"):
-        registry.forget_plugin_files()
+    trust.plugins = ()
     load_plugins(plugin)
 
 
@@ -57,7 +56,7 @@ def main() -> None:
     if os.environ.get("WORLD_SIZE", "1") == "1" or "MASTER_ADDR" not in os.environ:
         app(prog_name="cia")
         return
-    from cia_cli.parallel.team import launched
+    from cia_cli.base.parallel.team import launched
 
     with launched() as first:
         if first:

@@ -51,7 +51,7 @@ def embedding(
 ) -> None:
     """Which texts were in the other participants' batches?"""
     from cia_cli.display import participant as display
-    from cia_cli.eavesdropping.embedding import attack_embedding
+    from cia_cli.workflows.participant import attack_embedding
 
     with watch(display.live_table, display.latest) as progress:
         document = attack_embedding(
@@ -104,7 +104,7 @@ def property_(
 ) -> None:
     """Did another participant's records have a property, and when?"""
     from cia_cli.display import participant as display
-    from cia_cli.eavesdropping.property import attack_property
+    from cia_cli.workflows.participant import attack_property
 
     with watch(display.live_table, display.latest) as progress:
         document = attack_property(

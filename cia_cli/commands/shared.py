@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from typer.core import TyperGroup
 
+from cia_cli.base.errors import CiaError, is_full_disk
 from cia_cli.display.console import show, show_error, show_warnings
-from cia_cli.errors import CiaError, is_full_disk
 
 if TYPE_CHECKING:
-    from cia_cli.documents.base import Document
+    from cia_cli.schema.documents.base import Document
 
 DocumentT = TypeVar("DocumentT", bound="Document")
 
@@ -37,7 +37,7 @@ Scores = Annotated[
 
 def load_plugins(paths: list[str] | None) -> list[str] | None:
     if paths:
-        from cia_cli.registry import load_plugin
+        from cia_cli.schema.registry import load_plugin
 
         with redirect_stdout(sys.stderr):
             show_warnings([load_plugin(path) for path in paths][-1])

@@ -62,10 +62,10 @@ def infer(
     as_json: Json = False,
 ) -> None:
     """Give each picture, and the set, a p-value and a verdict."""
+    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
     from cia_cli.display.t2i_live import glimpse_line, glimpse_screen
-    from cia_cli.settings import parse_assignments
-    from cia_cli.t2i import infer
+    from cia_cli.workflows.t2i.infer import infer
 
     with watch(glimpse_screen, glimpse_line) as progress:
         document = infer(
@@ -97,9 +97,9 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Score known non-members, and members if you have any. Run it again to resume."""
+    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
-    from cia_cli.settings import parse_assignments
-    from cia_cli.t2i import calibrate
+    from cia_cli.workflows.t2i.calibrate import calibrate
 
     with watch() as progress:
         document = calibrate(
@@ -130,9 +130,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compare the attacks on labelled pictures, beside a control that never sees the model."""
+    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
-    from cia_cli.settings import parse_assignments
-    from cia_cli.t2i import evaluate
+    from cia_cli.workflows.t2i.evaluate import evaluate
 
     with watch() as progress:
         document = evaluate(
@@ -160,9 +160,9 @@ def make_testbed(
     as_json: Json = False,
 ) -> None:
     """Train a small Stable Diffusion pipeline whose members are known."""
+    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
-    from cia_cli.settings import parse_assignments
-    from cia_cli.t2i import make_testbed
+    from cia_cli.workflows.t2i.testbed import make_testbed
 
     with watch() as progress:
         settings = parse_assignments(assignments or [])

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from cia_cli.errors import InputError
+from cia_cli.base.errors import InputError
 
 _data = partial(Option, rich_help_panel="Data and model")
 _training = partial(Option, rich_help_panel="Training")
@@ -109,7 +109,7 @@ _KEYS = {
 
 def as_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The dotted settings of a command's parameters. A flag overrides `--set`."""
-    from cia_cli.settings import parse_assignments
+    from cia_cli.base.settings import parse_assignments
 
     flags = {
         key: given[name] for name, key in _KEYS.items() if given.get(name) not in (None, (), [])

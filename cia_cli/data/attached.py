@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.hashing import derive_rng
+from cia_cli.core.records import Records
+from cia_cli.core.truth import NOBODY, Role, Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
-from cia_cli.data.records import Records
 from cia_cli.data.sources import locate
 from cia_cli.data.split import MEMBER_ROLES, roles, shuffled
 from cia_cli.data.table import Table, joined, read_parts
-from cia_cli.data.truth import NOBODY, Role, Truth
-from cia_cli.errors import InputError, unknown_name
-from cia_cli.hashing import derive_rng
-from cia_cli.profile import Profile
+from cia_cli.schema.profile import Profile
 
 _NON_MEMBER_ROLES: dict[Role, float] = {
     "evaluate": 0.35,

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from cia_cli.arrays import Flags, Ints
+from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.hashing import digest
+from cia_cli.core.records import Records
 from cia_cli.data.encoding import Encoding
-from cia_cli.data.records import Records
-from cia_cli.hashing import digest
 
 
 @dataclass(frozen=True, eq=False)

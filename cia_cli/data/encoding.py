@@ -7,17 +7,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.references import is_reference
+from cia_cli.core.records import Records
 from cia_cli.data.encoders.features import Features, is_identifier
 from cia_cli.data.encoders.pictures import Pictures, is_picture
 from cia_cli.data.encoders.tensors import Arrays, Preprocessed, is_array
 from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose, is_string
 from cia_cli.data.limits import MAX_CLASSES
 from cia_cli.data.properties import property_column
-from cia_cli.data.records import Records
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
-from cia_cli.profile import DataOptions
-from cia_cli.references import is_reference
+from cia_cli.schema.profile import DataOptions
 
 _LABEL_REMEDY = "Name the column of classes with --label."
 _MOST_NAMED = 8

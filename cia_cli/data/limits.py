@@ -1,6 +1,6 @@
 """The largest data that is read. Each limit is checked before the work that it bounds."""
 
-from cia_cli.errors import InputError
+from cia_cli.base.errors import InputError
 
 MAX_ROWS = 5_000_000
 MAX_CLASSES = 1000

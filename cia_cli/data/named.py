@@ -12,16 +12,16 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
+from cia_cli.base.errors import InputError
+from cia_cli.core.records import Records
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.pictures import Pictures
 from cia_cli.data.encoders.tensors import Preprocessed
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.properties import property_flags
 from cia_cli.data.readers.arrays import as_png
-from cia_cli.data.records import Records
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
-from cia_cli.profile import DataOptions
+from cia_cli.schema.profile import DataOptions
 
 _TORCHVISION = {
     "cifar10": "CIFAR10",

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cia_cli.arrays import Ints
-from cia_cli.errors import InputError
+from cia_cli.base.arrays import Ints
+from cia_cli.base.errors import InputError
 
 
 def iid(size: int, clients: int, rng: np.random.Generator) -> Ints:

@@ -5,9 +5,9 @@ from collections.abc import Container
 
 import numpy as np
 
-from cia_cli.arrays import Flags
+from cia_cli.base.arrays import Flags
+from cia_cli.base.errors import InputError
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
 
 _YES, _NO = ("true", "1", "1.0", "yes", "y"), ("false", "0", "0.0", "-1", "no", "n")
 _MOST_NAMED = 8

@@ -6,6 +6,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.files import user_path
+from cia_cli.base.references import is_reference
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
 from cia_cli.data.encoding import (
@@ -19,10 +22,7 @@ from cia_cli.data.generated import generated_text
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
 from cia_cli.data.properties import property_column, property_flags
 from cia_cli.data.table import Table, joined, read_parts
-from cia_cli.errors import InputError, unknown_name
-from cia_cli.files import user_path
-from cia_cli.profile import DataOptions, Profile
-from cia_cli.references import is_reference
+from cia_cli.schema.profile import DataOptions, Profile
 
 
 def locate(source: str) -> str:

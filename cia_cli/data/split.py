@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from cia_cli.arrays import Flags, Ints
+from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import derive_rng
+from cia_cli.core.truth import NOBODY, Role, Truth
 from cia_cli.data import partition
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.truth import NOBODY, Role, Truth
-from cia_cli.errors import InputError
-from cia_cli.hashing import derive_rng
-from cia_cli.profile import Profile
+from cia_cli.schema.profile import Profile
 
 SMALLEST_POOL = 10
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.references import is_reference
 from cia_cli.data.limits import require_rows
 from cia_cli.data.readers.arrays import read_npz, read_provided
 from cia_cli.data.readers.delimited import read_delimited
 from cia_cli.data.readers.folders import read_pictures
 from cia_cli.data.readers.parquet import read_parquet
-from cia_cli.errors import InputError, unknown_name
-from cia_cli.profile import DataOptions
-from cia_cli.references import is_reference
+from cia_cli.schema.profile import DataOptions
 
 _DELIMITED = (".csv", ".tsv", ".txt")
 _IN_A_FOLDER = (".parquet", ".csv", ".npz")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
-from cia_cli.errors import CiaError
+from cia_cli.base.errors import CiaError
 
 
 class Batcher:

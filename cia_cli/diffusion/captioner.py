@@ -3,10 +3,10 @@
 import torch
 from transformers import AutoProcessor, BlipForConditionalGeneration
 
+from cia_cli.base.runtime import Runtime
 from cia_cli.data.images import read_image
 from cia_cli.diffusion.hub import complete_model, loading
 from cia_cli.diffusion.pictures import Picture
-from cia_cli.runtime import Runtime
 
 BLIP = "Salesforce/blip-image-captioning-base"
 _MOST_TOKENS = 30

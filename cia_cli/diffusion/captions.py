@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-from cia_cli.errors import InputError
+from cia_cli.base.errors import InputError
 
 METADATA = "metadata.jsonl"
 _CAPTION_KEYS = ("text", "caption", "prompt")

@@ -7,12 +7,12 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch.nn import functional
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import digest
+from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.batching import Batcher
 from cia_cli.diffusion.hub import complete_model, loading, weights_digest
 from cia_cli.diffusion.options import EmbedderName
-from cia_cli.errors import InputError
-from cia_cli.hashing import digest
-from cia_cli.runtime import Runtime
 
 CLIP = "timm/vit_base_patch32_clip_224.openai"
 DINOV2 = "facebook/dinov2-small"

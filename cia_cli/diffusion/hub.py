@@ -12,8 +12,8 @@ import transformers
 from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
 from safetensors import SafetensorError
 
-from cia_cli.errors import InputError
-from cia_cli.hashing import digest
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import digest
 
 _LONGEST_REASON = 300
 # A download can break off, and the libraries meet a malformed config with any of the others.

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
+from cia_cli.base.hashing import derive_rng
 from cia_cli.diffusion.target import Target
-from cia_cli.hashing import derive_rng
 
 # Lifts gradients clear of half precision's underflow. Adam's steps do not depend on it.
 _LOSS_SCALE = 256

@@ -7,13 +7,13 @@ import diffusers
 import torch
 import transformers
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import complete_model, loading
 from cia_cli.diffusion.lora import add_lora
 from cia_cli.diffusion.options import ModelOptions, read_hints
 from cia_cli.diffusion.single_file import load_single_file
 from cia_cli.diffusion.target import Target
-from cia_cli.errors import InputError
-from cia_cli.runtime import Runtime
 
 # Each pipeline's own default guidance.
 _SUPPORTED = {

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from cia_cli.base.errors import InputError
 from cia_cli.diffusion.hub import loading
 from cia_cli.diffusion.single_file import require_safetensors
 from cia_cli.diffusion.target import is_lora
-from cia_cli.errors import InputError
 
 _DOWN_MATRIX = re.compile(r"(lora_A|down)\.weight$")
 _REMEDY = "Give --lora a .safetensors file that was trained on the model that --model names."

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
-from cia_cli.errors import InputError
-from cia_cli.settings import Options
+from cia_cli.base.errors import InputError
+from cia_cli.base.settings import Options
 
 HINTS = "cia.json"
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import runs_root
+from cia_cli.base.hashing import digest
+from cia_cli.base.progress import Listener, Note, track
 from cia_cli.data.images import read_image
 from cia_cli.diffusion.captions import METADATA, Captions, tidy
-from cia_cli.errors import InputError
-from cia_cli.files import runs_root
-from cia_cli.hashing import digest
-from cia_cli.progress import Listener, Note, track
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff"}
 _NAMED_IN_A_NOTE = 3

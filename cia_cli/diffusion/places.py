@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from cia_cli.files import make_private_folder, require_unused, runs_root, user_path
+from cia_cli.base.files import make_private_folder, require_unused, runs_root, user_path
 
 
 def home() -> Path:

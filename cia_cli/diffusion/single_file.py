@@ -7,8 +7,8 @@ import diffusers
 import torch
 from safetensors import safe_open
 
+from cia_cli.base.errors import InputError
 from cia_cli.diffusion.options import ModelOptions
-from cia_cli.errors import InputError
 
 _DECLARED = {"v": "v_prediction", "epsilon": "epsilon"}
 

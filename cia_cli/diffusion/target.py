@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import derive_seed, digest
+from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.batching import Batcher
 from cia_cli.diffusion.hub import weights_digest
 from cia_cli.diffusion.prompts import Conditioning, Prompter
-from cia_cli.errors import InputError
-from cia_cli.hashing import derive_seed, digest
-from cia_cli.runtime import Runtime
 
 _SMALL_SIDE = 32
 # The schedule by its recipe: the last digits of its computed values depend on the processor.

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display.console import decimal, percent, table, text, warnings
-from cia_cli.display.wording import rate
-from cia_cli.documents.attacks import (
+from cia_cli.display.console import table, text, warnings
+from cia_cli.reports.figures import decimal, percent
+from cia_cli.reports.wording import rate
+from cia_cli.schema.documents.attacks import (
     AttackDocument,
     ChainDocument,
     ChainUnderWay,

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display import wording
-from cia_cli.display.console import decimal, percent, table, text, warnings
+from cia_cli.display.console import table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
-from cia_cli.documents.attacks import MembershipDocument, SourceDocument
-from cia_cli.documents.audit import Adversary, AnyAttack, AuditDocument
-from cia_cli.documents.eavesdropping import EmbeddingDocument, PropertyDocument
-from cia_cli.documents.training import TrainingProgress
+from cia_cli.reports import wording
+from cia_cli.reports.figures import decimal, percent
+from cia_cli.schema.documents.attacks import MembershipDocument, SourceDocument
+from cia_cli.schema.documents.audit import Adversary, AnyAttack, AuditDocument
+from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
+from cia_cli.schema.documents.training import TrainingProgress
 
 _ROWS_ON_SCREEN = 10
 _STYLES = {"leak": "bold red", "no evidence": "bold", "not tested": "bold yellow"}

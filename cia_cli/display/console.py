@@ -1,17 +1,12 @@
 """Prints results and errors. Strings become `Text`, so a user's words are never read as markup."""
 
-import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
-
-if TYPE_CHECKING:
-    from cia_cli.documents.base import Figure
 
 _UNWRAPPED = 10_000
 
@@ -40,22 +35,6 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) 
     for row in rows:
         result.add_row(*map(text, row))
     return result
-
-
-def percent(figure: "Figure | None") -> str:
-    if figure is None:
-        return "undefined"
-    # A small rate must not round to a reassuring 0.0%.
-    smallest = 100 * (figure.value or figure.high)
-    digits = 1 if smallest >= 1 or not smallest else max(2, -math.floor(math.log10(smallest)))
-    value, low, high = (f"{100 * x:.{digits}f}" for x in (figure.value, figure.low, figure.high))
-    return f"{value}% [{low}, {high}]"
-
-
-def decimal(figure: "Figure | None") -> str:
-    if figure is None:
-        return "undefined"
-    return f"{figure.value:.3f} [{figure.low:.3f}, {figure.high:.3f}]"
 
 
 def warnings(messages: Iterable[str]) -> list[Text]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 
 from cia_cli.display.console import table, text
-from cia_cli.documents.listings import (
+from cia_cli.schema.documents.listings import (
     PluginEntry,
     PluginsDocument,
     ProfilesDocument,

@@ -17,8 +17,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from cia_cli.base.progress import Event, Listener, Note, Step
 from cia_cli.display.console import console, text
-from cia_cli.progress import Event, Listener, Note, Step
 
 _SECONDS_BETWEEN_LINES = 10
 

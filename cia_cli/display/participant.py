@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display import wording
-from cia_cli.display.console import decimal, percent, table, text, warnings
-from cia_cli.documents.eavesdropping import (
+from cia_cli.display.console import table, text, warnings
+from cia_cli.reports import wording
+from cia_cli.reports.figures import decimal, percent
+from cia_cli.schema.documents.participant import (
     EmbeddingCheckpoint,
     EmbeddingDocument,
     EmbeddingUnderWay,

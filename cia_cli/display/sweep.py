@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display import wording
-from cia_cli.display.console import decimal, table, text, warnings
-from cia_cli.documents.sweep import Cell, SweepDocument, is_about_the_participant
+from cia_cli.display.console import table, text, warnings
+from cia_cli.reports import wording
+from cia_cli.reports.figures import decimal
+from cia_cli.schema.documents.sweep import Cell, SweepDocument, is_about_the_participant
 
 _COLUMNS = ("Setting", "Test", "Attack", "TPR at FPR 1%", "Source")
 _PARTICIPANTS_COLUMNS = ("Setting", "Test", "Property AUC", "Text AUC", "Precision", "Recall")

@@ -8,9 +8,10 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from cia_cli.display.console import decimal, table, text
-from cia_cli.documents.base import Figure
-from cia_cli.documents.t2i import (
+from cia_cli.display.console import table, text
+from cia_cli.reports.figures import decimal
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.t2i import (
     T2ICalibrationDocument,
     T2IEvaluationDocument,
     T2IInferenceDocument,

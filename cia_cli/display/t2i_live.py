@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cia_cli.display.console import table, text
-from cia_cli.documents.t2i import Glimpse
+from cia_cli.schema.documents.t2i import Glimpse
 
 _ROWS = 6
 _LONGEST_NAME = 24

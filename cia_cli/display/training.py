@@ -5,9 +5,10 @@ from datetime import timedelta
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display import wording
-from cia_cli.display.console import percent, table, text, warnings
-from cia_cli.documents.training import RoundResult, TrainingDocument, TrainingProgress
+from cia_cli.display.console import table, text, warnings
+from cia_cli.reports import wording
+from cia_cli.reports.figures import percent
+from cia_cli.schema.documents.training import RoundResult, TrainingDocument, TrainingProgress
 
 _COLUMNS = ("Round", "Loss", "Train accuracy", "Test accuracy")
 _ROWS_ON_SCREEN = 15

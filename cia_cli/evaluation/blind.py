@@ -14,13 +14,13 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import adaptive_avg_pool2d
 
-from cia_cli.arrays import Floats
-from cia_cli.data.records import Records
+from cia_cli.base.arrays import Floats
+from cia_cli.core.records import Records
 from cia_cli.diffusion.pictures import Picture
-from cia_cli.documents.audit import BlindControl
-from cia_cli.documents.base import Figure
-from cia_cli.documents.t2i import T2IBlindControl
-from cia_cli.evaluation.intervals import TAIL, auc
+from cia_cli.schema.documents.audit import BlindControl
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.t2i import T2IBlindControl
+from cia_cli.stats.intervals import TAIL, auc
 
 FOLDS = 5
 _SHUFFLES = 1000

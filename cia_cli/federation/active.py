@@ -9,9 +9,9 @@ Departure: the paper's formula gives a to the main loss. Its experiments do as w
 import torch
 from torch import nn
 
-from cia_cli.data.records import Records
-from cia_cli.errors import InputError
-from cia_cli.profile import TrainingOptions
+from cia_cli.base.errors import InputError
+from cia_cli.core.records import Records
+from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training.safeguard import Learner
 
 

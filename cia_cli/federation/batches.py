@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from cia_cli.arrays import Flags, Ints
+from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.hashing import derive_rng, derive_seed
+from cia_cli.base.runtime import Runtime
 from cia_cli.federation.protocol import Schedule
-from cia_cli.hashing import derive_rng, derive_seed
-from cia_cli.runtime import Runtime
 from cia_cli.training.safeguard import Learner
 
 Draw = Callable[[int, str], Ints]

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from cia_cli.data.records import Records
+from cia_cli.base.hashing import derive_seed
+from cia_cli.base.progress import Listener, silent, track
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Update, held
+from cia_cli.core.weights import Weights
 from cia_cli.federation.protocol import Protocol
-from cia_cli.federation.stream import Update, held
-from cia_cli.hashing import derive_seed
-from cia_cli.models.architecture import Weights
-from cia_cli.progress import Listener, silent, track
 from cia_cli.training.job import Job
 from cia_cli.training.trainer import train_many
 

@@ -7,26 +7,27 @@ from functools import cached_property
 
 import numpy as np
 
-from cia_cli.arrays import Ints
+from cia_cli.base.arrays import Ints
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import derive_seed
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.truth import Truth
+from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.records import Records
 from cia_cli.data.split import split, without_unseen
-from cia_cli.data.truth import Truth
-from cia_cli.errors import InputError
 from cia_cli.federation.active import ActiveAttacker
 from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn
-from cia_cli.federation.defences import Defences
 from cia_cli.federation.fedavg import FedAvg
 from cia_cli.federation.protocol import Protocol, Schedule, draw_schedule
 from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
-from cia_cli.hashing import derive_seed
-from cia_cli.models.architecture import Weights, choose_architecture, initial_weights
+from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.models.checks import outputs_of, require_outputs
 from cia_cli.models.layout import Layout
-from cia_cli.profile import MAX_ROUNDS, Profile, ScenarioOptions
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.schema.manifest import Architecture
+from cia_cli.schema.profile import MAX_ROUNDS, Profile, ScenarioOptions
+from cia_cli.training.defences import Defences
 from cia_cli.training.safeguard import Workload
 
 _ROUNDS_KEPT_OF_MANY = 6

@@ -7,16 +7,16 @@ from functools import cached_property
 
 import torch
 
-from cia_cli.data.records import Records
-from cia_cli.federation.defences import Defences
-from cia_cli.federation.stream import Round, Update, held
-from cia_cli.hashing import derive_rng, derive_seed
-from cia_cli.models.architecture import Weights
+from cia_cli.base.hashing import derive_rng, derive_seed
+from cia_cli.base.progress import Listener, silent
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Round, Update, held
+from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
-from cia_cli.profile import FederationOptions, TrainingOptions
-from cia_cli.progress import Listener, silent
-from cia_cli.runs.manifest import Architecture, UpdateStage
-from cia_cli.runtime import Runtime
+from cia_cli.schema.manifest import Architecture, UpdateStage
+from cia_cli.schema.profile import FederationOptions, TrainingOptions
+from cia_cli.training.defences import Defences
 from cia_cli.training.safeguard import Learner
 
 Schedule = Sequence[tuple[str, ...]]

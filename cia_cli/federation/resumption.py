@@ -3,14 +3,14 @@
 from importlib.metadata import version
 from pathlib import Path
 
-from cia_cli.errors import InputError
+from cia_cli.base.errors import InputError
+from cia_cli.base.progress import Listener, Note
 from cia_cli.federation.plan import Plan
-from cia_cli.profile import Profile, movable_keys, training_settings
-from cia_cli.progress import Listener, Note
-from cia_cli.runs.manifest import Manifest
 from cia_cli.runs.stored import fetch, is_intact
 from cia_cli.runs.truth_table import encode_truth, same_truth
 from cia_cli.runs.writer import RunWriter
+from cia_cli.schema.manifest import Manifest
+from cia_cli.schema.profile import Profile, movable_keys, training_settings
 
 
 def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:

@@ -9,41 +9,16 @@ from functools import cached_property
 
 import numpy as np
 
-from cia_cli.arrays import Flags, Ints
+from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import derive_rng
+from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.truth import Truth
-from cia_cli.errors import InputError
-from cia_cli.hashing import derive_rng
-from cia_cli.profile import Profile
+from cia_cli.federation.pool import Pool, sample
+from cia_cli.schema.profile import Profile
 
 ATTACKER, TARGET = 0, 1
 _FEWEST = 10
-
-
-@dataclass(frozen=True, eq=False)
-class Pool:
-    """One client's records, from which batches with and without the property are drawn."""
-
-    has_property: Flags
-    labels: Ints
-    fraction: float
-    match_labels: bool
-
-    def draw(self, size: int, present: bool, rng: np.random.Generator) -> Ints:
-        count = max(round(self.fraction * size), 1) if present else 0
-        having, lacking = np.flatnonzero(self.has_property), np.flatnonzero(~self.has_property)
-        odds = self._odds_of_like_labels if self.match_labels else None
-        return np.concatenate(
-            [sample(having, count, rng), sample(lacking, size - count, rng, odds)]
-        )
-
-    @cached_property
-    def _odds_of_like_labels(self) -> np.typing.NDArray[np.float64] | None:
-        """Gives the records without the property the mix of classes of those with it."""
-        having, lacking = self.labels[self.has_property], self.labels[~self.has_property]
-        wanted = np.bincount(having, minlength=self.labels.max() + 1)
-        odds = wanted[lacking] / np.bincount(lacking)[lacking]
-        return odds / odds.sum() if odds.any() else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,17 +107,6 @@ def holdings_of(dataset: Dataset, truth: Truth) -> dict[str, Ints]:
     members = members[np.argsort(truth.owner[members], kind="stable")]
     ends = np.cumsum(np.bincount(truth.owner[members], minlength=len(truth.clients)))
     return dict(zip(truth.clients, np.split(members, ends[:-1]), strict=True))
-
-
-def sample(
-    rows: Ints,
-    size: int,
-    rng: np.random.Generator,
-    odds: np.typing.NDArray[np.float64] | None = None,
-) -> Ints:
-    """Without repeats, if there are enough rows."""
-    enough = (len(rows) if odds is None else np.count_nonzero(odds)) >= size
-    return rng.choice(rows, size, replace=not enough, p=odds) if size else rows[:0]
 
 
 def _with_property_at_two_clients(dataset: Dataset, truth: Truth, flags: Flags, seed: int) -> Truth:

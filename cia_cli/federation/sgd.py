@@ -10,12 +10,12 @@ from functools import cached_property
 
 import torch
 
-from cia_cli.data.records import Records
+from cia_cli.base.hashing import derive_seed
+from cia_cli.base.progress import Listener, silent
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Update, held
+from cia_cli.core.weights import Weights
 from cia_cli.federation.protocol import Protocol, weighted_mean
-from cia_cli.federation.stream import Update, held
-from cia_cli.hashing import derive_seed
-from cia_cli.models.architecture import Weights
-from cia_cli.progress import Listener, silent
 from cia_cli.training.single_batch import SingleBatch
 
 

@@ -4,22 +4,23 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from cia_cli.documents.training import (
+from cia_cli.base.errors import DivergenceError
+from cia_cli.base.progress import Listener, Note, Partial, Step, silent
+from cia_cli.core.stream import Round
+from cia_cli.core.weights import is_finite
+from cia_cli.data.caveats import about_data
+from cia_cli.federation.caveats import about_model, about_training
+from cia_cli.federation.plan import Plan
+from cia_cli.runs.reader import stored_round
+from cia_cli.runs.writer import RunWriter
+from cia_cli.schema.documents.training import (
     RoundResult,
     TrainingCounts,
     TrainingDocument,
     TrainingProgress,
 )
-from cia_cli.errors import DivergenceError
-from cia_cli.evaluation import caveats
-from cia_cli.evaluation.fit import measure_fit
-from cia_cli.federation.plan import Plan
-from cia_cli.federation.stream import Round
-from cia_cli.models.architecture import is_finite
-from cia_cli.progress import Listener, Note, Partial, Step, silent
-from cia_cli.runs.manifest import Metrics
-from cia_cli.runs.reader import stored_round
-from cia_cli.runs.writer import RunWriter
+from cia_cli.schema.manifest import Metrics
+from cia_cli.signals.fit import measure_fit
 
 # Guessing evenly costs log(classes). A model this many times worse has blown up.
 _DIVERGED_LOSS_RATIO = 100
@@ -39,8 +40,8 @@ def simulate(
         listener(Note(f"{unseen:,} records are left out: they are drawn in no round."))
     # Said before the training too, so that the user can stop it.
     warnings = [
-        *caveats.about_data(plan.dataset, plan.truth),
-        *caveats.about_training(plan.profile, plan.architecture),
+        *about_data(plan.dataset, plan.truth),
+        *about_training(plan.profile, plan.architecture),
     ]
     for warning in warnings:
         listener(Note(f"Warning: {warning}"))
@@ -80,17 +81,8 @@ def simulate(
         ),
         rounds=_results(writer),
         defences=list(writer.manifest.defences),
-        warnings=[*warnings, *caveats.about_model(plan.dataset, plan.truth, final)],
+        warnings=[*warnings, *about_model(plan.dataset, plan.truth, final)],
     )
-
-
-def play(plan: Plan, after: Round | None, listener: Listener) -> Iterator[Round]:
-    """The rounds, with one progress bar for them all if most are not stored."""
-    sparse = len(plan.kept) < len(plan.schedule)
-    for round in plan.federation().rounds(plan.start, after, silent if sparse else listener):
-        yield round
-        if sparse:
-            listener(Step("Rounds", round.number, len(plan.schedule)))
 
 
 def _results(writer: RunWriter) -> list[RoundResult]:
@@ -113,3 +105,12 @@ def _diverged(plan: Plan, round: Round, loss: float) -> DivergenceError:
         "--set training.learning_rate=RATE."
         + (" A defence's noise can also be the cause." if plan.defences.uses else ""),
     )
+
+
+def play(plan: Plan, after: Round | None, listener: Listener) -> Iterator[Round]:
+    """The rounds, with one progress bar for them all if most are not stored."""
+    sparse = len(plan.kept) < len(plan.schedule)
+    for round in plan.federation().rounds(plan.start, after, silent if sparse else listener):
+        yield round
+        if sparse:
+            listener(Step("Rounds", round.number, len(plan.schedule)))

@@ -1,4 +1,4 @@
-"""`cia fl train`: starts a simulated run, or resumes one."""
+"""Starts a simulated run, or resumes one."""
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -6,9 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import require_disk, require_unused, runs_root, user_path
+from cia_cli.base.progress import Listener, Note
+from cia_cli.core.stream import Round
+from cia_cli.core.weights import size_in_bytes
 from cia_cli.data.sources import load_dataset, locate
-from cia_cli.documents.training import TrainingDocument
-from cia_cli.errors import InputError
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import (
     require_same_defences,
@@ -17,10 +20,14 @@ from cia_cli.federation.resumption import (
     warn_about_platform,
 )
 from cia_cli.federation.simulation import simulate
-from cia_cli.federation.stream import Round
-from cia_cli.files import require_disk, require_unused, runs_root, user_path
-from cia_cli.models.architecture import size_in_bytes
-from cia_cli.profile import (
+from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
+from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, require_sound
+from cia_cli.runs.reader import training_data
+from cia_cli.runs.stored import is_intact
+from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, library_versions, reopen_run
+from cia_cli.schema.documents.training import TrainingDocument
+from cia_cli.schema.manifest import Manifest, Simulation
+from cia_cli.schema.profile import (
     DEFAULT_PROFILE,
     FederationOptions,
     Profile,
@@ -30,20 +37,6 @@ from cia_cli.profile import (
     load_profile,
     with_source,
 )
-from cia_cli.progress import Listener, Note, silent
-from cia_cli.references import trusting
-from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
-from cia_cli.runs.manifest import (
-    MANIFEST,
-    Manifest,
-    Simulation,
-    last_number,
-    read_manifest,
-    require_sound,
-)
-from cia_cli.runs.reader import training_data
-from cia_cli.runs.stored import is_intact
-from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, library_versions, reopen_run
 
 _SPARE_BYTES = 10**7
 _IGNORED = {
@@ -54,27 +47,9 @@ _IGNORED = {
 }
 _OTHER_PROTOCOL = {"sgd": "fedavg", "fedavg": "sgd"}
 
+
 Watch = Callable[[Plan], Callable[[RunWriter, Round], None] | None]
 """Given the plan of a new run, returns what is to be shown each of its rounds."""
-
-
-def train(
-    profile: str | Path | None = None,
-    *,
-    settings: Mapping[str, Any] | None = None,
-    out: str | Path | None = None,
-    resume: bool = False,
-    trust: bool = False,
-    progress: Listener = silent,
-) -> TrainingDocument:
-    """Trains a federation into a run folder.
-
-    `profile` is a shipped name or a path, and `settings` overrides its dotted keys, such as
-    {"federation.clients": 5}. `resume` goes on with `out`, or with the newest unfinished run,
-    and `trust` then imports the code that it names.
-    """
-    with trusting(trust):
-        return train_watched(profile, settings or {}, out, resume, progress)
 
 
 def train_watched(

@@ -3,15 +3,13 @@
 import torch
 from torch import nn
 
-from cia_cli.errors import unknown_name
+from cia_cli.base.errors import unknown_name
+from cia_cli.base.references import is_reference
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.weights import Weights
 from cia_cli.models import custom
 from cia_cli.models.networks import NETWORKS
-from cia_cli.references import is_reference
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
-
-Weights = dict[str, torch.Tensor]
-"""A state dict on the CPU."""
+from cia_cli.schema.manifest import Architecture
 
 
 def choose_architecture(
@@ -70,12 +68,3 @@ def weights_of(network: nn.Module) -> Weights:
         name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in network.state_dict().items()
     }
-
-
-def size_in_bytes(weights: Weights) -> int:
-    return sum(tensor.nbytes for tensor in weights.values())
-
-
-def is_finite(weights: Weights) -> bool:
-    # An attention mask of minus infinity is a buffer like any other.
-    return not any((tensor.isnan() | tensor.isposinf()).any() for tensor in weights.values())

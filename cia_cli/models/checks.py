@@ -2,13 +2,14 @@
 
 import torch
 
-from cia_cli.data.records import Records
-from cia_cli.errors import InputError
-from cia_cli.models.architecture import Weights, build
+from cia_cli.base.errors import InputError
+from cia_cli.base.references import users_code
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import build
 from cia_cli.models.networks import NETWORKS
-from cia_cli.references import users_code
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.schema.manifest import Architecture
 
 _RECORDS, _WILD = 64, 100
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from cia_cli.errors import InputError
-from cia_cli.references import is_reference, load_reference, users_code
-from cia_cli.runs.manifest import Architecture
+from cia_cli.base.errors import InputError
+from cia_cli.base.references import is_reference, load_reference, users_code
+from cia_cli.schema.manifest import Architecture
 
 
 def torchvision_names() -> list[str]:

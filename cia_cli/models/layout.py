@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from cia_cli.models.architecture import Weights, skeleton
-from cia_cli.runs.manifest import Architecture
+from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import skeleton
+from cia_cli.schema.manifest import Architecture
 
 
 @dataclass(frozen=True)

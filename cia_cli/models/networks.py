@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from cia_cli.errors import InputError
-from cia_cli.runs.manifest import Architecture
+from cia_cli.base.errors import InputError
+from cia_cli.schema.manifest import Architecture
 
 _SMALLEST_UNPADDED_SIDE, _SMALLEST_UNPADDED_FACE = 16, 22
 _WORD_WIDTH, _STATE_WIDTH = 100, 128

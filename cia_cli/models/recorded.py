@@ -6,14 +6,15 @@ from functools import partial
 
 import pyarrow as pa
 
+from cia_cli.base.errors import InputError
+from cia_cli.core.stream import Loader, Round
+from cia_cli.core.weights import Weights
 from cia_cli.data.encoding import classes_of
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
-from cia_cli.federation.stream import Loader, Round
-from cia_cli.models.architecture import Weights, choose_architecture, skeleton
+from cia_cli.models.architecture import choose_architecture, skeleton
 from cia_cli.models.layout import Layout
-from cia_cli.profile import DataOptions, ModelOptions
-from cia_cli.runs.manifest import Architecture
+from cia_cli.schema.manifest import Architecture
+from cia_cli.schema.profile import DataOptions, ModelOptions
 
 # DataParallel, Opacus and torch.compile each put a name in front.
 _WRAPPERS = ("module.", "_module.", "_orig_mod.")

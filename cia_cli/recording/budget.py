@@ -2,8 +2,9 @@
 
 import shutil
 
-from cia_cli.runs.manifest import MARKER, RoundMarker, round_folder, write_json
+from cia_cli.runs.manifest import MARKER, round_folder, write_json
 from cia_cli.runs.writer import RunWriter
+from cia_cli.schema.manifest import RoundMarker
 
 
 def stored_bytes(writer: RunWriter) -> int:

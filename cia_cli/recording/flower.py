@@ -18,7 +18,7 @@ from flwr.serverapp.strategy import (
 )
 
 from cia_cli.recording.recorder import Recorder
-from cia_cli.runs.manifest import UpdateStage
+from cia_cli.schema.manifest import UpdateStage
 
 _NAME_KEYS = ("client-name", "partition-id")
 _CLIPPING_AT_THE_SERVER = (

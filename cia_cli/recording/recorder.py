@@ -9,15 +9,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self, get_args
 
-from cia_cli.federation.stream import Round, Update, held
-from cia_cli.files import user_path
-from cia_cli.models.architecture import Weights, size_in_bytes
+from cia_cli.base.files import user_path
+from cia_cli.base.references import anchored
+from cia_cli.core.stream import Round, Update, held
+from cia_cli.core.weights import Weights, size_in_bytes
 from cia_cli.recording import budget
 from cia_cli.recording.tensors import ModelLike, as_weights
-from cia_cli.references import anchored
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
-from cia_cli.runs.manifest import Manifest, Recording, UpdateKind, UpdateStage, round_folder
+from cia_cli.runs.manifest import round_folder
 from cia_cli.runs.writer import RunWriter, create_run, library_versions, reopen_run
+from cia_cli.schema.manifest import Manifest, Recording, UpdateKind, UpdateStage
 
 _log = logging.getLogger("cia")
 _MOST_PROBLEMS = 10

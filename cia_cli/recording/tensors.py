@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from cia_cli.models.architecture import Weights
+from cia_cli.core.weights import Weights
 
 ModelLike = nn.Module | Mapping[str, Any] | Iterable[Any]
 """A module, a state dict of tensors or arrays, or a list of them in the state dict's order."""

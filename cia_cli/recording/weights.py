@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 
-from cia_cli.errors import InputError
-from cia_cli.federation.stream import Round, held
-from cia_cli.files import user_path
-from cia_cli.models.architecture import Weights
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import user_path
+from cia_cli.core.stream import Round, held
+from cia_cli.core.weights import Weights
 from cia_cli.recording.tensors import as_weights
 from cia_cli.runs.catalogue import reserve_run_folder
-from cia_cli.runs.manifest import Manifest, Recording
 from cia_cli.runs.writer import create_run, library_versions
+from cia_cli.schema.manifest import Manifest, Recording
 
 
 @contextmanager

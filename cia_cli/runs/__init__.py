@@ -1,1 +1,1 @@
-"""The run folder, the views of it and its cache."""
+"""The run folder."""

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 from itertools import chain, count
 from pathlib import Path
 
-from cia_cli.documents.listings import RunEntry, RunsDocument
-from cia_cli.errors import InputError
-from cia_cli.files import runs_root, user_path
-from cia_cli.progress import Listener, Note
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import runs_root, user_path
+from cia_cli.base.progress import Listener, Note
 from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, read_markers
 from cia_cli.runs.stored import require_all_rounds
+from cia_cli.schema.documents.listings import RunEntry, RunsDocument
 
 
 def reserve_run_folder(source: str) -> Path:

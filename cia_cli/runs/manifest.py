@@ -1,131 +1,19 @@
-"""The JSON files of a run folder. docs/run-format.md describes them; none needs torch to read."""
+"""Reads and writes a run's manifest and round markers. It needs no torch."""
 
-import hashlib
 import json
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import ValidationError
 
-from cia_cli.documents.base import Figure, Part
-from cia_cli.documents.defences import DefenceUse
-from cia_cli.errors import DivergenceError, InputError
-from cia_cli.files import write_atomically
-from cia_cli.hookspecs import ViewName
-from cia_cli.profile import Profile
+from cia_cli.base.errors import DivergenceError, InputError
+from cia_cli.base.files import write_atomically
+from cia_cli.schema.documents.base import Part
+from cia_cli.schema.manifest import FORMAT_VERSION, Manifest, Metrics, RoundMarker
 
-FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+
 MARKER = "round.json"
-
-UpdateKind = Literal["weights", "gradient"]
-UpdateStage = Literal["before_defence", "after_defence"]
-
-
-class Architecture(Part):
-    name: str
-    """A built-in model, one of torchvision's, or a reference to the user's code."""
-    input_shape: tuple[int, ...]
-    classes: int
-    vocabulary: int | None = None
-    output: Literal["logits", "probabilities"] = "logits"
-
-
-class StoredFile(Part):
-    path: Annotated[str, Field(pattern=r"^(rounds/\d+/)?[\w-]+\.(safetensors|parquet)$")]
-    """Relative to the run folder, which the pattern keeps it from leaving."""
-    size: int
-    sha256: str
-
-    def holds(self, content: bytes) -> bool:
-        return hashlib.sha256(content).hexdigest() == self.sha256
-
-
-class Simulation(Part):
-    """What a run knows only if `cia` trained it."""
-
-    profile: Profile
-    data_fingerprint: str
-    hardware: str
-    rounds: int | None = None
-    """The rounds planned, which may follow from a number of epochs. Null: as in the profile."""
-
-    @property
-    def rounds_planned(self) -> int:
-        return self.rounds or self.profile.federation.rounds
-
-
-class Recording(Part):
-    """What a run knows only if it was recorded from the user's own training."""
-
-    source: str
-    model: str | None = None
-    preprocess: str | None = None
-    view: ViewName = "server"
-    """`model` for a file of weights. A recording with no updates has no server's view either."""
-    problems: tuple[str, ...] = ()
-    """What the recorder could not do. Every audit repeats these."""
-
-
-class Manifest(Part):
-    format_version: int = FORMAT_VERSION
-    created: datetime
-    libraries: dict[str, str]
-    architecture: Architecture | None = None
-    simulation: Simulation | None = None
-    recording: Recording | None = None
-    """A run has either this, or the two before it."""
-    defences: tuple[DefenceUse, ...] = ()
-    records: StoredFile | None = None
-    """The table of roles and owners, once it is attached."""
-    rounds: int | None = None
-    """The number of the last round, once the run is complete."""
-    diverged_in: int | None = None
-    """The round that ended the run, if training blew up."""
-
-    @model_validator(mode="after")
-    def _has_one_origin(self) -> "Manifest":
-        if bool(self.simulation and self.architecture) == bool(self.recording):
-            raise ValueError("a run is either simulated or recorded")
-        return self
-
-
-class Metrics(Part):
-    """Of a round's resulting global model."""
-
-    loss: float
-    train_accuracy: Figure
-    test_accuracy: Figure
-
-
-class StoredUpdate(Part):
-    client: str
-    count: int
-    kind: UpdateKind
-    stage: UpdateStage
-    file: StoredFile | None
-    """None if the update was not kept."""
-
-
-class RoundMarker(Part):
-    """Written last. A round counts once its marker is in place."""
-
-    number: int
-    previous: int | None = None
-    """The stored round before it, or 0 if there is none. Null: the one right before."""
-    start: StoredFile
-    result: StoredFile
-    participants: tuple[str, ...]
-    updates: tuple[StoredUpdate, ...]
-    metrics: Metrics | None
-    """Null in a recorded run."""
-    accuracy: float | None = None
-    """That of the result on held-out records, as a recorded training reported it."""
-
-    def files(self) -> list[StoredFile]:
-        return [self.start, self.result, *(update.file for update in self.updates if update.file)]
 
 
 def round_folder(number: int) -> str:

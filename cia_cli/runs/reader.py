@@ -6,28 +6,19 @@ from pathlib import Path
 
 import safetensors.torch
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.references import is_reference, load_reference
+from cia_cli.core.cache import Cache
+from cia_cli.core.stream import Round, Update, clients_of
+from cia_cli.core.truth import Truth
+from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.sources import load_dataset
-from cia_cli.data.truth import Truth
-from cia_cli.errors import InputError
-from cia_cli.federation.stream import Round, Update
-from cia_cli.models.architecture import Weights
-from cia_cli.profile import Profile
-from cia_cli.references import is_reference, load_reference
-from cia_cli.runs.cache import Cache
-from cia_cli.runs.manifest import (
-    Manifest,
-    RoundMarker,
-    Simulation,
-    StoredFile,
-    last_number,
-    read_manifest,
-    read_markers,
-    require_sound,
-)
+from cia_cli.runs.manifest import last_number, read_manifest, read_markers, require_sound
 from cia_cli.runs.stored import damaged, fetch, require_all_rounds, resume_command
 from cia_cli.runs.truth_table import decode_truth
-from cia_cli.runs.views import clients_of
+from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation, StoredFile
+from cia_cli.schema.profile import Profile
 
 
 @dataclass(frozen=True)

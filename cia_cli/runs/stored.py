@@ -4,9 +4,10 @@ import hashlib
 import shlex
 from pathlib import Path
 
-from cia_cli.errors import InputError
-from cia_cli.files import write_atomically
-from cia_cli.runs.manifest import MARKER, RoundMarker, StoredFile, last_number, round_folder
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import write_atomically
+from cia_cli.runs.manifest import MARKER, last_number, round_folder
+from cia_cli.schema.manifest import RoundMarker, StoredFile
 
 
 def store(folder: Path, path: str, content: bytes) -> StoredFile:

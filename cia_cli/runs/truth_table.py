@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cia_cli.data.truth import NOBODY, Truth
+from cia_cli.core.truth import NOBODY, Truth
 
 
 def encode_truth(truth: Truth) -> bytes:

@@ -7,20 +7,14 @@ from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
-from cia_cli import __version__
-from cia_cli.data.truth import Truth
-from cia_cli.federation.stream import Round
-from cia_cli.files import UNFINISHED_PREFIX, make_private_folder, require_unused, sole_writer
-from cia_cli.runs.cache import serialised
+from cia_cli.base.files import UNFINISHED_PREFIX, make_private_folder, require_unused, sole_writer
+from cia_cli.base.version import __version__
+from cia_cli.core.cache import serialised
+from cia_cli.core.stream import Round
+from cia_cli.core.truth import Truth
 from cia_cli.runs.manifest import (
-    FORMAT_VERSION,
     MANIFEST,
     MARKER,
-    Manifest,
-    Metrics,
-    RoundMarker,
-    StoredFile,
-    StoredUpdate,
     last_number,
     marker_paths,
     read_manifest,
@@ -30,6 +24,14 @@ from cia_cli.runs.manifest import (
 )
 from cia_cli.runs.stored import is_intact, store
 from cia_cli.runs.truth_table import encode_truth
+from cia_cli.schema.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    Metrics,
+    RoundMarker,
+    StoredFile,
+    StoredUpdate,
+)
 
 TAKEN_REMEDY = "Choose another --out. If it is an unfinished run, add --resume."
 _LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")

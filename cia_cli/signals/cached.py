@@ -6,14 +6,15 @@ from functools import cached_property, partial
 import torch
 from torch import nn
 
-from cia_cli.arrays import Floats
-from cia_cli.data.records import Records
-from cia_cli.federation.stream import Loader
-from cia_cli.hashing import digest
-from cia_cli.models.architecture import Weights, build, identity_of
-from cia_cli.runs.cache import Cache
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.base.arrays import Floats
+from cia_cli.base.hashing import digest
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Loader
+from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import build, identity_of
+from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import gradients, outputs, products
 
 # Raise it when a signal's values change, so that cached ones are not used.

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from cia_cli.data.records import Records
+from cia_cli.core.records import Records
 from cia_cli.signals.layers import Layer
 from cia_cli.signals.outputs import loss_gradients
 

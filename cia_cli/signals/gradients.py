@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from cia_cli.data.records import Records
-from cia_cli.runtime import Runtime
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
 from cia_cli.signals.factors import Pass, batch_size_for
 from cia_cli.signals.layers import layers_of
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
-from cia_cli.data.records import Records
-from cia_cli.errors import NotApplicableError
-from cia_cli.federation.stream import Loader
-from cia_cli.models.architecture import Weights
-from cia_cli.runtime import Runtime
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Loader
+from cia_cli.core.weights import Weights
 from cia_cli.signals.factors import Outer, Pass, batch_size_for
 from cia_cli.signals.layers import layers_of
 from cia_cli.signals.whitening import Matrices, Metric, fit_metrics

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from cia_cli.data.records import Records
-from cia_cli.hashing import derive_rng
-from cia_cli.models.architecture import Weights
-from cia_cli.profile import TrainingOptions
+from cia_cli.base.hashing import derive_rng
+from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights
+from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training.safeguard import Learner, Safeguard
 
 PROBE_SIZE = 1000

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from cia_cli.data.records import Records
-from cia_cli.models.architecture import Weights, build, weights_of
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import build, weights_of
 from cia_cli.models.layout import mixes_records
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import outputs
 from cia_cli.training.job import PROBE_SIZE, Job
 

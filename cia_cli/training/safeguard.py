@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from cia_cli.data.records import Records
-from cia_cli.documents.defences import Guarantee
+from cia_cli.core.records import Records
+from cia_cli.schema.documents.defences import Guarantee
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,18 @@ from functools import cached_property
 
 import numpy as np
 
-from cia_cli.arrays import Ints
-from cia_cli.data.records import Records
-from cia_cli.errors import DivergenceError, InputError
-from cia_cli.files import require_disk
-from cia_cli.hashing import derive_rng, derive_seed
-from cia_cli.models.architecture import (
-    Weights,
-    identity_of,
-    initial_weights,
-    is_finite,
-    size_in_bytes,
-)
-from cia_cli.profile import TrainingOptions
-from cia_cli.progress import Listener, track
-from cia_cli.runs.cache import Cache
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.base.arrays import Ints
+from cia_cli.base.errors import DivergenceError, InputError
+from cia_cli.base.files import require_disk
+from cia_cli.base.hashing import derive_rng, derive_seed
+from cia_cli.base.progress import Listener, track
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache
+from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights, is_finite, size_in_bytes
+from cia_cli.models.architecture import identity_of, initial_weights
+from cia_cli.schema.manifest import Architecture
+from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training.job import Job
 from cia_cli.training.trainer import train_many
 

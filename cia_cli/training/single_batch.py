@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from cia_cli.data.records import Records
-from cia_cli.models.architecture import Weights, build
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import build
+from cia_cli.schema.manifest import Architecture
 from cia_cli.training.plain import plain_backward
 from cia_cli.training.safeguard import Learner, Safeguard
 

@@ -11,11 +11,12 @@ from torch import nn
 from torch.func import functional_call, vmap
 from torch.nn.utils.rnn import pad_sequence
 
-from cia_cli.data.records import Records
-from cia_cli.models.architecture import Weights, build
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import build
 from cia_cli.models.layout import Layout
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.schema.manifest import Architecture
 from cia_cli.training.job import PROBE_SIZE, Job
 
 _PADDING = -1

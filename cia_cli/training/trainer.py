@@ -5,10 +5,10 @@ from functools import partial
 from importlib import import_module
 from itertools import islice
 
-from cia_cli.models.architecture import Weights, size_in_bytes
-from cia_cli.parallel import forks, team
-from cia_cli.runs.manifest import Architecture
-from cia_cli.runtime import Runtime
+from cia_cli.base.parallel import forks, team
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.weights import Weights, size_in_bytes
+from cia_cli.schema.manifest import Architecture
 from cia_cli.training.job import Job
 from cia_cli.training.plain import train_one
 from cia_cli.training.stacked import train_stacked

@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cia_cli.attacks.target import Target
+from cia_cli.base.progress import silent
+from cia_cli.evaluation.case import Target
 from cia_cli.plugin import ChainAttack, MembershipAttack, Options, SourceAttack
-from cia_cli.progress import silent
 from tests.samples import noisy_table, save, snapshot
 
 ABOUT = {"version": "1", "summary": "A test.", "paper": "None"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cia_cli import InputError
-from cia_cli.profile import load_profile
+from cia_cli.schema.profile import load_profile
 
 LOADED = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))"
 

@@ -15,7 +15,7 @@ import pytest
 from torchvision import datasets
 
 from cia_cli.data.sources import load_dataset
-from cia_cli.profile import DataOptions, Profile
+from cia_cli.schema.profile import DataOptions, Profile
 
 RNG = np.random.default_rng(0)
 

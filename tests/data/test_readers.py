@@ -10,7 +10,7 @@ import torch
 from cia_cli import InputError
 from cia_cli.data import limits
 from cia_cli.data.split import split
-from cia_cli.profile import load_profile
+from cia_cli.schema.profile import load_profile
 from tests.samples import load_data, noisy_table, png, save
 
 HEADER = ["dose", "age", "smoker", "site", "label"]

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from cia_cli.data import partition
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.split import split
-from cia_cli.evaluation.intervals import auc
-from cia_cli.profile import load_profile
+from cia_cli.schema.profile import load_profile
+from cia_cli.stats.intervals import auc
 from tests.samples import random_records
 
 

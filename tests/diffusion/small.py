@@ -15,11 +15,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from cia_cli import t2i
+from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import quieten_libraries
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.options import ModelOptions
 from cia_cli.diffusion.testbed.parts import small_tokenizer
-from cia_cli.runtime import Runtime
 
 SIDE = 16
 QUICK = {

@@ -9,9 +9,9 @@ from skimage import data
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 from cia_cli import t2i
+from cia_cli.base.errors import InputError
+from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion import captioner, embedders
-from cia_cli.errors import InputError
-from cia_cli.runtime import Runtime
 from tests.diffusion import small
 
 CPU = Runtime(torch.device("cpu"), 8)

@@ -5,10 +5,10 @@ import torch
 import transformers
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 
+from cia_cli.base.errors import CiaError
+from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.batching import Batcher
 from cia_cli.diffusion.prompts import TEMPLATE, TOKEN
-from cia_cli.errors import CiaError
-from cia_cli.runtime import Runtime
 from cia_cli.t2i import generate, invert
 from tests.diffusion import small
 

@@ -8,7 +8,7 @@ from peft import LoraConfig
 from peft.utils import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
-from cia_cli.errors import InputError
+from cia_cli.base.errors import InputError
 from tests.diffusion import small
 from tests.diffusion.checkpoints import write_checkpoint
 

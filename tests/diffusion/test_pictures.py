@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.progress import Note, silent
 from cia_cli.diffusion.pictures import distinct, find_pictures, labelled_pictures
-from cia_cli.errors import InputError
-from cia_cli.progress import Note, silent
 from tests.diffusion import small
 
 

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from cia_cli import t2i
-from cia_cli.errors import InputError
+from cia_cli.base.errors import InputError
 from tests.diffusion import small
 
 STORED = Path(__file__).parent / "calibration-format-1"

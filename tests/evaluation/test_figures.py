@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from cia_cli.data.truth import NOBODY, Truth
-from cia_cli.evaluation.chain import chain_figures
-from cia_cli.evaluation.intervals import auc, proportion
-from cia_cli.evaluation.membership import Verdicts, membership_figures
-from cia_cli.evaluation.source import label_only_guess
-from cia_cli.evaluation.thresholds import Threshold
+from cia_cli.core.truth import NOBODY, Truth
+from cia_cli.evaluation.kinds.chain import chain_figures
+from cia_cli.evaluation.kinds.membership import Verdicts, membership_figures
+from cia_cli.evaluation.kinds.source import label_only_guess
+from cia_cli.stats.intervals import auc, proportion
+from cia_cli.stats.thresholds import Threshold
 
 SCORES = st.lists(st.integers(0, 6).map(float), min_size=1, max_size=30).map(np.array)
 

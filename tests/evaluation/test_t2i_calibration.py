@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from cia_cli import t2i
-from cia_cli.errors import CiaError, InputError
-from cia_cli.evaluation.t2i_infer import set_p_value
+from cia_cli.base.errors import CiaError, InputError
 from cia_cli.plugin import T2IAttack
-from cia_cli.registry import installed
+from cia_cli.schema.registry import installed
+from cia_cli.workflows.t2i.infer import set_p_value
 from tests.diffusion import small
 
 

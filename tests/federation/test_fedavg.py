@@ -8,7 +8,7 @@ from torch import nn
 from cia_cli.federation.fedavg import FedAvg
 from cia_cli.federation.protocol import draw_schedule
 from cia_cli.models.architecture import choose_architecture, initial_weights
-from cia_cli.profile import FederationOptions, TrainingOptions
+from cia_cli.schema.profile import FederationOptions, TrainingOptions
 from tests.samples import CPU, random_records
 
 OPTIONS = TrainingOptions(local_epochs=2, batch_size=8, learning_rate=0.02, momentum=0.9)

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from cia_cli.files import sole_writer
-from cia_cli.hashing import derive_rng
+from cia_cli.base.files import sole_writer
+from cia_cli.base.hashing import derive_rng
 from cia_cli.runs.reader import Run
 from tests.samples import QUICK, flags, noisy_table, save, snapshot
 

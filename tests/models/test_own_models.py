@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from cia_cli import attack_mia, audit, train
-from cia_cli.data.records import Records
-from cia_cli.federation.stream import held
+from cia_cli.base.references import named_by_user
+from cia_cli.core.records import Records
+from cia_cli.core.stream import held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.references import named_by_user
 from cia_cli.runs.reader import Run
 from cia_cli.signals.factors import Pass
 from cia_cli.signals.gradients import gradient_norms, losses_and_norms

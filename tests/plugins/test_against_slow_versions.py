@@ -9,11 +9,11 @@ import torch
 from scipy import stats
 
 from cia_cli import train
-from cia_cli.attacks.target import Target
+from cia_cli.base.progress import silent
+from cia_cli.evaluation.case import Target
 from cia_cli.models.architecture import build
 from cia_cli.plugin import MembershipAttack, SourceAttack
-from cia_cli.progress import silent
-from cia_cli.registry import installed
+from cia_cli.schema.registry import installed
 from tests.samples import CPU, QUICK
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from cia_cli import attack_chain, attack_mia, attack_sia, train
-from cia_cli.attacks.target import Target
-from cia_cli.hookspecs import SourceAttack
-from cia_cli.progress import silent
-from cia_cli.registry import installed
+from cia_cli.base.progress import silent
+from cia_cli.evaluation.case import Target
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import SourceAttack
 from tests.samples import MEMORISING, noisy_table, save
 
 SPECS = [spec for spec in installed().specs if spec.kind in ("membership", "source")]

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from cia_cli.references import import_file
+from cia_cli.base.references import import_file
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flower"
 federate = import_file(EXAMPLE / "federate.py")

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from cia_cli import Recorder, files
+from cia_cli import Recorder
+from cia_cli.base import files
 from cia_cli.runs.reader import Run
 from tests.recording.loop import SITES, federate
 from tests.user_models import wide

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from cia_cli.hashing import derive_seed, digest
-from cia_cli.runs.cache import Cache
+from cia_cli.base.hashing import derive_seed, digest
+from cia_cli.core.cache import Cache
 from tests.samples import random_records
 
 

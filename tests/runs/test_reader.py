@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from cia_cli import train
+from cia_cli.core.stream import Round, Update, held
 from cia_cli.data.sources import load_dataset
-from cia_cli.federation.stream import Round, Update, held
-from cia_cli.profile import Profile
 from cia_cli.runs.reader import Run
 from cia_cli.runs.writer import create_run
+from cia_cli.schema.profile import Profile
 from tests.samples import QUICK, noisy_table, save, snapshot
 
 ATTACK = ("attack", "chain", "--mia", "loss")

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from cia_cli import CiaError, attack_mia, train
-from cia_cli.attacks.target import Target
+from cia_cli.core.stream import Round, Update
+from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.truth import Truth
-from cia_cli.federation.stream import Round, Update
+from cia_cli.evaluation.case import Target
 from cia_cli.plugin import MembershipAttack
-from cia_cli.profile import Profile
-from cia_cli.runs.manifest import Manifest
 from cia_cli.runs.reader import Run
-from cia_cli.runs.views import fully_stored_rounds, view_of
+from cia_cli.schema.manifest import Manifest
+from cia_cli.schema.profile import Profile
+from cia_cli.threat.views import fully_stored_rounds, view_of
 from tests.samples import QUICK
 
 SEED = 918_273_645

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cia_cli.federation.stream import held
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache
+from cia_cli.core.stream import held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.runs.cache import Cache
-from cia_cli.runtime import Runtime
 from cia_cli.signals import whitening
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.products import cosines

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.runs.cache import Cache
-from cia_cli.runtime import Runtime
 from cia_cli.signals import outputs
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.gradients import gradient_norms

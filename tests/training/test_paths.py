@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from cia_cli import CiaError
-from cia_cli.data.records import Records
+from cia_cli.base.references import named_by_user
+from cia_cli.base.settings import RuntimeOptions
+from cia_cli.core.records import Records
 from cia_cli.models.architecture import choose_architecture, initial_weights
-from cia_cli.profile import TrainingOptions
-from cia_cli.references import named_by_user
-from cia_cli.settings import RuntimeOptions
+from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training import trainer
 from cia_cli.training.job import Job
 from cia_cli.training.plain import train_one

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cia_cli.hashing import digest
+from cia_cli.base.hashing import digest
+from cia_cli.base.progress import Step
+from cia_cli.core.cache import Cache
 from cia_cli.models.architecture import build, choose_architecture
-from cia_cli.profile import TrainingOptions
-from cia_cli.progress import Step
-from cia_cli.runs.cache import Cache
+from cia_cli.schema.profile import TrainingOptions
 from cia_cli.signals import outputs
 from cia_cli.training.shadows import Recipe, ShadowTrainer
 from tests.samples import CPU, QUICK, flags, random_records

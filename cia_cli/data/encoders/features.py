@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from cia_cli.arrays import Floats
+from cia_cli.base.arrays import Floats
+from cia_cli.base.errors import InputError
 from cia_cli.data.encoders.text import is_string
 from cia_cli.data.limits import MAX_FEATURES, require_bytes
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
 
 _MOST_CATEGORIES = 1000
 _NUMBER_LIKE = r"^[-+(\x{2212}]?\p{Sc}?\s*[\d.,'\s\p{Zs}]*\d[.,]?([eE][-+]?\d+)?\s*[%)\p{Sc}]?$"

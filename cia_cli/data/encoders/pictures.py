@@ -9,10 +9,10 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
+from cia_cli.base.errors import InputError
 from cia_cli.data.images import as_shown
 from cia_cli.data.limits import require_bytes
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
 
 
 def is_picture(kind: pa.DataType) -> bool:

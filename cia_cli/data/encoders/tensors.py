@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.references import load_reference, users_code
 from cia_cli.data.encoders.pictures import is_picture, opened
 from cia_cli.data.limits import require_bytes
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
-from cia_cli.references import load_reference, users_code
 
 _COLOUR_CHANNELS = (1, 3)
 _REPEATS = 8

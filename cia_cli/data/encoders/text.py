@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from cia_cli.arrays import Flags
+from cia_cli.base.arrays import Flags
+from cia_cli.base.errors import InputError
 from cia_cli.data.table import Table
-from cia_cli.errors import InputError
-from cia_cli.profile import DataOptions
+from cia_cli.schema.profile import DataOptions
 
 PADDING, UNKNOWN = 0, 1
 _WORD = re.compile(r"\w+(?:['\u2019]\w+)*")

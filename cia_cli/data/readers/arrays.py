@@ -11,9 +11,9 @@ import pyarrow as pa
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.references import load_reference, users_code
 from cia_cli.data.limits import require_bytes, require_rows
-from cia_cli.errors import InputError
-from cia_cli.references import load_reference, users_code
 
 _LABEL_NAMES = ("y", "labels")
 _REPEATS = 8

@@ -5,8 +5,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cia_cli.base.errors import InputError
 from cia_cli.data.limits import require_bytes, require_rows
-from cia_cli.errors import InputError
 
 
 def read_parquet(path: Path) -> pa.Table:

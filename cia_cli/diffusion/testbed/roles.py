@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
-from cia_cli.errors import InputError
-from cia_cli.hashing import derive_rng
-from cia_cli.settings import Options
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import derive_rng
+from cia_cli.base.settings import Options
 
 _MOST_FOR_AUTOENCODER, _FEWEST_FOR_AUTOENCODER = 128, 16
 

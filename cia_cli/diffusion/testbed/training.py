@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import mse_loss
 
-from cia_cli.progress import Listener, track
+from cia_cli.base.progress import Listener, track
 
 _BATCH = 32
 _LEARNING_RATE = 3e-3

@@ -7,8 +7,8 @@ from diffusers import DDIMInverseScheduler, DDIMScheduler
 from benchmarks.t2i_cifar import MODEL, unpack
 from benchmarks.t2i_null import chance_of, write_unseen
 from cia_cli import t2i
+from cia_cli.base.errors import InputError
 from cia_cli.diffusion.embedders import load_embedder
-from cia_cli.errors import InputError
 from cia_plugins.t2i import PiaOptions, SecMiOptions, pia, register_attacks, secmi, ti_ga
 from tests.diffusion import small
 

@@ -1,1 +1,0 @@
-"""Runs attack plugins on a view and hands their scores to evaluation."""

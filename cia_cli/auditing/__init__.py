@@ -1,1 +1,0 @@
-"""`cia audit`, `cia report` and `cia sweep`: every attack on a run, and one verdict."""

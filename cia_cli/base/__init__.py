@@ -1,0 +1,1 @@
+"""Errors, files, hashing, progress, users' code, the runtime and processes."""

@@ -1,0 +1,116 @@
+"""Private folders, and writes that a crash cannot leave half done."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from cia_cli.base.errors import InputError
+
+LOCK = ".lock"
+UNFINISHED_PREFIX = ".writing-"
+
+
+def runs_root() -> Path:
+    """Where output goes unless a command is told otherwise."""
+    return Path(os.environ.get("CIA_RUNS") or "runs")
+
+
+def user_path(path: str | Path) -> Path:
+    # Path.expanduser raises on a name such as ~draft.csv.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Afterwards `path` holds all of `content`, or is as it was. Only the user can read it."""
+    descriptor, temporary = tempfile.mkstemp(prefix=UNFINISHED_PREFIX, dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def replaceable_file(path: str | Path, flag: str, kind: str, opening: str) -> Path:
+    """Checks an output's path before the work. Only a file with that `opening` is overwritten."""
+    path = user_path(path)
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(
+            f"The folder of {flag} {path} does not exist, or cannot be written to.",
+            "Make it, or give another path.",
+        )
+    if not path.exists():
+        return path
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(opening)) in (opening.encode(), b""):
+                return path
+    raise InputError(
+        f"{flag} {path} exists and is not {kind}.",
+        "Give another path, so that it is not overwritten.",
+    )
+
+
+def spreadsheet_text(name: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula."""
+    return f"'{name}" if name.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
+def make_private_folder(folder: Path) -> None:
+    """Makes a folder that only the user can enter and that git ignores."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+        write_atomically(folder / ".gitignore", b"*\n")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the folder {folder}: {error.strerror}.",
+            "Choose another place with --out or CIA_RUNS.",
+        ) from error
+
+
+def require_unused(folder: Path, remedy: str) -> None:
+    """Refuses a path that holds anything but what an interrupted start leaves behind."""
+
+    def is_scaffold(entry: Path) -> bool:
+        if entry.name == ".gitignore":
+            return entry.read_bytes() == b"*\n"
+        return entry.name == LOCK or entry.name.startswith(UNFINISHED_PREFIX)
+
+    if folder.exists() and not (folder.is_dir() and all(map(is_scaffold, folder.iterdir()))):
+        raise InputError(f"{folder} is taken: it exists and is not an empty folder.", remedy)
+
+
+def require_disk(folder: Path, needed: int, remedy: str) -> None:
+    """Refuses to start writing `needed` bytes under `folder` if they would not fit."""
+    folder = folder.absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if needed > free:
+        raise InputError(
+            f"Too little disk: {folder} needs {needed / 1e6:,.0f} MB "
+            f"and {free / 1e6:,.0f} MB are free.",
+            remedy,
+        )
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Holds the folder's lock. The system releases it if the process dies."""
+    lock = FileLock(folder / LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(
+            f"Another command is writing to {folder}.", "Wait for it to end, or stop it."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,92 @@
+"""The one place that knows the hardware."""
+
+import multiprocessing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from accelerate import PartialState
+
+from cia_cli.base.parallel import forks
+from cia_cli.base.settings import RuntimeOptions
+
+
+def process_state() -> PartialState:
+    """With no GPU, Accelerate joins the processes of a launch only if it is told so."""
+    return PartialState(**({} if torch.accelerator.is_available() else {"cpu": True}))
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    batch_size: int
+    options: RuntimeOptions = field(default_factory=RuntimeOptions)
+
+    @classmethod
+    def create(cls, options: RuntimeOptions | None = None) -> "Runtime":
+        options = options or RuntimeOptions()
+        device = torch.device("cpu") if options.device == "cpu" else process_state().device
+        if device.type == "cuda":
+            # A resumed run must repeat its kernels, and TF32 would blur small losses.
+            torch.backends.cudnn.deterministic = True
+            torch.backends.cudnn.allow_tf32 = False
+        return cls(device, options.batch_size, options)
+
+    @property
+    def accelerated(self) -> bool:
+        return self.device.type != "cpu"
+
+    @property
+    def half_dtype(self) -> torch.dtype:
+        """The type for work that is safe in half precision: float32 where that gains nothing."""
+        return torch.float16 if self.device.type == "cuda" else torch.float32
+
+    @property
+    def precision(self) -> str:
+        """The arithmetic, for cache keys: results differ in their last digits between devices."""
+        return f"float32 on {self.device.type}"
+
+    @property
+    def description(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        if self.accelerated:
+            return self.device.type
+        return f"cpu, {torch.get_num_threads()} thread(s)"
+
+    @property
+    def workers(self) -> int:
+        """How many models this process trains side by side."""
+        return (self.options.workers or torch.get_num_threads()) if self._has_workers else 1
+
+    @contextmanager
+    def as_a_worker(self) -> Iterator[None]:
+        """One thread, as a worker has. The weights then do not depend on how many there are."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1 if self._has_workers else threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def training_precision(self) -> AbstractContextManager[object]:
+        return (
+            torch.autocast(self.device.type, torch.bfloat16)
+            if self.options.bfloat16
+            else nullcontext()
+        )
+
+    @property
+    def _has_workers(self) -> bool:
+        # Autograd refuses to work in a fork once it has threads for a device, used or not.
+        has_device = self.accelerated or torch.accelerator.is_available()
+        may_fork = forks.AVAILABLE and not multiprocessing.current_process().daemon
+        return may_fork and not has_device and self.options.workers != 0
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seeds torch's global generators inside the block, and restores them after it."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            yield

@@ -1,0 +1,1 @@
+"""The nouns: records, weights, rounds, truth and tasks."""

@@ -1,0 +1,46 @@
+"""A federation as a stream of rounds. A reader cannot tell who made it, or where it is held."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cia_cli.core.weights import Weights
+from cia_cli.schema.manifest import UpdateKind, UpdateStage
+
+Loader = Callable[[], Weights]
+"""Gives the tensors when called, so that a reader holds only those it is working on."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one client sent in one round."""
+
+    client: str
+    count: int
+    """The number of records behind it."""
+    load: Loader
+    kind: UpdateKind = "weights"
+    """`weights` is the client's whole local model; `gradient` is taken at the round's start."""
+    stage: UpdateStage = "after_defence"
+    """It is always what the server got. `before_defence`: the server then changed it."""
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    """Counts from 1."""
+    start: Loader
+    result: Loader
+    """The next global model. It need not be the mean of the updates."""
+    participants: tuple[str, ...]
+    updates: tuple[Update, ...]
+    """Those that were kept and that the reader may see: some or none of the participants'."""
+
+
+def held(weights: Weights) -> Loader:
+    """The loader for tensors that are already in memory."""
+    return lambda: weights
+
+
+def clients_of(rounds: tuple[Round, ...]) -> tuple[str, ...]:
+    """Every client that took part, in order of first appearance."""
+    return tuple({client: None for round in rounds for client in round.participants})

@@ -1,0 +1,50 @@
+"""Faults of a data set that distort the figures of any attack on it."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cia_cli.base.arrays import Flags
+from cia_cli.core.truth import Truth
+from cia_cli.data.dataset import Dataset
+
+
+def copied(dataset: Dataset, truth: Truth) -> Flags:
+    """For each test record, whether it is a copy of a member."""
+    scored = truth.rows("evaluate", "calibrate", member=False)
+    return np.isin(dataset.content_rank[scored], dataset.content_rank[truth.member])
+
+
+def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
+    scored = truth.rows("evaluate", "calibrate", member=False)
+    if copies := copied(dataset, truth).sum():
+        yield (
+            f"{copies:,} of the {len(scored):,} test records are copies of members. "
+            "No attack can tell those apart, so the leak is understated."
+        )
+    yield from _spelt_twice("classes", dataset.classes)
+    yield from _spelt_twice("clients", dataset.sites or ())
+    if dataset.groups is not None:
+        theirs = dataset.groups[np.flatnonzero(truth.member)]
+        if relatives := np.isin(dataset.groups[scored], theirs).sum():
+            yield (
+                f"{relatives:,} of the {len(scored):,} test records belong to a group that also "
+                "has members. What is learnt about a group helps both, so the leak is understated."
+            )
+    labels = dataset.records.labels.numpy()
+    if strangers := np.isin(labels[scored], labels[: dataset.train_size], invert=True).sum():
+        yield (
+            f"{strangers:,} of the {len(scored):,} test records have a class that no training "
+            "record has. Their class alone shows them to be non-members."
+        )
+
+
+def _spelt_twice(what: str, names: Sequence[str]) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(". \0")
+        # Single letters differ by their case in earnest.
+        if first.setdefault(plain, name) != name and len(plain) > 1:
+            yield f"'{first[plain]}' and '{name}' count as two {what}. If they are one, merge them."
+            return

@@ -1,1 +1,0 @@
-"""Attacks by a participant, which follow the stream of rounds as it passes."""

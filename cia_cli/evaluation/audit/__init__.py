@@ -1,0 +1,1 @@
+"""Every attack on a run, and one verdict."""

@@ -1,0 +1,89 @@
+"""Where one attack's leak lies: in which rounds, clients and classes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from cia_cli.base.arrays import Flags, Floats, Ints
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.progress import track
+from cia_cli.evaluation.audit.selection import Scored
+from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.seat import checkpoints
+from cia_cli.schema.documents.audit import Breakdown, GroupLeak, RoundLeak
+from cia_cli.schema.specs import MembershipAttack
+from cia_cli.stats.intervals import auc, share
+from cia_cli.stats.thresholds import Threshold
+
+SMALLEST_GROUP = 10
+"""A figure on fewer records would come close to telling of single ones."""
+
+
+def break_down(target: Target, attack: Scored[MembershipAttack], rate: float) -> Breakdown:
+    rows = target.rows("evaluate")
+    scores, member = attack.scores[rows], target.truth.member[rows]
+    threshold = Threshold.calibrated(attack.scores[target.rows("calibrate")], rate)
+
+    def by(groups: Ints, names: Sequence[str]) -> list[GroupLeak]:
+        return [
+            GroupLeak(
+                name=name,
+                members=int(inside.sum()),
+                tpr=threshold.measure(scores[inside], share),
+                fpr=threshold.measure(scores[outside], share) if _enough(outside) else None,
+            )
+            for name, group in _groups(groups, names, member)
+            for inside, outside in [(group & member, group & ~member)]
+        ]
+
+    return Breakdown(
+        fpr_target=rate,
+        by_round=list(_by_round(target, attack, rate)),
+        by_client=by(*_clients(target, rows)),
+        by_class=by(target.dataset.records.labels.numpy()[rows], target.dataset.classes),
+    )
+
+
+def _clients(target: Target, rows: Ints) -> tuple[Ints, Sequence[str]]:
+    """By site where the non-members have one too, which gives each its false-positive rate."""
+    sites = target.dataset.sites
+    if sites is None or len(sites) <= rows.max():
+        return target.truth.owner[rows], target.truth.clients
+    names, places = np.unique(np.array(sites)[rows], return_inverse=True)
+    return places, names.tolist()
+
+
+def _groups(
+    groups: Ints, names: Sequence[str], member: Flags
+) -> Iterator[tuple[str | None, Flags]]:
+    small = np.zeros(len(groups), dtype=bool)
+    for place, name in enumerate(names):
+        if _enough((groups == place) & member):
+            yield name, groups == place
+        else:
+            small |= groups == place
+    if _enough(small & member):
+        yield None, small
+
+
+def _enough(records: Flags) -> bool:
+    return bool(records.sum() >= SMALLEST_GROUP)
+
+
+def _by_round(target: Target, attack: Scored[MembershipAttack], rate: float) -> Iterator[RoundLeak]:
+    """The attack again, as if training had stopped earlier."""
+    needs_updates = attack.spec.view == "server"
+    numbers = checkpoints([r.number for r in target.rounds if r.updates or not needs_updates])
+    for number in track(numbers, f"{attack.spec.name} by round", len(numbers), target.listener):
+        with suppress(NotApplicableError):
+            scores: Floats = attack.scores
+            if number < target.run.last_round:
+                scores = target.scores_by_row(
+                    attack.spec, "evaluate", "calibrate", last_round=number
+                )
+            members, others = (scores[target.rows("evaluate", member=m)] for m in (True, False))
+            threshold = Threshold.calibrated(scores[target.rows("calibrate")], rate)
+            yield RoundLeak(
+                round=number, auc=auc(members, others), tpr=threshold.measure(members, share)
+            )

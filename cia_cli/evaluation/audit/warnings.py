@@ -1,0 +1,63 @@
+"""What an audit's own findings say against taking them at face value."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cia_cli.evaluation.case import Target
+from cia_cli.schema.documents.audit import Adversary, Findings
+
+
+def doubts(target: Target, findings: Findings) -> Iterator[str]:
+    if findings.blind and findings.blind.sets_differ:
+        yield (
+            "The members and the non-members differ in source: without the model, they can be "
+            f"told apart with an AUC of {findings.blind.auc.value:.2f}. The figures may overstate "
+            "the leak, or hide it. Give both from one source, as the model saw them."
+        )
+    if findings.embeddings:
+        yield (
+            "A server can read the embedding's rows too, and with each client's update it learns "
+            "whose words they are. That was not tested, so its figures may be too low."
+        )
+    yield from _about_the_choice(findings.adversaries)
+    yield from _about_owners(target, findings.adversaries)
+
+
+def _about_the_choice(adversaries: Sequence[Adversary]) -> Iterator[str]:
+    """Where the select records, being few, named the wrong attack."""
+    for adversary in adversaries:
+        if (chosen := adversary.strongest) is None:
+            continue
+        if chosen.strength is None and len(adversary.tried) > 1:
+            yield f"There are no select records to choose the {adversary.name} view's attack on."
+        for other in adversary.tried:
+            tprs = ((a.tpr, b.tpr) for a, b in zip(other.rates, chosen.rates, strict=True))
+            if any(a and b and a.low > b.high for a, b in ((other.auc, chosen.auc), *tprs)):
+                yield (
+                    f"With the {adversary.name} view, {other.method} beat {chosen.method} on one "
+                    "of the figures, though not on the select records. Read both."
+                )
+
+
+def _about_owners(target: Target, adversaries: Sequence[Adversary]) -> Iterator[str]:
+    """What can point to a record's client, and is not in the verdict."""
+    truth = target.truth
+    if any(0 < len(marker.participants) < len(truth.clients) for marker in target.run.markers):
+        yield (
+            "Not all clients train in every round. Even under secure aggregation, who took part "
+            "can point to a record's client. That was not tested."
+        )
+    holders = len(np.unique(truth.owner[truth.member]))
+    for source in (each.source for each in adversaries if each.source != "not tested"):
+        if holders < len(truth.clients):
+            yield (
+                f"The members are those of {holders} of the {len(truth.clients)} clients. So the "
+                "source accuracy is theirs alone, and its control by the label is too high."
+            )
+        elif source.chance < source.accuracy.low <= source.label_only_accuracy.high:
+            yield (
+                f"The server names a member's client {source.accuracy.value:.0%} of the time. "
+                "Knowing which client holds which classes would do as well, so it may learn only "
+                "that, which can be private too."
+            )

@@ -1,0 +1,141 @@
+"""Scores a membership attack against the truth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.progress import Partial
+from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.framing import framing
+from cia_cli.schema.documents.attacks import (
+    MembershipDocument,
+    MembershipFigures,
+    MembershipPoint,
+    MembershipUnderWay,
+)
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import MembershipAttack, ViewName
+from cia_cli.stats.intervals import auc, exactly, share
+from cia_cli.stats.prior import require_prior, restated_precision
+from cia_cli.stats.thresholds import Threshold, require_rate
+
+ORACLE = "oracle"
+"""The ideal attack, which flags exactly the members. It reads the truth, so it is no plugin."""
+
+
+@dataclass(frozen=True, eq=False)
+class Verdicts:
+    """An attack's scores on the evaluated records, at one threshold, beside the truth."""
+
+    method: str
+    scores: Floats
+    threshold: Threshold
+    member: Flags
+    prior: float | None = None
+
+    @classmethod
+    def of_oracle(cls, member: Flags, fpr_target: float | None = None) -> "Verdicts":
+        # It flags no non-member, so no prior changes its figures.
+        return cls(ORACLE, member.astype(float), Threshold(0.5, fpr_target), member)
+
+    @property
+    def flagged(self) -> Flags:
+        return self.threshold.flag(self.scores)
+
+    def at_prior(self, precision: Figure | None) -> Figure | None:
+        if precision is None or self.prior is None:
+            return precision
+        return restated_precision(precision, float(self.member.mean()), self.prior)
+
+
+def membership_figures(verdicts: Verdicts) -> MembershipFigures:
+    scores, member, measure = verdicts.scores, verdicts.member, verdicts.threshold.measure
+    figures = MembershipFigures(
+        method=verdicts.method,
+        auc=auc(scores[member], scores[~member]),
+        precision=verdicts.at_prior(measure(scores, lambda flagged: share(member[flagged]))),
+        tpr=measure(scores[member], share),
+        fpr=measure(scores[~member], share),
+        true_positives=int(verdicts.flagged[member].sum()),
+        false_positives=int(verdicts.flagged[~member].sum()),
+    )
+    if verdicts.method != ORACLE:
+        return figures
+    ideal = {"auc": exactly(1), "precision": exactly(1), "tpr": exactly(1), "fpr": exactly(0)}
+    return figures.model_copy(update=ideal)
+
+
+DEFAULT_FPR = 0.1
+
+
+def checked_rates(fpr: float | Sequence[float], prior: float | None) -> tuple[float, ...]:
+    """The rates asked for, after the checks on them and the prior that need no run."""
+    rates = (fpr,) if isinstance(fpr, float | int) else tuple(fpr)
+    for rate in rates:
+        require_rate(rate)
+    require_prior(prior)
+    return rates
+
+
+@dataclass(frozen=True)
+class MembershipStage:
+    spec: MembershipAttack | None
+    """None for the oracle."""
+    rates: tuple[float | None, ...]
+    """None stands for the attack's own decision."""
+    prior: float | None
+
+    @classmethod
+    def named(
+        cls, method: str, fpr: float | Sequence[float], prior: float | None
+    ) -> "MembershipStage":
+        rates = checked_rates(fpr, prior)
+        if method == ORACLE:
+            return cls(None, rates or (None,), prior)
+        spec = installed().find(MembershipAttack, method, also_known=(ORACLE,))
+        return cls(spec, rates or (DEFAULT_FPR if spec.decision is None else None,), prior)
+
+    @property
+    def specs(self) -> list[MembershipAttack]:
+        return [self.spec] if self.spec else []
+
+    @property
+    def views(self) -> list[ViewName]:
+        return [spec.view for spec in self.specs]
+
+    def verdicts(self, target: Target) -> list[Verdicts]:
+        """The verdicts on the evaluated records, in content order, at each threshold."""
+        for rate in filter(None, self.rates):
+            require_rate(rate, len(target.truth.rows("calibrate")))
+        if self.spec is None:
+            member = target.truth.member[target.rows("evaluate")]
+            return [Verdicts.of_oracle(member, rate) for rate in self.rates]
+        target.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
+        # Scored as one set, so that the attack cannot treat the calibration records differently.
+        return self.judged(target, target.scores_by_row(self.spec, "evaluate", "calibrate"))
+
+    def judged(self, target: Target, scores: Floats) -> list[Verdicts]:
+        """The same, from scores that are indexed by the data set's rows."""
+        assert self.spec is not None
+        rows, calibration = target.rows("evaluate"), scores[target.rows("calibrate")]
+
+        def threshold(rate: float | None, decision: float | None) -> Threshold:
+            return Threshold.calibrated(calibration, rate) if rate else Threshold(decision or 0)
+
+        thresholds = (threshold(rate, self.spec.decision) for rate in self.rates)
+        member = target.truth.member[rows]
+        return [Verdicts(self.spec.name, scores[rows], t, member, self.prior) for t in thresholds]
+
+    def document(self, target: Target, verdicts: list[Verdicts]) -> MembershipDocument:
+        points = [
+            MembershipPoint(fpr_target=each.threshold.fpr_target, mia=membership_figures(each))
+            for each in verdicts
+        ]
+        return MembershipDocument(
+            **framing(
+                target, self.specs, target.rows("evaluate"), points[0].fpr_target, self.prior
+            ),
+            mia=points[0].mia,
+            points=points,
+        )

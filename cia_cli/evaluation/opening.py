@@ -1,0 +1,212 @@
+"""Brings a run together with its model and its records, and checks that they belong together."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import write_atomically
+from cia_cli.base.runtime import Runtime
+from cia_cli.base.settings import overridden, validated
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Round, clients_of
+from cia_cli.core.truth import Truth
+from cia_cli.data.attached import Attachment, about_sites, require_alike, with_unknown
+from cia_cli.data.dataset import Dataset
+from cia_cli.data.encoding import Encoding, input_columns, unchanged_inputs
+from cia_cli.data.sources import locate
+from cia_cli.evaluation import fidelity
+from cia_cli.federation.plan import Plan
+from cia_cli.models.checks import outputs_of
+from cia_cli.models.networks import NETWORKS
+from cia_cli.models.recorded import conformed, recorded_architecture, recorded_classes
+from cia_cli.runs.reader import Run, training_data
+from cia_cli.runs.truth_table import encode_truth, same_truth
+from cia_cli.schema.manifest import Architecture, Metrics, Recording, Simulation
+from cia_cli.schema.profile import Profile, amended, is_training_key, movable_keys
+from cia_cli.signals.fit import measure_fit
+
+_ATTACHED = "attached.json"
+_NOT_CLOSED = "The recording was not closed, so training may have gone on after its round {}."
+_COLUMN_KEYS = ("data.label", "data.client_column", "data.group_column")
+_OPEN_IF_RECORDED = ("data", "model", "training", "records")
+
+
+@dataclass(frozen=True)
+class Subject:
+    run: Run
+    profile: Profile
+    dataset: Dataset
+    truth: Truth
+    architecture: Architecture
+    rounds: tuple[Round, ...]
+    final: Metrics
+    """Of the final model, on these members and test records."""
+    plan: Callable[[], Plan] | None = None
+    """Draws a simulated run's plan again."""
+    cautions: tuple[str, ...] = ()
+    unfit_to_judge: str | None = None
+    """Why the figures may be too low for a gate to pass on."""
+
+
+def subject_of(run: Run, settings: Mapping[str, Any], whole: Profile | None) -> Subject:
+    if run.manifest.simulation:
+        subject = _simulated(run, run.manifest.simulation, settings, whole)
+    else:
+        assert run.manifest.recording is not None
+        subject = _recorded(run, run.manifest.recording, settings)
+    dataset, truth = with_unknown(subject.dataset, subject.truth, subject.profile)
+    return replace(subject, dataset=dataset, truth=truth)
+
+
+def _simulated(
+    run: Run, simulation: Simulation, settings: Mapping[str, Any], whole: Profile | None
+) -> Subject:
+    profile, movable = (
+        amended(whole or simulation.profile, settings),
+        movable_keys(simulation.profile),
+    )
+    attaching = bool(profile.records.members or profile.records.non_members)
+    for key in settings:
+        if is_training_key(key) and key not in (*movable, *(_COLUMN_KEYS if attaching else ())):
+            raise InputError(
+                f"'{key}' was fixed when the run was trained.",
+                "Give it to `cia fl train` for a new run. The attacker's seed is attack.seed.",
+            )
+    source = profile.data.source
+    if source != simulation.profile.data.source:
+        source = locate(source)
+    places = {"source": source, "preprocess": profile.data.preprocess}
+    trained = profile.model_copy(update={"data": simulation.profile.data.model_copy(update=places)})
+    dataset, truth = training_data(run.folder, simulation, trained), run.truth()
+    architecture, final = run.manifest.architecture, run.markers[-1].metrics
+    assert architecture is not None
+    assert final is not None
+    if "model.name" in movable:
+        architecture = architecture.model_copy(update={"name": profile.model.name})
+    plan = cache(lambda: _plan_again(run, trained, dataset, truth))
+    subject = Subject(run, profile, dataset, truth, architecture, run.rounds(), final, plan)
+    runtime = Runtime.create(profile.runtime)
+    if architecture.name not in NETWORKS:
+        test = dataset.select(truth.rows("evaluate", "calibrate", member=False))
+        model = subject.rounds[-1].result()
+        outputs_of(architecture, model, test, runtime)
+        fidelity.require_as_stored(fidelity.measured(architecture, model, test, runtime), final)
+    if not attaching:
+        return subject
+    assert dataset.encoding is not None
+    attachment, encoding = (
+        Attachment.read(profile),
+        replace(dataset.encoding, label=profile.data.label),
+    )
+    inputs = attachment.inputs(encoding.inputs)
+    require_alike(inputs, dataset.records.stored, attachment.members.where)
+    attached = replace(attachment.dataset(inputs, encoding), words=dataset.words)
+    reported = (subject.rounds[-1], final.test_accuracy.value)
+    own = _attached(run, attachment, attached, architecture, subject.rounds, reported)
+    return replace(own, plan=plan)
+
+
+def _plan_again(run: Run, profile: Profile, dataset: Dataset, truth: Truth) -> Plan:
+    plan = Plan.draw(profile, dataset)
+    if not same_truth(encode_truth(plan.truth), encode_truth(truth)):
+        raise InputError(
+            f"The training of {run.folder} cannot be played again: its seed no longer gives its "
+            "split.",
+            f"Use the NumPy that trained it ({run.manifest.libraries['numpy']}), or a new run.",
+        )
+    return plan
+
+
+def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Subject:
+    profile = amended(_remembered(run, recording, settings), settings)
+    attachment, options = Attachment.read(profile), profile.data
+    columns = input_columns(attachment.members, options)
+    encode = unchanged_inputs(attachment.members, columns, options)
+    inputs, weights = attachment.inputs(encode), run.rounds()[-1].result()
+    architecture = recorded_architecture(profile.model, tuple(inputs.shape[1:]), weights)
+    rounds, runtime = conformed(run.rounds(), architecture), Runtime.create(profile.runtime)
+    unlabelled = Records(inputs, inputs.new_zeros(len(inputs)))
+    outputs = outputs_of(architecture, rounds[-1].result(), unlabelled, runtime)
+    classes = recorded_classes(attachment.labels, options, outputs)
+    dataset = attachment.dataset(inputs, Encoding(tuple(columns), encode, options.label, classes))
+    reports = [
+        (r, m.accuracy) for r, m in zip(rounds, run.markers, strict=True) if m.accuracy is not None
+    ]
+    subject = _attached(
+        run, attachment, dataset, architecture, rounds, reports[-1] if reports else None
+    )
+    kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
+    sources = {key: locate(kept["records"][key]) for key in ("members", "non_members")}
+    kept["records"] |= sources | {"unknown": None}
+    write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
+    problems = (
+        *recording.problems,
+        *(() if run.manifest.rounds else (_NOT_CLOSED.format(run.last_round),)),
+    )
+    unfit = "the recording is incomplete" if problems else subject.unfit_to_judge
+    return replace(subject, cautions=(*problems, *subject.cautions), unfit_to_judge=unfit)
+
+
+def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Profile:
+    """What was given with the records last time holds until other members are named."""
+    for key in settings:
+        if key == "data.source":
+            raise InputError(
+                f"{run.folder} was recorded, so it has no data of its own for --data to find.",
+                "Give its records with --members PATH and --non-members PATH.",
+            )
+        if is_training_key(key) and not key.startswith(_OPEN_IF_RECORDED):
+            raise InputError(
+                f"'{key}' is for training, and this run was recorded.", "Leave it out."
+            )
+    path = run.folder / _ATTACHED
+    named = {"model.name": recording.model or "auto", "data.preprocess": recording.preprocess}
+    if "records.members" in settings or not path.exists():
+        return validated(Profile, overridden({}, named))
+    try:
+        return Profile.model_validate_json(path.read_bytes())
+    except ValueError as error:
+        raise InputError(
+            f"{path} is truncated or malformed.", "Give --members and --non-members again."
+        ) from error
+
+
+def _attached(
+    run: Run,
+    attachment: Attachment,
+    dataset: Dataset,
+    architecture: Architecture,
+    rounds: tuple[Round, ...],
+    reported: tuple[Round, float] | None,
+) -> Subject:
+    profile, truth = attachment.profile, attachment.truth(dataset, clients_of(rounds))
+    runtime, cautions = Runtime.create(profile.runtime), list(about_sites(dataset, truth))
+    members = dataset.records[np.flatnonzero(truth.member)]
+    others = dataset.records[dataset.train_size :]
+    fit = measure_fit(architecture, rounds[-1].result(), members, others, runtime)
+    if profile.records.accuracy is not None:
+        reported = rounds[-1], profile.records.accuracy
+    if reported:
+        if fit and reported[0] is rounds[-1]:
+            here = fit.test_accuracy
+        else:
+            here = fidelity.measured(architecture, reported[0].result(), others, runtime)
+        fidelity.require_as_reported(here, len(others), reported[1])
+    if fit is None or reported is None:
+        fit = fidelity.require_some_skill(fit, members)
+        cautions.append(
+            f"No accuracy was recorded to check ours against: {fit.test_accuracy.value:.1%} on the "
+            "non-members. If yours differs, so does your preprocessing, and these figures are too "
+            "low. --accuracy makes the check."
+        )
+    unfit = fidelity.members_fit_worse(fit, insisted=profile.records.accuracy is not None)
+    cautions += [unfit] if unfit else []
+    reason = unfit and "the model does worse on the members than on the others"
+    return Subject(
+        run, profile, dataset, truth, architecture, rounds, fit, None, tuple(cautions), reason
+    )

@@ -1,0 +1,1 @@
+"""Membership of pictures: their scores and calibrations."""

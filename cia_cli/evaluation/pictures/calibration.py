@@ -1,0 +1,135 @@
+"""A calibration: the evidence of pictures whose membership is known, as one JSON file."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import AwareDatetime, Field, ValidationError, model_validator
+
+from cia_cli.base.arrays import Floats
+from cia_cli.base.errors import InputError
+from cia_cli.diffusion.options import ModelOptions
+from cia_cli.evaluation.pictures.findings import Finding
+from cia_cli.evaluation.pictures.plan import Method
+from cia_cli.schema.documents.base import Part
+from cia_cli.schema.documents.t2i import T2ICounts, T2ISetup
+from cia_cli.stats.thresholds import Threshold
+from cia_cli.threat.pictures import Evidence
+
+FILE = "calibration.json"
+FORMAT: Literal[1] = 1
+_AGAIN = "Make it again with `cia t2i calibrate`."
+
+
+class StoredMethod(Part):
+    version: str
+    options: dict[str, Any]
+    inputs: list[str]
+
+
+class StoredEvidence(Part):
+    score: float
+    features: dict[str, list[float]]
+
+
+class StoredPicture(Part):
+    digest: str
+    captioned: bool
+    evidence: dict[str, StoredEvidence]
+
+
+class Calibration(Part):
+    format: Literal[1] = FORMAT
+    created: AwareDatetime
+    cia_version: str
+    setup: T2ISetup
+    model_options: ModelOptions
+    methods: dict[str, StoredMethod]
+    members: list[StoredPicture]
+    non_members: list[StoredPicture] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Calibration":
+        if any(p.evidence.keys() != self.methods.keys() for p in self.pictures):
+            raise ValueError("a picture lacks a method's evidence")
+        if any(set(method.inputs) - self.methods.keys() for method in self.methods.values()):
+            raise ValueError("a method lacks one that it builds on")
+        return self
+
+    @property
+    def pictures(self) -> list[StoredPicture]:
+        return [*self.members, *self.non_members]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Calibration":
+        path = folder / FILE
+        if not path.is_file():
+            raise InputError(
+                f"{folder} is not a calibration: it has no {FILE}.",
+                "Give the folder that `cia t2i calibrate` printed.",
+            )
+        try:
+            content = json.loads(path.read_bytes())
+            if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+                raise InputError(
+                    f"{path} has format {content['format']}, and this cia reads format {FORMAT}.",
+                    "Upgrade cia.",
+                )
+            return cls.model_validate(content)
+        except ValueError as error:
+            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise InputError(f"{path} is damaged: {reason}.", _AGAIN) from error
+
+    def fitted_on(self, method: Method) -> T2ICounts | None:
+        members, non_members = len(self.members), len(self.non_members)
+        if method.spec.fit is None or not can_fit(members, non_members):
+            return None
+        return T2ICounts(members=members, non_members=_share_to_fit(members, non_members))
+
+    def threshold_size(self, method: Method) -> int:
+        fitted = self.fitted_on(method)
+        return len(self.non_members) - (fitted.non_members if fitted else 0)
+
+    def judge(self, method: Method) -> "Judge":
+        """Fits the method, if it is one that is fitted, and scores the other non-members."""
+        members, non_members = (
+            [
+                Evidence(p.evidence[method.name].score, p.evidence[method.name].features)
+                for p in group
+            ]
+            for group in (self.members, self.non_members)
+        )
+        score: Callable[[Evidence], float] = lambda evidence: evidence.score  # noqa: E731
+        if method.spec.fit and (fitted := self.fitted_on(method)):
+            fit = replace(method.spec, code=method.spec.fit).load()
+            score = fit(members, non_members[: fitted.non_members], method.options)
+            non_members = non_members[fitted.non_members :]
+        return Judge(score, np.array([score(one) for one in non_members]), method.spec.decision)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A method's scoring function, and the scores of non-members that it was not fitted on."""
+
+    score: Callable[[Evidence], float]
+    reference: Floats
+    decision: float | None
+
+    def scores(self, findings: Sequence[Finding]) -> Floats:
+        return np.array([self.score(finding.evidence) for finding in findings])
+
+    def threshold(self, fpr: float) -> Threshold:
+        if self.decision is None:
+            return Threshold.calibrated(self.reference, fpr)
+        return Threshold(float(np.nextafter(self.decision, -np.inf)))
+
+
+def can_fit(members: int, non_members: int) -> bool:
+    return _share_to_fit(members, non_members) >= 2
+
+
+def _share_to_fit(members: int, non_members: int) -> int:
+    return min(members, non_members // 3)

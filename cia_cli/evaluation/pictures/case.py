@@ -1,0 +1,192 @@
+"""Runs attacks on pictures, a group at a time, and keeps each picture's evidence in a cache."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from uuid import uuid4
+
+import torch
+
+from cia_cli.base.errors import CiaError
+from cia_cli.base.hashing import digest
+from cia_cli.base.parallel import team
+from cia_cli.base.progress import Listener, Note, Partial, Step, silent, track
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache, Tensors
+from cia_cli.diffusion.embedders import Embedder, load_embedder
+from cia_cli.diffusion.loading import load_target
+from cia_cli.diffusion.pictures import Picture, printable
+from cia_cli.diffusion.places import cache_folder
+from cia_cli.evaluation.pictures.estimate import estimate
+from cia_cli.evaluation.pictures.findings import Finding, glimpse, stored
+from cia_cli.evaluation.pictures.plan import Method, Plan
+from cia_cli.schema.documents.t2i import T2ISetup
+from cia_cli.threat.pictures import Context, Query, Status
+
+# Also the most work that an interruption can lose.
+_GROUP = 32
+_GLIMPSES = 10
+
+
+@dataclass(frozen=True)
+class _Job:
+    key: str
+    picture: Picture
+    inputs: Mapping[str, str]
+    """The key of each attack that this one builds on."""
+
+
+class Scorer:
+    def __init__(self, plan: Plan, progress: Listener, live: bool = False) -> None:
+        self._plan, self._progress, self._live = plan, progress, live
+        self._cache = Cache(cache_folder())
+        self._runtime = Runtime.create(plan.settings.runtime)
+        self._precision = f"{self._runtime.half_dtype} on {self._runtime.device.type}"
+        progress(Note(f"Loading {plan.model} ({self._runtime.description})"))
+        self.target = load_target(plan.model, plan.lora, plan.settings.model, self._runtime)
+        self._identity = uuid4().hex
+
+    @cached_property
+    def embedder(self) -> Embedder:
+        return load_embedder(self._plan.embedder, self._runtime)
+
+    def setup(self, methods: Mapping[str, Method]) -> T2ISetup:
+        embeds = any(method.spec.needs_embedder for method in methods.values())
+        plan, target = self._plan, self.target
+        return T2ISetup(
+            model=printable(Path(plan.model)),
+            lora=plan.lora and printable(Path(plan.lora)),
+            model_fingerprint=target.fingerprint,
+            prediction=target.prediction,
+            resolution=target.resolution,
+            guidance=target.guidance,
+            embedder=self.embedder.name if embeds else None,
+            embedder_fingerprint=self.embedder.fingerprint if embeds else None,
+            seed=plan.settings.seed,
+            precision=self._precision.removeprefix("torch."),
+        )
+
+    @torch.no_grad()
+    def score(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[Finding]]:
+        """Each method's findings, in the order of `pictures`. A method follows its inputs."""
+        jobs = self._jobs(pictures, methods)
+        every = {job.key: job for own in jobs.values() for job in own}
+        found = {key: Finding.read(entry) for key in every if (entry := self._cache.get(key))}
+        # Sorted by key: a picture's place in the list could tell an attack its label.
+        missing = {
+            name: [every[key] for key in sorted({job.key for job in own} - found.keys())]
+            for name, own in jobs.items()
+        }
+        group = min(_GROUP, self.target.batcher.start)
+        workload = [(methods[name], len(own)) for name, own in missing.items()]
+        self._progress(Note(estimate(self.target, workload, group, cached=len(found))))
+        for name, own in missing.items():
+            scored = zip(own, self._entries(methods[name], own, found, group), strict=True)
+            for job, entry in track(scored, f"Scoring with {name}", len(own), self._progress):
+                found[job.key] = self._kept(name, job, entry)
+        return {name: [found[job.key] for job in own] for name, own in jobs.items()}
+
+    def _jobs(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[_Job]]:
+        jobs: dict[str, list[_Job]] = {}
+        described = None
+        for name, method in methods.items():
+            spec = method.spec
+            if spec.captions == "required":
+                given = described = described or self._described(pictures)
+            elif spec.captions == "optional" and self.target.takes_text:
+                given = [replace(picture, caption=picture.caption or "") for picture in pictures]
+            else:
+                given = [replace(picture, caption="") for picture in pictures]
+            embedder = self.embedder.fingerprint if spec.needs_embedder else None
+            source = (self.target.fingerprint, embedder, self._precision, self._plan.settings.seed)
+            jobs[name] = []
+            for row, picture in enumerate(given):
+                inputs = {other: jobs[other][row].key for other in method.inputs}
+                attack = (name, spec.version, method.options, inputs)
+                key = digest(source, attack, picture.digest, picture.caption)
+                jobs[name].append(_Job(key, picture, inputs))
+        return jobs
+
+    def _described(self, pictures: Sequence[Picture]) -> list[Picture]:
+        bare = sum(picture.caption is None for picture in pictures)
+        if not bare:
+            return list(pictures)
+        from cia_cli.diffusion.captioner import BLIP, Captioner
+
+        self._progress(Note(f"Captioning {bare:,} picture(s) with {BLIP}"))
+        describe = Captioner(self._runtime)
+        return [replace(p, caption=describe(p)) if p.caption is None else p for p in pictures]
+
+    def _entries(
+        self, method: Method, jobs: Sequence[_Job], found: Mapping[str, Finding], most: int
+    ) -> Iterator[Tensors]:
+        size = max(min(most, -(-len(jobs) // team.size())), 1)
+        groups = (
+            [(job.picture.path, self._query(job, found)) for job in jobs[start : start + size]]
+            for start in range(0, len(jobs), size)
+        )
+        _scorers[self._identity] = self
+        work = partial(_in_any_process, self._identity, self._plan, method)
+        try:
+            for entries in team.share(work, groups, self._runtime):
+                yield from entries
+        finally:
+            _scorers.clear()
+
+    def _query(self, job: _Job, found: Mapping[str, Finding]) -> Query:
+        evidence = {name: found[key].evidence for name, key in job.inputs.items()}
+        return Query(
+            job.picture.pixels(self.target.resolution), job.picture.caption or "", evidence
+        )
+
+    @torch.no_grad()
+    def attack(self, method: Method, group: Sequence[tuple[Path, Query]]) -> list[Tensors]:
+        queries = [replace(each, pixels=each.pixels.to(self._runtime.device)) for _, each in group]
+        embedder = self.embedder if method.spec.needs_embedder else None
+        report = partial(self._report, [path for path, _ in group], queries)
+        context = Context(self.target, self._plan.settings.seed, embedder, report)
+        attack = method.spec.load()
+        started = time.perf_counter()
+        results = list(attack(context, queries, method.options))
+        seconds = (time.perf_counter() - started) / len(group)
+        if len(results) != len(group):
+            raise CiaError(
+                f"The attack {method.name} gave {len(results)} results for {len(group)} pictures.",
+                "Report this to the plugin's author.",
+            )
+        pairs = zip(results, queries, strict=True)
+        return [stored(evidence, query.caption, seconds) for evidence, query in pairs]
+
+    def _kept(self, name: str, job: _Job, entry: Tensors) -> Finding:
+        # A NaN loses every comparison, and would come out as a verdict.
+        if not all(tensor.isfinite().all() for tensor in entry.values()):
+            raise CiaError(
+                f"The attack {name} gave no finite result for {job.picture.name}.",
+                "Check the model's weights, or try --set runtime.device=cpu.",
+            )
+        self._cache.put(job.key, entry)
+        return Finding.read(entry)
+
+    def _report(self, paths: Sequence[Path], queries: Sequence[Query], status: Status) -> None:
+        self._progress(Step(status.stage, status.done, status.total))
+        if self._live and status.done % max(1, status.total // _GLIMPSES) == 0:
+            self._progress(Partial(glimpse(self.target, paths, queries, status)))
+
+
+_scorers: dict[str, Scorer] = {}
+
+
+def _in_any_process(
+    identity: str, plan: Plan, method: Method, group: Sequence[tuple[Path, Query]], _: Runtime
+) -> list[Tensors]:
+    """Another process loads the model for itself, once."""
+    if identity not in _scorers:
+        _scorers.clear()
+        _scorers[identity] = Scorer(plan, silent)
+    return _scorers[identity].attack(method, group)

@@ -1,0 +1,128 @@
+"""The plots of the report and of a sweep."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from itertools import cycle, product
+from typing import Any
+
+import matplotlib
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+
+from cia_cli.reports import wording
+from cia_cli.schema.documents.audit import RATES, Adversary, Findings
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.sweep import Cell, is_about_the_participant
+
+# Names are users' text, in which a dollar sign must not start a formula.
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_MARKERS = "osD^vP"
+COLOURS = matplotlib.color_sequences["tab10"]
+CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
+_LONGEST_LABEL, _CAPTION_WIDTH = 50, 120
+
+
+def roc_curves(adversary: Adversary, order: Sequence[str]) -> bytes:
+    """SVG. An attack's colour follows from its place in `order`."""
+    assert adversary.counts is not None
+    with matplotlib.rc_context(STYLE):
+        canvas = Canvas(figsize=(7.2, 3.8), layout="constrained")
+        axes, lowest = canvas.subplots(), 1 / adversary.counts.non_members
+        for trial in adversary.tried:
+            colour = COLOURS[order.index(trial.method) % len(COLOURS)]
+            width = 2.5 if trial == adversary.strongest else 1.1
+            # A logarithmic axis has no zero, so those points lie just outside it.
+            points = [[max(value, lowest / 2) for value in point] for point in trial.roc]
+            axes.plot(*zip(*points, strict=True), color=colour, linewidth=width, label=trial.method)
+        axes.plot([lowest, 1], [lowest, 1], label="guessing", **CHANCE)
+        axes.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1.1))
+        axes.set(xlabel="Outsiders wrongly accused (FPR)", ylabel="Members recognised (TPR)")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(FuncFormatter(lambda value, _: wording.rate(value)))
+            axis.set_minor_formatter("")
+        canvas.legend(loc="outside right upper", frameon=False)
+        return saved(canvas, "svg")
+
+
+def leak_by_round(adversaries: Sequence[Adversary]) -> bytes:
+    """SVG."""
+    with matplotlib.rc_context(STYLE):
+        canvas = Canvas(figsize=(7.2, 3.8), layout="constrained")
+        axes = canvas.subplots()
+        for adversary, marker in zip(adversaries, _MARKERS, strict=False):
+            if adversary.breakdown is None:
+                continue
+            points = [(each.round, each.tpr) for each in adversary.breakdown.by_round if each.tpr]
+            rounds, label = [number for number, _ in points], wording.TITLES[adversary.name]
+            axes.plot(rounds, [tpr.value for _, tpr in points], marker=marker, label=label)
+            low, high = ([getattr(tpr, end) for _, tpr in points] for end in ("low", "high"))
+            axes.fill_between(rounds, low, high, alpha=0.15)
+            _tpr_axis(axes, adversary.breakdown.fpr_target)
+        axes.set(xlabel="Had training stopped after this round", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        canvas.legend(loc="outside lower center", ncols=2, frameon=False)
+        return saved(canvas, "svg")
+
+
+def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
+    """PNG, with a point for each run."""
+    labels = dict.fromkeys(cell.label for cell in cells)
+    looks = dict(zip(labels, cycle(product(_MARKERS, COLOURS)), strict=False))
+    with matplotlib.rc_context(STYLE):
+        canvas = Canvas(figsize=(11, 4.8), layout="constrained")
+        left, right = canvas.subplots(1, 2, sharex=True)
+        participants, handles = is_about_the_participant(cells), {}
+        for cell in cells:
+            if findings := cell.findings:
+                for axes, figure in zip((left, right), _leaks(findings, participants), strict=True):
+                    if figure:
+                        point = _point(axes, findings.test_accuracy, figure, *looks[cell.label])
+                        handles[cell.label] = point
+        if participants:
+            left.axhline(0.5, **CHANCE)
+            left.set_ylabel("AUC of membership from the embedding")
+        else:
+            _tpr_axis(left, RATES[0])
+        right.axhline(0.5, **CHANCE)
+        right.set_ylabel("AUC of the property" if participants else "AUC")
+        for axes in (left, right):
+            axes.set_xlabel("Test accuracy")
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
+        caption = f"{wording.swept(cells)} Bars are 95% intervals; dotted is guessing."
+        canvas.suptitle(textwrap.fill(caption, _CAPTION_WIDTH), fontsize=10)
+        names = [label[:_LONGEST_LABEL] for label in handles]
+        canvas.legend(handles.values(), names, loc="outside right center", frameon=False)
+        return saved(canvas, "png")
+
+
+def _leaks(findings: Findings, participants: bool) -> tuple[Figure | None, Figure | None]:
+    if participants:
+        of_texts = next((each.embedding.auc for each in findings.embeddings), None)
+        return of_texts, next((each.property.auc for each in findings.properties), None)
+    trial = findings.server.strongest
+    return (trial.rates[0].tpr, trial.auc) if trial else (None, None)
+
+
+def _point(axes: Axes, x: Figure, y: Figure, marker: str, colour: object) -> Artist:
+    across, up = ([[max(f.value - f.low, 0)], [max(f.high - f.value, 0)]] for f in (x, y))
+    return axes.errorbar(x.value, y.value, up, across, marker=marker, color=colour, ms=7).lines[0]
+
+
+def _tpr_axis(axes: Axes, rate: float) -> None:
+    axes.axhline(rate, **CHANCE)
+    axes.set_ylabel(f"Members recognised at {wording.rate(rate)} false alarms")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def saved(canvas: Canvas, form: str) -> bytes:
+    content = io.BytesIO()
+    canvas.savefig(content, format=form, dpi=130)
+    return content.getvalue()

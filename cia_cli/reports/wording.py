@@ -1,0 +1,236 @@
+"""Sentences that the terminal and the report share."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from cia_cli.reports.figures import decimal, percent
+from cia_cli.schema.documents.audit import (
+    Adversary,
+    AtRate,
+    BlindControl,
+    Findings,
+    Judgement,
+    Skipped,
+    UnknownRecords,
+)
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.defences import DefenceUse
+from cia_cli.schema.documents.participant import EmbeddingFigures, PropertyFigures
+from cia_cli.schema.documents.sweep import Cell, is_about_the_participant
+
+TITLES = {
+    "model": "Holder of the model",
+    "participant": "Participant",
+    "aggregate": "Server with secure aggregation",
+    "server": "Server without secure aggregation",
+}
+VERDICTS = {"leak": "leak found", "no evidence": "no leak found", "not tested": "not tested"}
+_SUBJECTS = {
+    "model": "whoever holds the final model",
+    "participant": "a participant",
+    "aggregate": "a server with secure aggregation",
+    "server": "a server without secure aggregation",
+}
+
+
+def verdict(findings: Findings) -> str:
+    if findings.verdict == "not tested":
+        return "No attack could be run, so this audit says nothing about the model."
+    if findings.verdict == "no evidence":
+        return (
+            "These attacks found no leak. That does not show that there is none: a small leak, "
+            "or one that needs another attack, would not be seen."
+        )
+    who = [_SUBJECTS[each.name] for each in findings.adversaries if each.verdict == "leak"]
+    to = "every attacker tested" if len(who) == len(_SUBJECTS) else _listed(who)
+    shown_by = [name for each in findings.adversaries for name in each.shown_by]
+    of_records = [name for name in shown_by if not name.startswith("property ")]
+    if not of_records:
+        return "This training gives away a property of one participant's data, to another."
+    only_sources = all(name.startswith("source ") for name in of_records)
+    what = "which client holds a record" if only_sources else "which records were used"
+    also = " A participant also learns a property of another's data." * (of_records != shown_by)
+    return f"This training gives away {what}, to {to}.{also}"
+
+
+def finding(adversary: Adversary) -> str:
+    """What the adversary achieves, or else what was tried and what could have been missed."""
+    if (auc := adversary.property_auc) is None:
+        return _about_members(adversary)
+    members = _about_members(adversary) if adversary.strongest else "Membership was not tested."
+    return f"{members} {_about_property(auc)}"
+
+
+def embedding(figures: EmbeddingFigures) -> str:
+    if not (figures.recall and figures.fpr):
+        return "No record could be evaluated."
+    return (
+        f"It finds {figures.recall.value:.1%} of the others' texts, while wrongly flagging "
+        f"{figures.fpr.value:.1%} of outsiders."
+    )
+
+
+def property_finding(figures: PropertyFigures) -> str:
+    if figures.auc is None:
+        return "The target never has the property, so only the mean score can be read."
+    words = _about_property(figures.auc)
+    control = figures.label_only_auc
+    if control and control.low > 0.5 and control.high >= figures.auc.low > 0.5:
+        words += " The batches' classes alone would tell as much, so that may be all it sees."
+    return words
+
+
+def property_facts(figures: PropertyFigures) -> Iterator[tuple[str, str]]:
+    if figures.label_only_auc:
+        yield "AUC from the classes alone", decimal(figures.label_only_auc)
+    yield "Correlation with the label", f"{figures.correlation:.2f}"
+    yield "Mean score, all rounds", decimal(figures.mean_score)
+    if figures.control:
+        yield "Mean score in the control", decimal(figures.control.mean_score)
+        yield "AUC against the control", decimal(figures.control.auc)
+    if figures.fraction < 1:
+        yield "Share of a batch that has it", rate(figures.fraction)
+    if figures.active:
+        yield "Active, with weight", f"{figures.active:g}"
+    if figures.shuffled:
+        yield "The property's column", "shuffled"
+    if figures.words:
+        yield "Most telling words", ", ".join(each.word for each in figures.words)
+
+
+def holders(figures: PropertyFigures) -> str:
+    own, theirs = figures.attacker, figures.target
+    return (
+        f"It holds {own.records:,} records and the target {theirs.records:,} others; "
+        f"{own.with_property:,} and {theirs.with_property:,} have the property."
+    )
+
+
+def blind(control: BlindControl) -> str:
+    meaning = "The two sets differ in source." if control.sets_differ else "They look alike."
+    return f"Members against non-members, without the model: AUC {decimal(control.auc)}. {meaning}"
+
+
+def unknown(records: UnknownRecords) -> str:
+    return (
+        f"Of {records.count:,} records of unknown membership, {_SUBJECTS[records.adversary]} flags "
+        f"{records.flagged:,} at {rate(records.fpr_target)} false alarms. That rate holds if they "
+        "come from the same source as the non-members."
+    )
+
+
+def _about_property(auc: Figure) -> str:
+    if auc.low <= 0.5:
+        return f"It found no property; an AUC of up to {auc.high:.2f} could have been missed."
+    return (
+        f"Of two rounds, it picks the one with the property {auc.value:.0%} of the time; a guess "
+        "does 50%."
+    )
+
+
+def _about_members(adversary: Adversary) -> str:
+    if (trial := adversary.strongest) is None:
+        return f"Not tested: {adversary.reason}."
+    tried, at = [each.method for each in adversary.tried], trial.rates[0]
+    shown_by = [name for name in adversary.shown_by if not name.startswith("property ")]
+    if not shown_by:
+        auc = math.ceil(1000 * max(each.auc.high for each in adversary.tried)) / 1000
+        missed = f"an AUC of up to {auc:g}"
+        if tprs := [tpr.high for each in adversary.tried if (tpr := each.rates[0].tpr)]:
+            tpr_high = math.ceil(1000 * max(tprs)) / 10
+            missed += (
+                f", or {tpr_high:g}% of members recognised at {rate(at.fpr_target)} false alarms"
+            )
+        return f"Tried {_listed(tried)}. With this many records, {missed} could have been missed."
+    if trial.method not in adversary.shown_by:
+        others = _listed(shown_by)
+        return f"{trial.method} was chosen and found little, but {others} beat chance."
+    at = next((each for each in trial.rates if each.beats_chance), at)
+    if not (at.tpr and at.fpr and at.beats_chance):
+        often = f"{trial.auc.value:.0%} of the time"
+        return f"It picks the training record out of two {often}; a guess does 50%."
+    words = (
+        f"It recognises {at.tpr.value:.1%} of the training records, while wrongly accusing "
+        f"{at.fpr.value:.1%} of outsiders."
+    )
+    if at.chain_recall:
+        words += f" It traces {at.chain_recall.value:.1%} of them to the client that holds them."
+    return words
+
+
+def at_rate(at: AtRate, figure: Figure | None) -> str:
+    return f"needs {at.calibration_needed:,} records" if at.tpr is None else percent(figure)
+
+
+def chained(adversary: Adversary, at: AtRate, figure: Figure | None) -> str:
+    return at_rate(at, figure) if adversary.sources_tried else "not tested"
+
+
+def judgement(judged: Judgement) -> str:
+    limit, reason = (
+        f"{judged.figure} = {judged.limit:g}",
+        f": {judged.reason}" if judged.reason else "",
+    )
+    if judged.outcome == "not judged" or judged.upper_end is None:
+        return f"Not judged against {limit}{reason}."
+    if judged.outcome == "above":
+        return f"Above the limit {limit}: the interval reaches {judged.upper_end:.4g}."
+    without = f", {judged.reason}" if judged.reason else ""
+    return f"Within the limit {limit}: the intervals end at {judged.upper_end:.4g}{without}."
+
+
+def skips(skipped: Sequence[Skipped]) -> Iterator[str]:
+    for reason, failed in dict.fromkeys((each.reason, each.failed) for each in skipped):
+        names = (
+            f"source {each.name}" if each.kind == "source" else each.name or "a plugin"
+            for each in skipped
+            if each.reason == reason
+        )
+        yield f"{'Failed' if failed else 'Skipped'}: {', '.join(names)} ({reason.rstrip('.')})."
+
+
+def not_applying(skipped: Sequence[Skipped]) -> Iterator[str]:
+    if names := [each.name for each in skipped]:
+        yield f"Not for this kind of run: {', '.join(names)}."
+
+
+def swept(cells: Sequence[Cell]) -> str:
+    if is_about_the_participant(cells):
+        texts = [each for cell in cells if cell.findings for each in cell.findings.embeddings]
+        if not texts:
+            return "A participant's attacks."
+        return (
+            "A participant's attacks. The embedding's precision is for about "
+            f"{texts[0].member_share:.0%} of the texts being members."
+        )
+    servers = (cell.findings.server for cell in cells if cell.findings)
+    tried = list(dict.fromkeys(trial.method for server in servers for trial in server.tried))
+    left_out = {
+        each.name: None
+        for cell in cells
+        if cell.findings
+        for each in cell.findings.skipped
+        if each.kind == "membership" and each.name not in tried and each.view != "participant"
+    }
+    words = f"The server's best of {_listed(tried)}." if tried else "No attack was run."
+    return f"{words} Not run, and perhaps stronger: {', '.join(left_out)}." if left_out else words
+
+
+def rate(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def defence(use: DefenceUse) -> str:
+    options = ", ".join(f"{key} {value}" for key, value in use.options.items() if value is not None)
+    words = f"{use.name} ({options}). {use.summary}" if options else f"{use.name}. {use.summary}"
+    if use.guarantee:
+        bound = use.guarantee
+        return (
+            f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}, "
+            "if the seed is secret and the records' preprocessing is public."
+        )
+    return f"{words} It comes with no epsilon."
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))

@@ -1,0 +1,1 @@
+"""Profiles, specs, manifests and JSON documents. Nothing here imports torch."""

@@ -1,0 +1,24 @@
+"""How a run was defended."""
+
+from typing import Any
+
+from cia_cli.schema.documents.base import Part
+from cia_cli.schema.specs import ViewName
+
+
+class Guarantee(Part):
+    """Differential privacy for one record, against everyone but its own client."""
+
+    epsilon: float
+    delta: float
+
+
+class DefenceUse(Part):
+    name: str
+    version: str
+    summary: str
+    options: dict[str, Any]
+    view: ViewName
+    """The widest view that it leaves an attacker."""
+    guarantee: Guarantee | None
+    """That of the least protected client."""

@@ -1,0 +1,140 @@
+"""The documents of the `cia t2i` commands."""
+
+from typing import Any, Literal
+
+from cia_cli.schema.documents.base import Document, Figure, Part
+
+Verdict = Literal["member", "no evidence", "uncalibrated"]
+
+
+class T2ISetup(Part):
+    """What gave the scores. Fingerprints are digests of weights, so they outlive a move."""
+
+    model: str
+    lora: str | None
+    model_fingerprint: str
+    prediction: str
+    resolution: int
+    guidance: float
+    embedder: str | None
+    embedder_fingerprint: str | None
+    seed: int
+    precision: str
+
+
+class T2ICounts(Part):
+    members: int
+    non_members: int
+
+
+class T2ISkipped(Part):
+    name: str
+    reason: str
+
+
+class T2IImage(Part):
+    path: str
+    score: float
+    p_value: float | None
+    verdict: Verdict
+    caption: str | None
+    features: dict[str, list[float]]
+    contact_sheet: str | None
+    embedding: str | None
+
+
+class T2ISet(Part):
+    """Whether the distinct images, taken together, outscore the calibration's non-members."""
+
+    p_value: float | None
+    verdict: Verdict
+
+
+class T2IInferenceCounts(Part):
+    images: int
+    distinct_images: int
+    calibration_non_members: int
+    """Those that set the threshold."""
+
+
+class T2IInferenceDocument(Document):
+    view: Literal["model"] = "model"
+    setup: T2ISetup
+    method: str
+    options: dict[str, Any]
+    calibration: str | None
+    calibrate_command: str | None
+    fpr_target: float | None
+    member_share: None = None
+    counts: T2IInferenceCounts
+    images: list[T2IImage]
+    set: T2ISet
+    warnings: list[str]
+
+
+class T2ICalibratedMethod(Part):
+    method: str
+    options: dict[str, Any]
+    threshold_non_members: int
+    fitted_on: T2ICounts | None
+    smallest_fpr: float
+
+
+class T2ICalibrationDocument(Document):
+    view: Literal["model"] = "model"
+    setup: T2ISetup
+    calibration: str
+    counts: T2ICounts
+    methods: list[T2ICalibratedMethod]
+    skipped: list[T2ISkipped]
+
+
+class T2IMethodResult(Part):
+    """The rates are null without a calibration, which is what sets a threshold."""
+
+    method: str
+    options: dict[str, Any]
+    auc: Figure
+    tpr: Figure | None
+    tnr: Figure | None
+    accuracy: Figure | None
+    fpr_target: float | None
+    seconds_per_image: float
+
+
+class T2IBlindControl(Part):
+    auc: Figure | None
+    sets_differ: bool | None
+
+
+class T2IEvaluationDocument(Document):
+    view: Literal["model"] = "model"
+    setup: T2ISetup
+    calibration: str | None
+    fpr_target: float | None
+    member_share: float
+    counts: T2ICounts
+    methods: list[T2IMethodResult]
+    blind: T2IBlindControl
+    skipped: list[T2ISkipped]
+    warnings: list[str]
+
+
+class T2ITestbedDocument(Document):
+    testbed: str
+    model: str
+    options: dict[str, Any]
+    calibration: T2ICounts
+    evaluation: T2ICounts
+    seconds: float
+
+
+class Glimpse(Part):
+    """An attack at work, for the live display. A thumbnail is a square of RGB bytes."""
+
+    stage: str
+    done: int
+    total: int
+    measure: str
+    values: list[tuple[str, float]]
+    thumbnails: list[bytes]

@@ -1,0 +1,270 @@
+"""A profile: every setting of a simulated federation and of the attacks on it."""
+
+import tomllib
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationInfo, WrapValidator, field_validator
+
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.files import user_path
+from cia_cli.base.references import is_reference, named_by_user
+from cia_cli.base.settings import Options, RuntimeOptions, dotted, overridden, validated
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import PROFILE_KINDS, Spec
+
+DEFAULT_PROFILE = "digits"
+MAX_ROUNDS = 100_000
+TRAINING_KEYS = (
+    *("seed", "data", "split", "model", "federation"),
+    *("training", "scenario", "defence", "storage"),
+)
+"""What decides the content of a run. The other keys can change after training."""
+_MAIN_KEYS = (
+    *("seed", "data.source", "data.label", "data.client_column", "split.", "model.name"),
+    *("federation.clients", "federation.partition", "federation.alpha", "federation.fraction"),
+    *("federation.rounds", "training.", "defence.", "storage.keep_updates"),
+)
+"""Listed even at their defaults. A sweep names its runs by that list, so it must never grow."""
+_CODE_KEYS = (
+    *("model.name", "data.source", "data.preprocess"),
+    *("records.members", "records.non_members", "records.unknown"),
+)
+
+
+def _expecting(description: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def validate(value: object, handler: Any, info: ValidationInfo) -> object:
+        try:
+            return handler(value)
+        except ValueError as error:
+            raise ValueError(f"It must be {description}") from error
+
+    return WrapValidator(validate)
+
+
+Amount = Annotated[
+    Annotated[int, Field(ge=1, strict=True)] | Annotated[float, Field(gt=0, lt=1)],
+    _expecting("a whole number of records, or a share between 0 and 1"),
+]
+Kept = Annotated[
+    Literal["all"] | Annotated[int, Field(ge=1)], _expecting("'all' or a whole number above 0")
+]
+KeptRounds = Annotated[
+    Literal["auto", "all"] | Annotated[int, Field(ge=1)],
+    _expecting("'auto', 'all' or a whole number above 0"),
+]
+PluginOptions = dict[str, dict[str, Any]]
+
+
+class DataOptions(Options, coerce_numbers_to_str=True):
+    source: str = "digits"
+    label: str = "label"
+    client_column: str | None = None
+    group_column: str | None = None
+    inputs: list[str] = Field(default_factory=list)
+    classes: list[str] = Field(default_factory=list)
+    preprocess: str | None = None
+    size: int | None = Field(None, ge=1, le=4096)
+    property: str | None = None
+    vocabulary: int = Field(5000, ge=1, le=1_000_000)
+    max_words: int = Field(100, ge=1, le=10_000)
+    remove_words: list[str] = Field(default_factory=list)
+    drop_repeats: bool = False
+
+
+class SplitOptions(Options):
+    members: Amount = 0.2
+    test: Amount = 0.25
+
+
+class ModelOptions(Options):
+    name: str = "auto"
+    output: Literal["logits", "probabilities"] = "logits"
+
+
+class FederationOptions(Options):
+    protocol: Literal["fedavg", "sgd"] = "fedavg"
+    clients: int = Field(10, ge=1)
+    partition: Literal["dirichlet", "iid", "column"] = "dirichlet"
+    alpha: float = Field(100, gt=0)
+    fraction: float = Field(1, gt=0, le=1)
+    rounds: int = Field(20, ge=1, le=MAX_ROUNDS)
+    epochs: int | None = Field(None, ge=1)
+
+
+class TrainingOptions(Options):
+    local_epochs: int = Field(5, ge=1)
+    batch_size: int = Field(64, ge=1)
+    learning_rate: float = Field(0.01, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+
+
+class ScenarioOptions(Options):
+    """When the target's batches have the property, and what the attacker does about it."""
+
+    share: float = Field(0.5, ge=0, le=1)
+    present: list[tuple[int, int]] = Field(default_factory=list)
+    fraction: float = Field(1, gt=0, le=1)
+    records: int = Field(64, ge=1)
+    match_labels: bool = False
+    shuffle: bool = False
+    active: float = Field(0, ge=0, le=1)
+
+    @field_validator("present")
+    @classmethod
+    def _in_order(cls, stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if any(first > last for first, last in stretches):
+            raise ValueError("A stretch must give its first round and then its last")
+        return stretches
+
+
+class StorageOptions(Options):
+    keep_updates: Kept = "all"
+    keep_rounds: KeptRounds = "auto"
+
+
+class RecordsOptions(Options, coerce_numbers_to_str=True):
+    """The user's own records, in place of those that the run was split into."""
+
+    members: str | None = None
+    non_members: str | None = None
+    unknown: str | None = None
+    site: str | None = None
+    accuracy: float | None = Field(None, ge=0, le=1)
+
+
+class AttackOptions(Options, coerce_numbers_to_str=True):
+    seed: int = 0
+    participant: str | None = None
+    warm_up: int | None = Field(None, ge=0)
+
+
+class ShadowOptions(Options):
+    count: int | None = Field(None, ge=1)
+
+
+class SweepOptions(Options):
+    seeds: list[int] = Field(default_factory=list)
+    only: list[str] = Field(default_factory=list)
+    grid: dict[str, Any] = Field(default_factory=dict)
+    variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+
+class Profile(Options):
+    description: str = ""
+    seed: int = 0
+    data: DataOptions = DataOptions()
+    split: SplitOptions = SplitOptions()
+    model: ModelOptions = ModelOptions()
+    federation: FederationOptions = FederationOptions()
+    training: TrainingOptions = TrainingOptions()
+    scenario: ScenarioOptions = ScenarioOptions()
+    defence: PluginOptions = Field(default_factory=dict)
+    """Each table switches one on. They act in this order."""
+    storage: StorageOptions = StorageOptions()
+    records: RecordsOptions = RecordsOptions()
+    runtime: RuntimeOptions = RuntimeOptions()
+    attack: AttackOptions = AttackOptions()
+    shadows: ShadowOptions = ShadowOptions()
+    membership: PluginOptions = Field(default_factory=dict)
+    source: PluginOptions = Field(default_factory=dict)
+    chain: PluginOptions = Field(default_factory=dict)
+    embedding: PluginOptions = Field(default_factory=dict)
+    property: PluginOptions = Field(default_factory=dict)
+    sweep: SweepOptions = Field(SweepOptions(), exclude=True)
+    """Only `cia sweep` reads it, and no run stores it."""
+
+
+def shipped_profiles() -> dict[str, Path]:
+    folder = Path(str(resources.files("cia_profiles")))
+    return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
+
+
+def load_profile(name: str | Path | Profile, overrides: Mapping[str, Any]) -> Profile:
+    """Reads a shipped profile by name, or a TOML file, and sets the dotted `overrides`."""
+    if isinstance(name, Profile):
+        return amended(name, overrides)
+    path = shipped_profiles().get(str(name), user_path(name))
+    if not path.is_file():
+        error = unknown_name("profile", str(name), shipped_profiles())
+        raise InputError(error.cause, f"{error.remedy} Or give the path of a TOML file.")
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"The profile {path} is not TOML in UTF-8: {error}.",
+            "Correct it, or start from a copy: cia profiles digits > mine.toml",
+        ) from error
+    if "federation.rounds" in overrides:
+        overrides = {"federation.epochs": None, **overrides}
+    tables = overridden(tables, overrides)
+    profile = validated(Profile, overridden(tables, _code_named_in(tables)))
+    _check_plugin_options(profile)
+    return profile
+
+
+def amended(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
+    """A run's stored profile with `overrides` set.
+
+    Only the overrides are checked against the plugins: a run must open after a plugin that
+    its profile mentions has been uninstalled.
+    """
+    mentioned = overridden({}, overrides)
+    overrides = {**overrides, **_code_named_in(mentioned)}
+    result = validated(Profile, overridden(profile.model_dump(), overrides))
+    _check_plugin_options(result, only=mentioned)
+    return result
+
+
+def with_source(profile: Profile, source: str) -> Profile:
+    return profile.model_copy(update={"data": profile.data.model_copy(update={"source": source})})
+
+
+def is_training_key(key: str) -> bool:
+    return key.split(".")[0] in TRAINING_KEYS
+
+
+def movable_keys(stored: Profile) -> set[str]:
+    """The training keys that say where something is. What they lead to is checked instead."""
+    code = {"model.name": stored.model.name, "data.preprocess": stored.data.preprocess}
+    return {"data.source", *(key for key, value in code.items() if value and is_reference(value))}
+
+
+def training_settings(profile: Profile) -> dict[str, Any]:
+    """The settings that decide the content of a run, by dotted key."""
+    defaults = _by_key(Profile())
+    return {
+        key: value
+        for key, value in _by_key(profile).items()
+        if key.startswith(_MAIN_KEYS) or value != defaults[key]
+    }
+
+
+def options_for(spec: Spec, profile: Profile) -> Options:
+    return spec.parse_options(getattr(profile, spec.kind).get(spec.name, {}))
+
+
+def _by_key(profile: Profile) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, section in profile.model_dump(include=set(TRAINING_KEYS)).items():
+        if isinstance(section, dict):
+            settings |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            settings[name] = section
+    return settings
+
+
+def _code_named_in(tables: Mapping[str, Any]) -> dict[str, str]:
+    """The references among the user's own settings, which may therefore be imported."""
+    given = dotted(tables)
+    return {key: named_by_user(given[key]) for key in _CODE_KEYS if isinstance(given.get(key), str)}
+
+
+def _check_plugin_options(profile: Profile, only: Mapping[str, Any] | None = None) -> None:
+    for kind in PROFILE_KINDS:
+        for name in getattr(profile, kind.kind) if only is None else only.get(kind.kind, ()):
+            options_for(installed().find(kind, name), profile)

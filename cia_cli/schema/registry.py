@@ -1,0 +1,90 @@
+"""Finds the installed plugins through the `cia` entry points."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TypeVar
+
+import pluggy
+
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.files import user_path
+from cia_cli.base.references import import_file, trust
+from cia_cli.schema import specs as hookspecs
+from cia_cli.schema.specs import Spec
+
+SpecT = TypeVar("SpecT", bound=Spec)
+
+_DISTRIBUTION = "cia-cli"
+
+
+@dataclass
+class Registry:
+    specs: list[Spec] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Why plugins were left out. One that is broken does not take the others with it."""
+
+    def of_kind(self, kind: type[SpecT]) -> dict[str, SpecT]:
+        return {spec.name: spec for spec in self.specs if isinstance(spec, kind)}
+
+    def find(self, kind: type[SpecT], name: str, also_known: tuple[str, ...] = ()) -> SpecT:
+        """The spec of that name. `also_known` are further names to suggest if there is none."""
+        specs = self.of_kind(kind)
+        if name not in specs:
+            error = unknown_name(kind.noun(), name, [*specs, *also_known])
+            raise InputError(error.cause, " ".join([error.remedy, *self.problems]))
+        return specs[name]
+
+
+def installed() -> Registry:
+    return _discovered(trust.plugins)
+
+
+@cache
+def _discovered(files: tuple[Path, ...]) -> Registry:
+    registry = Registry()
+    providers: dict[tuple[str, str], list[tuple[str, Spec]]] = defaultdict(list)
+    entries = sorted(entry_points(group="cia"), key=lambda entry: entry.value)
+    loaders = {entry.value: entry.load for entry in entries}
+    loaders |= {str(path): partial(import_file, path) for path in files}
+    own = {entry.value for entry in entries if entry.dist and entry.dist.name == _DISTRIBUTION}
+    for source, load in loaders.items():
+        try:
+            for spec in _specs_of(load()):
+                providers[spec.kind, spec.name].append((source, spec))
+        except (Exception, SystemExit) as error:
+            registry.problems.append(f"The plugin {source} failed to load: {error!r}.")
+    for (_, name), found in providers.items():
+        built_in = [spec for source, spec in found if source in own]
+        others = " and ".join(source for source, _ in found if source not in own)
+        registry.specs += built_in or [spec for _, spec in found if len(found) == 1]
+        if len(found) > 1:
+            # Picking one would put an attack's figures under another's name.
+            why = "a built-in one has that name" if built_in else "they share that name"
+            registry.problems.append(
+                f"The {found[0][1].noun()} '{name}' of {others} is left out: {why}."
+            )
+    return registry
+
+
+def load_plugin(path: str | Path) -> list[str]:
+    """Registers the plugin in a Python file. Returns what is wrong with any plugin, if anything."""
+    if not user_path(path).is_file():
+        raise InputError(f"There is no plugin file {path}.", "Give the path of a .py file.")
+    trust.plugins = tuple(dict.fromkeys((*trust.plugins, user_path(path).resolve())))
+    _discovered.cache_clear()
+    return list(installed().problems)
+
+
+def _specs_of(plugin: object) -> list[Spec]:
+    manager = pluggy.PluginManager("cia")
+    manager.add_hookspecs(hookspecs)
+    manager.register(plugin)
+    manager.check_pending()
+    answers = [*manager.hook.register_attacks(), *manager.hook.register_defences()]
+    specs = [spec for specs in answers for spec in specs]
+    if not answers or not all(isinstance(spec, Spec) for spec in specs):
+        raise TypeError("it needs a function marked @hookimpl that returns a list of specs")
+    return specs

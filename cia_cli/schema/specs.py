@@ -1,0 +1,175 @@
+"""The hooks through which plugins register, and the specs that they return.
+
+Listing plugins imports this module, so it must not import torch.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Literal, get_args
+
+import pluggy
+
+from cia_cli.base.errors import CiaError
+from cia_cli.base.settings import Options, validated
+
+hookspec = pluggy.HookspecMarker("cia")
+hookimpl = pluggy.HookimplMarker("cia")
+
+ViewName = Literal["model", "participant", "aggregate", "server"]
+Grant = Literal["own_records", "known_members", "training_recipe"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """What is known of a plugin without loading its code."""
+
+    kind: ClassVar[str]
+
+    name: str
+    version: str
+    summary: str
+    paper: str
+    code: str | Callable[..., Any]
+    """The function, or a `module:function` reference that is imported on use."""
+    view: ViewName = "model"
+    options: type[Options] = Options
+
+    def __post_init__(self) -> None:
+        for value, kind in ((self.view, ViewName), *((grant, Grant) for grant in self.granted)):
+            if value not in get_args(kind):
+                raise ValueError(f"{self.name}: {value!r} is not among {get_args(kind)}")
+
+    @property
+    def granted(self) -> tuple[Grant, ...]:
+        return getattr(self, "grants", ())
+
+    @classmethod
+    def noun(cls) -> str:
+        return cls.kind if cls is Defence else f"{cls.kind} attack"
+
+    def load(self) -> Callable[..., Any]:
+        if not isinstance(self.code, str):
+            return self.code
+        try:
+            function: Callable[..., Any] = resolve_name(self.code)
+        except Exception as error:
+            raise CiaError(
+                f"The {self.kind} plugin '{self.name}' cannot load {self.code}: {error}.",
+                "Reinstall the package that provides it.",
+            ) from error
+        return function
+
+    def parse_options(self, values: Mapping[str, Any]) -> Options:
+        return validated(self.options, values, prefix=f"{self.kind}.{self.name}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MembershipAttack(Spec):
+    """`code(context, candidates, options)` gives one score a record. Higher means member."""
+
+    kind = "membership"
+
+    grants: tuple[Grant, ...] = ()
+    decision: float | None = None
+    """The score above which the attack itself says "member", if it has one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceAttack(Spec):
+    """`code(context, candidates, options)` gives records x clients scores. Higher means owner."""
+
+    kind = "source"
+
+    view: ViewName = "server"
+    grants: tuple[Grant, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainAttack(Spec):
+    """`code(evidence, options)` gives each record's client by its column, or -1 for none."""
+
+    kind = "chain"
+
+    view: ViewName = "server"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingAttack(MembershipAttack):
+    """`code(context, candidates, options)` gives an `Observer` of the participant's stream.
+
+    It concludes with one score a record. Higher means member.
+    """
+
+    kind = "embedding"
+
+    view: ViewName = "participant"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PropertyAttack(Spec):
+    """`code(context, options)` gives an `Observer`, which concludes with `PropertyEvidence`."""
+
+    kind = "property"
+
+    view: ViewName = "participant"
+
+
+@dataclass(frozen=True, kw_only=True)
+class T2IAttack(Spec):
+    """`code(context, queries, options)` gives one `Evidence` a picture."""
+
+    kind = "t2i"
+
+    needs_text: bool = False
+    """Whether the model must take a prompt."""
+    needs_embedder: bool = False
+    captions: Literal["unused", "optional", "required"] = "unused"
+    """Where a picture has none, "optional" gets the empty prompt and "required" one from BLIP."""
+    builds_on: tuple[str, ...] = ()
+    """Attacks whose evidence arrives in `Query.evidence`: those of them that apply."""
+    fit: str | Callable[..., Any] | None = None
+    """`fit(members, non_members, options)` turns labelled evidence into a scoring function."""
+    needs_members: bool = False
+    """Whether its score means nothing until `fit` has run."""
+    decision: float | None = None
+    """The score from which the attack itself says "member". It replaces the p-value's verdict."""
+    work: Callable[[Any], Mapping[Literal["denoise", "invert", "generate"], int]] | None = None
+    """The denoiser steps that one picture takes under these options, for the time estimate."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defence(Spec):
+    """`code(options)` gives a `Safeguard`."""
+
+    kind = "defence"
+
+    view: ViewName = "server"
+    """The widest view that it leaves an attacker."""
+
+
+PROFILE_KINDS: tuple[type[Spec], ...] = (
+    *(MembershipAttack, SourceAttack, ChainAttack),
+    *(EmbeddingAttack, PropertyAttack, Defence),
+)
+"""Those whose options stand in a profile."""
+
+
+@hookspec
+def register_defences() -> Iterable[Defence]:
+    """Returns the specs of the defences that a plugin provides."""
+    return ()
+
+
+@hookspec
+def register_attacks() -> Iterable[Spec]:
+    """Returns the specs of the attacks that a plugin provides, of any kind."""
+    return ()
+
+
+MAY_USE: dict[ViewName, tuple[ViewName, ...]] = {
+    "model": ("model",),
+    "participant": ("model", "participant"),
+    "aggregate": ("model", "aggregate"),
+    "server": ("model", "aggregate", "server"),
+}

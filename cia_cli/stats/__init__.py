@@ -1,0 +1,1 @@
+"""Thresholds, intervals and tests: arrays in, figures out."""

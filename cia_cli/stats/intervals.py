@@ -1,0 +1,59 @@
+"""95% intervals for shares and for the area under the ROC curve."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from scipy import special, stats
+
+from cia_cli.base.arrays import Flags, Floats
+from cia_cli.schema.documents.base import Figure
+
+TAIL = 0.025
+
+
+def exactly(value: float) -> Figure:
+    """A figure that holds by definition."""
+    return Figure(value=value, low=value, high=value)
+
+
+def proportion(successes: int, trials: int) -> Figure:
+    """A share with its Clopper-Pearson interval. `trials` must be above 0."""
+    failures = trials - successes
+    low = special.betaincinv(successes, failures + 1, TAIL) if successes else 0
+    high = special.betaincinv(successes + 1, failures, 1 - TAIL) if failures else 1
+    return Figure(value=successes / trials, low=low, high=high)
+
+
+def share(hits: Flags) -> Figure | None:
+    """The share of `hits` that are true, or None if there is nothing to count."""
+    return proportion(int(hits.sum()), len(hits)) if len(hits) else None
+
+
+def auc(members: Floats, non_members: Floats) -> Figure:
+    """The chance that a member outscores a non-member, with DeLong's interval on the logit."""
+    m, n = len(members), len(non_members)
+    ranks = stats.rankdata(np.concatenate([members, non_members]))
+    beaten_by_member = (ranks[:m] - stats.rankdata(members)) / n
+    beaten_by_non_member = (ranks[m:] - stats.rankdata(non_members)) / m
+    value = float(beaten_by_member.mean())
+    if min(m, n) < 2:
+        return Figure(value=value, low=0, high=1)
+    if value in (0, 1):
+        # DeLong's variance vanishes here. Yet min(m, n) independent pairs all fell one way.
+        bound = TAIL ** (1 / min(m, n))
+        return Figure(value=value, low=bound * value, high=1 if value else 1 - bound)
+    error = math.sqrt(beaten_by_member.var(ddof=1) / m + beaten_by_non_member.var(ddof=1) / n)
+    reach = stats.norm.isf(TAIL) * error / (value * (1 - value))
+    low, high = special.expit(special.logit(value) + np.array([-reach, reach]))
+    return Figure(value=value, low=min(low, value), high=max(high, value))
+
+
+def widened(figure: Figure, alternatives: Iterable[float]) -> Figure:
+    """Adds a second, independent doubt: that the value could be any of `alternatives`."""
+    values = [figure.value, *alternatives]
+    down = math.hypot(figure.value - figure.low, figure.value - min(values))
+    up = math.hypot(figure.high - figure.value, max(values) - figure.value)
+    return Figure(
+        value=figure.value, low=max(figure.value - down, 0), high=min(figure.value + up, 1)
+    )

@@ -1,0 +1,1 @@
+"""What a plugin is handed, and the runner of plugins. Nothing here knows the truth."""

@@ -1,0 +1,80 @@
+"""What a participant's attack is handed, and what it hands back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Protocol
+
+import numpy as np
+
+from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.hashing import attackers_seed
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Round, Update, held
+from cia_cli.core.weights import Weights
+from cia_cli.federation import protocol
+from cia_cli.federation.pool import Pool
+from cia_cli.threat.observation import Observation, observe
+
+
+class Observer(Protocol):
+    def observe(self, observation: Observation) -> None:
+        """Called for each round in which somebody else took part."""
+
+    def conclude(self) -> Any:
+        """The result so far. It is called several times, and observing goes on after it."""
+
+
+@dataclass(frozen=True, eq=False)
+class PropertyEvidence:
+    scores: Floats
+    """For each round observed: the probability that the others' records had the property."""
+    word_weights: Floats | None = None
+    """For each row of the embedding: how strongly that word points to the property."""
+
+
+@dataclass(frozen=True)
+class ObserverContext:
+    tensors: tuple[str, ...]
+    """The names of those that are trained."""
+    embedding: str | None
+    """The name of the table of words, if the model has one."""
+    _attack_seed: int
+
+    def seed(self, purpose: str) -> int:
+        """A 32-bit seed of the attacker's own. It has nothing to do with the run's."""
+        return attackers_seed(self._attack_seed, purpose)
+
+
+@dataclass(frozen=True, eq=False)
+class PropertyContext(ObserverContext):
+    """The attacker can play the others' parts with its own records, defences and all."""
+
+    own_data: Records
+    _pool: Pool
+    _size: int
+    _client: str
+    _protocol: protocol.Protocol
+    """Seeded with the attacker's seed, and without anyone's records."""
+    _uses: "count[int]" = field(default_factory=count)
+
+    @property
+    def own_has_property(self) -> Flags:
+        return self._pool.has_property
+
+    def draw(self, with_property: bool) -> Records:
+        """As many of its own records as a client trains on in a round."""
+        rng = np.random.default_rng([self.seed("draws"), next(self._uses)])
+        return self.own_data[self._pool.draw(self._size, with_property, rng)]
+
+    def update(self, model: Weights, records: Records) -> Update:
+        """What a client with those records would send."""
+        (update,) = self._protocol.updates(model, next(self._uses), [(self._client, records)])
+        return update
+
+    def combine(self, model: Weights, updates: Sequence[Update]) -> Observation:
+        """What the attacker would see if the others had sent those."""
+        number = next(self._uses)
+        result = self._protocol.aggregate(model, number, updates)
+        round = Round(number, held(model), held(result), ("",) * len(updates), tuple(updates))
+        return observe(round, None, self._protocol.options)

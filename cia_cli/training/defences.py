@@ -1,0 +1,107 @@
+"""A profile's defences, set up for one federation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from cia_cli.base.errors import InputError
+from cia_cli.core.weights import Weights
+from cia_cli.models.layout import Layout
+from cia_cli.schema.documents.defences import DefenceUse, Guarantee
+from cia_cli.schema.profile import Profile, options_for
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import Defence
+from cia_cli.training.safeguard import Learner, Safeguard, Workload
+
+
+@dataclass(frozen=True)
+class Defences:
+    uses: tuple[DefenceUse, ...] = ()
+    safeguards: tuple[Safeguard, ...] = ()
+    learners: Mapping[str, Learner] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, profile: Profile, workloads: Mapping[str, Workload], layout: Layout) -> "Defences":
+        uses, safeguards = [], []
+        learners: dict[str, Learner] = {}
+        for name in profile.defence:
+            spec = installed().find(Defence, name)
+            options = options_for(spec, profile)
+            safeguard = spec.load()(options)
+            own = {c: one for c, work in workloads.items() if (one := safeguard.learner(work))}
+            if own and learners:
+                raise InputError(
+                    f"The defence '{name}' replaces the clients' gradients, as another does.",
+                    "Use only one of them.",
+                )
+            if layout.has_statistics and any(learner.guarantee for learner in own.values()):
+                raise InputError(
+                    f"The defence '{name}' promises an epsilon, and BatchNorm would void it: its "
+                    "statistics mix the records and are sent as they are.",
+                    "Use a model with GroupNorm or LayerNorm.",
+                )
+            learners |= own
+            safeguards.append(safeguard)
+            uses.append(
+                DefenceUse(
+                    name=name,
+                    version=spec.version,
+                    summary=spec.summary,
+                    options=options.model_dump(mode="json"),
+                    view=spec.view,
+                    guarantee=_weakest([own[c].guarantee if c in own else None for c in workloads]),
+                )
+            )
+        defences = cls(tuple(uses), tuple(safeguards), learners)
+        if any(use.view != "server" for use in uses) and defences.act_on_received:
+            raise InputError(
+                "The server cannot change single updates that another defence hides from it.",
+                "Clip at the clients instead, or leave out the defence that hides the updates.",
+            )
+        return defences
+
+    @property
+    def act_on_received(self) -> bool:
+        return any(type(each).receive is not Safeguard.receive for each in self.safeguards)
+
+    def send(self, start: Weights, model: Weights, names: Sequence[str]) -> Weights:
+        return _changed(start, model, names, [each.send for each in self.safeguards])
+
+    def receive(self, start: Weights, model: Weights, names: Sequence[str]) -> Weights:
+        return _changed(start, model, names, [each.receive for each in self.safeguards])
+
+    def release(
+        self, start: Weights, mean: Weights, names: Sequence[str], largest_share: float
+    ) -> Weights:
+        steps = [partial(each.release, largest_share=largest_share) for each in self.safeguards]
+        return _changed(start, mean, names, steps)
+
+
+def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
+    given = [each for each in guarantees if each]
+    if len(given) < len(guarantees):
+        return None
+    return Guarantee(epsilon=max(g.epsilon for g in given), delta=max(g.delta for g in given))
+
+
+def _changed(
+    start: Weights,
+    model: Weights,
+    names: Sequence[str],
+    steps: Sequence[Callable[[torch.Tensor], torch.Tensor]],
+) -> Weights:
+    """`model`, with the steps applied to the change in the tensors of those `names`."""
+    if not steps:
+        return model
+    # The order decides which weight gets which noise, and stored runs are resumed in this one.
+    names = sorted(names)
+    change = untouched = torch.cat([(model[name] - start[name]).flatten() for name in names])
+    for step in steps:
+        change = step(change)
+    if change is untouched:
+        return model
+    parts = change.split([start[name].numel() for name in names])
+    pairs = zip(names, parts, strict=True)
+    return model | {name: start[name] + part.view(start[name].shape) for name, part in pairs}

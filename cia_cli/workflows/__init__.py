@@ -1,0 +1,1 @@
+"""The Python API. Each function reads from top to bottom."""

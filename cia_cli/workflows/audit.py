@@ -1,0 +1,121 @@
+"""`cia audit`: trains or takes a run, attacks it, judges it and writes the report."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from cia_cli.base.errors import GateError, InputError, UnfaithfulError
+from cia_cli.base.files import replaceable_file, write_atomically
+from cia_cli.base.progress import Listener, silent
+from cia_cli.base.references import trusting
+from cia_cli.evaluation.audit import provenance, unknown
+from cia_cli.evaluation.audit.findings import examine
+from cia_cli.evaluation.audit.gate import Limit
+from cia_cli.evaluation.audit.selection import Choice
+from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.streaming import listening
+from cia_cli.federation.train import train_watched
+from cia_cli.recording.weights import run_of_weights
+from cia_cli.runs.catalogue import find_run, require_run_or_training
+from cia_cli.runs.manifest import MANIFEST
+from cia_cli.schema.documents.audit import AuditDocument
+from cia_cli.workflows.report import REPORT, store_audit
+
+_P_VALUES = "p-values.csv"
+
+
+def audit(
+    run: str | Path | None = None,
+    *,
+    profile: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    only: str | Sequence[str] = (),
+    skip: str | Sequence[str] = (),
+    fail_above: Mapping[str, float] | None = None,
+    weights: str | Path | None = None,
+    model: str | None = None,
+    preprocess: str | None = None,
+    members: str | Path | None = None,
+    non_members: str | Path | None = None,
+    records: str | Path | None = None,
+    scores: str | Path | None = None,
+    trust: bool = False,
+    progress: Listener = silent,
+) -> AuditDocument:
+    """Audits `run`, a file of `weights`, or a run that it trains as `train` does.
+
+    The arguments are the command's options, and `gate` has the limits' outcomes. With a `run`, the
+    setting data.source says where its data has moved to.
+    """
+    named = {"model.name": model, "data.preprocess": preprocess, "records.unknown": records}
+    named |= {"records.members": members, "records.non_members": non_members}
+    settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
+    choice, limits = Choice.named(only, skip), Limit.all_of(fail_above or {})
+    require_run_or_training(run, profile, out, resume)
+    _require_fitting(run, weights, bool(profile or resume), scores, settings)
+    scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
+    if limits and not (
+        run or weights or _is_named(profile or settings.get("data.source"), out, resume)
+    ):
+        raise GateError(
+            "--fail-above does not judge a run that was picked by default.",
+            "Name the run, or say what to train with --profile or --data.",
+        )
+    with trusting(trust):
+        try:
+            if weights is not None:
+                with run_of_weights(weights, out) as folder:
+                    target = Target.open(folder, None, settings, progress)
+            elif run is not None:
+                target = Target.open(run, None, settings, progress)
+            else:
+                watch = listening(choice.listening)
+                trained = train_watched(profile, settings, out, resume, progress, watch)
+                target = Target.after_training(trained.run, profile, settings, progress)
+        except UnfaithfulError as error:
+            raise GateError(error.cause, error.remedy) if limits else error from None
+        findings = examine(target, choice)
+    if findings.unknown:
+        path = Path(scores or target.run.folder / _P_VALUES)
+        write_atomically(path, unknown.as_csv(findings.unknown))
+        written = findings.unknown.model_copy(update={"file": str(path)})
+        findings = findings.model_copy(update={"unknown": written})
+    document = AuditDocument(
+        **dict(findings),
+        run=str(target.run.folder),
+        report=str(target.run.folder / REPORT),
+        created=datetime.now(UTC),
+        gate=[limit.judge(findings) for limit in limits],
+        settings=provenance.settings(target),
+        versions=provenance.versions(target),
+    )
+    store_audit(target.run.folder, document)
+    return document
+
+
+def _require_fitting(
+    run: object, weights: object, trains: bool, scores: object, settings: Mapping[str, Any]
+) -> None:
+    if weights is not None and (run or trains):
+        raise InputError(
+            "--weights stands in for a run, and a run or a training is given too.", "Keep one."
+        )
+    if run is None and weights is None and {"records.members", "records.non_members"} & {*settings}:
+        raise InputError(
+            "--members and --non-members are records of a model that exists, and none is named.",
+            "Give a run or --weights FILE. To train on your data, use --data.",
+        )
+    if scores and "records.unknown" not in settings:
+        raise InputError(
+            "--scores takes the p-values of --records, and those are not given.",
+            "For the evaluated records' scores, use `cia attack mia --scores`.",
+        )
+
+
+def _is_named(what_to_train: object, out: str | Path | None, resume: bool) -> bool:
+    if not resume:
+        return bool(what_to_train)
+    return out is not None and bool(what_to_train or (find_run(out, silent) / MANIFEST).exists())

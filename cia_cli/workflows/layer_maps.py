@@ -1,0 +1,56 @@
+"""Where in the network a property shows: a t-SNE map of each layer's features."""
+
+import numpy as np
+import torch
+from sklearn.decomposition import PCA
+from sklearn.manifold import TSNE
+from torch import nn
+
+from cia_cli.base.arrays import Floats
+from cia_cli.base.hashing import derive_rng
+from cia_cli.base.progress import track
+from cia_cli.core.records import Records
+from cia_cli.evaluation.case import Target
+from cia_cli.models.architecture import build
+from cia_cli.reports.property_plots import LayerMaps
+
+_RECORDS_A_SIDE, _MOST_LAYERS, _COMPONENTS, _PERPLEXITY = 300, 5, 50, 30
+
+
+def map_layers(target: Target) -> LayerMaps:
+    """On the final model, for as many records with the property as without."""
+    assert target.plan is not None
+    plan = target.plan()
+    assert plan.scenario is not None
+    flags, rng = plan.scenario.has_property, derive_rng(target.profile.attack.seed, "t-SNE")
+    order = rng.permutation(plan.dataset.in_content_order(np.arange(len(flags))))
+    sides = [order[flags[order] == side] for side in (True, False)]
+    size = min(_RECORDS_A_SIDE, *map(len, sides))
+    rows = rng.permutation(np.concatenate([side[:size] for side in sides]))
+    records = plan.dataset.records[rows]
+    network = build(target.architecture, target.rounds[-1].result(), target.runtime)
+    features = _features(network, records.to(target.runtime.device))
+    points = {}
+    for name, values in track(features.items(), "Layers", len(features), target.listener):
+        reduced = PCA(min(_COMPONENTS, *values.shape), random_state=0).fit_transform(values)
+        tsne = TSNE(perplexity=min(_PERPLEXITY, len(rows) / 4), init="random", random_state=0)
+        points[name] = tsne.fit_transform(reduced)
+    return LayerMaps(points, records.labels.numpy(), plan.dataset.classes, flags[rows])
+
+
+@torch.no_grad()
+def _features(network: nn.Module, records: Records) -> dict[str, Floats]:
+    """What each layer hands to the next, so after its pooling and activation."""
+    names = {m: name for name, m in network.named_modules() if list(m.parameters(recurse=False))}
+    given: dict[str, torch.Tensor] = {}
+    for layer in names:
+        layer.register_forward_pre_hook(lambda m, args: given.__setitem__(names[m], args[0].cpu()))
+    logits = network(records.inputs).cpu()
+    made = list(zip(given, [*list(given.values())[1:], logits], strict=True))
+    made = [(name, each) for name, each in made[:-1] or made if len(each) == len(records)]
+    places = np.unique(np.linspace(0, len(made) - 1, _MOST_LAYERS).round().astype(int))
+    # A sequence is averaged over its positions.
+    return {
+        name: (values.mean(dim=1) if values.ndim == 3 else values.flatten(1)).float().numpy()
+        for name, values in (made[place] for place in places)
+    }

@@ -1,0 +1,162 @@
+"""`cia sweep`: trains and audits each setting of a profile's grid, with each seed."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from cia_cli.base.errors import DivergenceError, InputError
+from cia_cli.base.files import (
+    make_private_folder,
+    require_unused,
+    runs_root,
+    sole_writer,
+    user_path,
+    write_atomically,
+)
+from cia_cli.base.hashing import digest
+from cia_cli.base.parallel import team
+from cia_cli.base.progress import Event, Listener, Partial, Step, silent, track
+from cia_cli.base.runtime import Runtime
+from cia_cli.base.settings import dotted
+from cia_cli.data.sources import locate
+from cia_cli.evaluation.audit.findings import examine
+from cia_cli.evaluation.audit.selection import Choice
+from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.streaming import listening
+from cia_cli.federation.train import train_watched
+from cia_cli.reports.plots import leakage_against_accuracy
+from cia_cli.reports.sweep_table import as_csv
+from cia_cli.runs.manifest import write_json
+from cia_cli.schema.documents.audit import Findings
+from cia_cli.schema.documents.sweep import Cell, SweepDocument
+from cia_cli.schema.profile import Profile, SweepOptions, load_profile, training_settings
+
+_INDEX = "sweep.json"
+_MOST_CELLS = 1000
+
+
+@dataclass(frozen=True)
+class _Planned:
+    variant: str | None
+    grid: dict[str, Any]
+    settings: dict[str, Any]
+    profile: Profile
+
+    def folder_in(self, sweep: Path) -> Path:
+        """Named for what is trained, so that a changed grid finds the runs that it shares."""
+        training = training_settings(self.profile)
+        training["data.source"] = locate(training["data.source"])
+        return sweep / digest(training, list(self.profile.defence))[:12]
+
+
+def sweep(
+    profile: str | Path,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    progress: Listener = silent,
+) -> SweepDocument:
+    """Runs the profile's [sweep]. Called again, it goes on from the runs that are in `out`."""
+    settings = settings or {}
+    options = load_profile(profile, settings).sweep
+    if not (options.seeds or options.grid or options.variants):
+        raise InputError(
+            f"The profile {profile} has no [sweep] section with seeds, a grid or variants.",
+            "`cia profiles defences` prints one that has. Or give --set sweep.seeds=[0,1,2].",
+        )
+    choice, plan = Choice.named(options.only, ()), list(_plan(profile, settings, options))
+    folder = runs_root() / "sweeps" / Path(profile).stem if out is None else user_path(out)
+    runs = [planned.folder_in(folder) for planned in plan]
+    if not (folder / _INDEX).exists():
+        require_unused(folder, "Choose another folder with --out.")
+    make_private_folder(folder)
+    document = SweepDocument(
+        csv=str(folder / "sweep.csv"),
+        plot=str(folder / "sweep.png"),
+        cells_planned=len(plan),
+        cells=[],
+    )
+    with sole_writer(folder):
+        if not (folder / _INDEX).exists():
+            write_json(folder / _INDEX, document)
+        results = _all_findings(list(zip(plan, runs, strict=True)), choice, progress)
+        for planned, run, findings in track(
+            zip(plan, runs, results, strict=True), "Runs", len(plan), progress
+        ):
+            cell = Cell(
+                variant=planned.variant,
+                grid=planned.grid,
+                seed=planned.profile.seed,
+                run=str(run),
+                findings=findings,
+            )
+            document = document.model_copy(update={"cells": [*document.cells, cell]})
+            write_atomically(Path(document.csv), as_csv(document.cells).encode())
+            progress(Partial(document))
+        write_json(folder / _INDEX, document)
+        write_atomically(Path(document.plot), leakage_against_accuracy(document.cells))
+    return document
+
+
+def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> Iterator[_Planned]:
+    axes = dotted(options.grid)
+    seeds: list[dict[str, Any]] = [{"seed": seed} for seed in dict.fromkeys(options.seeds)] or [{}]
+    variants = {name: dotted(each) for name, each in options.variants.items()} or {"": {}}
+    for key, values in axes.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"sweep.grid.{key} is not a list of values.", "Write it as [1, 100].")
+    count = len(seeds) * len(variants) * math.prod(map(len, axes.values()))
+    if count > _MOST_CELLS:
+        raise InputError(
+            f"The sweep has {count:,} runs, and the limit is {_MOST_CELLS:,}.",
+            "Split it into several profiles.",
+        )
+    for (variant, own), values, seed in product(variants.items(), product(*axes.values()), seeds):
+        grid, settings = dict(zip(axes, values, strict=True)), dict(given)
+        for key, value in (*own.items(), *grid.items(), *seed.items()):
+            if key in settings:
+                raise InputError(
+                    f"'{key}' is set twice among the options, variants, grid and seeds.",
+                    "Keep one. --set sweep.grid.KEY=[...] and sweep.seeds=[...] change the sweep.",
+                )
+            settings[key] = value
+        yield _Planned(variant or None, grid, settings, load_profile(name, settings))
+
+
+def _all_findings(
+    cells: list[tuple[_Planned, Path]], choice: Choice, progress: Listener
+) -> Iterator[Findings | None]:
+    """Cells that differ only in their attacks share a run, and so cannot go side by side."""
+    if team.size() == 1 or len({run for _, run in cells}) < len(cells):
+        return (_findings(*cell, choice, progress) for cell in cells)
+    runtime = Runtime.create(cells[0][0].profile.runtime)
+    return team.share(partial(_in_any_process, choice), cells, runtime)
+
+
+def _in_any_process(choice: Choice, cell: tuple[_Planned, Path], _: Runtime) -> Findings | None:
+    """A run has one writer, which is the process that trains it."""
+    folder = cell[1].parent
+    if not (folder / _INDEX).exists():
+        raise InputError(
+            f"Another process of the launch cannot see the sweep's folder {folder}.",
+            "Give --out on a disk that all the machines share.",
+        )
+    return _findings(*cell, choice, silent)
+
+
+def _findings(planned: _Planned, run: Path, choice: Choice, progress: Listener) -> Findings | None:
+    def steps_only(event: Event) -> None:
+        if isinstance(event, Step):
+            progress(event)
+
+    try:
+        watch = listening(choice.listening)
+        train_watched(planned.profile, planned.settings, run, True, steps_only, watch)
+    except DivergenceError:
+        return None
+    target = Target.open(run, None, None, steps_only, planned.profile)
+    return examine(target, choice, with_breakdowns=False)

@@ -1,0 +1,103 @@
+"""`calibrate`: scores pictures whose membership is known."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from cia_cli.base.files import write_atomically
+from cia_cli.base.progress import Listener, silent
+from cia_cli.base.version import __version__
+from cia_cli.diffusion.pictures import labelled_pictures, printable
+from cia_cli.diffusion.places import check_output, output_folder
+from cia_cli.evaluation.pictures.calibration import (
+    FILE,
+    Calibration,
+    StoredEvidence,
+    StoredMethod,
+    StoredPicture,
+    can_fit,
+)
+from cia_cli.evaluation.pictures.case import Scorer
+from cia_cli.evaluation.pictures.plan import Plan, choose_methods
+from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
+
+
+def calibrate(
+    model: str | Path,
+    non_members: str | Path,
+    members: str | Path | None = None,
+    *,
+    lora: str | Path | None = None,
+    methods: Sequence[str] = (),
+    embedder: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    progress: Listener = silent,
+) -> T2ICalibrationDocument:
+    """Stores what `infer` and `evaluate` judge by. With no `methods`, runs all that apply."""
+    plan = Plan.create(model, lora, embedder, settings or {})
+    for name in methods:
+        plan.method(name)
+    inside, outside = labelled_pictures(members, non_members, progress)
+    pictures = [*inside, *outside]
+    check_output(out)
+
+    scorer = Scorer(plan, progress)
+    captioned = all(picture.caption is not None for picture in pictures)
+    chosen, skipped = choose_methods(
+        plan, methods, scorer.target.takes_text, captioned, can_fit(len(inside), len(outside))
+    )
+    findings = scorer.score(pictures, chosen)
+
+    def evidence(name: str, row: int) -> StoredEvidence:
+        found = findings[name][row].evidence
+        features = found.features if chosen[name].spec.fit else {}
+        return StoredEvidence(score=found.score, features={k: list(v) for k, v in features.items()})
+
+    rows = [
+        StoredPicture(
+            digest=picture.digest,
+            captioned=picture.caption is not None,
+            evidence={name: evidence(name, row) for name in chosen},
+        )
+        for row, picture in enumerate(pictures)
+    ]
+    setup, options = scorer.setup(chosen), plan.settings.model
+    calibration = Calibration(
+        created=datetime.now(UTC),
+        cia_version=__version__,
+        setup=setup.model_copy(
+            update={"model": _from_anywhere(plan.model), "lora": _from_anywhere(plan.lora)}
+        ),
+        model_options=options.model_copy(update={"config": _from_anywhere(options.config)}),
+        methods={
+            name: StoredMethod(version=m.spec.version, options=m.option_values, inputs=[*m.inputs])
+            for name, m in chosen.items()
+        },
+        members=rows[: len(inside)],
+        non_members=rows[len(inside) :],
+    )
+    folder = output_folder(out, "calibration")
+    write_atomically(folder / FILE, calibration.model_dump_json().encode())
+    return T2ICalibrationDocument(
+        setup=setup,
+        calibration=printable(folder),
+        counts=T2ICounts(members=len(inside), non_members=len(outside)),
+        methods=[
+            T2ICalibratedMethod(
+                method=name,
+                options=method.option_values,
+                threshold_non_members=calibration.threshold_size(method),
+                fitted_on=calibration.fitted_on(method),
+                smallest_fpr=1 / (calibration.threshold_size(method) + 1),
+            )
+            for name, method in chosen.items()
+        ],
+        skipped=skipped,
+    )
+
+
+def _from_anywhere(name: str | None) -> str | None:
+    """A path made absolute. A hub id stays as it is."""
+    return printable(Path(name).absolute()) if name and Path(name).exists() else name

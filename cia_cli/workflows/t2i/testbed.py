@@ -1,0 +1,108 @@
+"""`testbed`: trains a small pipeline on some pictures, and writes them out by role."""
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from pydantic import Field
+
+from cia_cli.base.files import write_atomically
+from cia_cli.base.hashing import derive_seed, digest
+from cia_cli.base.progress import Listener, silent
+from cia_cli.base.runtime import Runtime
+from cia_cli.base.settings import Options, RuntimeOptions, overridden, validated
+from cia_cli.base.version import __version__
+from cia_cli.diffusion.hub import quieten_libraries
+from cia_cli.diffusion.options import HINTS, Hints
+from cia_cli.diffusion.pictures import distinct, find_pictures, printable
+from cia_cli.diffusion.places import check_output, output_folder
+from cia_cli.diffusion.testbed.pictures import SIDE, embedded_pictures
+from cia_cli.diffusion.testbed.roles import TestbedOptions, deal
+from cia_cli.diffusion.testbed.training import train_autoencoder, train_denoiser
+from cia_cli.schema.documents.t2i import T2ICounts, T2ITestbedDocument
+
+FORMAT = 1
+
+
+class Settings(Options):
+    seed: int = Field(0, ge=0)
+    testbed: TestbedOptions = TestbedOptions()
+    runtime: RuntimeOptions = RuntimeOptions()
+
+
+def make_testbed(
+    images: str | Path | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    progress: Listener = silent,
+) -> T2ITestbedDocument:
+    """Trains a Stable Diffusion pipeline that memorises on purpose, with known members."""
+    started = time.monotonic()
+    chosen = validated(Settings, overridden({}, settings or {}))
+    options, runtime = chosen.testbed, Runtime.create(chosen.runtime)
+    pictures = embedded_pictures() if images is None else _own_pictures(images, progress)
+    roles = deal(len(pictures), options, chosen.seed)
+    check_output(out)
+
+    quieten_libraries()
+    from cia_cli.diffusion.testbed.parts import NAMES, untrained_pipeline
+
+    others = pictures[roles.pop("autoencoder")].to(runtime.device) / 127.5 - 1
+    del roles["unused"]
+    # Named in the pictures' own order, so that no name tells a role.
+    names = dict(zip(sorted(row for rows in roles.values() for row in rows), NAMES, strict=False))
+    members = roles["calibration/members"] + roles["evaluation/members"]
+    pixels = pictures[members].to(runtime.device) / 127.5 - 1
+    with runtime.seeded(derive_seed(chosen.seed, "testbed training")):
+        pipeline = untrained_pipeline().to(runtime.device)
+        train_autoencoder(pipeline.vae, others, options.autoencoder_steps, progress)
+        captions = [_caption(names[row]) for row in members]
+        train_denoiser(pipeline, pixels, captions, options.steps, progress)
+
+    folder = output_folder(out, "testbed")
+    pipeline.save_pretrained(folder / "model")
+    (folder / "model" / HINTS).write_text(Hints(embedder="pixels", guidance=1).model_dump_json())
+    for role, rows in roles.items():
+        write_pictures(folder / role, {names[row]: pictures[row] for row in rows})
+    made = {"format": FORMAT, "cia_version": __version__, "pictures": digest(pictures)}
+    made |= chosen.model_dump(exclude={"runtime"})
+    write_atomically(folder / "testbed.json", json.dumps(made, indent=2).encode())
+    calibration, evaluation = (
+        T2ICounts(
+            members=len(roles[f"{use}/members"]), non_members=len(roles[f"{use}/non-members"])
+        )
+        for use in ("calibration", "evaluation")
+    )
+    return T2ITestbedDocument(
+        testbed=printable(folder),
+        model=printable(folder / "model"),
+        options=options.model_dump(),
+        calibration=calibration,
+        evaluation=evaluation,
+        seconds=time.monotonic() - started,
+    )
+
+
+def _own_pictures(images: str | Path, progress: Listener) -> torch.Tensor:
+    found = distinct(find_pictures([images], progress, caption=""), progress)
+    small = ((255 * picture.pixels(SIDE)).round().byte() for picture in found)
+    # Pictures that differ can still become the same when they are this small.
+    return torch.stack(list({digest(pixels): pixels for pixels in small}.values()))
+
+
+def _caption(name: str) -> str:
+    return f"a photo of a {name}"
+
+
+def write_pictures(folder: Path, pictures: Mapping[str, torch.Tensor]) -> None:
+    folder.mkdir(parents=True)
+    lines = []
+    for name, pixels in sorted(pictures.items()):
+        Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(folder / f"{name}.png")
+        lines.append(json.dumps({"file_name": f"{name}.png", "text": _caption(name)}) + "\n")
+    (folder / "metadata.jsonl").write_text("".join(lines))

@@ -1,0 +1,122 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from cia_cli import attack_embedding, audit, train
+from cia_cli.data.sources import load_dataset
+from cia_cli.evaluation.seat import Seat
+from cia_cli.federation.plan import Plan
+from cia_cli.schema.profile import load_profile
+from cia_cli.threat.observation import observe
+from cia_plugins.property.rows import used_rows
+from tests.samples import save
+
+
+def texts(path, seed=0, rows=300):
+    rng = np.random.default_rng(seed)
+    words = [
+        " ".join(f"w{n}" for n in rng.integers(900, size=rng.integers(3, 8))) for _ in range(rows)
+    ]
+    return {"data.source": str(save(pa.table({"text": words, "label": np.arange(rows) % 2}), path))}
+
+
+@pytest.fixture
+def small(tmp_path):
+    return texts(tmp_path / "texts.parquet") | {"training.batch_size": 16}
+
+
+def test_half_of_the_candidates_are_members_and_the_table_is_shown(cia, small):
+    document = attack_embedding(settings=small)
+    assert (document.view, document.embedding.recall.value) == ("participant", 1)
+    assert document.member_share == pytest.approx(0.5, abs=0.06)
+    assert "Embedding: precision" in cia.ok("attack", "embedding", "--run", document.run).stdout
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"federation.clients": 4, "federation.fraction": 0.5},
+        {"training.momentum": 0.9},
+        {"defence.weight-decay": {}},
+        {"defence.server-noise": {"clip": 0.01, "noise": 0}},
+        {"federation.protocol": "fedavg", "defence.server-noise": {"clip": 0.01, "noise": 0}},
+        {"defence.random-k": {"keep": 0.3}},
+        {"federation.protocol": "fedavg", "federation.clients": 5, "training.momentum": 0.9},
+        {"federation.protocol": "fedavg", "defence.weight-decay": {}, "training.local_epochs": 2},
+    ],
+    ids=str,
+)
+def test_rows_read_from_the_update_are_the_words_of_the_others_batches(small, settings):
+    profile = load_profile("embedding", small | settings | {"federation.rounds": 4})
+    plan, before = Plan.draw(profile, load_dataset(profile)), None
+    for round in plan.federation().rounds(plan.start):
+        observation = observe(round, "0", profile.training, before, Seat.in_plan(plan).received)
+        others = [plan.rows(round.number, c) for c in round.participants if c != "0"]
+        words = np.setdiff1d(plan.dataset.records.stored[np.concatenate(others)], [0])
+        assert used_rows(observation, "embedding.weight").tolist() == words.tolist()
+        before = round.start()
+
+
+@pytest.mark.parametrize(("noise", "low", "high"), [(1e-6, 0.95, 1), (0.05, 0.35, 0.65)])
+def test_only_enough_noise_hides_the_words(small, noise, low, high):
+    settings = small | {"defence.server-noise": {"noise": noise, "clip": 0.1}}
+    assert low <= attack_embedding(settings=settings).embedding.auc.value <= high
+
+
+def test_padding_is_no_word_even_where_most_texts_have_none(small):
+    settings = small | {"data.max_words": 5, "data.vocabulary": 100, "training.learning_rate": 0.1}
+    assert attack_embedding(settings=settings).embedding.recall.value == 1
+
+
+def test_run_that_was_started_with_options_resumes_without_them(small):
+    first = attack_embedding(settings=small, out="run")
+    assert attack_embedding(out="run", resume=True) == first
+
+
+def test_it_is_at_chance_on_texts_that_nobody_trained_on(small, tmp_path):
+    one, other = (texts(tmp_path / f"{n}.parquet", seed=n)["data.source"] for n in (1, 2))
+    own = {"records.site": "1", "records.accuracy": 0.5}
+    run = train("embedding", settings=small | {"storage.keep_rounds": "all"}).run
+    document = audit(run, members=one, non_members=other, settings=own, only="embedding")
+    auc = document.embeddings[0].embedding.auc
+    assert auc.low < 0.5 < auc.high
+
+
+def test_live_stored_and_replayed_rounds_give_the_same_figures(small):
+    live = attack_embedding(settings=small | {"storage.keep_rounds": 2})
+    shutil.rmtree(Path(live.run, "cache"))
+    notes = []
+    assert attack_embedding(run=live.run, progress=notes.append) == live
+    assert "played again" in str(notes)
+    whole = train("embedding", settings=small | {"storage.keep_rounds": "all"}).run
+    stored = attack_embedding(run=whole).embedding
+    assert (stored.auc, stored.precision) == (live.embedding.auc, live.embedding.precision)
+
+
+def test_it_joins_the_audit_and_keeps_the_servers_gate_from_passing(small):
+    settings = small | {"storage.keep_rounds": "all"}
+    limits = {"server.auc": 1, "participant.auc": 0.9}
+    document = audit(
+        profile="embedding", settings=settings, only="embedding,loss,trajectory", fail_above=limits
+    )
+    participant = document.adversaries[1]
+    assert (participant.verdict, participant.strongest.method) == ("leak", "embedding-words")
+    assert [each.outcome for each in document.gate] == ["not judged", "above"]
+    assert "Their texts" in Path(document.report).read_text("utf-8")
+
+
+def test_model_without_an_embedding_is_refused_before_training(cia, run):
+    assert "has no embedding" in cia.refusal("attack", "embedding", "--data", "digits")
+    assert "has no embedding" in cia.refusal("attack", "embedding", "--run", run)
+    assert not Path("runs").exists()
+
+
+def test_real_tweets_give_the_precision_of_a_perfect_reading(real_data):
+    settings = {"data.source": str(real_data / "airline-tweets.parquet"), "data.label": "sentiment"}
+    settings |= {"training.batch_size": 256, "storage.keep_rounds": 1}
+    figures = attack_embedding(settings=settings).embedding
+    assert (figures.recall.value, figures.precision.value) == (1, pytest.approx(0.70, abs=0.05))
