@@ -12,7 +12,7 @@ import torch
 from cia_cli.base.progress import silent
 from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.loading import load_target
-from cia_cli.diffusion.options import ModelOptions
+from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.pictures import find_pictures
 from cia_cli.t2i import invert
 
@@ -22,7 +22,7 @@ PICTURES, STEPS, REPEATS = 16, 50, 3
 @torch.no_grad()
 def main(testbed: Path) -> None:
     runtime = Runtime.create()
-    target = load_target(str(testbed / "model"), None, ModelOptions(), runtime)
+    target = load_target(str(testbed / "model"), None, PipelineOptions(), runtime)
     pictures = find_pictures([testbed / "calibration"], silent)[:PICTURES]
     pixels = torch.stack([p.pixels(target.resolution) for p in pictures]).to(runtime.device)
 

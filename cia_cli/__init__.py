@@ -15,6 +15,7 @@ __all__ = [
     "InputError",
     "Recorder",
     "attack_chain",
+    "attack_custom",
     "attack_embedding",
     "attack_mia",
     "attack_property",
@@ -29,26 +30,11 @@ __all__ = [
 if TYPE_CHECKING:
     from cia_cli.recording.recorder import Recorder
     from cia_cli.schema.registry import load_plugin
-    from cia_cli.workflows.attack import attack_chain, attack_mia, attack_sia
+    from cia_cli.workflows.attack import attack_chain, attack_custom, attack_mia, attack_sia
     from cia_cli.workflows.audit import audit
     from cia_cli.workflows.participant import attack_embedding, attack_property
     from cia_cli.workflows.report import report
     from cia_cli.workflows.sweep import sweep
     from cia_cli.workflows.train import train
 else:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "Recorder": "cia_cli.recording.recorder",
-            "attack_chain": "cia_cli.workflows.attack",
-            "attack_mia": "cia_cli.workflows.attack",
-            "attack_embedding": "cia_cli.workflows.participant",
-            "attack_property": "cia_cli.workflows.participant",
-            "attack_sia": "cia_cli.workflows.attack",
-            "audit": "cia_cli.workflows.audit",
-            "load_plugin": "cia_cli.schema.registry",
-            "report": "cia_cli.workflows.report",
-            "sweep": "cia_cli.workflows.sweep",
-            "train": "cia_cli.workflows.train",
-        },
-    )
+    __getattr__ = lazy_attributes(__file__)

@@ -13,6 +13,7 @@ from cia_cli.schema.specs import (
     MembershipAttack,
     PropertyAttack,
     SourceAttack,
+    Spec,
     T2IAttack,
     hookimpl,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "Guarantee",
     "InputError",
     "Ints",
+    "Kind",
     "Learner",
     "MembershipAttack",
     "NotApplicableError",
@@ -39,40 +41,28 @@ __all__ = [
     "PropertyEvidence",
     "Records",
     "Round",
+    "RunCase",
     "Safeguard",
     "SourceAttack",
+    "Spec",
     "T2IAttack",
     "Workload",
     "hookimpl",
     "losses_and_norms",
+    "share",
 ]
 
 if TYPE_CHECKING:
     from cia_cli.base.arrays import Floats, Ints
     from cia_cli.core.records import Records
     from cia_cli.core.stream import Round
+    from cia_cli.evaluation.kinds.base import Kind
+    from cia_cli.evaluation.run_case import RunCase
     from cia_cli.signals.gradients import losses_and_norms
+    from cia_cli.stats.intervals import share
     from cia_cli.threat.context import AttackContext, ChainEvidence
     from cia_cli.threat.observation import Observation
     from cia_cli.threat.observers import ObserverContext, PropertyContext, PropertyEvidence
     from cia_cli.training.safeguard import Learner, Safeguard, Workload
 else:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "AttackContext": "cia_cli.threat.context",
-            "ChainEvidence": "cia_cli.threat.context",
-            "Floats": "cia_cli.base.arrays",
-            "Ints": "cia_cli.base.arrays",
-            "Learner": "cia_cli.training.safeguard",
-            "Observation": "cia_cli.threat.observation",
-            "ObserverContext": "cia_cli.threat.observers",
-            "PropertyContext": "cia_cli.threat.observers",
-            "PropertyEvidence": "cia_cli.threat.observers",
-            "Records": "cia_cli.core.records",
-            "Round": "cia_cli.core.stream",
-            "Safeguard": "cia_cli.training.safeguard",
-            "Workload": "cia_cli.training.safeguard",
-            "losses_and_norms": "cia_cli.signals.gradients",
-        },
-    )
+    __getattr__ = lazy_attributes(__file__)

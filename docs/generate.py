@@ -9,7 +9,7 @@ from typer.main import get_command
 from cia_cli.commands.main import app
 from cia_cli.schema import manifest
 from cia_cli.schema.documents import attacks, audit, listings, sweep, t2i, training
-from cia_cli.schema.documents import participant as eavesdropping
+from cia_cli.schema.documents import participant as participant
 
 DOCS = Path(__file__).parent
 MODELS = {
@@ -19,8 +19,9 @@ MODELS = {
     "attack-mia": attacks.MembershipDocument,
     "attack-sia": attacks.SourceDocument,
     "attack-chain": attacks.ChainDocument,
-    "attack-embedding": eavesdropping.EmbeddingDocument,
-    "attack-property": eavesdropping.PropertyDocument,
+    "attack-custom": attacks.CustomDocument,
+    "attack-embedding": participant.EmbeddingDocument,
+    "attack-property": participant.PropertyDocument,
     "t2i-infer": t2i.T2IInferenceDocument,
     "t2i-calibrate": t2i.T2ICalibrationDocument,
     "t2i-evaluate": t2i.T2IEvaluationDocument,

@@ -12,7 +12,8 @@ from cia_cli import train
 from cia_cli.base.progress import silent
 from cia_cli.base.runtime import Runtime
 from cia_cli.data.sources import load_dataset
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.kinds.scoring import scores_of
+from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.schema.profile import load_profile
 from cia_cli.schema.registry import installed
@@ -25,25 +26,25 @@ MEMBERS, EPOCHS, SHADOWS, POOL = 1000, 40, 2, 4000
 
 
 def against_art(options: Options) -> Iterator[Row]:
-    """One target, one pool, and as many shadows of one size. Timed from there to the scores."""
+    """One case, one pool, and as many shadows of one size. Timed from there to the scores."""
     settings = {"data.source": options.data, "split.members": MEMBERS, "shadows.count": SHADOWS}
     settings |= {"federation.clients": 1, "federation.rounds": 1, "training.local_epochs": EPOCHS}
     with tempfile.TemporaryDirectory() as folder:
         run = train(
             "cifar10", settings=settings | {"runtime.device": "cpu"}, out=Path(folder, "run")
         )
-        target = Target.open(run.run, None, None, silent)
-        target.truth.role[target.rows("fit", member=False)[POOL:]] = "unused"
-        rows, records = target.rows("evaluate"), target.dataset.records
-        member, spec = target.truth.member[rows], installed().find(MembershipAttack, "prediction")
+        case = open_case(run.run, None, None, silent)
+        case.truth.role[case.rows("fit", member=False)[POOL:]] = "unused"
+        rows, records = case.rows("evaluate"), case.dataset.records
+        member, spec = case.truth.member[rows], installed().find(MembershipAttack, "prediction")
 
         def attack() -> float:
-            scores = target.scores(spec, rows)
+            scores = scores_of(case, spec, rows)
             return auc(scores[member], scores[~member]).value
 
         ours = timed(attack)
-        work = as_arrays(pool=records[target.rows("fit", member=False)], candidates=records[rows])
-        work |= as_vector(target.rounds[-1].result()) | {"member": member}
+        work = as_arrays(pool=records[case.rows("fit", member=False)], candidates=records[rows])
+        work |= as_vector(case.rounds[-1].result()) | {"member": member}
     work |= {"shadows": SHADOWS, "epochs": EPOCHS, "size": MEMBERS}
     name = f"CPU: the shadow-model attack, {SHADOWS} shadows of {MEMBERS:,} records"
     yield compared(name, "art", run_peer("art", work, options.peers), ours, "AUC")

@@ -1,15 +1,24 @@
 """Private folders, and writes that a crash cannot leave half done."""
 
+import csv
+import io
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from filelock import FileLock, Timeout
 
 from cia_cli.base.errors import InputError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+ModelT = TypeVar("ModelT", bound="BaseModel")
 
 LOCK = ".lock"
 UNFINISHED_PREFIX = ".writing-"
@@ -58,9 +67,16 @@ def replaceable_file(path: str | Path, flag: str, kind: str, opening: str) -> Pa
     )
 
 
-def spreadsheet_text(name: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula."""
-    return f"'{name}" if name.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else name
+def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    """Text that a spreadsheet would run as a formula is quoted."""
+
+    def cell(value: object) -> object:
+        risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r"))
+        return f"'{value}" if risky else value
+
+    content = io.StringIO()
+    csv.writer(content).writerows(map(cell, row) for row in rows)
+    return content.getvalue().encode()
 
 
 def make_private_folder(folder: Path) -> None:
@@ -114,3 +130,24 @@ def sole_writer(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def new_folder(names: Iterable[Path]) -> Path:
+    """Makes the first of them that does not exist, so that no other command gets it."""
+    for folder in names:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+            break
+    return folder
+
+
+def read_versioned(path: Path, key: str, newest: int, remedy: str, model: type[ModelT]) -> ModelT:
+    """The version is read first, since a newer file need not have today's keys."""
+    try:
+        if (version := json.loads(content := path.read_bytes()).get(key, newest)) > newest:
+            cause = f"{path} has format {version}, which is newer than this cia's {newest}."
+            raise InputError(cause, "Upgrade cia to open it.")
+        return model.model_validate_json(content)
+    except (ValueError, AttributeError, TypeError) as error:
+        raise InputError(f"{path} is damaged: it is truncated or malformed.", remedy) from error

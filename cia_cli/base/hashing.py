@@ -28,11 +28,6 @@ def derive_rng(seed: int, purpose: str, *keys: int | str) -> np.random.Generator
     return np.random.default_rng(derive_seed(seed, purpose, *keys))
 
 
-def attackers_seed(attack_seed: int, purpose: str) -> int:
-    """32 bits, which is all that scikit-learn takes."""
-    return derive_seed(attack_seed, "attack", purpose) % 2**32
-
-
 def _chunks(part: object) -> Iterator[bytes | memoryview]:
     if isinstance(part, torch.Tensor):
         yield f"tensor {part.dtype} {tuple(part.shape)}".encode()

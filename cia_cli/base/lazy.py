@@ -1,16 +1,19 @@
 """Public names whose modules load on first use, since most of them import torch."""
 
-from collections.abc import Callable, Mapping
+import ast
+from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 
-def lazy_attributes(module: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A `__getattr__` for `module` that takes each name from its home module."""
+def lazy_attributes(file: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, which carries out its imports under `TYPE_CHECKING` on demand."""
 
     def attribute(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return getattr(import_module(homes[name]), name)
+        for node in ast.walk(ast.parse(Path(file).read_bytes())):
+            if isinstance(node, ast.ImportFrom) and name in (each.name for each in node.names):
+                return getattr(import_module(str(node.module)), name)
+        raise AttributeError(f"{file} has no attribute {name!r}")
 
     return attribute

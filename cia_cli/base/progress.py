@@ -1,6 +1,8 @@
 """Events that computation emits, so that it need not know what shows them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -49,3 +51,20 @@ def track(items: Iterable[T], task: str, total: int, listener: Listener) -> Iter
 def without_rounds(progress: Listener) -> Listener:
     """Holds back the training's own table, which the attack's replaces."""
     return lambda event: None if isinstance(event, Partial) else progress(event)
+
+
+_relayed: ContextVar[Listener] = ContextVar("listener", default=silent)
+
+
+def relay(event: Event) -> None:
+    """The listener for plugins. It holds nothing, while the real one may know the truth."""
+    _relayed.get()(event)
+
+
+@contextmanager
+def relaying_to(listener: Listener) -> Iterator[None]:
+    token = _relayed.set(listener)
+    try:
+        yield
+    finally:
+        _relayed.reset(token)

@@ -5,14 +5,12 @@ from typing import Annotated
 
 import typer
 
-from cia_cli.base.progress import Note
-from cia_cli.commands import participant
 from cia_cli.commands import training_flags as flags
-from cia_cli.commands.shared import Json, Plugin, Prior, Scores, Set, Trust, emit
-from cia_cli.display.live import watch
+from cia_cli.commands.invocation import Invocation, takes
+from cia_cli.commands.shared import Prior, Scores
+from cia_cli.display.console import show_note
 
 app = typer.Typer(help="Attack a federated run.", no_args_is_help=True)
-app.add_typer(participant.app)
 
 _MEMBERSHIP_HELP = "The membership attack: prediction, grad, loss, oracle or another plugin."
 _SOURCE_HELP = "The source attack."
@@ -34,91 +32,61 @@ Round = Annotated[
     int | None,
     typer.Option("--round", help="The last round that the source attack sees.", show_default="all"),
 ]
-Data = Annotated[
-    str | None, typer.Option(metavar="PATH", help="Where the run's data is, if it has moved.")
+RunOrNew = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run.", show_default="train a new one")
 ]
-Model = Annotated[str | None, typer.Option(metavar="REF", help="The run's model, named again.")]
-Preprocess = Annotated[
-    str | None, typer.Option(metavar="REF", help="The run's preprocessing, named again.")
+Method = Annotated[str, typer.Option(metavar="NAME", help="The attack.")]
+Profile = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|PATH", help="Settings to start from.", show_default="the command's name"
+    ),
 ]
 
 
 @app.command()
+@takes(*flags.MOVED)
 def mia(
-    context: typer.Context,
+    invoke: Invocation,
     method: Annotated[str, typer.Option(metavar="NAME", help=_MEMBERSHIP_HELP)],
     run: Run = None,
     fpr: Fpr = None,
     prior: Prior = None,
     scores: Scores = None,
-    data: Data = None,
-    model: Model = None,
-    preprocess: Preprocess = None,
-    trust: Trust = False,
-    plugin: Plugin = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Membership: was a record used in training?"""
     from cia_cli.display.attacks import live_tables, membership_tables
     from cia_cli.workflows.attack import attack_mia
 
-    with watch(live_tables) as progress:
-        document = attack_mia(
-            method,
-            run=run,
-            fpr=fpr or (),
-            prior=prior,
-            scores=scores,
-            settings=flags.as_settings(context.params),
-            trust=trust,
-            progress=progress,
-        )
-    emit(document, as_json, membership_tables)
+    invoke(attack_mia, membership_tables, live_tables)
 
 
 @app.command()
+@takes(*flags.MOVED)
 def sia(
-    context: typer.Context,
+    invoke: Invocation,
     method: Annotated[str, typer.Option(metavar="NAME", help=_SOURCE_HELP)] = "loss",
     run: Run = None,
-    last_round: Round = None,
+    round: Round = None,
     curve: Annotated[bool, typer.Option(help="Also give the accuracy after each round.")] = True,
     fpr: Annotated[list[float] | None, typer.Option(metavar="RATE", help=_NO_EFFECT)] = None,
     prior: Annotated[float | None, typer.Option(metavar="SHARE", help=_NO_EFFECT)] = None,
     scores: Scores = None,
-    data: Data = None,
-    model: Model = None,
-    preprocess: Preprocess = None,
-    trust: Trust = False,
-    plugin: Plugin = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Source: which client holds a record that is known to be a member?"""
     from cia_cli.display.attacks import live_tables, source_tables
     from cia_cli.evaluation.kinds.membership import checked_rates
     from cia_cli.workflows.attack import attack_sia
 
-    with watch(live_tables) as progress:
-        if checked_rates(fpr or (), prior) or prior:
-            progress(Note("Only members are scored here. --fpr and --prior act on `attack chain`."))
-        document = attack_sia(
-            method,
-            run=run,
-            round=last_round,
-            curve=curve,
-            scores=scores,
-            settings=flags.as_settings(context.params),
-            trust=trust,
-            progress=progress,
-        )
-    emit(document, as_json, source_tables)
+    if checked_rates(fpr or (), prior) or prior:
+        show_note("Only members are scored here. --fpr and --prior act on `attack chain`.")
+    invoke(attack_sia, source_tables, live_tables, fpr=None, prior=None)
 
 
 @app.command()
+@takes(*flags.MOVED)
 def chain(
-    context: typer.Context,
+    invoke: Invocation,
     mia: Annotated[str, typer.Option(metavar="NAME", help=_MEMBERSHIP_HELP)],
     sia: Annotated[str, typer.Option(metavar="NAME", help=_SOURCE_HELP)] = "loss",
     method: Annotated[
@@ -127,32 +95,61 @@ def chain(
     run: Run = None,
     fpr: Fpr = None,
     prior: Prior = None,
-    last_round: Round = None,
+    round: Round = None,
     scores: Scores = None,
-    data: Data = None,
-    model: Model = None,
-    preprocess: Preprocess = None,
-    trust: Trust = False,
-    plugin: Plugin = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Both: find the members, then name the client of each."""
     from cia_cli.display.attacks import chain_tables, live_tables
     from cia_cli.workflows.attack import attack_chain
 
-    with watch(live_tables) as progress:
-        document = attack_chain(
-            mia,
-            sia,
-            method=method,
-            run=run,
-            fpr=fpr or (),
-            prior=prior,
-            round=last_round,
-            scores=scores,
-            settings=flags.as_settings(context.params),
-            trust=trust,
-            progress=progress,
-        )
-    emit(document, as_json, chain_tables)
+    invoke(attack_chain, chain_tables, live_tables)
+
+
+@app.command()
+@takes(*flags.MOVED)
+def custom(
+    invoke: Invocation,
+    method: Method,
+    run: Run = None,
+) -> None:
+    """An attack of a kind that a plugin brings."""
+    from cia_cli.display.attacks import custom_tables, live_tables
+    from cia_cli.workflows.attack import attack_custom
+
+    invoke(attack_custom, custom_tables, live_tables)
+
+
+@app.command()
+@takes(*flags.TRAINING)
+def embedding(
+    invoke: Invocation,
+    run: RunOrNew = None,
+    method: Method = "embedding-words",
+    prior: Prior = None,
+    scores: Scores = None,
+    profile: Profile = None,
+) -> None:
+    """Which texts were in the other participants' batches?"""
+    from cia_cli.display import participant as display
+    from cia_cli.workflows.participant import attack_embedding
+
+    invoke(attack_embedding, display.embedding_tables, display.live_table, display.latest)
+
+
+@app.command("property")
+@takes(flags.PROPERTY, *flags.SCENARIO, *flags.TRAINING)
+def property_(
+    invoke: Invocation,
+    run: RunOrNew = None,
+    method: Method = "property-classifier",
+    control: Annotated[
+        bool, typer.Option("--control", help="Train again with a target that never has it.")
+    ] = False,
+    tsne: Annotated[bool, typer.Option("--tsne", help="Also map each layer's features.")] = False,
+    profile: Profile = None,
+) -> None:
+    """Did another participant's records have a property, and when?"""
+    from cia_cli.display import participant as display
+    from cia_cli.workflows.participant import attack_property
+
+    invoke(attack_property, display.property_tables, display.live_table, display.latest)

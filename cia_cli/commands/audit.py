@@ -8,8 +8,8 @@ import typer
 
 from cia_cli.base.errors import CiaError, DivergenceError, GateError
 from cia_cli.commands import training_flags as flags
-from cia_cli.commands.shared import Json, Plugin, Set, Trust, emit
-from cia_cli.display.live import watch
+from cia_cli.commands.invocation import Invocation, takes
+from cia_cli.commands.shared import Json
 
 if TYPE_CHECKING:
     from cia_cli.schema.documents.audit import Findings
@@ -18,8 +18,9 @@ app = typer.Typer()
 
 
 @app.command()
+@takes(*flags.OWN_RECORDS, *flags.FEDERATION)
 def audit(
-    context: typer.Context,
+    invoke: Invocation,
     run: Annotated[
         str | None, typer.Argument(help="The run to audit. Without it, one is trained.")
     ] = None,
@@ -37,57 +38,16 @@ def audit(
         ),
     ] = None,
     weights: flags.Weights = None,
-    members: flags.Members = None,
-    non_members: flags.NonMembers = None,
-    site: flags.Site = None,
-    accuracy: flags.Accuracy = None,
-    unknown: flags.Unknown = None,
     scores: flags.PValues = None,
     profile: flags.Profile = None,
-    data: flags.Data = None,
-    label: flags.Label = None,
-    inputs: flags.Inputs = None,
-    client_column: flags.ClientColumn = None,
-    group_column: flags.GroupColumn = None,
-    model: flags.Model = None,
-    preprocess: flags.Preprocess = None,
-    has: flags.Property = None,
-    protocol: flags.Protocol = None,
-    clients: flags.Clients = None,
-    alpha: flags.Alpha = None,
-    rounds: flags.Rounds = None,
-    local_epochs: flags.LocalEpochs = None,
-    batch_size: flags.BatchSize = None,
-    defence: flags.Defence = None,
-    seed: flags.Seed = None,
-    out: flags.Out = None,
-    resume: flags.Resume = False,
-    trust: Trust = False,
-    plugin: Plugin = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Run every attack that applies, give a verdict and write a report."""
     from cia_cli.display import audit as display
     from cia_cli.evaluation.audit.gate import parse_limits
     from cia_cli.workflows.audit import audit
 
-    with watch(display.live_audit, display.latest) as progress:
-        document = audit(
-            run,
-            profile=profile,
-            settings=flags.as_settings(context.params),
-            out=out,
-            resume=resume,
-            only=only or (),
-            skip=skip or (),
-            fail_above=parse_limits(fail_above or ()),
-            weights=weights,
-            scores=scores,
-            trust=trust,
-            progress=progress,
-        )
-    emit(document, as_json, display.audit_summary)
+    shown = display.audit_summary, display.live_audit, display.latest
+    document = invoke(audit, *shown, fail_above=parse_limits(fail_above or ()))
     if any(judgement.outcome != "within" for judgement in document.gate):
         raise typer.Exit(GateError.exit_code)
     _exit_if_an_attack_failed([document])
@@ -100,23 +60,22 @@ def report(
         Path | None,
         typer.Option(metavar="FILE", help="Where to write it.", show_default="RUN/report.html"),
     ] = None,
-    trust: Trust = False,
+    trust: Annotated[bool, typer.Option("--trust", help=flags.TRUST.help)] = False,
     as_json: Json = False,
 ) -> None:
     """Write the HTML report of a run's latest audit."""
     from cia_cli.display import audit as display
     from cia_cli.workflows.report import report
 
-    with watch(display.live_audit, display.latest) as progress:
-        document = report(run, out=out, trust=trust, progress=progress)
-    emit(document, as_json, display.verdict)
+    invoke = Invocation({"run": run, "out": out, "trust": trust}, as_json)
+    invoke(report, display.verdict, display.live_audit, display.latest)
 
 
 @app.command()
+@takes(flags.SOURCE)
 def sweep(
-    context: typer.Context,
+    invoke: Invocation,
     profile: Annotated[str, typer.Option(metavar="NAME|PATH", help="One with a sweep section.")],
-    data: flags.Data = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The sweep's folder.", show_default="runs/sweeps/PROFILE"),
@@ -124,18 +83,12 @@ def sweep(
     resume: Annotated[
         bool, typer.Option("--resume", help="Changes nothing: a sweep always goes on.")
     ] = False,
-    plugin: Plugin = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Train and audit a grid of settings and seeds. Run it again to resume."""
     from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
     from cia_cli.workflows.sweep import sweep
 
-    with watch(live_cells, latest_cell) as progress:
-        settings = flags.as_settings(context.params)
-        document = sweep(profile, settings=settings, out=out, progress=progress)
-    emit(document, as_json, sweep_summary)
+    document = invoke(sweep, sweep_summary, live_cells, latest_cell, resume=None)
     if not any(cell.findings for cell in document.cells):
         raise DivergenceError("Every run diverged.", "Lower training.learning_rate.")
     _exit_if_an_attack_failed(cell.findings for cell in document.cells if cell.findings)

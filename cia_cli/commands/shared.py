@@ -23,7 +23,6 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting or a plugin's option."),
 ]
-Trust = Annotated[bool, typer.Option("--trust", help="Import the code that the run names.")]
 Prior = Annotated[
     float | None,
     typer.Option(

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from cia_cli.commands.shared import Json, Set, emit
+from cia_cli.commands.invocation import Invocation, takes
 from cia_cli.diffusion import DEFAULT_MODEL
-from cia_cli.display.live import watch
 
 app = typer.Typer(help="Ask whether pictures trained a text-to-image model.", no_args_is_help=True)
 
@@ -44,7 +43,9 @@ Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder to w
 
 
 @app.command()
+@takes()
 def infer(
+    invoke: Invocation,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Files and folders.")],
     model: Model = None,
     lora: Lora = None,
@@ -58,34 +59,19 @@ def infer(
         str | None, typer.Option(metavar="TEXT", help="The caption of every picture given.")
     ] = None,
     out: Out = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Give each picture, and the set, a p-value and a verdict."""
-    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
-    from cia_cli.display.t2i_live import glimpse_line, glimpse_screen
+    from cia_cli.display.t2i_live import preview_line, preview_screen
     from cia_cli.workflows.t2i.infer import infer
 
-    with watch(glimpse_screen, glimpse_line) as progress:
-        document = infer(
-            images,
-            model=model,
-            lora=lora,
-            calibration=calibration,
-            method=method,
-            fpr=fpr,
-            embedder=embedder,
-            caption=caption,
-            settings=parse_assignments(assignments or []),
-            out=out,
-            progress=progress,
-        )
-    emit(document, as_json, display.inference)
+    invoke(infer, display.inference, preview_screen, preview_line)
 
 
 @app.command()
+@takes()
 def calibrate(
+    invoke: Invocation,
     model: Annotated[str, typer.Option(metavar="ID|PATH", help=_MODEL)],
     non_members: NonMembers,
     members: Annotated[Path | None, typer.Option(metavar="DIR", help=_MEMBERS)] = None,
@@ -93,31 +79,18 @@ def calibrate(
     methods: Methods = None,
     embedder: Embedder = None,
     out: Out = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Score known non-members, and members if you have any. Run it again to resume."""
-    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
     from cia_cli.workflows.t2i.calibrate import calibrate
 
-    with watch() as progress:
-        document = calibrate(
-            model,
-            non_members,
-            members,
-            lora=lora,
-            methods=methods or (),
-            embedder=embedder,
-            settings=parse_assignments(assignments or []),
-            out=out,
-            progress=progress,
-        )
-    emit(document, as_json, display.calibration)
+    invoke(calibrate, display.calibration)
 
 
 @app.command()
+@takes()
 def evaluate(
+    invoke: Invocation,
     members: Annotated[Path, typer.Option(metavar="DIR", help=_MEMBERS)],
     non_members: NonMembers,
     calibration: Calibration = None,
@@ -126,45 +99,25 @@ def evaluate(
     methods: Methods = None,
     fpr: Fpr = 0.05,
     embedder: Embedder = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Compare the attacks on labelled pictures, beside a control that never sees the model."""
-    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
     from cia_cli.workflows.t2i.evaluate import evaluate
 
-    with watch() as progress:
-        document = evaluate(
-            members,
-            non_members,
-            calibration=calibration,
-            model=model,
-            lora=lora,
-            methods=methods or (),
-            fpr=fpr,
-            embedder=embedder,
-            settings=parse_assignments(assignments or []),
-            progress=progress,
-        )
-    emit(document, as_json, display.evaluation)
+    invoke(evaluate, display.evaluation)
 
 
 @app.command("testbed")
+@takes()
 def make_testbed(
+    invoke: Invocation,
     images: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Pictures to use instead of the embedded.")
     ] = None,
     out: Out = None,
-    assignments: Set = None,
-    as_json: Json = False,
 ) -> None:
     """Train a small Stable Diffusion pipeline whose members are known."""
-    from cia_cli.base.settings import parse_assignments
     from cia_cli.display import t2i as display
     from cia_cli.workflows.t2i.testbed import make_testbed
 
-    with watch() as progress:
-        settings = parse_assignments(assignments or [])
-        document = make_testbed(images, settings=settings, out=out, progress=progress)
-    emit(document, as_json, display.testbed)
+    invoke(make_testbed, display.testbed)

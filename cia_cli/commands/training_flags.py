@@ -1,14 +1,12 @@
-"""The options that stand for settings, and those settings."""
+"""The options that several commands share, most of which stand for a setting."""
 
-import re
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
-from cia_cli.base.errors import InputError
+from cia_cli.commands.invocation import Flag
 
 _data = partial(Option, rich_help_panel="Data and model")
 _training = partial(Option, rich_help_panel="Training")
@@ -16,115 +14,72 @@ _records = partial(Option, rich_help_panel="Your own records")
 
 _DATA = "digits, cifar10, cifar100, mnist, fashion-mnist; CSV, Parquet, .npz, a folder; or code."
 _MODEL = "auto, cnn, mlp, face-cnn, gru; a torchvision name; module:factory or path.py:factory."
-_PROPERTY = "A column of true and false, or COLUMN=VALUE."
-
-Data = Annotated[str | None, _data(metavar="NAME|PATH", help=_DATA)]
-Label = Annotated[str | None, _data(metavar="COLUMN", help="The column of classes.")]
-Inputs = Annotated[
-    list[str] | None, _data("--input", metavar="COLUMN", help="Learn from this one. Repeatable.")
-]
-ClientColumn = Annotated[str | None, _data(metavar="COLUMN", help="Each record's client or site.")]
-GroupColumn = Annotated[
-    str | None,
-    _data(metavar="COLUMN", help="Keep records with one value, such as a person's, together."),
-]
-Model = Annotated[str | None, _data(metavar="NAME|REF", help=_MODEL)]
-Preprocess = Annotated[
-    str | None, _data(metavar="REF", help="Your function from a record to the model's input.")
-]
 
 Profile = Annotated[
     str | None,
     _training(metavar="NAME|PATH", help="Settings to start from.", show_default="digits"),
 ]
-Protocol = Annotated[str | None, _training(metavar="NAME", help="fedavg, or sgd: a batch a round.")]
-Clients = Annotated[int | None, _training(metavar="N", help="The number of clients.")]
-Alpha = Annotated[float | None, _training(metavar="A", help="Dirichlet alpha. Lower skews more.")]
-Rounds = Annotated[int | None, _training(metavar="N", help="The number of rounds.")]
-LocalEpochs = Annotated[int | None, _training(metavar="N", help="A client's epochs in a round.")]
-BatchSize = Annotated[int | None, _training(metavar="N", help="The records in a batch.")]
-Defence = Annotated[
-    list[str] | None, _training(metavar="NAME", help="Train with a defence. Repeatable.")
-]
-Seed = Annotated[int | None, _training(metavar="N", help="Decides the split and the training.")]
-Out = Annotated[Path | None, _training(metavar="DIR", help="The run folder.")]
-Resume = Annotated[
-    bool, _training("--resume", help="Go on with --out, or the newest unfinished run.")
-]
-
-Property = Annotated[str | None, Option("--property", metavar="COLUMN", help=_PROPERTY)]
-Fraction = Annotated[
-    float | None, Option(metavar="SHARE", help="Of a batch with the property, this much has it.")
-]
-Present = Annotated[
-    list[str] | None, Option(metavar="FIRST-LAST", help="The rounds that have it. Repeatable.")
-]
-Active = Annotated[
-    float | None, Option(metavar="WEIGHT", help="Steer the model to the property: 0 to 1.")
-]
-Shuffle = Annotated[bool, Option("--shuffle", help="A control: shuffle the property's column.")]
-
 Weights = Annotated[
     Path | None, _records(metavar="FILE", help="Audit this safetensors file, with no run.")
-]
-Members = Annotated[str | None, _records(metavar="PATH", help="Records that trained the model.")]
-NonMembers = Annotated[str | None, _records(metavar="PATH", help="Like ones that did not.")]
-Site = Annotated[str | None, _records(metavar="NAME", help="The client that holds them all.")]
-Accuracy = Annotated[
-    float | None, _records(metavar="SHARE", help="What your own code gets on the non-members.")
-]
-Unknown = Annotated[
-    str | None, _records("--records", metavar="PATH", help="Give p-values for these records.")
 ]
 PValues = Annotated[
     Path | None,
     _records(metavar="FILE.csv", help="Where the p-values go.", show_default="RUN/p-values.csv"),
 ]
 
-_KEYS = {
-    "data": "data.source",
-    "label": "data.label",
-    "inputs": "data.inputs",
-    "client_column": "data.client_column",
-    "group_column": "data.group_column",
-    "preprocess": "data.preprocess",
-    "has": "data.property",
-    "model": "model.name",
-    "protocol": "federation.protocol",
-    "clients": "federation.clients",
-    "alpha": "federation.alpha",
-    "rounds": "federation.rounds",
-    "local_epochs": "training.local_epochs",
-    "batch_size": "training.batch_size",
-    "fraction": "scenario.fraction",
-    "active": "scenario.active",
-    "seed": "seed",
-    "members": "records.members",
-    "non_members": "records.non_members",
-    "unknown": "records.unknown",
-    "site": "records.site",
-    "accuracy": "records.accuracy",
-}
 
-
-def as_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The dotted settings of a command's parameters. A flag overrides `--set`."""
-    from cia_cli.base.settings import parse_assignments
-
-    flags = {
-        key: given[name] for name, key in _KEYS.items() if given.get(name) not in (None, (), [])
-    }
-    if "data.client_column" in flags and not (given.get("run") or given.get("weights")):
-        flags["federation.partition"] = "column"
-    if given.get("shuffle"):
-        flags["scenario.shuffle"] = True
-    if given.get("present"):
-        flags["scenario.present"] = list(map(_stretch, given["present"]))
-    defences: dict[str, Any] = {f"defence.{name}": {} for name in given.get("defence") or ()}
-    return defences | parse_assignments(given["assignments"] or ()) | flags
-
-
-def _stretch(text: str) -> list[int]:
-    if not (match := re.fullmatch(r"\s*(\d+)\s*[-:]\s*(\d+)\s*", text)):
-        raise InputError(f"--present '{text}' is no stretch of rounds.", "Write it as 200-400.")
-    return [int(match[1]), int(match[2])]
+TRUST = Flag(None, "--trust", "Import the code that the run names.", bool)
+# fmt: off
+SOURCE = Flag("data.source", "--data NAME|PATH", _DATA, str, _data)
+TRAINING = (
+    SOURCE,
+    Flag("data.label", "--label COLUMN", "The column of classes.", str, _data),
+    Flag("data.inputs", "--input COLUMN", "Learn from this one. Repeatable.", list[str], _data),
+    Flag("model.name", "--model NAME|REF", _MODEL, str, _data),
+    Flag("data.preprocess", "--preprocess REF", "Your function from a record to the model's input.",
+         str, _data),
+    Flag("federation.protocol", "--protocol NAME", "fedavg, or sgd: a batch a round.",
+         str, _training),
+    Flag("federation.clients", "--clients N", "The number of clients.", int, _training),
+    Flag("federation.rounds", "--rounds N", "The number of rounds.", int, _training),
+    Flag("training.batch_size", "--batch-size N", "The records in a batch.", int, _training),
+    Flag("defence", "--defence NAME", "Train with a defence. Repeatable.", list[str], _training),
+    Flag("seed", "--seed N", "Decides the split and the training.", int, _training),
+    Flag(None, "--out DIR", "The run folder.", Path, _training),
+    Flag(None, "--resume", "Go on with --out, or the newest unfinished run.", bool, _training),
+    TRUST,
+)
+PROPERTY = Flag("data.property", "--property COLUMN", "A true-or-false column, or COLUMN=VALUE.")
+FEDERATION = (
+    *TRAINING,
+    PROPERTY,
+    Flag("data.client_column", "--client-column COLUMN", "Each record's client or site.",
+         str, _data),
+    Flag("data.group_column", "--group-column COLUMN",
+         "Keep records with one value, such as a person's, together.", str, _data),
+    Flag("federation.alpha", "--alpha A", "Dirichlet alpha. Lower skews more.", float, _training),
+    Flag("training.local_epochs", "--local-epochs N", "A client's epochs in a round.",
+         int, _training),
+)
+SCENARIO = (
+    Flag("scenario.fraction", "--fraction SHARE", "Of a batch with the property, this much has it.",
+         float),
+    Flag("scenario.present", "--present FIRST-LAST", "The rounds that have it. Repeatable.",
+         list[str]),
+    Flag("scenario.active", "--active WEIGHT", "Steer the model to the property: 0 to 1.", float),
+    Flag("scenario.shuffle", "--shuffle", "A control: shuffle the property's column.", bool),
+)
+OWN_RECORDS = (
+    Flag("records.members", "--members PATH", "Records that trained the model.", str, _records),
+    Flag("records.non_members", "--non-members PATH", "Like ones that did not.", str, _records),
+    Flag("records.site", "--site NAME", "The client that holds them all.", str, _records),
+    Flag("records.accuracy", "--accuracy SHARE", "What your own code gets on the non-members.",
+         float, _records),
+    Flag("records.unknown", "--records PATH", "Give p-values for these records.", str, _records),
+)
+MOVED = (
+    Flag("data.source", "--data PATH", "Where the run's data is, if it has moved."),
+    Flag("model.name", "--model REF", "The run's model, named again."),
+    Flag("data.preprocess", "--preprocess REF", "The run's preprocessing, named again."),
+    TRUST,
+)

@@ -96,15 +96,8 @@ class Attachment:
         pools = (members, MEMBER_ROLES), (np.arange(size, len(owner)), _NON_MEMBER_ROLES)
         role = roles(dataset, [(shuffled(dataset, rows, rng), shares) for rows, shares in pools])
         truth = Truth(clients, owner, role)
-        needed = (truth.rows("evaluate", member=m) for m in (True, False))
-        if (
-            min(
-                *map(len, needed),
-                len(truth.rows("calibrate")),
-                len(truth.rows("fit", member=False)),
-            )
-            < 2
-        ):
+        needed = (truth.rows(name, member=False) for name in ("evaluate", "calibrate", "fit"))
+        if min(map(len, (*needed, truth.rows("evaluate", member=True)))) < 2:
             raise InputError(
                 "Too few records are left to evaluate, calibrate and fit on separately.",
                 "Give more records, in more groups, from clients that took part.",

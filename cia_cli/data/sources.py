@@ -11,13 +11,7 @@ from cia_cli.base.files import user_path
 from cia_cli.base.references import is_reference
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
-from cia_cli.data.encoding import (
-    Encoding,
-    classes_of,
-    fit_inputs,
-    input_columns,
-    require_classes,
-)
+from cia_cli.data.encoding import Encoding, classes_of, fit_inputs, input_columns, require_classes
 from cia_cli.data.generated import generated_text
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
 from cia_cli.data.properties import property_column, property_flags

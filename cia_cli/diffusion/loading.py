@@ -11,7 +11,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import complete_model, loading
 from cia_cli.diffusion.lora import add_lora
-from cia_cli.diffusion.options import ModelOptions, read_hints
+from cia_cli.diffusion.options import PipelineOptions, read_hints
 from cia_cli.diffusion.single_file import load_single_file
 from cia_cli.diffusion.target import Target
 
@@ -33,7 +33,7 @@ _REMEDY = (
 )
 
 
-def load_target(model: str, lora: str | None, options: ModelOptions, runtime: Runtime) -> Target:
+def load_target(model: str, lora: str | None, options: PipelineOptions, runtime: Runtime) -> Target:
     with loading(f"the model {model}", _REMEDY):
         pipeline = _read(model, options)
         scheduler = _scheduler(pipeline.scheduler.config, options)
@@ -52,7 +52,7 @@ def load_target(model: str, lora: str | None, options: ModelOptions, runtime: Ru
     return Target(pipeline, scheduler, runtime, resolution, guidance)
 
 
-def _read(model: str, options: ModelOptions) -> Any:
+def _read(model: str, options: PipelineOptions) -> Any:
     path = Path(model)
     if path.is_file():
         return load_single_file(path, options)
@@ -77,7 +77,7 @@ def _read(model: str, options: ModelOptions) -> Any:
     return pipeline
 
 
-def _scheduler(config: Any, options: ModelOptions) -> Any:
+def _scheduler(config: Any, options: PipelineOptions) -> Any:
     """DDIM on the model's own noise schedule, whichever sampler the model ships with."""
     if "beta_schedule" not in config:
         raise ValueError("its scheduler has no betas")

@@ -14,7 +14,7 @@ EmbedderName = Literal["clip", "dinov2", "pixels"]
 Prediction = Literal["epsilon", "v_prediction", "sample"]
 
 
-class ModelOptions(Options):
+class PipelineOptions(Options):
     """`--set model.KEY=VALUE`. What is left unset is read from the model."""
 
     prediction: Prediction | None = Field(None, description="what the denoiser outputs")

@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from cia_cli.base.files import make_private_folder, require_unused, runs_root, user_path
+from cia_cli.base.files import make_private_folder, new_folder, require_unused, runs_root, user_path
 
 
 def home() -> Path:
@@ -28,11 +28,4 @@ def output_folder(out: str | Path | None, kind: str) -> Path:
     if out is not None:
         return user_path(out)
     make_private_folder(home())
-    numbers = count(1)
-    while True:
-        folder = home() / f"{kind}-{next(numbers)}"
-        try:
-            folder.mkdir(mode=0o700)
-        except FileExistsError:
-            continue
-        return folder
+    return new_folder(home() / f"{kind}-{number}" for number in count(1))

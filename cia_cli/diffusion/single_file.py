@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 from cia_cli.base.errors import InputError
-from cia_cli.diffusion.options import ModelOptions
+from cia_cli.diffusion.options import PipelineOptions
 
 _DECLARED = {"v": "v_prediction", "epsilon": "epsilon"}
 
@@ -21,7 +21,7 @@ def require_safetensors(path: Path) -> None:
         )
 
 
-def load_single_file(path: Path, options: ModelOptions) -> Any:
+def load_single_file(path: Path, options: PipelineOptions) -> Any:
     require_safetensors(path)
     with safe_open(path, "pt") as file:
         keys, metadata = set(file.keys()), file.metadata() or {}

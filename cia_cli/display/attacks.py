@@ -6,11 +6,13 @@ from rich.console import Group, RenderableType
 
 from cia_cli.display.console import table, text, warnings
 from cia_cli.reports.figures import decimal, percent
+from cia_cli.reports.summaries import summary
 from cia_cli.reports.wording import rate
 from cia_cli.schema.documents.attacks import (
     AttackDocument,
     ChainDocument,
     ChainUnderWay,
+    CustomDocument,
     MembershipDocument,
     MembershipUnderWay,
     PluginUse,
@@ -58,6 +60,12 @@ def membership_tables(document: MembershipDocument) -> RenderableType:
 
 def source_tables(document: SourceDocument) -> RenderableType:
     return Group(*_source(document), *_curve(document.sia.by_round), _footer(document))
+
+
+def custom_tables(document: CustomDocument) -> RenderableType:
+    row = summary(document)
+    facts = table(list(row), [list(row.values())]), *_adversary(document, document.kind)
+    return Group(*facts, text(document.finding, "bold"), *warnings(document.warnings))
 
 
 def chain_tables(document: ChainDocument) -> RenderableType:

@@ -7,10 +7,9 @@ from rich.console import Group, RenderableType
 from cia_cli.display.console import table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
 from cia_cli.reports import wording
-from cia_cli.reports.figures import decimal, percent
-from cia_cli.schema.documents.attacks import MembershipDocument, SourceDocument
-from cia_cli.schema.documents.audit import Adversary, AnyAttack, AuditDocument
-from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
+from cia_cli.reports.figures import percent
+from cia_cli.reports.summaries import summary
+from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, AuditDocument
 from cia_cli.schema.documents.training import TrainingProgress
 
 _ROWS_ON_SCREEN = 10
@@ -24,19 +23,15 @@ def live_audit(so_far: TrainingProgress | Sequence[AnyAttack]) -> RenderableType
 def latest(so_far: TrainingProgress | Sequence[AnyAttack]) -> str:
     if isinstance(so_far, TrainingProgress):
         return latest_round(so_far)
-    if isinstance(last := so_far[-1], SourceDocument):
-        return f"Source {last.sia.method}: accuracy {percent(last.sia.accuracy)}"
-    if isinstance(last, PropertyDocument):
-        return f"Property {last.property.name}: AUC {decimal(last.property.auc)}"
-    if isinstance(last, EmbeddingDocument):
-        return f"Embedding: {wording.embedding(last.embedding)}"
-    return f"Membership {last.mia.method}: AUC {decimal(last.mia.auc)}"
+    name, *cells = (f"{heading} {cell}" for heading, cell in summary(so_far[-1]).items())
+    return f"{name}: {', '.join(cells)}"
 
 
 def audit_summary(document: AuditDocument) -> RenderableType:
     return Group(
         *_attacks(document.attacks),
         *(part for adversary in document.adversaries for part in _adversary(adversary)),
+        *(text(f"\n{wording.custom(each)}") for each in document.custom),
         *_by_site(document),
         *_own_records(document),
         text("\nBrackets hold 95% intervals. Epsilon is an estimate from below.", "dim"),
@@ -61,25 +56,11 @@ def verdict(document: AuditDocument) -> RenderableType:
 
 
 def _attacks(documents: Sequence[AnyAttack]) -> Iterator[RenderableType]:
-    if membership := [each for each in documents if isinstance(each, MembershipDocument)]:
-        column = f"TPR at FPR {wording.rate(membership[0].fpr_target or 0)}"
-        rows = ([d.mia.method, d.view, decimal(d.mia.auc), percent(d.mia.tpr)] for d in membership)
-        yield table(["Membership", "View", "AUC", column], rows, left=2)
-    if sources := [each.sia for each in documents if isinstance(each, SourceDocument)]:
-        rows = (
-            [s.method, percent(s.accuracy), percent(s.label_only_accuracy), wording.rate(s.chance)]
-            for s in sources
-        )
-        yield text("")
-        yield table(["Source", "Accuracy", "From the label alone", "Chance"], rows)
-    if texts := [each.embedding for each in documents if isinstance(each, EmbeddingDocument)]:
-        rows = ([each.method, percent(each.precision), percent(each.recall)] for each in texts)
-        yield text("")
-        yield table(["Embedding", "Precision", "Recall"], rows)
-    if properties := [each.property for each in documents if isinstance(each, PropertyDocument)]:
-        rows = ([each.name, decimal(each.auc), decimal(each.label_only_auc)] for each in properties)
-        yield text("")
-        yield table(["Property", "AUC", "From the classes alone"], rows)
+    rows = list(filter(None, map(summary, documents)))
+    for place, headings in enumerate(dict.fromkeys(map(tuple, rows))):
+        yield from [text("")] * bool(place)
+        cells = (list(row.values()) for row in rows if tuple(row) == headings)
+        yield table(headings, cells, left=1 + ("View" in headings))
 
 
 def _by_site(document: AuditDocument) -> Iterator[RenderableType]:
@@ -110,7 +91,7 @@ def _own_records(document: AuditDocument) -> Iterator[RenderableType]:
         yield text(f"All of them: {document.unknown.file}")
 
 
-def _adversary(adversary: Adversary) -> Iterator[RenderableType]:
+def _adversary(adversary: AdversaryResult) -> Iterator[RenderableType]:
     heading = f"\n{wording.TITLES[adversary.name]}: {wording.VERDICTS[adversary.verdict]}"
     yield text(heading, _STYLES[adversary.verdict])
     yield text(wording.finding(adversary))

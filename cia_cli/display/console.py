@@ -53,3 +53,7 @@ def show_error(cause: str, remedy: str) -> None:
 def show_warnings(messages: Iterable[str]) -> None:
     for warning in warnings(messages):
         console(stderr=True).print(warning, soft_wrap=True)
+
+
+def show_note(words: str) -> None:
+    console(stderr=True).print(text(words, "dim"), soft_wrap=True)

@@ -30,7 +30,7 @@ def inference(document: T2IInferenceDocument) -> RenderableType:
         whole = document.set
         name = f"The set of {counts.distinct_images:,}"
         rows.append([name, "", _chance(whole.p_value), whole.verdict])
-    verdicts = table(["Picture", "Score", "p-value", "Verdict"], rows)
+    verdicts = table(["Picture", "Score", "p-value", "PictureVerdict"], rows)
     for column in verdicts.columns[1:]:
         column.no_wrap = True
     lines = [_setup(document.setup), text(f"Method: {document.method}")]

@@ -10,29 +10,29 @@ from rich.table import Table
 from rich.text import Text
 
 from cia_cli.display.console import table, text
-from cia_cli.schema.documents.t2i import Glimpse
+from cia_cli.schema.documents.t2i import Preview
 
 _ROWS = 6
 _LONGEST_NAME = 24
 
 
-def glimpse_screen(glimpse: Glimpse) -> RenderableType:
-    rows = [[name[-_LONGEST_NAME:], f"{value:.4f}"] for name, value in glimpse.values[:_ROWS]]
-    if len(glimpse.values) > _ROWS:
-        rows.append([f"and {len(glimpse.values) - _ROWS} more", ""])
+def preview_screen(preview: Preview) -> RenderableType:
+    rows = [[name[-_LONGEST_NAME:], f"{value:.4f}"] for name, value in preview.values[:_ROWS]]
+    if len(preview.values) > _ROWS:
+        rows.append([f"and {len(preview.values) - _ROWS} more", ""])
     labels = ("First picture", "Best generation")
     thumbnails = [
         Group(text(label, "dim"), _blocks(pixels))
-        for label, pixels in zip(labels, glimpse.thumbnails, strict=False)
+        for label, pixels in zip(labels, preview.thumbnails, strict=False)
     ]
     screen = Table.grid(padding=(0, 2))
-    screen.add_row(table(["Picture", glimpse.measure.capitalize()], rows), *thumbnails)
+    screen.add_row(table(["Picture", preview.measure.capitalize()], rows), *thumbnails)
     return screen
 
 
-def glimpse_line(glimpse: Glimpse) -> str:
-    mean = fmean(value for _, value in glimpse.values)
-    return f"{glimpse.stage} {glimpse.done} of {glimpse.total}: mean {glimpse.measure} {mean:.4f}"
+def preview_line(preview: Preview) -> str:
+    mean = fmean(value for _, value in preview.values)
+    return f"{preview.stage} {preview.done} of {preview.total}: mean {preview.measure} {mean:.4f}"
 
 
 def _blocks(pixels: bytes) -> Text:

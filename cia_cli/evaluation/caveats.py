@@ -1,44 +1,61 @@
-"""Faults of a run that distort the figures of any attack on it."""
+"""Faults of a run that distort the figures of attacks on it."""
 
 from collections.abc import Iterator, Sequence
 
-from cia_cli.models.layout import Layout
-from cia_cli.schema.manifest import Architecture, Manifest, RoundMarker
+from cia_cli.data.caveats import about_data
+from cia_cli.evaluation.run_case import RunCase
+from cia_cli.federation.caveats import about_model, about_training
+from cia_cli.schema.specs import Spec
+from cia_cli.training.shadows import shadow_size
 
 
-def about_statistics(architecture: Architecture) -> Iterator[str]:
-    if Layout.of(architecture).has_statistics:
+def about_run(case: RunCase, on_stored_rounds: Sequence[Spec]) -> Iterator[str]:
+    """An attack that follows the whole training is not among `on_stored_rounds`."""
+    yield from case.cautions
+    yield from about_data(case.dataset, case.truth)
+    yield from about_training(case.profile, case.architecture)
+    yield from about_model(case.dataset, case.truth, case.final)
+    if any(spec.view != "model" for spec in on_stored_rounds):
+        yield from _about_rounds(case)
+    kept = [update.file is not None for marker in case.run.markers for update in marker.updates]
+    if any(spec.view == "server" for spec in on_stored_rounds) and not all(kept):
+        yield (
+            f"The run stores {sum(kept):,} of the {len(kept):,} updates (storage.keep_updates). "
+            "A server that keeps them all may learn more."
+        )
+    if any("training_recipe" in spec.granted for spec in on_stored_rounds):
+        yield from _about_shadows(case)
+
+
+def _about_rounds(case: RunCase) -> Iterator[str]:
+    if len(case.rounds) < case.run.last_round:
+        yield (
+            f"The run stores {len(case.rounds):,} of its {case.run.last_round:,} rounds. Attacks "
+            "that follow the rounds would find more in them all."
+        )
+    if case.layout.has_statistics:
         yield (
             "The model has BatchNorm. The attacks take gradients with its stored statistics, and "
             "clients took theirs with each batch's. So the figures from updates may be far too low."
         )
 
 
-def about_rounds(markers: Sequence[RoundMarker]) -> Iterator[str]:
-    if len(markers) < markers[-1].number:
-        yield (
-            f"The run stores {len(markers):,} of its {markers[-1].number:,} rounds. Attacks that "
-            "follow the rounds would find more in them all."
-        )
-
-
-def about_updates(markers: Sequence[RoundMarker]) -> Iterator[str]:
-    kept = [update.file is not None for marker in markers for update in marker.updates]
-    if not all(kept):
-        yield (
-            f"The run stores {sum(kept):,} of the {len(kept):,} updates (storage.keep_updates). "
-            "A server that keeps them all may learn more."
-        )
-
-
-def about_shadows(manifest: Manifest) -> Iterator[str]:
-    if manifest.recording:
+def _about_shadows(case: RunCase) -> Iterator[str]:
+    if case.run.manifest.recording:
         yield (
             "The shadow models are trained with plain SGD, as the run does not say how it was. "
             "--set training.KEY=VALUE brings them closer, and the attacks may then find more."
         )
-    if any(defence.view == "server" for defence in manifest.defences):
+    if any(defence.view == "server" for defence in case.run.manifest.defences):
         yield (
             "The shadow models train without the run's defences. An attacker who copies those "
             "too may learn more."
+        )
+    pool, members = len(case.truth.rows("fit", member=False)), int(case.truth.member.sum())
+    if (size := shadow_size(members, pool)) < members:
+        own = case.profile.records.members
+        yield (
+            f"The attacker has only {pool:,} records, so each shadow trains on {size:,} "
+            f"where the target had {members:,}. That weakens the attack; "
+            f"{'more non-members avoid' if own else 'a lower split.members avoids'} it."
         )

@@ -1,15 +1,17 @@
 """Brings a run together with its model and its records, and checks that they belong together."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
+from cia_cli.base.progress import Listener, Note
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import overridden, validated
 from cia_cli.core.records import Records
@@ -20,14 +22,17 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding, input_columns, unchanged_inputs
 from cia_cli.data.sources import locate
 from cia_cli.evaluation import fidelity
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.plan import Plan
 from cia_cli.models.checks import outputs_of
 from cia_cli.models.networks import NETWORKS
 from cia_cli.models.recorded import conformed, recorded_architecture, recorded_classes
+from cia_cli.runs.catalogue import find_run
+from cia_cli.runs.manifest import read_manifest
 from cia_cli.runs.reader import Run, training_data
 from cia_cli.runs.truth_table import encode_truth, same_truth
-from cia_cli.schema.manifest import Architecture, Metrics, Recording, Simulation
-from cia_cli.schema.profile import Profile, amended, is_training_key, movable_keys
+from cia_cli.schema.manifest import Architecture, Recording, Simulation
+from cia_cli.schema.profile import Profile, amended, is_training_key, load_profile, movable_keys
 from cia_cli.signals.fit import measure_fit
 
 _ATTACHED = "attached.json"
@@ -36,40 +41,47 @@ _COLUMN_KEYS = ("data.label", "data.client_column", "data.group_column")
 _OPEN_IF_RECORDED = ("data", "model", "training", "records")
 
 
-@dataclass(frozen=True)
-class Subject:
-    run: Run
-    profile: Profile
-    dataset: Dataset
-    truth: Truth
-    architecture: Architecture
-    rounds: tuple[Round, ...]
-    final: Metrics
-    """Of the final model, on these members and test records."""
-    plan: Callable[[], Plan] | None = None
-    """Draws a simulated run's plan again."""
-    cautions: tuple[str, ...] = ()
-    unfit_to_judge: str | None = None
-    """Why the figures may be too low for a gate to pass on."""
-
-
-def subject_of(run: Run, settings: Mapping[str, Any], whole: Profile | None) -> Subject:
+def open_case(
+    name: str | Path | None,
+    data: str | Path | None,
+    settings: Mapping[str, Any] | None,
+    listener: Listener,
+    profile: Profile | None = None,
+) -> RunCase:
+    """A `profile` replaces the run's own. It must describe the same training."""
+    run = Run.open(find_run(name, listener))
+    settings = {**(settings or {}), **({} if data is None else {"data.source": str(data)})}
     if run.manifest.simulation:
-        subject = _simulated(run, run.manifest.simulation, settings, whole)
+        case = _simulated(run, run.manifest.simulation, settings, profile)
     else:
         assert run.manifest.recording is not None
-        subject = _recorded(run, run.manifest.recording, settings)
-    dataset, truth = with_unknown(subject.dataset, subject.truth, subject.profile)
-    return replace(subject, dataset=dataset, truth=truth)
+        case = _recorded(run, run.manifest.recording, settings)
+    dataset, truth = with_unknown(case.dataset, case.truth, case.profile)
+    for note in dataset.notes if case.profile.records.members else ():
+        listener(Note(note))
+    case = replace(case, dataset=dataset, truth=truth, listener=listener)
+    _ = case.participant  # A name that is no client's is refused before any work.
+    return case
+
+
+def open_after_training(
+    run: str, profile: str | Path | None, settings: Mapping[str, Any], listener: Listener
+) -> RunCase:
+    """With the attacks' options as given now. A resumed run stores those that it began with."""
+    simulation = read_manifest(Path(run)).simulation
+    assert simulation is not None
+    movable = movable_keys(simulation.profile)
+    later = {k: v for k, v in settings.items() if k in movable or not is_training_key(k)}
+    return open_case(
+        run, None, later, listener, load_profile(profile, settings) if profile else None
+    )
 
 
 def _simulated(
     run: Run, simulation: Simulation, settings: Mapping[str, Any], whole: Profile | None
-) -> Subject:
-    profile, movable = (
-        amended(whole or simulation.profile, settings),
-        movable_keys(simulation.profile),
-    )
+) -> RunCase:
+    profile = amended(whole or simulation.profile, settings)
+    movable = movable_keys(simulation.profile)
     attaching = bool(profile.records.members or profile.records.non_members)
     for key in settings:
         if is_training_key(key) and key not in (*movable, *(_COLUMN_KEYS if attaching else ())):
@@ -89,25 +101,23 @@ def _simulated(
     if "model.name" in movable:
         architecture = architecture.model_copy(update={"name": profile.model.name})
     plan = cache(lambda: _plan_again(run, trained, dataset, truth))
-    subject = Subject(run, profile, dataset, truth, architecture, run.rounds(), final, plan)
-    runtime = Runtime.create(profile.runtime)
+    case = RunCase(profile, dataset, truth, architecture, plan, run, run.rounds(), final)
+    runtime = case.runtime
     if architecture.name not in NETWORKS:
         test = dataset.select(truth.rows("evaluate", "calibrate", member=False))
-        model = subject.rounds[-1].result()
+        model = case.rounds[-1].result()
         outputs_of(architecture, model, test, runtime)
         fidelity.require_as_stored(fidelity.measured(architecture, model, test, runtime), final)
     if not attaching:
-        return subject
+        return case
     assert dataset.encoding is not None
-    attachment, encoding = (
-        Attachment.read(profile),
-        replace(dataset.encoding, label=profile.data.label),
-    )
+    attachment = Attachment.read(profile)
+    encoding = replace(dataset.encoding, label=profile.data.label)
     inputs = attachment.inputs(encoding.inputs)
     require_alike(inputs, dataset.records.stored, attachment.members.where)
     attached = replace(attachment.dataset(inputs, encoding), words=dataset.words)
-    reported = (subject.rounds[-1], final.test_accuracy.value)
-    own = _attached(run, attachment, attached, architecture, subject.rounds, reported)
+    reported = (case.rounds[-1], final.test_accuracy.value)
+    own = _attached(run, attachment, attached, architecture, case.rounds, reported)
     return replace(own, plan=plan)
 
 
@@ -122,7 +132,7 @@ def _plan_again(run: Run, profile: Profile, dataset: Dataset, truth: Truth) -> P
     return plan
 
 
-def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Subject:
+def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> RunCase:
     profile = amended(_remembered(run, recording, settings), settings)
     attachment, options = Attachment.read(profile), profile.data
     columns = input_columns(attachment.members, options)
@@ -137,19 +147,17 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Su
     reports = [
         (r, m.accuracy) for r, m in zip(rounds, run.markers, strict=True) if m.accuracy is not None
     ]
-    subject = _attached(
+    case = _attached(
         run, attachment, dataset, architecture, rounds, reports[-1] if reports else None
     )
     kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
     sources = {key: locate(kept["records"][key]) for key in ("members", "non_members")}
     kept["records"] |= sources | {"unknown": None}
     write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
-    problems = (
-        *recording.problems,
-        *(() if run.manifest.rounds else (_NOT_CLOSED.format(run.last_round),)),
-    )
-    unfit = "the recording is incomplete" if problems else subject.unfit_to_judge
-    return replace(subject, cautions=(*problems, *subject.cautions), unfit_to_judge=unfit)
+    problems = list(recording.problems)
+    problems += [] if run.manifest.rounds else [_NOT_CLOSED.format(run.last_round)]
+    unfit = "the recording is incomplete" if problems else case.unfit_to_judge
+    return replace(case, cautions=[*problems, *case.cautions], unfit_to_judge=unfit)
 
 
 def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Profile:
@@ -183,7 +191,7 @@ def _attached(
     architecture: Architecture,
     rounds: tuple[Round, ...],
     reported: tuple[Round, float] | None,
-) -> Subject:
+) -> RunCase:
     profile, truth = attachment.profile, attachment.truth(dataset, clients_of(rounds))
     runtime, cautions = Runtime.create(profile.runtime), list(about_sites(dataset, truth))
     members = dataset.records[np.flatnonzero(truth.member)]
@@ -207,6 +215,4 @@ def _attached(
     unfit = fidelity.members_fit_worse(fit, insisted=profile.records.accuracy is not None)
     cautions += [unfit] if unfit else []
     reason = unfit and "the model does worse on the members than on the others"
-    return Subject(
-        run, profile, dataset, truth, architecture, rounds, fit, None, tuple(cautions), reason
-    )
+    return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, cautions, reason)

@@ -7,12 +7,12 @@ from cia_cli.base.progress import Listener, silent, track
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Update, held
 from cia_cli.core.weights import Weights
-from cia_cli.federation.protocol import Protocol
+from cia_cli.federation.protocol import Federation
 from cia_cli.training.job import Job
 from cia_cli.training.trainer import train_many
 
 
-class FedAvg(Protocol):
+class FedAvg(Federation):
     def updates(
         self,
         start: Weights,

@@ -19,7 +19,7 @@ from cia_cli.data.split import split, without_unseen
 from cia_cli.federation.active import ActiveAttacker
 from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn
 from cia_cli.federation.fedavg import FedAvg
-from cia_cli.federation.protocol import Protocol, Schedule, draw_schedule
+from cia_cli.federation.protocol import Federation, Schedule, draw_schedule
 from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.architecture import choose_architecture, initial_weights
@@ -122,7 +122,7 @@ class Plan:
         uses = tuple(use.model_copy(update={"guarantee": None}) for use in defences.uses)
         return replace(defences, uses=uses)
 
-    def federation(self) -> Protocol:
+    def federation(self) -> Federation:
         profile, attackers = self.profile, {}
         if self.scenario and (weight := profile.scenario.active):
             attacker = ActiveAttacker(weight, profile.training, self.scenario.size)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.arrays import Flags, Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Pool:
         )
 
     @cached_property
-    def _odds_of_like_labels(self) -> np.typing.NDArray[np.float64] | None:
+    def _odds_of_like_labels(self) -> Floats | None:
         """Gives the records without the property the mix of classes of those with it."""
         having, lacking = self.labels[self.has_property], self.labels[~self.has_property]
         wanted = np.bincount(having, minlength=self.labels.max() + 1)
@@ -34,12 +34,7 @@ class Pool:
         return odds / odds.sum() if odds.any() else None
 
 
-def sample(
-    rows: Ints,
-    size: int,
-    rng: np.random.Generator,
-    odds: np.typing.NDArray[np.float64] | None = None,
-) -> Ints:
+def sample(rows: Ints, size: int, rng: np.random.Generator, odds: Floats | None = None) -> Ints:
     """Without repeats, if there are enough rows."""
     enough = (len(rows) if odds is None else np.count_nonzero(odds)) >= size
     return rng.choice(rows, size, replace=not enough, p=odds) if size else rows[:0]

@@ -33,7 +33,7 @@ def draw_schedule(clients: Sequence[str], options: FederationOptions, seed: int)
 
 
 @dataclass(frozen=True)
-class Protocol(ABC):
+class Federation(ABC):
     architecture: Architecture
     records: Callable[[int, str], Records]
     """What a client trains on in the round of that number."""

@@ -15,7 +15,7 @@ from cia_cli.base.progress import Listener, silent
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Update, held
 from cia_cli.core.weights import Weights
-from cia_cli.federation.protocol import Protocol, weighted_mean
+from cia_cli.federation.protocol import Federation, weighted_mean
 from cia_cli.training.single_batch import SingleBatch
 
 
@@ -25,7 +25,7 @@ class _Gradient(Update):
     """BatchNorm's statistics go to the server beside the gradient."""
 
 
-class SynchronisedSgd(Protocol):
+class SynchronisedSgd(Federation):
     def updates(
         self,
         start: Weights,

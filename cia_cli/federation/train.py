@@ -1,7 +1,6 @@
 """Starts a simulated run, or resumes one."""
 
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,9 +23,9 @@ from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_
 from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, require_sound
 from cia_cli.runs.reader import training_data
 from cia_cli.runs.stored import is_intact
-from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, library_versions, reopen_run
+from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, new_manifest, reopen_run
 from cia_cli.schema.documents.training import TrainingDocument
-from cia_cli.schema.manifest import Manifest, Simulation
+from cia_cli.schema.manifest import Simulation
 from cia_cli.schema.profile import (
     DEFAULT_PROFILE,
     FederationOptions,
@@ -98,9 +97,7 @@ def _start(
         require_unused(out, TAKEN_REMEDY)
     plan = Plan.draw(profile, load_dataset(profile))
     _require_room(plan, out or runs_root(), rounds_done=0)
-    manifest = Manifest(
-        created=datetime.now(UTC),
-        libraries=library_versions(),
+    manifest = new_manifest(
         architecture=plan.architecture,
         defences=plan.defences.uses,
         simulation=Simulation(

@@ -17,6 +17,7 @@ class Layout:
     frozen: tuple[str, ...]
     embedding: str | None
     """The largest table of words that is trained."""
+    padding: int | None
     has_statistics: bool
     """Whether training also gathers statistics, as BatchNorm does."""
 
@@ -26,15 +27,17 @@ class Layout:
         first = {parameter: name for name, parameter in network.named_parameters()}
         every = dict(network.named_parameters(remove_duplicate=False))
         tables = [
-            layer.weight
+            layer
             for layer in network.modules()
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.weight.requires_grad
         ]
+        table = max(tables, key=lambda layer: len(layer.weight), default=None)
         return cls(
             trained=tuple(name for each, name in first.items() if each.requires_grad),
             aliases={name: first[each] for name, each in every.items() if first[each] != name},
             frozen=tuple(name for name, each in every.items() if not each.requires_grad),
-            embedding=first[max(tables, key=len)] if tables else None,  # type: ignore[index]
+            embedding=first[table.weight] if table else None,  # type: ignore[index]
+            padding=table.padding_idx if table else None,
             has_statistics=mixes_records(network),
         )
 

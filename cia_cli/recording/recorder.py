@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self, get_args
 
@@ -17,8 +16,8 @@ from cia_cli.recording import budget
 from cia_cli.recording.tensors import ModelLike, as_weights
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
 from cia_cli.runs.manifest import round_folder
-from cia_cli.runs.writer import RunWriter, create_run, library_versions, reopen_run
-from cia_cli.schema.manifest import Manifest, Recording, UpdateKind, UpdateStage
+from cia_cli.runs.writer import RunWriter, create_run, new_manifest, reopen_run
+from cia_cli.schema.manifest import Recording, UpdateKind, UpdateStage
 
 _log = logging.getLogger("cia")
 _MOST_PROBLEMS = 10
@@ -64,8 +63,7 @@ class Recorder:
             self._budget = int(budget_gb * 1e9)
             code = [each and anchored(each) for each in (model, preprocess)]
             recording = Recording(source=source, model=code[0], preprocess=code[1])
-            now, libraries = datetime.now(UTC), library_versions()
-            manifest = Manifest(created=now, libraries=libraries, recording=recording)
+            manifest = new_manifest(recording=recording)
             folder = reserve_run_folder("recorded") if out is None else unused_name(user_path(out))
             self._writer = self._resources.enter_context(create_run(folder.absolute(), manifest))
             self.folder = folder.absolute()

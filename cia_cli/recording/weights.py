@@ -4,7 +4,6 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,8 @@ from cia_cli.core.stream import Round, held
 from cia_cli.core.weights import Weights
 from cia_cli.recording.tensors import as_weights
 from cia_cli.runs.catalogue import reserve_run_folder
-from cia_cli.runs.writer import create_run, library_versions
-from cia_cli.schema.manifest import Manifest, Recording
+from cia_cli.runs.writer import create_run, new_manifest
+from cia_cli.schema.manifest import Recording
 
 
 @contextmanager
@@ -27,9 +26,7 @@ def run_of_weights(file: str | Path, out: str | Path | None) -> Iterator[Path]:
     model = held(_read(path))
     folder = reserve_run_folder(str(path)) if out is None else user_path(out)
     recording = Recording(source=f"the weights in {path.name}", view="model")
-    manifest = Manifest(
-        created=datetime.now(UTC), libraries=library_versions(), recording=recording
-    )
+    manifest = new_manifest(recording=recording)
     with create_run(folder, manifest) as writer:
         writer.append(Round(1, model, model, (), ()), None, ())
         writer.finish()

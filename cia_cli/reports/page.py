@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cia_cli.reports import plots, wording
 from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.property_plots import score_over_time
+from cia_cli.reports.summaries import summary
 from cia_cli.schema.documents.audit import AuditDocument
 
 OPENING = "<!doctype html><!-- cia report -->"
@@ -29,6 +30,7 @@ def render(audit: AuditDocument) -> str:
         methods=methods,
         plots=plots,
         say=wording,
+        summary=summary,
         score_over_time=score_over_time,
     )
     return OPENING + page

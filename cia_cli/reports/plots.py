@@ -13,7 +13,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from cia_cli.reports import wording
-from cia_cli.schema.documents.audit import RATES, Adversary, Findings
+from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.sweep import Cell, is_about_the_participant
 
@@ -29,7 +29,7 @@ CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
 _LONGEST_LABEL, _CAPTION_WIDTH = 50, 120
 
 
-def roc_curves(adversary: Adversary, order: Sequence[str]) -> bytes:
+def roc_curves(adversary: AdversaryResult, order: Sequence[str]) -> bytes:
     """SVG. An attack's colour follows from its place in `order`."""
     assert adversary.counts is not None
     with matplotlib.rc_context(STYLE):
@@ -51,7 +51,7 @@ def roc_curves(adversary: Adversary, order: Sequence[str]) -> bytes:
         return saved(canvas, "svg")
 
 
-def leak_by_round(adversaries: Sequence[Adversary]) -> bytes:
+def leak_by_round(adversaries: Sequence[AdversaryResult]) -> bytes:
     """SVG."""
     with matplotlib.rc_context(STYLE):
         canvas = Canvas(figsize=(7.2, 3.8), layout="constrained")

@@ -1,32 +1,23 @@
 """A sweep as CSV: a row for each run, attack and threshold."""
 
-import csv
-import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cia_cli.base.files import spreadsheet_text
+from cia_cli.base.files import as_csv
 from cia_cli.schema.documents.attacks import ChainDocument, ChainPoint, MembershipDocument
 from cia_cli.schema.documents.audit import Findings
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.sweep import Cell
 
 
-def as_csv(cells: Sequence[Cell]) -> str:
+def sweep_csv(cells: Sequence[Cell]) -> bytes:
     rows: list[dict[str, Any]] = [
         {"variant": cell.variant, **cell.grid, "seed": cell.seed, **row, "run": cell.run}
         for cell in cells
         for row in (_rows(cell.findings) if cell.findings else [{"state": "diverged"}])
     ]
-    content = io.StringIO()
     columns = {key: None for row in sorted(rows, key=len, reverse=True) for key in row}
-    writer = csv.DictWriter(content, list(columns))
-    writer.writeheader()
-    for row in rows:
-        writer.writerow(
-            {k: spreadsheet_text(v) if isinstance(v, str) else v for k, v in row.items()}
-        )
-    return content.getvalue()
+    return as_csv([columns, *(map(row.get, columns) for row in rows)])
 
 
 def _rows(findings: Findings) -> Iterator[dict[str, Any]]:

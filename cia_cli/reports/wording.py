@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from cia_cli.reports.figures import decimal, percent
+from cia_cli.schema.documents.attacks import CustomDocument
 from cia_cli.schema.documents.audit import (
-    Adversary,
+    AdversaryResult,
     AtRate,
     BlindControl,
     Findings,
@@ -44,21 +45,36 @@ def verdict(findings: Findings) -> str:
     who = [_SUBJECTS[each.name] for each in findings.adversaries if each.verdict == "leak"]
     to = "every attacker tested" if len(who) == len(_SUBJECTS) else _listed(who)
     shown_by = [name for each in findings.adversaries for name in each.shown_by]
-    of_records = [name for name in shown_by if not name.startswith("property ")]
-    if not of_records:
+    of_records = [name for each in findings.adversaries for name in _on_records(each)]
+    others = "".join(f" {custom(each)}" for each in findings.custom if each.leak)
+    if not (of_records or others):
         return "This training gives away a property of one participant's data, to another."
+    if not of_records:
+        return f"This training leaks, to {to}.{others}"
     only_sources = all(name.startswith("source ") for name in of_records)
     what = "which client holds a record" if only_sources else "which records were used"
-    also = " A participant also learns a property of another's data." * (of_records != shown_by)
-    return f"This training gives away {what}, to {to}.{also}"
+    also = any(name.startswith("property ") for name in shown_by)
+    also_words = " A participant also learns a property of another's data." * also
+    return f"This training gives away {what}, to {to}.{also_words}{others}"
 
 
-def finding(adversary: Adversary) -> str:
+def custom(document: CustomDocument) -> str:
+    return f"{document.kind.capitalize()} attack {document.method}: {document.finding}"
+
+
+def _on_records(adversary: AdversaryResult) -> list[str]:
+    """The membership and source attacks that beat chance."""
+    tried = {trial.method for trial in adversary.tried}
+    return [name for name in adversary.shown_by if name in tried or name.startswith("source ")]
+
+
+def finding(adversary: AdversaryResult) -> str:
     """What the adversary achieves, or else what was tried and what could have been missed."""
-    if (auc := adversary.property_auc) is None:
-        return _about_members(adversary)
-    members = _about_members(adversary) if adversary.strongest else "Membership was not tested."
-    return f"{members} {_about_property(auc)}"
+    only_others = adversary.verdict != "not tested" and not adversary.strongest
+    words = ["Membership was not tested." if only_others else _about_members(adversary)]
+    words += [_about_property(auc)] if (auc := adversary.property_auc) else []
+    known = (*_on_records(adversary), *(n for n in adversary.shown_by if n.startswith("property ")))
+    return " ".join([*words, *(f"{n} found a leak." for n in adversary.shown_by if n not in known)])
 
 
 def embedding(figures: EmbeddingFigures) -> str:
@@ -128,12 +144,11 @@ def _about_property(auc: Figure) -> str:
     )
 
 
-def _about_members(adversary: Adversary) -> str:
+def _about_members(adversary: AdversaryResult) -> str:
     if (trial := adversary.strongest) is None:
         return f"Not tested: {adversary.reason}."
     tried, at = [each.method for each in adversary.tried], trial.rates[0]
-    shown_by = [name for name in adversary.shown_by if not name.startswith("property ")]
-    if not shown_by:
+    if not (shown_by := _on_records(adversary)):
         auc = math.ceil(1000 * max(each.auc.high for each in adversary.tried)) / 1000
         missed = f"an AUC of up to {auc:g}"
         if tprs := [tpr.high for each in adversary.tried if (tpr := each.rates[0].tpr)]:
@@ -162,7 +177,7 @@ def at_rate(at: AtRate, figure: Figure | None) -> str:
     return f"needs {at.calibration_needed:,} records" if at.tpr is None else percent(figure)
 
 
-def chained(adversary: Adversary, at: AtRate, figure: Figure | None) -> str:
+def chained(adversary: AdversaryResult, at: AtRate, figure: Figure | None) -> str:
     return at_rate(at, figure) if adversary.sources_tried else "not tested"
 
 

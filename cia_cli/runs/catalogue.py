@@ -1,12 +1,13 @@
 """Finds, names and lists the runs under the runs folder."""
 
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import chain, count
 from pathlib import Path
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.files import runs_root, user_path
+from cia_cli.base.files import new_folder, runs_root, user_path
 from cia_cli.base.progress import Listener, Note
 from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, read_markers
 from cia_cli.runs.stored import require_all_rounds
@@ -16,22 +17,18 @@ from cia_cli.schema.documents.listings import RunEntry, RunsDocument
 def reserve_run_folder(source: str) -> Path:
     """Makes an empty folder, named for the time and the data, that no other command will get."""
     label = re.sub(r"\W+", "-", Path(source.rpartition(".py:")[0] or source).stem)[:40]
-    name = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
-    runs_root().mkdir(parents=True, exist_ok=True)
-    folder, attempt = runs_root() / name, 1
-    while True:
-        try:
-            folder.mkdir(mode=0o700)
-            return folder
-        except FileExistsError:
-            attempt += 1
-            folder = runs_root() / f"{name}-{attempt}"
+    return new_folder(_numbered(runs_root() / f"{datetime.now():%Y%m%d-%H%M%S}-{label}"))
 
 
 def unused_name(folder: Path) -> Path:
     """That path, or the first of NAME-2, NAME-3 and so on that holds nothing."""
-    names = chain([folder], (folder.with_name(f"{folder.name}-{n}") for n in count(2)))
-    return next(n for n in names if not n.exists() or (n.is_dir() and not any(n.iterdir())))
+    return next(
+        n for n in _numbered(folder) if not n.exists() or (n.is_dir() and not any(n.iterdir()))
+    )
+
+
+def _numbered(folder: Path) -> Iterator[Path]:
+    return chain([folder], (folder.with_name(f"{folder.name}-{n}") for n in count(2)))
 
 
 def list_runs() -> RunsDocument:

@@ -1,13 +1,12 @@
 """Reads and writes a run's manifest and round markers. It needs no torch."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from cia_cli.base.errors import DivergenceError, InputError
-from cia_cli.base.files import write_atomically
+from cia_cli.base.files import read_versioned, write_atomically
 from cia_cli.schema.documents.base import Part
 from cia_cli.schema.manifest import FORMAT_VERSION, Manifest, Metrics, RoundMarker
 
@@ -32,22 +31,8 @@ def read_manifest(folder: Path) -> Manifest:
             + (f"it has no {MANIFEST}." if folder.exists() else "it does not exist."),
             "`cia runs` lists the runs, and `cia fl train` makes one.",
         )
-    content = path.read_bytes()
-    try:
-        # The version comes first: a newer manifest need not have today's keys.
-        version = json.loads(content)["format_version"]
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"The run {folder} has format {version}, which is newer than the format "
-                f"{FORMAT_VERSION} that this cia reads.",
-                "Upgrade cia to open it.",
-            )
-        return Manifest.model_validate_json(content)
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"The run {folder} is damaged: its {MANIFEST} is truncated or malformed.",
-            "Restore that file from a copy, or train a new run.",
-        ) from error
+    remedy = "Restore that file from a copy, or train a new run."
+    return read_versioned(path, "format_version", FORMAT_VERSION, remedy, Manifest)
 
 
 def require_sound(folder: Path, manifest: Manifest) -> None:

@@ -3,9 +3,11 @@
 import shutil
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from cia_cli.base.files import UNFINISHED_PREFIX, make_private_folder, require_unused, sole_writer
 from cia_cli.base.version import __version__
@@ -37,8 +39,9 @@ TAKEN_REMEDY = "Choose another --out. If it is an unfinished run, add --resume."
 _LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")
 
 
-def library_versions() -> dict[str, str]:
-    return {"cia": __version__} | {name: version(name) for name in _LIBRARIES}
+def new_manifest(**origin: Any) -> Manifest:
+    libraries = {"cia": __version__} | {name: version(name) for name in _LIBRARIES}
+    return Manifest(created=datetime.now(UTC), libraries=libraries, **origin)
 
 
 class RunWriter:

@@ -13,7 +13,7 @@ from cia_cli.base.files import user_path
 from cia_cli.base.references import is_reference, named_by_user
 from cia_cli.base.settings import Options, RuntimeOptions, dotted, overridden, validated
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import PROFILE_KINDS, Spec
+from cia_cli.schema.specs import BUILT_IN_SPECS, Spec
 
 DEFAULT_PROFILE = "digits"
 MAX_ROUNDS = 100_000
@@ -175,6 +175,7 @@ class Profile(Options):
     chain: PluginOptions = Field(default_factory=dict)
     embedding: PluginOptions = Field(default_factory=dict)
     property: PluginOptions = Field(default_factory=dict)
+    custom: PluginOptions = Field(default_factory=dict, exclude_if=lambda tables: not tables)
     sweep: SweepOptions = Field(SweepOptions(), exclude=True)
     """Only `cia sweep` reads it, and no run stores it."""
 
@@ -245,7 +246,7 @@ def training_settings(profile: Profile) -> dict[str, Any]:
 
 
 def options_for(spec: Spec, profile: Profile) -> Options:
-    return spec.parse_options(getattr(profile, spec.kind).get(spec.name, {}))
+    return spec.parse_options(getattr(profile, spec.section()).get(spec.name, {}))
 
 
 def _by_key(profile: Profile) -> dict[str, Any]:
@@ -265,6 +266,6 @@ def _code_named_in(tables: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _check_plugin_options(profile: Profile, only: Mapping[str, Any] | None = None) -> None:
-    for kind in PROFILE_KINDS:
-        for name in getattr(profile, kind.kind) if only is None else only.get(kind.kind, ()):
-            options_for(installed().find(kind, name), profile)
+    for section in Profile.model_fields.keys() & {"custom", *(k.kind for k in BUILT_IN_SPECS)}:
+        for name in getattr(profile, section) if only is None else only.get(section, ()):
+            options_for(installed().in_section(section, name), profile)

@@ -1,11 +1,11 @@
 """Finds the installed plugins through the `cia` entry points."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pluggy
 
@@ -13,7 +13,7 @@ from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
 from cia_cli.base.references import import_file, trust
 from cia_cli.schema import specs as hookspecs
-from cia_cli.schema.specs import Spec
+from cia_cli.schema.specs import BUILT_IN_SPECS, Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
@@ -23,6 +23,8 @@ _DISTRIBUTION = "cia-cli"
 @dataclass
 class Registry:
     specs: list[Spec] = field(default_factory=list)
+    kinds: list[Any] = field(default_factory=list)
+    """The kinds of attack that plugins brought."""
     problems: list[str] = field(default_factory=list)
     """Why plugins were left out. One that is broken does not take the others with it."""
 
@@ -36,6 +38,12 @@ class Registry:
             error = unknown_name(kind.noun(), name, [*specs, *also_known])
             raise InputError(error.cause, " ".join([error.remedy, *self.problems]))
         return specs[name]
+
+    def in_section(self, section: str, name: str) -> Spec:
+        """The plugin whose options stand under `section.name` in a profile."""
+        kind = next((kind for kind in BUILT_IN_SPECS if kind.kind == section), None)
+        others = [spec for spec in self.specs if spec.section() == section]
+        return self.find(kind, name) if kind else replace(self, specs=others).find(Spec, name)
 
 
 def installed() -> Registry:
@@ -52,7 +60,9 @@ def _discovered(files: tuple[Path, ...]) -> Registry:
     own = {entry.value for entry in entries if entry.dist and entry.dist.name == _DISTRIBUTION}
     for source, load in loaders.items():
         try:
-            for spec in _specs_of(load()):
+            specs, kinds = _provided_by(load())
+            registry.kinds += kinds
+            for spec in specs:
                 providers[spec.kind, spec.name].append((source, spec))
         except (Exception, SystemExit) as error:
             registry.problems.append(f"The plugin {source} failed to load: {error!r}.")
@@ -78,13 +88,16 @@ def load_plugin(path: str | Path) -> list[str]:
     return list(installed().problems)
 
 
-def _specs_of(plugin: object) -> list[Spec]:
+def _provided_by(plugin: object) -> tuple[list[Spec], list[Any]]:
     manager = pluggy.PluginManager("cia")
     manager.add_hookspecs(hookspecs)
     manager.register(plugin)
     manager.check_pending()
     answers = [*manager.hook.register_attacks(), *manager.hook.register_defences()]
     specs = [spec for specs in answers for spec in specs]
-    if not answers or not all(isinstance(spec, Spec) for spec in specs):
+    kinds = [kind for kinds in manager.hook.register_kinds() for kind in kinds]
+    if not (answers or kinds) or not all(isinstance(spec, Spec) for spec in specs):
         raise TypeError("it needs a function marked @hookimpl that returns a list of specs")
-    return specs
+    if taken := {kind.spec.kind for kind in kinds} & {kind.kind for kind in BUILT_IN_SPECS}:
+        raise TypeError(f"there is a built-in kind named {taken.pop()}")
+    return specs, kinds

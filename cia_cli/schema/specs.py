@@ -24,7 +24,7 @@ Grant = Literal["own_records", "known_members", "training_recipe"]
 class Spec:
     """What is known of a plugin without loading its code."""
 
-    kind: ClassVar[str]
+    kind: ClassVar[str] = "custom"
 
     name: str
     version: str
@@ -48,6 +48,11 @@ class Spec:
     def noun(cls) -> str:
         return cls.kind if cls is Defence else f"{cls.kind} attack"
 
+    @classmethod
+    def section(cls) -> str:
+        """The table of a profile that holds the options of this kind's plugins."""
+        return cls.kind if issubclass(cls, BUILT_IN_SPECS) else "custom"
+
     def load(self) -> Callable[..., Any]:
         if not isinstance(self.code, str):
             return self.code
@@ -61,7 +66,7 @@ class Spec:
         return function
 
     def parse_options(self, values: Mapping[str, Any]) -> Options:
-        return validated(self.options, values, prefix=f"{self.kind}.{self.name}.")
+        return validated(self.options, values, prefix=f"{self.section()}.{self.name}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,11 +153,10 @@ class Defence(Spec):
     """The widest view that it leaves an attacker."""
 
 
-PROFILE_KINDS: tuple[type[Spec], ...] = (
+BUILT_IN_SPECS: tuple[type[Spec], ...] = (
     *(MembershipAttack, SourceAttack, ChainAttack),
-    *(EmbeddingAttack, PropertyAttack, Defence),
+    *(EmbeddingAttack, PropertyAttack, Defence, T2IAttack),
 )
-"""Those whose options stand in a profile."""
 
 
 @hookspec
@@ -164,6 +168,12 @@ def register_defences() -> Iterable[Defence]:
 @hookspec
 def register_attacks() -> Iterable[Spec]:
     """Returns the specs of the attacks that a plugin provides, of any kind."""
+    return ()
+
+
+@hookspec
+def register_kinds() -> Iterable[Any]:
+    """Returns a `Kind` for each new kind of attack that a plugin provides."""
     return ()
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from cia_cli.core.stream import Round
 from cia_cli.core.weights import Weights
 from cia_cli.schema.profile import TrainingOptions
+from cia_cli.threat.views import ParticipantRound
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,7 @@ class Observation:
 
 
 def observe(
-    round: Round,
-    client: str | None,
+    round: ParticipantRound,
     rules: TrainingOptions,
     before: Weights | None = None,
     received: Callable[[Weights, Weights], Weights] = lambda start, model: model,
@@ -51,22 +50,18 @@ def observe(
 
     `received` is what the server makes of a model that it gets, such as by clipping.
     """
-    start = round.start()
-    own = next((update for update in round.updates if update.client == client), None)
-    by_gradients = any(update.kind == "gradient" for update in round.updates)
+    start, own = round.start(), next(iter(round.updates), None)
     known: list[tuple[float, Weights, Weights | None]] = []
-    if own and by_gradients and own.stage == "before_defence":
+    if own and round.summed and own.stage == "before_defence":
         step = {name: each * -rules.learning_rate for name, each in own.load().items()}
         known.append((1, received({name: each * 0 for name, each in step.items()}, step), None))
-    elif own and by_gradients:
+    elif own and round.summed:
         known.append((-rules.learning_rate, own.load(), None))
     elif own:
-        share = own.count / sum(each.count for each in round.updates)
-        known.append((share, received(start, own.load()), start))
-    if by_gradients and before and rules.momentum:
+        known.append((round.share, received(start, own.load()), start))
+    if round.summed and before and rules.momentum:
         known.append((rules.momentum, start, before))
     # A step along a sum rounds once, and a mean once for each model. Most of those errors cancel,
     # and a bound for the worst case would hide small changes.
-    roundings = 1 if by_gradients else 0.75 + len(round.participants) / 16
-    others = len(round.participants) - (client in round.participants)
-    return Observation(round.number, start, others, round.result(), tuple(known), roundings)
+    roundings = 1 if round.summed else 0.75 + (round.others + len(round.participants)) / 16
+    return Observation(round.number, start, round.others, round.result(), tuple(known), roundings)

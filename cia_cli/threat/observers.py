@@ -8,13 +8,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats
-from cia_cli.base.hashing import attackers_seed
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.weights import Weights
-from cia_cli.federation import protocol
 from cia_cli.federation.pool import Pool
+from cia_cli.federation.protocol import Federation
+from cia_cli.threat.adversary import FederatedAdversary
 from cia_cli.threat.observation import Observation, observe
+from cia_cli.threat.views import as_participant
 
 
 class Observer(Protocol):
@@ -34,16 +35,14 @@ class PropertyEvidence:
 
 
 @dataclass(frozen=True)
-class ObserverContext:
+class ObserverContext(FederatedAdversary):
     tensors: tuple[str, ...]
     """The names of those that are trained."""
     embedding: str | None
     """The name of the table of words, if the model has one."""
     _attack_seed: int
-
-    def seed(self, purpose: str) -> int:
-        """A 32-bit seed of the attacker's own. It has nothing to do with the run's."""
-        return attackers_seed(self._attack_seed, purpose)
+    padding: int | None = field(default=None, kw_only=True)
+    """The row of that table that stands for no word, if the model names one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +53,7 @@ class PropertyContext(ObserverContext):
     _pool: Pool
     _size: int
     _client: str
-    _protocol: protocol.Protocol
+    _federation: Federation
     """Seeded with the attacker's seed, and without anyone's records."""
     _uses: "count[int]" = field(default_factory=count)
 
@@ -69,12 +68,12 @@ class PropertyContext(ObserverContext):
 
     def update(self, model: Weights, records: Records) -> Update:
         """What a client with those records would send."""
-        (update,) = self._protocol.updates(model, next(self._uses), [(self._client, records)])
+        (update,) = self._federation.updates(model, next(self._uses), [(self._client, records)])
         return update
 
     def combine(self, model: Weights, updates: Sequence[Update]) -> Observation:
         """What the attacker would see if the others had sent those."""
         number = next(self._uses)
-        result = self._protocol.aggregate(model, number, updates)
+        result = self._federation.aggregate(model, number, updates)
         round = Round(number, held(model), held(result), ("",) * len(updates), tuple(updates))
-        return observe(round, None, self._protocol.options)
+        return observe(as_participant(round, None), self._federation.options)

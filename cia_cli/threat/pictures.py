@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from cia_cli.base.progress import Partial, relay
 from cia_cli.diffusion.embedders import Embedder
 from cia_cli.diffusion.target import Target
+from cia_cli.threat.adversary import Adversary
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,13 @@ class Status:
 
 
 @dataclass(frozen=True)
-class Context:
+class Context(Adversary):
+    """The model under attack, the attack's `seed`, and a `report` that takes its `Status`."""
+
     target: Target
     seed: int
     _embedder: Embedder | None = None
-    report: Callable[[Status], None] = lambda status: None
+    report: Callable[[Status], None] = lambda status: relay(Partial(status))
 
     @property
     def embedder(self) -> Embedder:

@@ -1,13 +1,17 @@
-"""Checks what a plugin returned, before any figure is made of it."""
+"""The one runner of attack plugins, and the checks on what they return."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import CiaError, is_full_disk
+from cia_cli.base.progress import Listener, relaying_to
 from cia_cli.schema.specs import Spec
+
+T = TypeVar("T")
+_REMEDY = "No figure can be given. Report it to the plugin's authors."
 
 
 def checked(spec: Spec, returned: object, shape: tuple[int, ...]) -> Floats:
@@ -23,22 +27,16 @@ def checked(spec: Spec, returned: object, shape: tuple[int, ...]) -> Floats:
     return values
 
 
-@contextmanager
-def blamed_on(spec: Spec) -> Iterator[None]:
-    """Names the plugin whose code raises. A full disk is no fault of its own."""
+def run_plugin(spec: Spec, listener: Listener, code: Callable[..., T], *given: object) -> T:
+    """`code(*given)`, which is the plugin's own. An error names it, but not a full disk."""
     try:
-        yield
+        with relaying_to(listener):
+            return code(*given)
     except (Exception, SystemExit) as error:
         if isinstance(error, CiaError) or is_full_disk(error):
             raise
-        raise CiaError(
-            f"The {spec.noun()} '{spec.name}' failed: {error!r}.",
-            "No figure can be given. Report it to the plugin's authors.",
-        ) from error
+        raise CiaError(f"The {spec.noun()} '{spec.name}' failed: {error!r}.", _REMEDY) from error
 
 
 def faulty(spec: Spec, returned: str) -> CiaError:
-    return CiaError(
-        f"The {spec.kind} attack '{spec.name}' returned {returned}.",
-        "No figure can be given. Report it to the plugin's authors.",
-    )
+    return CiaError(f"The {spec.noun()} '{spec.name}' returned {returned}.", _REMEDY)

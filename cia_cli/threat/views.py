@@ -37,26 +37,39 @@ class View:
         return clients_of(self.rounds)
 
 
-def view_of(rounds: tuple[Round, ...], name: ViewName) -> View:
-    seen = {
-        "model": (),
-        "aggregate": tuple(replace(round, updates=()) for round in rounds),
-        "server": rounds,
-    }
-    return View(name, rounds[-1].result, seen[name])
+@dataclass(frozen=True)
+class ParticipantRound(Round):
+    """A round as one client knows it. It is not told who the others are."""
+
+    others: int
+    """How many others took part."""
+    share: float
+    """The weight of its own update in the server's mean."""
+    summed: bool
+    """Whether the server steps along the sum of gradients instead."""
 
 
-def participants_view(rounds: tuple[Round, ...], client: str, data: Records) -> View:
-    """It does not learn who else took part."""
-    seen = tuple(
-        replace(
-            round,
-            participants=(client,) if client in round.participants else (),
-            updates=tuple(update for update in round.updates if update.client == client),
-        )
-        for round in rounds
+def as_participant(round: Round, client: str | None) -> ParticipantRound:
+    """The participant's view, for attacks on stored runs and on the stream alike."""
+    own = tuple(update for update in round.updates if update.client == client)
+    named = tuple(each for each in round.participants if each == client)
+    # Updates that were not kept are taken to be of the others' mean size.
+    total = sum(u.count for u in round.updates) * len(round.participants)
+    return ParticipantRound(
+        *(round.number, round.start, round.result, named, own),
+        others=len(round.participants) - len(named),
+        share=own[0].count * len(round.updates) / total if own else 0,
+        summed=any(update.kind == "gradient" for update in round.updates),
     )
-    return View("participant", rounds[-1].result, seen, data)
+
+
+def seen_rounds(rounds: Sequence[Round], name: ViewName, client: str) -> Sequence[Round]:
+    """Cut down before anything else is made of them, so that nothing refers to the rest."""
+    if name == "participant":
+        return [as_participant(round, client) for round in rounds]
+    if name == "aggregate":
+        return [replace(round, updates=()) for round in rounds]
+    return rounds if name == "server" else ()
 
 
 def as_weights(rounds: Sequence[Round], layout: Layout, rate: float | None) -> tuple[Round, ...]:

@@ -10,7 +10,7 @@ from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import DivergenceError, InputError
 from cia_cli.base.files import require_disk
 from cia_cli.base.hashing import derive_rng, derive_seed
-from cia_cli.base.progress import Listener, track
+from cia_cli.base.progress import relay, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
@@ -60,12 +60,11 @@ class ShadowTrainer:
     seed: int
     runtime: Runtime
     cache: Cache
-    listener: Listener
 
     def __iter__(self) -> Iterator[Shadow]:
         """Yields the shadows one at a time. Each is cached as soon as it is trained."""
         self._train([n for n in range(self.count) if self.cache.get(self._key(n)) is None])
-        for number in track(range(self.count), "Reading shadow models", self.count, self.listener):
+        for number in track(range(self.count), "Reading shadow models", self.count, relay):
             model = self.cache.get(self._key(number))
             if model is None:
                 raise InputError(
@@ -84,7 +83,7 @@ class ShadowTrainer:
         )
         models = train_many(self.architecture, map(self._job, numbers), self.runtime)
         pairs = zip(numbers, models, strict=True)
-        for number, model in track(pairs, "Training shadow models", len(numbers), self.listener):
+        for number, model in track(pairs, "Training shadow models", len(numbers), relay):
             if not is_finite(model):
                 raise DivergenceError(
                     f"Shadow model {number + 1} diverged.",

@@ -1,8 +1,8 @@
-"""`cia attack mia`: was a record among those that trained the model?"""
+"""`cia attack mia`, `sia`, `chain` and `custom`: one attack on a stored run."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,16 +10,17 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Partial, silent, track
 from cia_cli.base.references import trusting
 from cia_cli.core.truth import NOBODY
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.framing import framing
-from cia_cli.evaluation.kinds.chain import Link
-from cia_cli.evaluation.kinds.membership import (
-    MembershipStage,
-)
+from cia_cli.evaluation.kinds.base import common_fields, kinds
+from cia_cli.evaluation.kinds.chain import Chain
+from cia_cli.evaluation.kinds.membership import MembershipStage, membership_document
+from cia_cli.evaluation.kinds.scoring import scores_of
 from cia_cli.evaluation.kinds.source import judge_sources, source_accuracy
+from cia_cli.evaluation.opening import open_case
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.attacks import (
     ChainDocument,
     ChainUnderWay,
+    CustomDocument,
     MembershipDocument,
     RoundAccuracy,
     SourceDocument,
@@ -27,7 +28,7 @@ from cia_cli.schema.documents.attacks import (
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import ChainAttack, SourceAttack
 from cia_cli.threat.views import fully_stored_rounds
-from cia_cli.workflows.score_file import ScoreFile
+from cia_cli.workflows.score_file import score_path, write_scores
 
 
 def attack_mia(
@@ -44,15 +45,15 @@ def attack_mia(
 ) -> MembershipDocument:
     """Runs a membership attack on a run. The arguments are the command's options."""
     stage = MembershipStage.named(method, fpr, prior)
-    score_file = ScoreFile.at(scores)
+    score_file = score_path(scores)
     with trusting(trust):
-        target = Target.open(run, data, settings, progress).facing(*stage.views)
-        verdicts = stage.verdicts(target)
+        case = open_case(run, data, settings, progress).seen_by(*stage.specs)
+        verdicts = stage.verdicts(case)
         if score_file:
-            score_file.write(
-                target, target.rows("evaluate"), verdicts[0].scores, verdicts[0].flagged
+            write_scores(
+                score_file, case, case.rows("evaluate"), verdicts[0].scores, verdicts[0].flagged
             )
-        return stage.document(target, verdicts)
+        return membership_document(case, stage.specs, verdicts, prior)
 
 
 def attack_sia(
@@ -69,31 +70,33 @@ def attack_sia(
 ) -> SourceDocument:
     """Runs a source attack on a run's members. The arguments are the command's options."""
     spec = installed().find(SourceAttack, method)
-    score_file = ScoreFile.at(scores)
+    score_file = score_path(scores)
     with trusting(trust):
-        target = Target.open(run, data, settings, progress).facing(spec.view)
-        rows = target.rows("evaluate", member=True)
-        round = chosen_round(target, round)
-        by_client = target.scores(spec, rows, round)
-        figures = judge_sources(target, spec, by_client, rows, round)
+        case = open_case(run, data, settings, progress).seen_by(spec)
+        rows = case.rows("evaluate", member=True)
+        round = chosen_round(case, round)
+        by_client = scores_of(case, spec, rows, round)
+        figures = judge_sources(case, spec, by_client, rows, round)
         if score_file:
             flagged = np.ones(len(rows), dtype=bool)
-            score_file.write(target, rows, by_client.max(axis=1), flagged, by_client.argmax(axis=1))
-        frame = framing(target, [spec], rows)
-        numbers = fully_stored_rounds(target.rounds) if curve else []
+            write_scores(
+                score_file, case, rows, by_client.max(axis=1), flagged, by_client.argmax(axis=1)
+            )
+        fields = common_fields(case, [spec], rows)
+        numbers = fully_stored_rounds(case.rounds) if curve else []
         for number in track(numbers, "Accuracy by round", len(numbers), progress):
-            progress(Partial(SourceDocument(**frame, sia=figures)))
-            guess = target.scores(spec, rows, number).argmax(axis=1)
+            progress(Partial(SourceDocument(**fields, sia=figures)))
+            guess = scores_of(case, spec, rows, number).argmax(axis=1)
             point = RoundAccuracy(
-                round=number, accuracy=source_accuracy(guess, target.truth.owner[rows])
+                round=number, accuracy=source_accuracy(guess, case.truth.owner[rows])
             )
             figures = figures.model_copy(update={"by_round": [*figures.by_round, point]})
-        return SourceDocument(**frame, sia=figures)
+        return SourceDocument(**fields, sia=figures)
 
 
-def chosen_round(target: Target, wanted: int | None) -> int:
+def chosen_round(case: RunCase, wanted: int | None) -> int:
     """The round asked for, or the last. It is never picked by how well the attack does."""
-    stored = fully_stored_rounds(target.rounds)
+    stored = fully_stored_rounds(case.rounds)
     if wanted is not None and wanted not in stored:
         unbroken = len(stored) > 1 and stored[-1] - stored[0] + 1 == len(stored)
         listing = f"{stored[0]} to {stored[-1]}" if unbroken else ", ".join(map(str, stored))
@@ -101,7 +104,7 @@ def chosen_round(target: Target, wanted: int | None) -> int:
             f"The run does not hold the clients' models as of round {wanted}.",
             f"Choose from: {listing}. storage.keep_updates decides which are stored.",
         )
-    return wanted or target.run.last_round
+    return wanted or case.run.last_round
 
 
 def attack_chain(
@@ -121,21 +124,40 @@ def attack_chain(
 ) -> ChainDocument:
     """Chains a membership attack and a source attack. The arguments are the command's options."""
     stage = MembershipStage.named(mia, fpr, prior)
-    source, chain = installed().find(SourceAttack, sia), installed().find(ChainAttack, method)
-    score_file = ScoreFile.at(scores)
+    source, rule = installed().find(SourceAttack, sia), installed().find(ChainAttack, method)
+    score_file = score_path(scores)
     with trusting(trust):
-        target = Target.open(run, data, settings, progress).facing(*stage.views, source.view)
-        round = chosen_round(target, round)
-        rows = target.rows("evaluate")
+        case = open_case(run, data, settings, progress).seen_by(*stage.specs, source)
+        round = chosen_round(case, round)
+        rows = case.rows("evaluate")
 
-        verdicts = stage.verdicts(target)
-        membership = stage.document(target, verdicts)
+        verdicts = stage.verdicts(case)
+        membership = membership_document(case, stage.specs, verdicts, prior)
         progress(Partial(ChainUnderWay(membership=membership, source=source.name)))
         # Every record is scored, since source accuracy also counts the members that were missed.
-        by_client = target.scores(source, rows, round)
-        link = Link(target, chain, source, by_client, round)
+        by_client = scores_of(case, source, rows, round)
+        chain = Chain(case, rule, source, by_client, round)
         if score_file:
-            named = link.attribute(verdicts[0].scores, verdicts[0].flagged)
+            named = chain.attribute(verdicts[0].scores, verdicts[0].flagged)
             guess = np.where(named == NOBODY, by_client.argmax(axis=1), named)
-            score_file.write(target, rows, verdicts[0].scores, named != NOBODY, guess)
-        return link.document(stage, verdicts)
+            write_scores(score_file, case, rows, verdicts[0].scores, named != NOBODY, guess)
+        return chain.document(stage.specs, verdicts, prior)
+
+
+def attack_custom(
+    method: str,
+    *,
+    run: str | Path | None = None,
+    data: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    progress: Listener = silent,
+) -> CustomDocument:
+    """Runs an attack of a kind that a plugin brought. The arguments are the command's options."""
+    spec = installed().in_section("custom", method)
+    if (kind := kinds().get(spec.kind)) is None:
+        raise InputError(f"No plugin provides the kind '{spec.kind}'.", "Load it with --plugin.")
+    with trusting(trust):
+        case = open_case(run, data, settings, progress)
+        kind.require(case, spec)
+        return cast(CustomDocument, kind.judge(case.seen_by(spec), spec, kind.call(case, spec))[0])

@@ -12,9 +12,9 @@ from cia_cli.base.references import trusting
 from cia_cli.evaluation.audit import provenance, unknown
 from cia_cli.evaluation.audit.findings import examine
 from cia_cli.evaluation.audit.gate import Limit
-from cia_cli.evaluation.audit.selection import Choice
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.streaming import listening
+from cia_cli.evaluation.audit.selection import Selection
+from cia_cli.evaluation.kinds.streaming import while_training
+from cia_cli.evaluation.opening import open_after_training, open_case
 from cia_cli.federation.train import train_watched
 from cia_cli.recording.weights import run_of_weights
 from cia_cli.runs.catalogue import find_run, require_run_or_training
@@ -53,7 +53,7 @@ def audit(
     named = {"model.name": model, "data.preprocess": preprocess, "records.unknown": records}
     named |= {"records.members": members, "records.non_members": non_members}
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
-    choice, limits = Choice.named(only, skip), Limit.all_of(fail_above or {})
+    selection, limits = Selection.named(only, skip), Limit.all_of(fail_above or {})
     require_run_or_training(run, profile, out, resume)
     _require_fitting(run, weights, bool(profile or resume), scores, settings)
     scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
@@ -68,31 +68,31 @@ def audit(
         try:
             if weights is not None:
                 with run_of_weights(weights, out) as folder:
-                    target = Target.open(folder, None, settings, progress)
+                    case = open_case(folder, None, settings, progress)
             elif run is not None:
-                target = Target.open(run, None, settings, progress)
+                case = open_case(run, None, settings, progress)
             else:
-                watch = listening(choice.listening)
+                watch = while_training(selection.chosen)
                 trained = train_watched(profile, settings, out, resume, progress, watch)
-                target = Target.after_training(trained.run, profile, settings, progress)
+                case = open_after_training(trained.run, profile, settings, progress)
         except UnfaithfulError as error:
             raise GateError(error.cause, error.remedy) if limits else error from None
-        findings = examine(target, choice)
+        findings = examine(case, selection)
     if findings.unknown:
-        path = Path(scores or target.run.folder / _P_VALUES)
-        write_atomically(path, unknown.as_csv(findings.unknown))
+        path = Path(scores or case.run.folder / _P_VALUES)
+        write_atomically(path, unknown.p_value_csv(findings.unknown))
         written = findings.unknown.model_copy(update={"file": str(path)})
         findings = findings.model_copy(update={"unknown": written})
     document = AuditDocument(
         **dict(findings),
-        run=str(target.run.folder),
-        report=str(target.run.folder / REPORT),
+        run=str(case.run.folder),
+        report=str(case.run.folder / REPORT),
         created=datetime.now(UTC),
         gate=[limit.judge(findings) for limit in limits],
-        settings=provenance.settings(target),
-        versions=provenance.versions(target),
+        settings=provenance.settings(case),
+        versions=provenance.versions(case),
     )
-    store_audit(target.run.folder, document)
+    store_audit(case.run.folder, document)
     return document
 
 

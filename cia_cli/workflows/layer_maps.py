@@ -10,28 +10,28 @@ from cia_cli.base.arrays import Floats
 from cia_cli.base.hashing import derive_rng
 from cia_cli.base.progress import track
 from cia_cli.core.records import Records
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.models.architecture import build
 from cia_cli.reports.property_plots import LayerMaps
 
 _RECORDS_A_SIDE, _MOST_LAYERS, _COMPONENTS, _PERPLEXITY = 300, 5, 50, 30
 
 
-def map_layers(target: Target) -> LayerMaps:
+def map_layers(case: RunCase) -> LayerMaps:
     """On the final model, for as many records with the property as without."""
-    assert target.plan is not None
-    plan = target.plan()
+    assert case.plan is not None
+    plan = case.plan()
     assert plan.scenario is not None
-    flags, rng = plan.scenario.has_property, derive_rng(target.profile.attack.seed, "t-SNE")
+    flags, rng = plan.scenario.has_property, derive_rng(case.profile.attack.seed, "t-SNE")
     order = rng.permutation(plan.dataset.in_content_order(np.arange(len(flags))))
     sides = [order[flags[order] == side] for side in (True, False)]
     size = min(_RECORDS_A_SIDE, *map(len, sides))
     rows = rng.permutation(np.concatenate([side[:size] for side in sides]))
     records = plan.dataset.records[rows]
-    network = build(target.architecture, target.rounds[-1].result(), target.runtime)
-    features = _features(network, records.to(target.runtime.device))
+    network = build(case.architecture, case.rounds[-1].result(), case.runtime)
+    features = _features(network, records.to(case.runtime.device))
     points = {}
-    for name, values in track(features.items(), "Layers", len(features), target.listener):
+    for name, values in track(features.items(), "Layers", len(features), case.listener):
         reduced = PCA(min(_COMPONENTS, *values.shape), random_state=0).fit_transform(values)
         tsne = TSNE(perplexity=min(_PERPLEXITY, len(rows) / 4), init="random", random_state=0)
         points[name] = tsne.fit_transform(reduced)

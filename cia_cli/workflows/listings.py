@@ -16,12 +16,7 @@ from cia_cli.schema.registry import installed
 def list_plugins() -> PluginsDocument:
     entries = [
         PluginEntry(
-            kind=spec.kind,
-            name=spec.name,
-            version=spec.version,
-            view=spec.view,
-            summary=spec.summary,
-            paper=spec.paper,
+            **{key: getattr(spec, key) for key in PluginEntry.model_fields if key != "options"},
             options={
                 name: None
                 if field.is_required()

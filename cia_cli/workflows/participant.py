@@ -1,4 +1,4 @@
-"""`cia attack property`: did the others' records have a property, and when?"""
+"""`cia attack embedding` and `property`: what a participant learns about the others."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +8,15 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, Partial, silent, without_rounds
 from cia_cli.base.references import trusting
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.kinds.embedding import embedding_by_round, embedding_document
+from cia_cli.evaluation.case import TrainingCase
+from cia_cli.evaluation.kinds.embedding import EMBEDDING, embedding_by_round, embedding_document
 from cia_cli.evaluation.kinds.membership import MembershipStage, checked_rates
-from cia_cli.evaluation.kinds.property import judge_of, property_document
-from cia_cli.evaluation.seat import Listening, Seat
-from cia_cli.evaluation.streaming import Heard, Report, listening
+from cia_cli.evaluation.kinds.property import property_document
+from cia_cli.evaluation.kinds.property_figures import PropertyJudge
+from cia_cli.evaluation.kinds.scoring import scores_by_row
+from cia_cli.evaluation.kinds.streaming import Conclusions, Report, while_training
+from cia_cli.evaluation.opening import open_after_training, open_case
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.train import train_watched
 from cia_cli.reports.property_plots import layer_maps, score_over_time
 from cia_cli.runs.catalogue import find_run, require_run_or_training
@@ -26,9 +29,9 @@ from cia_cli.schema.documents.participant import (
 )
 from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import EmbeddingAttack, PropertyAttack
+from cia_cli.schema.specs import EmbeddingAttack, PropertyAttack, Spec
 from cia_cli.workflows.layer_maps import map_layers
-from cia_cli.workflows.score_file import ScoreFile
+from cia_cli.workflows.score_file import score_path, write_scores
 
 
 def attack_property(
@@ -57,17 +60,19 @@ def attack_property(
             "Name its column with --property COLUMN, or --property COLUMN=VALUE.",
         )
 
-    def report(seat: Seat, heard: Heard, metrics: dict[int, Metrics]) -> None:
-        progress(Partial(PropertyUnderWay(by_epoch=judge_of(seat).by_epoch(heard, metrics))))
+    def report(case: TrainingCase, concluded: Conclusions, metrics: dict[int, Metrics]) -> None:
+        progress(
+            Partial(PropertyUnderWay(by_epoch=PropertyJudge.of(case).by_epoch(concluded, metrics)))
+        )
 
     with trusting(trust):
-        target = staged(spec, run, profile, settings, out, resume, progress, report)
-        document = property_document(target, spec, control, report)
+        case = staged(spec, run, profile, settings, out, resume, progress, report)
+        document = property_document(case, spec, control, report)
         plots = {"scores": score_over_time(document.property, "png")}
         if tsne:
             progress(Note("Mapping each layer's features with t-SNE"))
-            plots["layers"] = layer_maps(map_layers(target), document.property.name)
-    paths = {name: target.run.folder / f"property-{name}.png" for name in plots}
+            plots["layers"] = layer_maps(map_layers(case), document.property.name)
+    paths = {name: case.run.folder / f"property-{name}.png" for name in plots}
     for name, content in plots.items():
         write_atomically(paths[name], content)
     return document.model_copy(update={"plots": [str(path) for path in paths.values()]})
@@ -87,24 +92,24 @@ def attack_embedding(
     progress: Listener = silent,
 ) -> EmbeddingDocument:
     """Attacks `run`, or one that it trains as `train` does, by default on generated text."""
-    spec, score_file = installed().find(EmbeddingAttack, method), ScoreFile.at(scores)
+    spec, score_file = installed().find(EmbeddingAttack, method), score_path(scores)
     checked_rates((), prior)
 
-    def report(seat: Seat, heard: Heard, metrics: dict[int, Metrics]) -> None:
-        progress(Partial(EmbeddingUnderWay(by_round=embedding_by_round(seat, spec, heard))))
+    def report(case: TrainingCase, concluded: Conclusions, metrics: dict[int, Metrics]) -> None:
+        progress(Partial(EmbeddingUnderWay(by_round=embedding_by_round(case, spec, concluded))))
 
     with trusting(trust):
-        target = staged(spec, run, profile, settings or {}, out, resume, progress, report)
-        target.hear(spec, report)
-        by_row = target.scores_by_row(spec, "evaluate", "calibrate")
-        (verdicts,) = MembershipStage(spec, (None,), prior).judged(target, by_row)
+        case = staged(spec, run, profile, settings or {}, out, resume, progress, report)
+        EMBEDDING.conclusions(case, spec, report)
+        by_row = scores_by_row(case, spec, "evaluate", "calibrate")
+        (verdicts,) = MembershipStage(spec, (None,), prior).judged(case, by_row)
         if score_file:
-            score_file.write(target, target.rows("evaluate"), verdicts.scores, verdicts.flagged)
-        return embedding_document(target, spec, verdicts)
+            write_scores(score_file, case, case.rows("evaluate"), verdicts.scores, verdicts.flagged)
+        return embedding_document(case, spec, verdicts)
 
 
 def staged(
-    spec: Listening,
+    spec: Spec,
     run: str | Path | None,
     profile: str | Path | None,
     settings: Mapping[str, Any],
@@ -112,13 +117,13 @@ def staged(
     resume: bool,
     progress: Listener,
     report: Report,
-) -> Target:
+) -> RunCase:
     """The default profile bears the name of the attack's kind."""
     require_run_or_training(run, profile, out, resume)
     if run is not None:
-        return Target.open(run, None, settings, progress).facing(spec.view)
+        return open_case(run, None, settings, progress).seen_by(spec)
     goes_on = resume and (out is None or (find_run(out, silent) / MANIFEST).exists())
     name = profile or (None if goes_on else spec.kind)
-    watch = listening([spec], report)
+    watch = while_training([spec], report)
     run = train_watched(name, settings, out, resume, without_rounds(progress), watch).run
-    return Target.after_training(run, name, settings, progress).facing(spec.view)
+    return open_after_training(run, name, settings, progress).seen_by(spec)

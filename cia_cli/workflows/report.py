@@ -1,10 +1,8 @@
 """A run's latest audit on disk, and `cia report`, which writes its page again."""
 
-import json
 from pathlib import Path
 
-from cia_cli.base.errors import InputError
-from cia_cli.base.files import replaceable_file, write_atomically
+from cia_cli.base.files import read_versioned, replaceable_file, write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.reports.page import OPENING, render
 from cia_cli.runs.catalogue import find_run
@@ -39,18 +37,8 @@ def report(
 
         progress(Note(f"{folder} has not been audited yet, so that comes first."))
         audit(folder, trust=trust, progress=progress)
-    document = _read(folder).model_copy(update={"run": str(folder), "report": str(path)})
+    newest, remedy = AuditDocument.model_fields["version"].default, "Run `cia audit` on it again."
+    document = read_versioned(folder / AUDIT, "version", newest, remedy, AuditDocument)
+    document = document.model_copy(update={"run": str(folder), "report": str(path)})
     write_atomically(path, render(document).encode())
     return document
-
-
-def _read(folder: Path) -> AuditDocument:
-    try:
-        content = json.loads((folder / AUDIT).read_bytes())
-        if content["version"] > AuditDocument.model_fields["version"].default:
-            raise InputError(f"The audit of {folder} is of a newer version.", "Upgrade cia.")
-        return AuditDocument.model_validate(content)
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{folder / AUDIT} is truncated or malformed.", "Run `cia audit` on the run again."
-        ) from error

@@ -1,54 +1,36 @@
 """`--scores`: one CSV row for each evaluated record."""
 
-import csv
-import io
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats, Ints
-from cia_cli.base.files import replaceable_file, spreadsheet_text, write_atomically
-from cia_cli.core.truth import NOBODY
-from cia_cli.evaluation.case import Target
+from cia_cli.base.files import as_csv, replaceable_file, write_atomically
+from cia_cli.evaluation.run_case import RunCase
 
 _COLUMNS = ("record", "member", "owner", "score", "flagged", "guess", "label", "part", "row")
 
 
-@dataclass(frozen=True)
-class ScoreFile:
-    path: Path
+def score_path(path: str | Path | None) -> Path | None:
+    opening = ",".join(_COLUMNS[:6])
+    return None if path is None else replaceable_file(path, "--scores", "a file of scores", opening)
 
-    @classmethod
-    def at(cls, path: str | Path | None) -> "ScoreFile | None":
-        if path is None:
-            return None
-        return cls(replaceable_file(path, "--scores", "a file of scores", ",".join(_COLUMNS[:6])))
 
-    def write(
-        self, target: Target, rows: Ints, scores: Floats, flagged: Flags, guess: Ints | None = None
-    ) -> None:
-        dataset, truth = target.dataset, target.truth
-        names = dict.fromkeys((NOBODY, len(truth.clients)), "")
-        names |= dict(enumerate(map(spreadsheet_text, truth.clients)))
-        labels = dataset.records.labels.numpy()
-        content = io.StringIO()
-        writer = csv.writer(content)
-        writer.writerow(_COLUMNS)
-        for place in np.argsort(rows):
-            record = rows[place]
-            in_test = record >= dataset.train_size
-            writer.writerow(
-                (
-                    record,
-                    int(truth.owner[record] != NOBODY),
-                    names[truth.owner[record]],
-                    float(scores[place]),
-                    int(flagged[place]),
-                    "" if guess is None else names[guess[place]],
-                    spreadsheet_text(dataset.classes[labels[record]]),
-                    "test" if in_test else "train",
-                    record - dataset.train_size if in_test else record,
-                )
-            )
-        write_atomically(self.path, content.getvalue().encode())
+def write_scores(
+    path: Path, case: RunCase, rows: Ints, scores: Floats, flagged: Flags, guess: Ints | None = None
+) -> None:
+    dataset, truth = case.dataset, case.truth
+    # Both nobody and an owner that is not known come out empty.
+    names, in_test = np.array([*truth.clients, ""], dtype=object), rows >= dataset.train_size
+    columns = (
+        *(rows, truth.member[rows].astype(int), names[truth.owner[rows]]),
+        *(
+            scores,
+            flagged.astype(int),
+            names[np.full(len(rows), -1) if guess is None else guess],
+        ),
+        np.array(dataset.classes, dtype=object)[dataset.records.labels.numpy()[rows]],
+        *(np.where(in_test, "test", "train"), rows - in_test * dataset.train_size),
+    )
+    lines = zip(*(column[np.argsort(rows)].tolist() for column in columns), strict=True)
+    write_atomically(path, as_csv([_COLUMNS, *lines]))

@@ -24,12 +24,12 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import dotted
 from cia_cli.data.sources import locate
 from cia_cli.evaluation.audit.findings import examine
-from cia_cli.evaluation.audit.selection import Choice
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.streaming import listening
+from cia_cli.evaluation.audit.selection import Selection
+from cia_cli.evaluation.kinds.streaming import while_training
+from cia_cli.evaluation.opening import open_case
 from cia_cli.federation.train import train_watched
 from cia_cli.reports.plots import leakage_against_accuracy
-from cia_cli.reports.sweep_table import as_csv
+from cia_cli.reports.sweep_table import sweep_csv
 from cia_cli.runs.manifest import write_json
 from cia_cli.schema.documents.audit import Findings
 from cia_cli.schema.documents.sweep import Cell, SweepDocument
@@ -68,7 +68,7 @@ def sweep(
             f"The profile {profile} has no [sweep] section with seeds, a grid or variants.",
             "`cia profiles defences` prints one that has. Or give --set sweep.seeds=[0,1,2].",
         )
-    choice, plan = Choice.named(options.only, ()), list(_plan(profile, settings, options))
+    selection, plan = Selection.named(options.only, ()), list(_plan(profile, settings, options))
     folder = runs_root() / "sweeps" / Path(profile).stem if out is None else user_path(out)
     runs = [planned.folder_in(folder) for planned in plan]
     if not (folder / _INDEX).exists():
@@ -83,7 +83,7 @@ def sweep(
     with sole_writer(folder):
         if not (folder / _INDEX).exists():
             write_json(folder / _INDEX, document)
-        results = _all_findings(list(zip(plan, runs, strict=True)), choice, progress)
+        results = _all_findings(list(zip(plan, runs, strict=True)), selection, progress)
         for planned, run, findings in track(
             zip(plan, runs, results, strict=True), "Runs", len(plan), progress
         ):
@@ -95,7 +95,7 @@ def sweep(
                 findings=findings,
             )
             document = document.model_copy(update={"cells": [*document.cells, cell]})
-            write_atomically(Path(document.csv), as_csv(document.cells).encode())
+            write_atomically(Path(document.csv), sweep_csv(document.cells))
             progress(Partial(document))
         write_json(folder / _INDEX, document)
         write_atomically(Path(document.plot), leakage_against_accuracy(document.cells))
@@ -128,16 +128,18 @@ def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> 
 
 
 def _all_findings(
-    cells: list[tuple[_Planned, Path]], choice: Choice, progress: Listener
+    cells: list[tuple[_Planned, Path]], selection: Selection, progress: Listener
 ) -> Iterator[Findings | None]:
     """Cells that differ only in their attacks share a run, and so cannot go side by side."""
     if team.size() == 1 or len({run for _, run in cells}) < len(cells):
-        return (_findings(*cell, choice, progress) for cell in cells)
+        return (_findings(*cell, selection, progress) for cell in cells)
     runtime = Runtime.create(cells[0][0].profile.runtime)
-    return team.share(partial(_in_any_process, choice), cells, runtime)
+    return team.share(partial(_in_any_process, selection), cells, runtime)
 
 
-def _in_any_process(choice: Choice, cell: tuple[_Planned, Path], _: Runtime) -> Findings | None:
+def _in_any_process(
+    selection: Selection, cell: tuple[_Planned, Path], _: Runtime
+) -> Findings | None:
     """A run has one writer, which is the process that trains it."""
     folder = cell[1].parent
     if not (folder / _INDEX).exists():
@@ -145,18 +147,20 @@ def _in_any_process(choice: Choice, cell: tuple[_Planned, Path], _: Runtime) -> 
             f"Another process of the launch cannot see the sweep's folder {folder}.",
             "Give --out on a disk that all the machines share.",
         )
-    return _findings(*cell, choice, silent)
+    return _findings(*cell, selection, silent)
 
 
-def _findings(planned: _Planned, run: Path, choice: Choice, progress: Listener) -> Findings | None:
+def _findings(
+    planned: _Planned, run: Path, selection: Selection, progress: Listener
+) -> Findings | None:
     def steps_only(event: Event) -> None:
         if isinstance(event, Step):
             progress(event)
 
     try:
-        watch = listening(choice.listening)
+        watch = while_training(selection.chosen)
         train_watched(planned.profile, planned.settings, run, True, steps_only, watch)
     except DivergenceError:
         return None
-    target = Target.open(run, None, None, steps_only, planned.profile)
-    return examine(target, choice, with_breakdowns=False)
+    case = open_case(run, None, None, steps_only, planned.profile)
+    return examine(case, selection, with_breakdowns=False)

@@ -21,10 +21,11 @@ def register_attacks() -> list[EmbeddingAttack | PropertyAttack]:
     return [
         EmbeddingAttack(
             name="embedding-words",
-            version="1",
+            version="2",
             summary="Flags a text whose words' rows all moved in one round.",
             paper=_MELIS,
             code=f"{__name__}.words:WordSets",
+            grants=("own_records",),
             decision=0,
         ),
         PropertyAttack(

@@ -24,6 +24,7 @@ class WordSets:
         assert context.embedding is not None
         self._name = context.embedding
         self._tokens = candidates.inputs.flatten(1).numpy()
+        self._padding, self._own = context.padding, context.own_records.inputs.flatten(1).numpy()
         self._sets: list[Ints] = []
         self._vocabulary = 0
 
@@ -35,10 +36,12 @@ class WordSets:
         sets = as_matrix(self._sets, self._vocabulary)
         rarity = -np.log((sets.sum(axis=0) + 0.5) / (len(self._sets) + 1))
         texts = as_matrix([np.unique(row) for row in self._tokens], self._vocabulary)
-        # Padding is no word. It is what repeats most among those whose rows seldom move.
-        repeated = self._tokens[:, 1:][self._tokens[:, 1:] == self._tokens[:, :-1]]
+        # Padding is no word. It is what repeats most in the attacker's texts, and seldom moves.
+        if self._padding is not None:
+            rarity[self._padding] = 0
+        repeated = self._own[:, 1:][self._own[:, 1:] == self._own[:, :-1]]
         repeats = np.bincount(repeated, minlength=self._vocabulary) * (rarity > np.log(2))
-        if repeats.max() > len(self._tokens) * _LEAST_PADDED:
+        if self._padding is None and repeats.max() > len(self._own) * _LEAST_PADDED:
             rarity[repeats.argmax()] = 0
         weighted = sparse.csr_array(texts * rarity)
         whole, lacking = weighted.sum(axis=1), np.full(len(self._tokens), np.inf)

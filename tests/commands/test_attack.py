@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.opening import open_case
 from cia_cli.plugin import ChainAttack, MembershipAttack, Options, SourceAttack
 from tests.samples import noisy_table, save, snapshot
 
@@ -186,7 +186,7 @@ def test_plugin_cache_is_not_reused_for_another_round(cia, run, install):
 
 
 def test_prior_without_a_false_positive_says_how_to_read_it(cia, memorised_run, install):
-    truth = Target.open(memorised_run, None, None, silent)
+    truth = open_case(memorised_run, None, None, silent)
     members = set(truth.dataset.records[truth.rows("evaluate", member=True)].inputs[:, 0].tolist())
 
     def code(context, candidates, options):

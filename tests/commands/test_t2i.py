@@ -15,7 +15,7 @@ from cia_cli.base.progress import Note, Partial
 from cia_cli.diffusion import DEFAULT_MODEL
 from cia_cli.diffusion.embedders import CLIP
 from cia_cli.display.console import console
-from cia_cli.display.t2i_live import glimpse_screen
+from cia_cli.display.t2i_live import preview_screen
 from tests.diffusion import small
 
 
@@ -141,7 +141,7 @@ def test_the_estimate_comes_first_and_the_live_view_fits_80_columns():
     screen = console()
     screen.width = 80
     with screen.capture() as captured:
-        screen.print(glimpse_screen(shown[-1].results))
+        screen.print(preview_screen(shown[-1].results))
     assert captured.get().count("▀") == 2 * 16 * 8
     assert "and 2 more" in captured.get()
 

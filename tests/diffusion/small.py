@@ -18,7 +18,7 @@ from cia_cli import t2i
 from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import quieten_libraries
 from cia_cli.diffusion.loading import load_target
-from cia_cli.diffusion.options import ModelOptions
+from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.testbed.parts import small_tokenizer
 
 SIDE = 16
@@ -39,7 +39,7 @@ STORE = Path(_store.name)
 
 def target(model, lora=None, runtime=None, **options):
     runtime = runtime or Runtime(torch.device("cpu"), 128)
-    return load_target(str(model), lora and str(lora), ModelOptions(**options), runtime)
+    return load_target(str(model), lora and str(lora), PipelineOptions(**options), runtime)
 
 
 def pixels(count, seed=0, side=SIDE):

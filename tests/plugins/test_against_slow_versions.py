@@ -10,7 +10,8 @@ from scipy import stats
 
 from cia_cli import train
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.kinds.scoring import scores_of
+from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build
 from cia_cli.plugin import MembershipAttack, SourceAttack
 from cia_cli.schema.registry import installed
@@ -23,15 +24,15 @@ def scored(memorised_run):
 
     def score(kind, name, run=memorised_run, **options):
         settings = {f"{kind.kind}.{name}.{key}": value for key, value in options.items()}
-        target, spec = Target.open(run, None, settings, silent), installed().find(kind, name)
-        rows, contexts = target.rows("evaluate")[:12], []
+        case, spec = open_case(run, None, settings, silent), installed().find(kind, name)
+        rows, contexts = case.rows("evaluate")[:12], []
 
         def spy(context, *rest):
             contexts.append(context)
             return spec.load()(context, *rest)
 
-        scores = target.scores(replace(spec, code=spy), rows)
-        return scores, target.dataset.records[rows], contexts[0], target.run.manifest.architecture
+        scores = scores_of(case, replace(spec, code=spy), rows)
+        return scores, case.dataset.records[rows], contexts[0], case.run.manifest.architecture
 
     return score
 
@@ -75,10 +76,10 @@ def test_rmia(scored):
 
     def ratios(records, trained):
         models = [context.view.final_model(), *(shadow.model for shadow in shadows)]
-        target, *others = (probabilities(architecture, model, records)[0] for model in models)
+        case, *others = (probabilities(architecture, model, records)[0] for model in models)
         for row in range(len(records)):
             if out := [p[row] for p, s in zip(others, shadows, strict=True) if not trained(row, s)]:
-                yield target[row] / ((1.3 * np.mean(out) + 0.7) / 2)
+                yield case[row] / ((1.3 * np.mean(out) + 0.7) / 2)
 
     population = list(ratios(context.own_records[:200], lambda row, shadow: row in shadow.members))
     assert 100 < len(population) < 200

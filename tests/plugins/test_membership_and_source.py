@@ -7,7 +7,8 @@ import pytest
 
 from cia_cli import attack_chain, attack_mia, attack_sia, train
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.kinds.scoring import scores_of
+from cia_cli.evaluation.opening import open_case
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import SourceAttack
 from tests.samples import MEMORISING, noisy_table, save
@@ -86,8 +87,8 @@ def test_order_and_batch_size_change_no_score(memorised_run, tmp_path, spec):
     def scores(name, batch_size, order):
         # A copy without the cache, so that everything is computed again.
         shutil.copytree(memorised_run, tmp_path / name, ignore=shutil.ignore_patterns("cache"))
-        target = Target.open(tmp_path / name, None, {"runtime.batch_size": batch_size}, silent)
-        return target.scores(spec, target.rows("evaluate")[order])
+        case = open_case(tmp_path / name, None, {"runtime.batch_size": batch_size}, silent)
+        return scores_of(case, spec, case.rows("evaluate")[order])
 
     order = np.random.default_rng(0).permutation(700)
     plain, shuffled = scores("a", 256, slice(None)), scores("b", 61, order)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cia_cli.base.hashing import digest
-from cia_cli.base.progress import Step
+from cia_cli.base.progress import Step, relaying_to
 from cia_cli.core.cache import Cache
 from cia_cli.models.architecture import build, choose_architecture
 from cia_cli.schema.profile import TrainingOptions
@@ -25,7 +25,8 @@ def events():
 def trainer(tmp_path, events):
     architecture = choose_architecture("mlp", SHAPE, 4)
     pool, cache = random_records(100, SHAPE), Cache(tmp_path / "cache")
-    return ShadowTrainer(architecture, RECIPE, pool, 2, 0, CPU, cache, events.append)
+    with relaying_to(events.append):
+        yield ShadowTrainer(architecture, RECIPE, pool, 2, 0, CPU, cache)
 
 
 def trained(events):

@@ -8,7 +8,7 @@ import pytest
 
 from cia_cli import attack_chain, audit, train
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.opening import open_case
 from cia_cli.plugin import MembershipAttack
 from cia_cli.schema.registry import installed
 from tests.samples import MEMORISING, QUICK, flags
@@ -75,10 +75,10 @@ def test_no_group_is_small_enough_to_single_out_a_record(data):
 
 
 def test_the_strongest_attack_is_chosen_on_the_select_records_alone(memorised_run, install):
-    target = Target.open(memorised_run, None, None, silent)
+    case = open_case(memorised_run, None, None, silent)
 
     def knowing(role):
-        known = target.dataset.records[target.rows(role, member=True)].hashes
+        known = case.dataset.records[case.rows(role, member=True)].hashes
         return MembershipAttack(
             name=role, code=lambda _, records, __: np.isin(records.hashes, known), **ABOUT
         )

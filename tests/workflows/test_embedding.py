@@ -4,14 +4,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 from cia_cli import attack_embedding, audit, train
+from cia_cli.core.records import Records
 from cia_cli.data.sources import load_dataset
-from cia_cli.evaluation.seat import Seat
+from cia_cli.evaluation.case import TrainingCase
+from cia_cli.evaluation.kinds.streaming import observed
 from cia_cli.federation.plan import Plan
 from cia_cli.schema.profile import load_profile
-from cia_cli.threat.observation import observe
+from cia_cli.threat.adversary import Grants
+from cia_cli.threat.observation import Observation
+from cia_cli.threat.observers import ObserverContext
 from cia_plugins.property.rows import used_rows
+from cia_plugins.property.words import WordSets
 from tests.samples import save
 
 
@@ -54,7 +60,7 @@ def test_rows_read_from_the_update_are_the_words_of_the_others_batches(small, se
     profile = load_profile("embedding", small | settings | {"federation.rounds": 4})
     plan, before = Plan.draw(profile, load_dataset(profile)), None
     for round in plan.federation().rounds(plan.start):
-        observation = observe(round, "0", profile.training, before, Seat.in_plan(plan).received)
+        observation = observed(TrainingCase.of_plan(plan), round, before)
         others = [plan.rows(round.number, c) for c in round.participants if c != "0"]
         words = np.setdiff1d(plan.dataset.records.stored[np.concatenate(others)], [0])
         assert used_rows(observation, "embedding.weight").tolist() == words.tolist()
@@ -120,3 +126,21 @@ def test_real_tweets_give_the_precision_of_a_perfect_reading(real_data):
     settings |= {"training.batch_size": 256, "storage.keep_rounds": 1}
     figures = attack_embedding(settings=settings).embedding
     assert (figures.recall.value, figures.precision.value) == (1, pytest.approx(0.70, abs=0.05))
+
+
+def test_a_texts_score_does_not_depend_on_the_other_candidates():
+    """Word 3 is rare, and one candidate repeats it as if it were padding."""
+    texts = Records(torch.tensor([[1, 3, 2, 0], [3, 3, 3, 3]]), torch.zeros(2).long())
+    own = Grants(own_records=Records(torch.tensor([[1, 0, 0, 0]]), torch.zeros(1).long()))
+    table = {"words": torch.ones(5, 2)}
+
+    def first_score(candidates, padding):
+        context = ObserverContext(("words",), "words", 0, padding=padding, _grants=own)
+        attack = WordSets(context, candidates, None)
+        for rows in ([1, 2, 3], [1], [1], [1]):
+            result = {"words": table["words"].index_fill(0, torch.tensor(rows), 2)}
+            attack.observe(Observation(1, table, 1, result, (), 1))
+        return attack.conclude()[0]
+
+    for padding in (0, None):
+        assert first_score(texts, padding) == first_score(texts[:1], padding) > 0

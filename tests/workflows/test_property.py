@@ -11,7 +11,7 @@ from cia_cli import attack_property, audit, sweep, train
 from cia_cli.base.progress import silent
 from cia_cli.base.settings import dotted
 from cia_cli.data.generated import generated_text
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build
 from cia_cli.schema.profile import load_profile
 from cia_cli.schema.specs import PropertyAttack
@@ -89,9 +89,9 @@ def test_active_attacker_makes_the_model_learn_the_property(small):
     for weight in (0, 0.7):
         settings = small | {"scenario.active": weight, "training.learning_rate": 0.1}
         trained = train("property", settings=settings)
-        target = Target.open(trained.run, None, None, silent)
-        body = build(target.architecture, target.rounds[-1].result(), CPU)[:2]
-        features, marked = body(target.dataset.records.inputs), target.dataset.has_property
+        case = open_case(trained.run, None, None, silent)
+        body = build(case.architecture, case.rounds[-1].result(), CPU)[:2]
+        features, marked = body(case.dataset.records.inputs), case.dataset.has_property
         gaps.append((features[marked].mean(0) - features[~marked].mean(0)).norm().item())
         assert ("active attacker" in str(trained.warnings)) == bool(weight)
     assert gaps[1] > 1.1 * gaps[0]

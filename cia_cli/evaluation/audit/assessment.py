@@ -2,104 +2,68 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any, cast
 
-from cia_cli.evaluation.audit.selection import Scored
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.kinds.chain import Link
-from cia_cli.evaluation.kinds.membership import DEFAULT_FPR, MembershipStage
+from cia_cli.evaluation.audit.selection import Outcome
+from cia_cli.evaluation.kinds.chain import Chain
+from cia_cli.evaluation.kinds.membership import audit_verdicts, membership_document
 from cia_cli.evaluation.kinds.source import judge_sources
-from cia_cli.schema.documents.attacks import (
-    ChainDocument,
-    ChainPoint,
-    MembershipDocument,
-    SourceFigures,
-)
-from cia_cli.schema.documents.audit import RATES, Adversary, AtRate, Trial
+from cia_cli.evaluation.run_case import RunCase
+from cia_cli.schema.documents.attacks import ChainDocument, ChainPoint, MembershipDocument
+from cia_cli.schema.documents.audit import RATES, AdversaryResult, AtRate, Trial
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import MAY_USE, ChainAttack, MembershipAttack, SourceAttack, ViewName
-from cia_cli.stats.strength import (
-    chance_of,
-    empirical_epsilon,
-    roc,
-    strength,
-    telling_threshold,
-)
+from cia_cli.schema.specs import MAY_USE, ChainAttack, MembershipAttack, ViewName
+from cia_cli.stats.strength import chance_of, empirical_epsilon, roc, strength, telling_threshold
 from cia_cli.stats.thresholds import calibration_needed
 
 _DELTA = 1e-5
 _LEVEL = 0.01
 
 
-def rates_for(target: Target) -> tuple[float, ...]:
-    """Those of the audit's rates that can be set; failing that, one that can."""
-    size = len(target.truth.rows("calibrate"))
-    possible = tuple(rate for rate in RATES if calibration_needed(rate) <= size)
-    return possible or (max(DEFAULT_FPR, 1 / (size + 1)),)
-
-
-def delta_for(target: Target) -> float:
-    guarantees = (defence.guarantee for defence in target.run.manifest.defences)
+def delta_for(case: RunCase) -> float:
+    guarantees = (defence.guarantee for defence in case.run.manifest.defences)
     return next((each.delta for each in guarantees if each), _DELTA)
-
-
-def attack_document(
-    target: Target, attack: Scored[MembershipAttack], link: Link | None = None
-) -> MembershipDocument | ChainDocument:
-    """What `cia attack mia` or `chain` gives at the audit's rates and the attack's own decision."""
-    own = () if attack.spec.decision is None else (None,)
-    stage = MembershipStage(attack.spec, (*rates_for(target), *own), prior=None)
-    verdicts = stage.judged(target, attack.scores)
-    return link.document(stage, verdicts) if link else stage.document(target, verdicts)
-
-
-def source_figures(target: Target, attack: Scored[SourceAttack]) -> SourceFigures:
-    rows = target.rows("evaluate")
-    return judge_sources(target, attack.spec, attack.scores[rows], rows, target.run.last_round)
 
 
 @dataclass(frozen=True)
 class Assessment:
     name: ViewName
-    target: Target
-    membership: Sequence[Scored[MembershipAttack]]
-    sources: Sequence[Scored[SourceAttack]]
+    case: RunCase
+    membership: Sequence[Outcome]
+    sources: Sequence[Outcome]
 
     @classmethod
-    def of(
-        cls,
-        name: ViewName,
-        target: Target,
-        membership: Sequence[Scored[MembershipAttack]],
-        sources: Sequence[Scored[SourceAttack]],
-    ) -> "Assessment":
+    def of(cls, name: ViewName, case: RunCase, outcomes: Sequence[Outcome]) -> "Assessment":
         views = MAY_USE[name]
         # Widest view first, which is what wins where the select records cannot tell.
-        usable = [each for view in views[::-1] for each in membership if each.spec.view == view]
-        return cls(name, target.facing(name), usable, [s for s in sources if s.spec.view in views])
+        usable = [each for view in views[::-1] for each in outcomes if each.spec.view == view]
+        membership = [each for each in usable if isinstance(each.spec, MembershipAttack)]
+        sources = [each for each in outcomes if each.spec.kind == "source" and each in usable]
+        return cls(name, case.seen_by(name), membership, sources)
 
     @cached_property
-    def strongest(self) -> Scored[MembershipAttack]:
+    def strongest(self) -> Outcome:
         return max(self.membership, key=lambda attack: self._strength(attack) or 0)
 
     @cached_property
-    def link(self) -> Link | None:
-        if not self.sources:
-            return None
-        target, rows = self.target, self.target.rows("select", member=True)
-        owner = target.truth.owner[rows]
-        best = max(self.sources, key=lambda s: (s.scores[rows].argmax(axis=1) == owner).sum())
-        chain, by_client = installed().find(ChainAttack, "sequential"), best.scores
-        evaluated, last = target.rows("evaluate"), target.run.last_round
-        return Link(target, chain, best.spec, by_client[evaluated], last)
+    def best_source(self) -> Outcome | None:
+        rows = self.case.rows("select", member=True)
+        owner = self.case.truth.owner[rows]
+        right = {s: (s.answer[rows].argmax(axis=1) == owner).sum() for s in self.sources}
+        return max(right, key=right.__getitem__, default=None)
 
     @cached_property
     def documents(self) -> list[MembershipDocument | ChainDocument]:
         """One for each membership attack: its chain, where there is a source attack."""
-        return [attack_document(self.target, attack, self.link) for attack in self.membership]
+        case, write = self.case, cast(Any, partial(membership_document, self.case))
+        if best := self.best_source:
+            rule, rows = installed().find(ChainAttack, "sequential"), case.rows("evaluate")
+            write = Chain(case, rule, best.spec, best.answer[rows], case.run.last_round).document
+        return [write([a.spec], audit_verdicts(case, a.spec, a.answer)) for a in self.membership]
 
-    def adversary(self) -> Adversary:
-        target, rows = self.target, self.target.rows("evaluate")
+    def adversary(self) -> AdversaryResult:
+        case, rows = self.case, self.case.rows("evaluate")
         trials, shown_by = {}, []
         for attack, document in zip(self.membership, self.documents, strict=True):
             trials[attack] = trial = self._trial(attack, document)
@@ -108,15 +72,16 @@ class Assessment:
             else:
                 # It was not named beforehand, so it has to allow for the number of attacks.
                 points = [point.mia for point in document.points]
-                chance = chance_of(attack.scores[rows], target.truth.member[rows], points)
+                chance = chance_of(attack.answer[rows], case.truth.member[rows], points)
                 shown = chance * len(self.membership) <= _LEVEL
             if shown:
                 shown_by.append(trial.method)
-        sources = {attack.spec.name: source_figures(target, attack) for attack in self.sources}
-        source = sources[self.link.source.name] if self.link else None
+        last = case.run.last_round
+        sources = {s: judge_sources(case, s.spec, s.answer[rows], rows, last) for s in self.sources}
+        source = sources[self.best_source] if self.best_source else None
         if source and source.accuracy.low > source.label_only_accuracy.high:
             shown_by.append(f"source {source.method}")
-        return Adversary(
+        return AdversaryResult(
             name=self.name,
             verdict="leak" if shown_by else "no evidence",
             counts=self.documents[0].counts,
@@ -127,18 +92,14 @@ class Assessment:
             sources_tried=list(sources.values()),
         )
 
-    def _strength(self, attack: Scored[MembershipAttack]) -> float | None:
-        return strength(
-            *(attack.scores[self.target.rows("select", member=m)] for m in (True, False))
-        )
+    def _strength(self, attack: Outcome) -> float | None:
+        return strength(*(attack.answer[self.case.rows("select", member=m)] for m in (True, False)))
 
-    def _trial(
-        self, attack: Scored[MembershipAttack], document: MembershipDocument | ChainDocument
-    ) -> Trial:
-        target, delta, rows = self.target, delta_for(self.target), self.target.rows("evaluate")
-        known, calibration = target.rows("select", member=True), target.rows("calibrate")
-        at = telling_threshold(attack.scores[known], attack.scores[calibration], delta)
-        scores, member = attack.scores[rows], target.truth.member[rows]
+    def _trial(self, attack: Outcome, document: MembershipDocument | ChainDocument) -> Trial:
+        case, delta, rows = self.case, delta_for(self.case), self.case.rows("evaluate")
+        known, calibration = case.rows("select", member=True), case.rows("calibrate")
+        at = telling_threshold(attack.answer[known], attack.answer[calibration], delta)
+        scores, member = attack.answer[rows], case.truth.member[rows]
         return Trial(
             method=attack.spec.name,
             view=attack.spec.view,

@@ -8,11 +8,11 @@ import numpy as np
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import track
-from cia_cli.evaluation.audit.selection import Scored
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.seat import checkpoints
+from cia_cli.evaluation.audit.selection import Outcome
+from cia_cli.evaluation.case import checkpoints
+from cia_cli.evaluation.kinds.scoring import scores_by_row
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import Breakdown, GroupLeak, RoundLeak
-from cia_cli.schema.specs import MembershipAttack
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.thresholds import Threshold
 
@@ -20,10 +20,10 @@ SMALLEST_GROUP = 10
 """A figure on fewer records would come close to telling of single ones."""
 
 
-def break_down(target: Target, attack: Scored[MembershipAttack], rate: float) -> Breakdown:
-    rows = target.rows("evaluate")
-    scores, member = attack.scores[rows], target.truth.member[rows]
-    threshold = Threshold.calibrated(attack.scores[target.rows("calibrate")], rate)
+def break_down(case: RunCase, attack: Outcome, rate: float) -> Breakdown:
+    rows = case.rows("evaluate")
+    scores, member = attack.answer[rows], case.truth.member[rows]
+    threshold = Threshold.calibrated(attack.answer[case.rows("calibrate")], rate)
 
     def by(groups: Ints, names: Sequence[str]) -> list[GroupLeak]:
         return [
@@ -39,17 +39,17 @@ def break_down(target: Target, attack: Scored[MembershipAttack], rate: float) ->
 
     return Breakdown(
         fpr_target=rate,
-        by_round=list(_by_round(target, attack, rate)),
-        by_client=by(*_clients(target, rows)),
-        by_class=by(target.dataset.records.labels.numpy()[rows], target.dataset.classes),
+        by_round=list(_by_round(case, attack, rate)),
+        by_client=by(*_clients(case, rows)),
+        by_class=by(case.dataset.records.labels.numpy()[rows], case.dataset.classes),
     )
 
 
-def _clients(target: Target, rows: Ints) -> tuple[Ints, Sequence[str]]:
+def _clients(case: RunCase, rows: Ints) -> tuple[Ints, Sequence[str]]:
     """By site where the non-members have one too, which gives each its false-positive rate."""
-    sites = target.dataset.sites
+    sites = case.dataset.sites
     if sites is None or len(sites) <= rows.max():
-        return target.truth.owner[rows], target.truth.clients
+        return case.truth.owner[rows], case.truth.clients
     names, places = np.unique(np.array(sites)[rows], return_inverse=True)
     return places, names.tolist()
 
@@ -71,19 +71,19 @@ def _enough(records: Flags) -> bool:
     return bool(records.sum() >= SMALLEST_GROUP)
 
 
-def _by_round(target: Target, attack: Scored[MembershipAttack], rate: float) -> Iterator[RoundLeak]:
+def _by_round(case: RunCase, attack: Outcome, rate: float) -> Iterator[RoundLeak]:
     """The attack again, as if training had stopped earlier."""
     needs_updates = attack.spec.view == "server"
-    numbers = checkpoints([r.number for r in target.rounds if r.updates or not needs_updates])
-    for number in track(numbers, f"{attack.spec.name} by round", len(numbers), target.listener):
+    numbers = checkpoints([r.number for r in case.rounds if r.updates or not needs_updates])
+    for number in track(numbers, f"{attack.spec.name} by round", len(numbers), case.listener):
         with suppress(NotApplicableError):
-            scores: Floats = attack.scores
-            if number < target.run.last_round:
-                scores = target.scores_by_row(
-                    attack.spec, "evaluate", "calibrate", last_round=number
+            scores: Floats = attack.answer
+            if number < case.run.last_round:
+                scores = scores_by_row(
+                    case, attack.spec, "evaluate", "calibrate", last_round=number
                 )
-            members, others = (scores[target.rows("evaluate", member=m)] for m in (True, False))
-            threshold = Threshold.calibrated(scores[target.rows("calibrate")], rate)
+            members, others = (scores[case.rows("evaluate", member=m)] for m in (True, False))
+            threshold = Threshold.calibrated(scores[case.rows("calibrate")], rate)
             yield RoundLeak(
                 round=number, auc=auc(members, others), tpr=threshold.measure(members, share)
             )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cia_cli.base.errors import InputError, unknown_name
-from cia_cli.schema.documents.audit import RATES, Adversary, Findings, Judgement, Skipped
+from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings, Judgement, Skipped
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import MAY_USE
 
@@ -83,11 +83,11 @@ class Limit:
         names = ", ".join(sorted({each.name for each in skipped}))
         return asked.model_copy(update={"reason": f"without {names}" if names else None})
 
-    def _bears_on(self, skipped: Skipped, adversary: Adversary) -> bool:
+    def _bears_on(self, skipped: Skipped, adversary: AdversaryResult) -> bool:
         alike = (skipped.kind == "property") == (self.field == "property")
         return skipped.view is None or (alike and skipped.view in MAY_USE[adversary.name])
 
-    def _why_too_low(self, findings: Findings, adversary: Adversary) -> str | None:
+    def _why_too_low(self, findings: Findings, adversary: AdversaryResult) -> str | None:
         if findings.unfit_to_judge:
             return findings.unfit_to_judge
         if findings.blind and findings.blind.sets_differ:
@@ -111,7 +111,7 @@ class Limit:
             return "too many test records are copies of members"
         return None
 
-    def _figures(self, adversary: Adversary) -> list[Figure]:
+    def _figures(self, adversary: AdversaryResult) -> list[Figure]:
         if self.field == "source":
             return [each.accuracy for each in adversary.sources_tried]
         if self.field == "property":
@@ -123,7 +123,7 @@ class Limit:
         )
         return [figure for at in points if (figure := getattr(at, self.field))]
 
-    def _why_missing(self, adversary: Adversary) -> str:
+    def _why_missing(self, adversary: AdversaryResult) -> str:
         if self.field == "property":
             return "no property attack was run with that view"
         if adversary.strongest is None:

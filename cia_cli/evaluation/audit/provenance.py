@@ -5,30 +5,30 @@ from pathlib import Path
 from typing import Any
 
 from cia_cli.base.version import __version__
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.profile import training_settings
 
 _LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "opacus")
 _PATHS = ("data.source", "data.preprocess", "model.name", "records.members", "records.non_members")
 
 
-def settings(target: Target) -> dict[str, Any]:
-    profile, shown = target.profile, training_settings(target.profile)
+def settings(case: RunCase) -> dict[str, Any]:
+    profile, shown = case.profile, training_settings(case.profile)
     # With the seed and the data, anyone could work out who the members are.
     del shown["seed"]
     if profile.federation.partition != "dirichlet":
         del shown["federation.alpha"]
     if profile.federation.protocol == "sgd":
         del shown["training.local_epochs"]
-    if recording := target.run.manifest.recording:
+    if recording := case.run.manifest.recording:
         own = {k: v for k, v in shown.items() if k.startswith(("data.", "model."))}
         shown = {"recorded from": recording.source, **own, "data.source": None}
     if not recording or recording.view != "model":
-        shown["federation.clients"] = len(target.truth.clients) or None
-        shown["federation.rounds"] = target.run.last_round
-    if target.dataset.notes:
-        shown["columns"] = " ".join(target.dataset.notes)
-    shown["model.name"] = target.architecture.name
+        shown["federation.clients"] = len(case.truth.clients) or None
+        shown["federation.rounds"] = case.run.last_round
+    if case.dataset.notes:
+        shown["columns"] = " ".join(case.dataset.notes)
+    shown["model.name"] = case.architecture.name
     shown |= {f"records.{key}": value for key, value in profile.records if key != "unknown"}
     return {
         key: Path(value).name if key in _PATHS else value
@@ -37,11 +37,11 @@ def settings(target: Target) -> dict[str, Any]:
     }
 
 
-def versions(target: Target) -> dict[str, str]:
-    manifest = target.run.manifest
+def versions(case: RunCase) -> dict[str, str]:
+    manifest = case.run.manifest
     made_with = ", ".join(f"{name} {manifest.libraries[name]}" for name in ("cia", "torch"))
     made = {"recorded with": made_with}
     if manifest.simulation:
         made = {"trained with": made_with, "trained on": manifest.simulation.hardware}
     libraries = {name: version(name) for name in _LIBRARIES}
-    return {"cia": __version__, **libraries, "audited on": target.runtime.description, **made}
+    return {"cia": __version__, **libraries, "audited on": case.runtime.description, **made}

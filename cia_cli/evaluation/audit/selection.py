@@ -1,10 +1,9 @@
 """Runs every attack that applies to a run, and notes why the others did not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any
 
-from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import (
     CiaError,
     DivergenceError,
@@ -13,33 +12,31 @@ from cia_cli.base.errors import (
     WorkerError,
     unknown_name,
 )
-from cia_cli.core.truth import Role
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.seat import Listening
-from cia_cli.schema.documents.audit import Skipped
+from cia_cli.evaluation.kinds.base import kinds
+from cia_cli.evaluation.run_case import RunCase
+from cia_cli.schema.documents.audit import AnyAttack, Skipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, PropertyAttack, SourceAttack, Spec
 
-T = TypeVar("T")
-SpecT = TypeVar("SpecT", MembershipAttack, SourceAttack)
+_FIRST = (MembershipAttack, SourceAttack, PropertyAttack, Spec)
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     """`--only` and `--skip`. A name covers the membership and the source attack that bear it."""
 
     only: frozenset[str]
     skip: frozenset[str]
 
     @classmethod
-    def named(cls, only: str | Sequence[str], skip: str | Sequence[str]) -> "Choice":
+    def named(cls, only: str | Sequence[str], skip: str | Sequence[str]) -> "Selection":
         known = {name for spec in audit_specs() for name in _names_of(spec)}
-        choice = cls(_names(only), _names(skip))
-        for name in sorted((choice.only | choice.skip) - known):
+        selection = cls(_names(only), _names(skip))
+        for name in sorted((selection.only | selection.skip) - known):
             raise unknown_name("attack", name, known)
-        if all(choice.excludes(s) for s in audit_specs() if not isinstance(s, SourceAttack)):
+        if all(spec.kind == "source" for spec in selection.chosen):
             raise InputError("No membership attack is left to run.", "Change --only or --skip.")
-        return choice
+        return selection
 
     def excludes(self, spec: Spec) -> str | None:
         if _names_of(spec) & self.skip:
@@ -47,21 +44,23 @@ class Choice:
         return "not among --only" if self.only and not _names_of(spec) & self.only else None
 
     @property
-    def listening(self) -> list[Listening]:
-        return [s for s in audit_specs() if isinstance(s, Listening) and not self.excludes(s)]
+    def chosen(self) -> list[Spec]:
+        return [spec for spec in audit_specs() if not self.excludes(spec)]
 
 
 @dataclass(frozen=True, eq=False)
-class Scored(Generic[SpecT]):
-    spec: SpecT
-    scores: Floats
-    """Indexed by the data set's rows."""
+class Outcome:
+    spec: Any
+    answer: Any
+    """Scores are indexed by the data set's rows."""
+    documents: Sequence[AnyAttack]
 
 
 @dataclass
-class Battery:
-    target: Target
-    choice: Choice
+class Attempts:
+    case: RunCase
+    selection: Selection
+    outcomes: list[Outcome] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     not_applicable: list[Skipped] = field(default_factory=list)
 
@@ -71,19 +70,16 @@ class Battery:
             for problem in installed().problems
         ]
 
-    def run(self, spec: SpecT) -> Scored[SpecT] | None:
-        # All kinds score the same records, so they share their cached signals.
-        roles: tuple[Role, ...] = ("evaluate", "calibrate", "select", "unknown")
-        return self.attempt(spec, lambda: Scored(spec, self.target.scores_by_row(spec, *roles)))
-
-    def attempt(self, spec: Spec, attack: Callable[[], T]) -> T | None:
-        applies, failed = False, False
+    def attempt(self, spec: Spec) -> bool:
+        case, kind, applies, failed = self.case, kinds()[spec.kind], False, False
         try:
-            if isinstance(spec, Listening):
-                self.target.seat.require(spec)
-            applies, reason = True, self.choice.excludes(spec) or self.target.obstacle(spec.view)
+            kind.require(case, spec)
+            applies, reason = True, self.selection.excludes(spec) or case.obstacle(spec.view)
             if reason is None:
-                return attack()
+                answer = kind.call(case, spec)
+                documents = kind.judge(case.seen_by(spec), spec, answer)
+                self.outcomes.append(Outcome(spec, answer, documents))
+                return True
         except NotApplicableError as error:
             reason = error.cause
         except Exception as error:
@@ -96,16 +92,21 @@ class Battery:
         about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
         listing = self.skipped if applies or failed else self.not_applicable
         listing.append(Skipped(**about, reason=reason, failed=failed))
-        return None
+        return False
+
+    @property
+    def documents(self) -> list[AnyAttack]:
+        return [document for outcome in self.outcomes for document in outcome.documents]
 
 
-def audit_specs() -> list[MembershipAttack | SourceAttack | PropertyAttack]:
-    kinds = (MembershipAttack, SourceAttack, PropertyAttack)
-    return [spec for kind in kinds for spec in installed().specs if isinstance(spec, kind)]
+def audit_specs() -> list[Spec]:
+    specs = (spec for spec in installed().specs if spec.kind in kinds())
+    return sorted(specs, key=lambda spec: [isinstance(spec, kind) for kind in _FIRST].index(True))
 
 
 def _names_of(spec: Spec) -> set[str]:
-    return {spec.name, spec.kind} if isinstance(spec, Listening) else {spec.name}
+    """A kind's name stands for all its attacks, except for the two that an audit is about."""
+    return {spec.name} | ({spec.kind} - {"membership", "source"})
 
 
 def _names(given: str | Sequence[str]) -> frozenset[str]:

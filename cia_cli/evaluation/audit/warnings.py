@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cia_cli.evaluation.case import Target
-from cia_cli.schema.documents.audit import Adversary, Findings
+from cia_cli.evaluation.run_case import RunCase
+from cia_cli.schema.documents.audit import AdversaryResult, Findings
 
 
-def doubts(target: Target, findings: Findings) -> Iterator[str]:
+def about_findings(case: RunCase, findings: Findings) -> Iterator[str]:
     if findings.blind and findings.blind.sets_differ:
         yield (
             "The members and the non-members differ in source: without the model, they can be "
@@ -21,10 +21,10 @@ def doubts(target: Target, findings: Findings) -> Iterator[str]:
             "whose words they are. That was not tested, so its figures may be too low."
         )
     yield from _about_the_choice(findings.adversaries)
-    yield from _about_owners(target, findings.adversaries)
+    yield from _about_owners(case, findings.adversaries)
 
 
-def _about_the_choice(adversaries: Sequence[Adversary]) -> Iterator[str]:
+def _about_the_choice(adversaries: Sequence[AdversaryResult]) -> Iterator[str]:
     """Where the select records, being few, named the wrong attack."""
     for adversary in adversaries:
         if (chosen := adversary.strongest) is None:
@@ -40,10 +40,10 @@ def _about_the_choice(adversaries: Sequence[Adversary]) -> Iterator[str]:
                 )
 
 
-def _about_owners(target: Target, adversaries: Sequence[Adversary]) -> Iterator[str]:
+def _about_owners(case: RunCase, adversaries: Sequence[AdversaryResult]) -> Iterator[str]:
     """What can point to a record's client, and is not in the verdict."""
-    truth = target.truth
-    if any(0 < len(marker.participants) < len(truth.clients) for marker in target.run.markers):
+    truth = case.truth
+    if any(0 < len(marker.participants) < len(truth.clients) for marker in case.run.markers):
         yield (
             "Not all clients train in every round. Even under secure aggregation, who took part "
             "can point to a record's client. That was not tested."

@@ -1,6 +1,6 @@
 """Scores a chain against the truth. A flagged non-member has no owner, so it is always wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,14 +8,13 @@ import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.core.truth import NOBODY
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.framing import framing
-from cia_cli.evaluation.kinds.membership import MembershipStage, Verdicts, membership_figures
+from cia_cli.evaluation.kinds.base import common_fields
+from cia_cli.evaluation.kinds.membership import Verdicts, membership_figures
 from cia_cli.evaluation.kinds.source import judge_sources
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.attacks import ChainDocument, ChainFigures, ChainPoint
 from cia_cli.schema.documents.base import Figure
-from cia_cli.schema.profile import options_for
-from cia_cli.schema.specs import ChainAttack, SourceAttack
+from cia_cli.schema.specs import ChainAttack, SourceAttack, Spec
 from cia_cli.stats.intervals import share
 from cia_cli.stats.prior import product
 from cia_cli.threat.context import ChainEvidence
@@ -49,26 +48,27 @@ def chain_figures(
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class Chain:
     """A source attack's scores on the evaluated records, ready to follow any membership attack."""
 
-    target: Target
+    case: RunCase
     chain: ChainAttack
     source: SourceAttack
     by_client: Floats
     round: int
 
     def attribute(self, scores: Floats, flagged: Flags) -> Ints:
-        evidence = ChainEvidence(flagged, scores, self.by_client)
-        returned = self.chain.load()(evidence, options_for(self.chain, self.target.profile))
+        returned = self.case.call(self.chain, ChainEvidence(flagged, scores, self.by_client))
         guess = checked(self.chain, returned, flagged.shape)
         if not np.isin(guess, range(NOBODY, self.by_client.shape[1])).all():
             raise faulty(self.chain, "a client that does not exist")
         return guess.astype(np.int64)
 
-    def document(self, stage: MembershipStage, verdicts: list[Verdicts]) -> ChainDocument:
-        target, rows = self.target, self.target.rows("evaluate")
-        attribute, owner = partial(self.attribute, verdicts[0].scores), target.truth.owner[rows]
+    def document(
+        self, specs: Sequence[Spec], verdicts: list[Verdicts], prior: float | None = None
+    ) -> ChainDocument:
+        case, rows = self.case, self.case.rows("evaluate")
+        attribute, owner = partial(self.attribute, verdicts[0].scores), case.truth.owner[rows]
         points = [
             ChainPoint(
                 fpr_target=each.threshold.fpr_target,
@@ -77,11 +77,11 @@ class Link:
             )
             for each in verdicts
         ]
-        specs = [*stage.specs, self.source, self.chain]
+        specs = [*specs, self.source, self.chain]
         return ChainDocument(
-            **framing(target, specs, rows, points[0].fpr_target, stage.prior),
+            **common_fields(case, specs, rows, points[0].fpr_target, prior),
             mia=points[0].mia,
-            sia=judge_sources(target, self.source, self.by_client, rows, self.round),
+            sia=judge_sources(case, self.source, self.by_client, rows, self.round),
             chain=points[0].chain,
             points=points,
         )

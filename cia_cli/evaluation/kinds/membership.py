@@ -5,20 +5,22 @@ from dataclasses import dataclass
 
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.progress import Partial
-from cia_cli.evaluation.case import Target
-from cia_cli.evaluation.framing import framing
+from cia_cli.evaluation.kinds.base import BUILT_IN, common_fields
+from cia_cli.evaluation.kinds.scoring import ScoringKind, scores_by_row
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.attacks import (
     MembershipDocument,
     MembershipFigures,
     MembershipPoint,
     MembershipUnderWay,
 )
+from cia_cli.schema.documents.audit import RATES, AnyAttack
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import MembershipAttack, ViewName
+from cia_cli.schema.specs import MembershipAttack, Spec
 from cia_cli.stats.intervals import auc, exactly, share
 from cia_cli.stats.prior import require_prior, restated_precision
-from cia_cli.stats.thresholds import Threshold, require_rate
+from cia_cli.stats.thresholds import Threshold, calibration_needed, require_rate
 
 ORACLE = "oracle"
 """The ideal attack, which flags exactly the members. It reads the truth, so it is no plugin."""
@@ -33,11 +35,6 @@ class Verdicts:
     threshold: Threshold
     member: Flags
     prior: float | None = None
-
-    @classmethod
-    def of_oracle(cls, member: Flags, fpr_target: float | None = None) -> "Verdicts":
-        # It flags no non-member, so no prior changes its figures.
-        return cls(ORACLE, member.astype(float), Threshold(0.5, fpr_target), member)
 
     @property
     def flagged(self) -> Flags:
@@ -64,6 +61,17 @@ def membership_figures(verdicts: Verdicts) -> MembershipFigures:
         return figures
     ideal = {"auc": exactly(1), "precision": exactly(1), "tpr": exactly(1), "fpr": exactly(0)}
     return figures.model_copy(update=ideal)
+
+
+def membership_document(
+    case: RunCase, specs: Sequence[Spec], verdicts: Sequence[Verdicts], prior: float | None = None
+) -> MembershipDocument:
+    points = [
+        MembershipPoint(fpr_target=each.threshold.fpr_target, mia=membership_figures(each))
+        for each in verdicts
+    ]
+    fields = common_fields(case, specs, case.rows("evaluate"), points[0].fpr_target, prior)
+    return MembershipDocument(**fields, mia=points[0].mia, points=points)
 
 
 DEFAULT_FPR = 0.1
@@ -100,42 +108,50 @@ class MembershipStage:
     def specs(self) -> list[MembershipAttack]:
         return [self.spec] if self.spec else []
 
-    @property
-    def views(self) -> list[ViewName]:
-        return [spec.view for spec in self.specs]
-
-    def verdicts(self, target: Target) -> list[Verdicts]:
+    def verdicts(self, case: RunCase) -> list[Verdicts]:
         """The verdicts on the evaluated records, in content order, at each threshold."""
         for rate in filter(None, self.rates):
-            require_rate(rate, len(target.truth.rows("calibrate")))
+            require_rate(rate, len(case.truth.rows("calibrate")))
         if self.spec is None:
-            member = target.truth.member[target.rows("evaluate")]
-            return [Verdicts.of_oracle(member, rate) for rate in self.rates]
-        target.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
+            member = case.truth.member[case.rows("evaluate")]
+            # It flags no non-member, so no prior changes its figures.
+            ideal = member.astype(float)
+            return [Verdicts(ORACLE, ideal, Threshold(0.5, rate), member) for rate in self.rates]
+        case.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
         # Scored as one set, so that the attack cannot treat the calibration records differently.
-        return self.judged(target, target.scores_by_row(self.spec, "evaluate", "calibrate"))
+        return self.judged(case, scores_by_row(case, self.spec, "evaluate", "calibrate"))
 
-    def judged(self, target: Target, scores: Floats) -> list[Verdicts]:
+    def judged(self, case: RunCase, scores: Floats) -> list[Verdicts]:
         """The same, from scores that are indexed by the data set's rows."""
         assert self.spec is not None
-        rows, calibration = target.rows("evaluate"), scores[target.rows("calibrate")]
+        rows, calibration = case.rows("evaluate"), scores[case.rows("calibrate")]
 
         def threshold(rate: float | None, decision: float | None) -> Threshold:
             return Threshold.calibrated(calibration, rate) if rate else Threshold(decision or 0)
 
         thresholds = (threshold(rate, self.spec.decision) for rate in self.rates)
-        member = target.truth.member[rows]
+        member = case.truth.member[rows]
         return [Verdicts(self.spec.name, scores[rows], t, member, self.prior) for t in thresholds]
 
-    def document(self, target: Target, verdicts: list[Verdicts]) -> MembershipDocument:
-        points = [
-            MembershipPoint(fpr_target=each.threshold.fpr_target, mia=membership_figures(each))
-            for each in verdicts
-        ]
-        return MembershipDocument(
-            **framing(
-                target, self.specs, target.rows("evaluate"), points[0].fpr_target, self.prior
-            ),
-            mia=points[0].mia,
-            points=points,
-        )
+
+def rates_for(case: RunCase) -> tuple[float, ...]:
+    """Those of the audit's rates that can be set; failing that, one that can."""
+    size = len(case.truth.rows("calibrate"))
+    possible = tuple(rate for rate in RATES if calibration_needed(rate) <= size)
+    return possible or (max(DEFAULT_FPR, 1 / (size + 1)),)
+
+
+def audit_verdicts(case: RunCase, spec: MembershipAttack, scores: Floats) -> list[Verdicts]:
+    """At the audit's rates, and at the attack's own decision."""
+    own = () if spec.decision is None else (None,)
+    return MembershipStage(spec, (*rates_for(case), *own), prior=None).judged(case, scores)
+
+
+class Membership(ScoringKind[MembershipAttack]):
+    spec = MembershipAttack
+
+    def judge(self, case: RunCase, spec: MembershipAttack, answer: Floats) -> list[AnyAttack]:
+        return [membership_document(case, [spec], audit_verdicts(case, spec, answer))]
+
+
+BUILT_IN["membership"] = Membership()

@@ -3,12 +3,16 @@
 import numpy as np
 
 from cia_cli.base.arrays import Floats, Ints
+from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.truth import NOBODY, Truth
-from cia_cli.evaluation.case import Target
-from cia_cli.schema.documents.attacks import SourceFigures
+from cia_cli.evaluation.kinds.base import BUILT_IN, common_fields
+from cia_cli.evaluation.kinds.scoring import ScoringKind
+from cia_cli.evaluation.run_case import RunCase
+from cia_cli.schema.documents.attacks import SourceDocument, SourceFigures
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import SourceAttack
 from cia_cli.stats.intervals import proportion
+from cia_cli.threat.runner import checked
 
 
 def source_accuracy(guess: Ints, owner: Ints) -> Figure:
@@ -24,24 +28,39 @@ def label_only_guess(labels: Ints, truth: Truth) -> Ints:
     return np.asarray(holdings.argmax(axis=1)[labels])
 
 
-def source_figures(
-    method: str, round: int, guess: Ints, rows: Ints, labels: Ints, truth: Truth
+def judge_sources(
+    case: RunCase, spec: SourceAttack, by_client: Floats, rows: Ints, round: int
 ) -> SourceFigures:
-    """`guess` is for the data set's `rows`; `labels` is for all of its records."""
-    owner = truth.owner[rows]
+    """The figures of records x clients scores, on the members among their `rows`."""
+    by_label = label_only_guess(case.dataset.records.labels.numpy(), case.truth)
     return SourceFigures(
-        method=method,
+        method=spec.name,
         round=round,
-        accuracy=source_accuracy(guess, owner),
-        label_only_accuracy=source_accuracy(label_only_guess(labels, truth)[rows], owner),
-        chance=1 / len(truth.clients),
+        accuracy=source_accuracy(by_client.argmax(axis=1), case.truth.owner[rows]),
+        label_only_accuracy=source_accuracy(by_label[rows], case.truth.owner[rows]),
+        chance=1 / len(case.truth.clients),
         by_round=[],
     )
 
 
-def judge_sources(
-    target: Target, spec: SourceAttack, by_client: Floats, rows: Ints, round: int
-) -> SourceFigures:
-    """The figures of records x clients scores, on the members among their `rows`."""
-    labels = target.dataset.records.labels.numpy()
-    return source_figures(spec.name, round, by_client.argmax(axis=1), rows, labels, target.truth)
+class Source(ScoringKind[SourceAttack]):
+    spec = SourceAttack
+
+    def scores(
+        self, case: RunCase, spec: SourceAttack, rows: Ints, last_round: int | None
+    ) -> Floats:
+        if not case.truth.owners_known:
+            raise NotApplicableError(
+                "Which client holds each member is not known.", "Give --client-column or --site."
+            )
+        scores = case.attack(spec, case.dataset.records[rows], last_round)
+        clients = case.view(spec.view, last_round or case.run.last_round).clients
+        return checked(spec, scores, (len(rows), len(clients)))
+
+    def judge(self, case: RunCase, spec: SourceAttack, answer: Floats) -> list[SourceDocument]:
+        rows = case.rows("evaluate", member=True)
+        figures = judge_sources(case, spec, answer[rows], rows, case.run.last_round)
+        return [SourceDocument(**common_fields(case, [spec], rows), sia=figures)]
+
+
+BUILT_IN["source"] = Source()

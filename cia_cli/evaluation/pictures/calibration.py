@@ -1,19 +1,19 @@
 """A calibration: the evidence of pictures whose membership is known, as one JSON file."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import AwareDatetime, Field, ValidationError, model_validator
+from pydantic import AwareDatetime, Field, model_validator
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError
-from cia_cli.diffusion.options import ModelOptions
+from cia_cli.base.files import read_versioned
+from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.evaluation.pictures.findings import Finding
-from cia_cli.evaluation.pictures.plan import Method
+from cia_cli.evaluation.pictures.request import Method
 from cia_cli.schema.documents.base import Part
 from cia_cli.schema.documents.t2i import T2ICounts, T2ISetup
 from cia_cli.stats.thresholds import Threshold
@@ -46,7 +46,7 @@ class Calibration(Part):
     created: AwareDatetime
     cia_version: str
     setup: T2ISetup
-    model_options: ModelOptions
+    model_options: PipelineOptions
     methods: dict[str, StoredMethod]
     members: list[StoredPicture]
     non_members: list[StoredPicture] = Field(min_length=1)
@@ -71,17 +71,7 @@ class Calibration(Part):
                 f"{folder} is not a calibration: it has no {FILE}.",
                 "Give the folder that `cia t2i calibrate` printed.",
             )
-        try:
-            content = json.loads(path.read_bytes())
-            if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
-                raise InputError(
-                    f"{path} has format {content['format']}, and this cia reads format {FORMAT}.",
-                    "Upgrade cia.",
-                )
-            return cls.model_validate(content)
-        except ValueError as error:
-            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-            raise InputError(f"{path} is damaged: {reason}.", _AGAIN) from error
+        return read_versioned(path, "format", FORMAT, _AGAIN, cls)
 
     def fitted_on(self, method: Method) -> T2ICounts | None:
         members, non_members = len(self.members), len(self.non_members)

@@ -12,22 +12,26 @@ import torch
 from cia_cli.base.errors import CiaError
 from cia_cli.base.hashing import digest
 from cia_cli.base.parallel import team
-from cia_cli.base.progress import Listener, Note, Partial, Step, silent, track
+from cia_cli.base.progress import Event, Listener, Note, Partial, Step, silent, track
 from cia_cli.base.runtime import Runtime
+from cia_cli.base.settings import Options
 from cia_cli.core.cache import Cache, Tensors
 from cia_cli.diffusion.embedders import Embedder, load_embedder
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.pictures import Picture, printable
 from cia_cli.diffusion.places import cache_folder
+from cia_cli.evaluation.case import Case
 from cia_cli.evaluation.pictures.estimate import estimate
-from cia_cli.evaluation.pictures.findings import Finding, glimpse, stored
-from cia_cli.evaluation.pictures.plan import Method, Plan
+from cia_cli.evaluation.pictures.findings import Finding, preview, stored
+from cia_cli.evaluation.pictures.request import Method, Request
 from cia_cli.schema.documents.t2i import T2ISetup
+from cia_cli.schema.specs import Spec
 from cia_cli.threat.pictures import Context, Query, Status
+from cia_cli.threat.runner import faulty
 
 # Also the most work that an interruption can lose.
 _GROUP = 32
-_GLIMPSES = 10
+_PREVIEWS = 10
 
 
 @dataclass(frozen=True)
@@ -38,33 +42,40 @@ class _Job:
     """The key of each attack that this one builds on."""
 
 
-class Scorer:
-    def __init__(self, plan: Plan, progress: Listener, live: bool = False) -> None:
-        self._plan, self._progress, self._live = plan, progress, live
+class PictureCase(Case):
+    """A model, and pictures whose names and folders are the truth."""
+
+    def __init__(self, request: Request, progress: Listener, live: bool = False) -> None:
+        self._request, self.listener, self._live = request, progress, live
         self._cache = Cache(cache_folder())
-        self._runtime = Runtime.create(plan.settings.runtime)
+        self._runtime = Runtime.create(request.settings.runtime)
         self._precision = f"{self._runtime.half_dtype} on {self._runtime.device.type}"
-        progress(Note(f"Loading {plan.model} ({self._runtime.description})"))
-        self.target = load_target(plan.model, plan.lora, plan.settings.model, self._runtime)
+        progress(Note(f"Loading {request.model} ({self._runtime.description})"))
+        self.target = load_target(
+            request.model, request.lora, request.settings.model, self._runtime
+        )
         self._identity = uuid4().hex
 
     @cached_property
     def embedder(self) -> Embedder:
-        return load_embedder(self._plan.embedder, self._runtime)
+        return load_embedder(self._request.embedder, self._runtime)
+
+    def options(self, spec: Spec) -> Options:
+        return self._request.method(spec.name).options
 
     def setup(self, methods: Mapping[str, Method]) -> T2ISetup:
         embeds = any(method.spec.needs_embedder for method in methods.values())
-        plan, target = self._plan, self.target
+        request, target = self._request, self.target
         return T2ISetup(
-            model=printable(Path(plan.model)),
-            lora=plan.lora and printable(Path(plan.lora)),
+            model=printable(Path(request.model)),
+            lora=request.lora and printable(Path(request.lora)),
             model_fingerprint=target.fingerprint,
             prediction=target.prediction,
             resolution=target.resolution,
             guidance=target.guidance,
             embedder=self.embedder.name if embeds else None,
             embedder_fingerprint=self.embedder.fingerprint if embeds else None,
-            seed=plan.settings.seed,
+            seed=request.settings.seed,
             precision=self._precision.removeprefix("torch."),
         )
 
@@ -83,10 +94,10 @@ class Scorer:
         }
         group = min(_GROUP, self.target.batcher.start)
         workload = [(methods[name], len(own)) for name, own in missing.items()]
-        self._progress(Note(estimate(self.target, workload, group, cached=len(found))))
+        self.listener(Note(estimate(self.target, workload, group, cached=len(found))))
         for name, own in missing.items():
             scored = zip(own, self._entries(methods[name], own, found, group), strict=True)
-            for job, entry in track(scored, f"Scoring with {name}", len(own), self._progress):
+            for job, entry in track(scored, f"Scoring with {name}", len(own), self.listener):
                 found[job.key] = self._kept(name, job, entry)
         return {name: [found[job.key] for job in own] for name, own in jobs.items()}
 
@@ -104,7 +115,12 @@ class Scorer:
             else:
                 given = [replace(picture, caption="") for picture in pictures]
             embedder = self.embedder.fingerprint if spec.needs_embedder else None
-            source = (self.target.fingerprint, embedder, self._precision, self._plan.settings.seed)
+            source = (
+                self.target.fingerprint,
+                embedder,
+                self._precision,
+                self._request.settings.seed,
+            )
             jobs[name] = []
             for row, picture in enumerate(given):
                 inputs = {other: jobs[other][row].key for other in method.inputs}
@@ -119,7 +135,7 @@ class Scorer:
             return list(pictures)
         from cia_cli.diffusion.captioner import BLIP, Captioner
 
-        self._progress(Note(f"Captioning {bare:,} picture(s) with {BLIP}"))
+        self.listener(Note(f"Captioning {bare:,} picture(s) with {BLIP}"))
         describe = Captioner(self._runtime)
         return [replace(p, caption=describe(p)) if p.caption is None else p for p in pictures]
 
@@ -131,13 +147,13 @@ class Scorer:
             [(job.picture.path, self._query(job, found)) for job in jobs[start : start + size]]
             for start in range(0, len(jobs), size)
         )
-        _scorers[self._identity] = self
-        work = partial(_in_any_process, self._identity, self._plan, method)
+        _cases[self._identity] = self
+        work = partial(_in_any_process, self._identity, self._request, method)
         try:
             for entries in team.share(work, groups, self._runtime):
                 yield from entries
         finally:
-            _scorers.clear()
+            _cases.clear()
 
     def _query(self, job: _Job, found: Mapping[str, Finding]) -> Query:
         evidence = {name: found[key].evidence for name, key in job.inputs.items()}
@@ -150,16 +166,12 @@ class Scorer:
         queries = [replace(each, pixels=each.pixels.to(self._runtime.device)) for _, each in group]
         embedder = self.embedder if method.spec.needs_embedder else None
         report = partial(self._report, [path for path, _ in group], queries)
-        context = Context(self.target, self._plan.settings.seed, embedder, report)
-        attack = method.spec.load()
+        context = Context(self.target, self._request.settings.seed, embedder)
         started = time.perf_counter()
-        results = list(attack(context, queries, method.options))
+        results = list(self.call(method.spec, context, queries, listener=report))
         seconds = (time.perf_counter() - started) / len(group)
         if len(results) != len(group):
-            raise CiaError(
-                f"The attack {method.name} gave {len(results)} results for {len(group)} pictures.",
-                "Report this to the plugin's author.",
-            )
+            raise faulty(method.spec, f"{len(results)} results for {len(group)} pictures")
         pairs = zip(results, queries, strict=True)
         return [stored(evidence, query.caption, seconds) for evidence, query in pairs]
 
@@ -173,20 +185,23 @@ class Scorer:
         self._cache.put(job.key, entry)
         return Finding.read(entry)
 
-    def _report(self, paths: Sequence[Path], queries: Sequence[Query], status: Status) -> None:
-        self._progress(Step(status.stage, status.done, status.total))
-        if self._live and status.done % max(1, status.total // _GLIMPSES) == 0:
-            self._progress(Partial(glimpse(self.target, paths, queries, status)))
+    def _report(self, paths: Sequence[Path], queries: Sequence[Query], event: Event) -> None:
+        if not (isinstance(event, Partial) and isinstance(status := event.results, Status)):
+            self.listener(event)
+            return
+        self.listener(Step(status.stage, status.done, status.total))
+        if self._live and status.done % max(1, status.total // _PREVIEWS) == 0:
+            self.listener(Partial(preview(self.target, paths, queries, status)))
 
 
-_scorers: dict[str, Scorer] = {}
+_cases: dict[str, PictureCase] = {}
 
 
 def _in_any_process(
-    identity: str, plan: Plan, method: Method, group: Sequence[tuple[Path, Query]], _: Runtime
+    identity: str, request: Request, method: Method, group: Sequence[tuple[Path, Query]], _: Runtime
 ) -> list[Tensors]:
     """Another process loads the model for itself, once."""
-    if identity not in _scorers:
-        _scorers.clear()
-        _scorers[identity] = Scorer(plan, silent)
-    return _scorers[identity].attack(method, group)
+    if identity not in _cases:
+        _cases.clear()
+        _cases[identity] = PictureCase(request, silent)
+    return _cases[identity].attack(method, group)

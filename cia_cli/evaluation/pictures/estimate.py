@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import cache
 
 from cia_cli.diffusion.target import Target
-from cia_cli.evaluation.pictures.plan import Method
+from cia_cli.evaluation.pictures.request import Method
 
 # In forward steps: inversion also goes backward, and generation also decodes and compares.
 _INVERSION_STEP = 2.3

@@ -10,7 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 from cia_cli.core.cache import Tensors
 from cia_cli.diffusion.pictures import printable
 from cia_cli.diffusion.target import Target
-from cia_cli.schema.documents.t2i import Glimpse
+from cia_cli.schema.documents.t2i import Preview
 from cia_cli.threat.pictures import Evidence, Query, Status
 
 _FEATURE = "feature "
@@ -50,15 +50,15 @@ def stored(evidence: Evidence, caption: str, seconds: float) -> Tensors:
     return entry
 
 
-def glimpse(
+def preview(
     target: Target, paths: Sequence[Path], queries: Sequence[Query], status: Status
-) -> Glimpse:
+) -> Preview:
     """Thumbnails are the first query and, once there is one, its best generation."""
     shown = queries[0].pixels[None]
     if status.pictures is not None:
         shown = torch.cat([shown, target.screened(status.pictures[:1])])
     names = (printable(Path(path.name)) for path in paths)
-    return Glimpse(
+    return Preview(
         stage=status.stage,
         done=status.done,
         total=status.total,

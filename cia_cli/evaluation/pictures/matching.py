@@ -11,8 +11,8 @@ from cia_cli.base.progress import Listener, Note
 from cia_cli.diffusion.pictures import Picture, printable
 from cia_cli.diffusion.places import home
 from cia_cli.evaluation.pictures.calibration import FILE, Calibration
-from cia_cli.evaluation.pictures.case import Scorer
-from cia_cli.evaluation.pictures.plan import Method, Plan
+from cia_cli.evaluation.pictures.case import PictureCase
+from cia_cli.evaluation.pictures.request import Method, Request
 
 SAME_SOURCE = (
     "A p-value holds only if the picture comes from the same source as the calibration's "
@@ -33,13 +33,13 @@ class Match:
     def name(self) -> str:
         return printable(self.folder)
 
-    def plan(
+    def request(
         self,
         model: str | Path | None,
         lora: str | Path | None,
         embedder: str | None,
         overrides: Mapping[str, Any],
-    ) -> Plan:
+    ) -> Request:
         """Whatever the user leaves unsaid is as it was in the calibration."""
         made, setup = self.calibration, self.calibration.setup
         of_the_file = set() if model is None else {"variant", "config"}
@@ -50,9 +50,9 @@ class Match:
         }
         if model is None:
             model, lora = setup.model, lora or setup.lora
-        return Plan.create(model, lora, embedder or setup.embedder, overrides, base)
+        return Request.create(model, lora, embedder or setup.embedder, overrides, base)
 
-    def methods(self, plan: Plan, names: Sequence[str]) -> dict[str, Method]:
+    def methods(self, request: Request, names: Sequence[str]) -> dict[str, Method]:
         """The named methods, or all, after their inputs. Refuses other options than its own."""
         made = self.calibration
         chosen: dict[str, Method] = {}
@@ -61,30 +61,30 @@ class Match:
                 raise self._refusal(f"it holds {', '.join(made.methods)}, and not {name}")
             stored = made.methods[name]
             if stored.inputs:
-                chosen |= self.methods(plan, stored.inputs)
-            method = chosen[name] = plan.method(name, stored.inputs)
+                chosen |= self.methods(request, stored.inputs)
+            method = chosen[name] = request.method(name, stored.inputs)
             values = method.option_values
             compared = [
-                ("seed", made.setup.seed, plan.settings.seed),
+                ("seed", made.setup.seed, request.settings.seed),
                 (f"{name}'s version", stored.version, method.spec.version),
                 *((f"t2i.{name}.{k}", was, values.get(k)) for k, was in stored.options.items()),
             ]
             if method.spec.needs_embedder:
-                compared.append(("the embedder", made.setup.embedder, plan.embedder))
+                compared.append(("the embedder", made.setup.embedder, request.embedder))
             for what, was, now in compared:
                 if was != now:
                     raise self._refusal(f"{what} was {was}, and is now {now}")
         return chosen
 
-    def require_weights(self, scorer: Scorer, methods: Mapping[str, Method]) -> None:
+    def require_weights(self, case: PictureCase, methods: Mapping[str, Method]) -> None:
         made = self.calibration.setup
-        if made.model_fingerprint != scorer.target.fingerprint:
+        if made.model_fingerprint != case.target.fingerprint:
             lora = f" with the LoRA {made.lora}" if made.lora else ""
             raise self._refusal(
                 f"it is of another model: {made.model}{lora} as it then was "
                 f"({made.prediction}, {made.resolution} pixels, guidance {made.guidance:g})"
             )
-        if scorer.setup(methods).embedder_fingerprint not in (None, made.embedder_fingerprint):
+        if case.setup(methods).embedder_fingerprint not in (None, made.embedder_fingerprint):
             raise self._refusal(f"its embedder {made.embedder} had other weights")
 
     def overlap(self, pictures: Sequence[Picture]) -> list[Path]:
@@ -92,14 +92,14 @@ class Match:
         return [picture.path for picture in pictures if picture.digest in known]
 
     def warnings(
-        self, scorer: Scorer, methods: Mapping[str, Method], pictures: Sequence[Picture]
+        self, case: PictureCase, methods: Mapping[str, Method], pictures: Sequence[Picture]
     ) -> Iterator[str]:
         """Ways in which these pictures were not scored as the calibration's were."""
-        made, now = self.calibration, scorer.setup(methods)
+        made, now = self.calibration, case.setup(methods)
         if made.setup.precision != now.precision:
             yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
         reads_captions = any(method.spec.captions != "unused" for method in methods.values())
-        if reads_captions and scorer.target.takes_text:
+        if reads_captions and case.target.takes_text:
             then = {picture.captioned for picture in made.non_members}
             unlike = sum((picture.caption is not None) not in then for picture in pictures)
             if unlike:
@@ -132,13 +132,13 @@ def stored_calibrations(progress: Listener) -> list[Match]:
 
 
 def newest_match(
-    scorer: Scorer, plan: Plan, names: Sequence[str], progress: Listener
+    case: PictureCase, request: Request, names: Sequence[str], progress: Listener
 ) -> Match | None:
     for match in stored_calibrations(progress):
-        if match.calibration.setup.model_fingerprint != scorer.target.fingerprint:
+        if match.calibration.setup.model_fingerprint != case.target.fingerprint:
             continue
         try:
-            match.require_weights(scorer, match.methods(plan, names))
+            match.require_weights(case, match.methods(request, names))
         except MismatchError as error:
             progress(Note(error.cause))
         else:

@@ -90,6 +90,10 @@ class AttackDocument(Document):
     """The share among the evaluated records. It differs from `member_share` under --prior."""
     warnings: list[str]
 
+    def shows_leak(self) -> tuple[str, bool] | None:
+        """The attack's name in a verdict, and its answer. None if it is weighed against others."""
+        return None
+
 
 class MembershipDocument(AttackDocument):
     attack: Literal["mia"] = "mia"
@@ -122,3 +126,17 @@ class ChainUnderWay(Part):
 
     membership: MembershipDocument
     source: str
+
+
+class CustomDocument(AttackDocument):
+    """Of a kind of attack that a plugin brought."""
+
+    attack: Literal["custom"] = "custom"
+    kind: str
+    method: str
+    figures: dict[str, Figure | None]
+    leak: bool
+    finding: str
+
+    def shows_leak(self) -> tuple[str, bool]:
+        return f"{self.kind} {self.method}", self.leak

@@ -8,6 +8,7 @@ from pydantic import Field
 from cia_cli.schema.documents.attacks import (
     ChainDocument,
     Counts,
+    CustomDocument,
     MembershipDocument,
     SourceDocument,
     SourceFigures,
@@ -20,7 +21,12 @@ from cia_cli.schema.specs import ViewName
 RATES = (0.01, 0.001)
 Verdict = Literal["leak", "no evidence", "not tested"]
 AnyAttack = Annotated[
-    MembershipDocument | SourceDocument | ChainDocument | EmbeddingDocument | PropertyDocument,
+    MembershipDocument
+    | SourceDocument
+    | ChainDocument
+    | EmbeddingDocument
+    | PropertyDocument
+    | CustomDocument,
     Field(discriminator="attack"),
 ]
 
@@ -80,7 +86,7 @@ class Breakdown(Part):
     by_class: list[GroupLeak]
 
 
-class Adversary(Part):
+class AdversaryResult(Part):
     name: ViewName
     verdict: Verdict
     reason: str | None = None
@@ -137,7 +143,7 @@ class UnknownRecords(Part):
 
 class Findings(Part):
     verdict: Verdict
-    adversaries: list[Adversary]
+    adversaries: list[AdversaryResult]
     attacks: list[AnyAttack]
     skipped: list[Skipped]
     warnings: list[str]
@@ -169,7 +175,11 @@ class Findings(Part):
         return [each for each in self.attacks if isinstance(each, EmbeddingDocument)]
 
     @property
-    def server(self) -> Adversary:
+    def custom(self) -> list[CustomDocument]:
+        return [each for each in self.attacks if isinstance(each, CustomDocument)]
+
+    @property
+    def server(self) -> AdversaryResult:
         """The server that this run has: with secure aggregation, if its updates are withheld."""
         withheld = any(defence.view != "server" for defence in self.defences)
         return next(

@@ -111,6 +111,10 @@ class PropertyDocument(AttackDocument):
     test_accuracy: Figure
     plots: list[str] = Field(default_factory=list)
 
+    def shows_leak(self) -> tuple[str, bool] | None:
+        auc = self.property.auc
+        return (f"property {self.property.method}", auc.low > 0.5) if auc else None
+
 
 class EmbeddingUnderWay(Part):
     by_round: Sequence[EmbeddingCheckpoint]

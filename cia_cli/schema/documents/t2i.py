@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from cia_cli.schema.documents.base import Document, Figure, Part
 
-Verdict = Literal["member", "no evidence", "uncalibrated"]
+PictureVerdict = Literal["member", "no evidence", "uncalibrated"]
 
 
 class T2ISetup(Part):
@@ -36,7 +36,7 @@ class T2IImage(Part):
     path: str
     score: float
     p_value: float | None
-    verdict: Verdict
+    verdict: PictureVerdict
     caption: str | None
     features: dict[str, list[float]]
     contact_sheet: str | None
@@ -47,7 +47,7 @@ class T2ISet(Part):
     """Whether the distinct images, taken together, outscore the calibration's non-members."""
 
     p_value: float | None
-    verdict: Verdict
+    verdict: PictureVerdict
 
 
 class T2IInferenceCounts(Part):
@@ -129,7 +129,7 @@ class T2ITestbedDocument(Document):
     seconds: float
 
 
-class Glimpse(Part):
+class Preview(Part):
     """An attack at work, for the live display. A thumbnail is a square of RGB bytes."""
 
     stage: str

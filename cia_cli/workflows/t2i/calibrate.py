@@ -18,8 +18,8 @@ from cia_cli.evaluation.pictures.calibration import (
     StoredPicture,
     can_fit,
 )
-from cia_cli.evaluation.pictures.case import Scorer
-from cia_cli.evaluation.pictures.plan import Plan, choose_methods
+from cia_cli.evaluation.pictures.case import PictureCase
+from cia_cli.evaluation.pictures.request import Request, choose_methods
 from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
 
 
@@ -36,19 +36,19 @@ def calibrate(
     progress: Listener = silent,
 ) -> T2ICalibrationDocument:
     """Stores what `infer` and `evaluate` judge by. With no `methods`, runs all that apply."""
-    plan = Plan.create(model, lora, embedder, settings or {})
+    request = Request.create(model, lora, embedder, settings or {})
     for name in methods:
-        plan.method(name)
+        request.method(name)
     inside, outside = labelled_pictures(members, non_members, progress)
     pictures = [*inside, *outside]
     check_output(out)
 
-    scorer = Scorer(plan, progress)
+    case = PictureCase(request, progress)
     captioned = all(picture.caption is not None for picture in pictures)
     chosen, skipped = choose_methods(
-        plan, methods, scorer.target.takes_text, captioned, can_fit(len(inside), len(outside))
+        request, methods, case.target.takes_text, captioned, can_fit(len(inside), len(outside))
     )
-    findings = scorer.score(pictures, chosen)
+    findings = case.score(pictures, chosen)
 
     def evidence(name: str, row: int) -> StoredEvidence:
         found = findings[name][row].evidence
@@ -63,12 +63,12 @@ def calibrate(
         )
         for row, picture in enumerate(pictures)
     ]
-    setup, options = scorer.setup(chosen), plan.settings.model
+    setup, options = case.setup(chosen), request.settings.model
     calibration = Calibration(
         created=datetime.now(UTC),
         cia_version=__version__,
         setup=setup.model_copy(
-            update={"model": _from_anywhere(plan.model), "lora": _from_anywhere(plan.lora)}
+            update={"model": _from_anywhere(request.model), "lora": _from_anywhere(request.lora)}
         ),
         model_options=options.model_copy(update={"config": _from_anywhere(options.config)}),
         methods={

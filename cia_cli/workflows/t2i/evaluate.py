@@ -12,10 +12,10 @@ from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.diffusion.pictures import Picture, labelled_pictures, some
 from cia_cli.evaluation.blind import FOLDS, blind_control
 from cia_cli.evaluation.pictures.calibration import Judge
-from cia_cli.evaluation.pictures.case import Scorer
+from cia_cli.evaluation.pictures.case import PictureCase
 from cia_cli.evaluation.pictures.findings import Finding
 from cia_cli.evaluation.pictures.matching import Match, newest_match, stored_calibrations
-from cia_cli.evaluation.pictures.plan import Method, Plan, choose_methods
+from cia_cli.evaluation.pictures.request import Method, Request, choose_methods
 from cia_cli.schema.documents.t2i import (
     T2ICounts,
     T2IEvaluationDocument,
@@ -50,25 +50,25 @@ def evaluate(
     if match is None and model is None and (stored := stored_calibrations(progress)):
         match = stored[0]
         progress(Note(f"Using the newest calibration, {match.name}"))
-    plan = (match.plan if match else Plan.create)(model, lora, embedder, settings or {})
+    request = (match.request if match else Request.create)(model, lora, embedder, settings or {})
     for name in methods:
-        plan.method(name)
+        request.method(name)
     inside, outside = labelled_pictures(members, non_members, progress)
     pictures = [*inside, *outside]
     if match:
-        _usable(match, plan, methods, pictures, fpr)
+        _usable(match, request, methods, pictures, fpr)
 
-    scorer = Scorer(plan, progress)
-    match = match or newest_match(scorer, plan, methods, progress)
+    case = PictureCase(request, progress)
+    match = match or newest_match(case, request, methods, progress)
     if match:
-        chosen, skipped = _usable(match, plan, methods, pictures, fpr)
-        match.require_weights(scorer, chosen)
-        warnings = list(match.warnings(scorer, chosen, pictures))
+        chosen, skipped = _usable(match, request, methods, pictures, fpr)
+        match.require_weights(case, chosen)
+        warnings = list(match.warnings(case, chosen, pictures))
     else:
         captioned = all(picture.caption is not None for picture in pictures)
-        chosen, skipped = choose_methods(plan, methods, scorer.target.takes_text, captioned, False)
+        chosen, skipped = choose_methods(request, methods, case.target.takes_text, captioned, False)
         warnings = ["No calibration matches, so there is no threshold: only AUC is measured."]
-    findings = scorer.score(pictures, chosen)
+    findings = case.score(pictures, chosen)
 
     is_member = np.arange(len(pictures)) < len(inside)
     results = []
@@ -76,13 +76,13 @@ def evaluate(
         method = chosen[name]
         judge = match.calibration.judge(method) if match else None
         results.append(_result(method, judge, findings, is_member, fpr))
-    blind = blind_control(inside, outside, scorer.target.resolution)
+    blind = blind_control(inside, outside, case.target.resolution)
     if blind.sets_differ:
         warnings.append(_SETS_DIFFER)
     elif blind.auc is None:
         warnings.append(f"The blind control needs {FOLDS} members and {FOLDS} non-members.")
     return T2IEvaluationDocument(
-        setup=scorer.setup(chosen),
+        setup=case.setup(chosen),
         calibration=match.name if match else None,
         fpr_target=fpr if match else None,
         member_share=len(inside) / len(pictures),
@@ -95,7 +95,7 @@ def evaluate(
 
 
 def _usable(
-    match: Match, plan: Plan, names: Sequence[str], pictures: Sequence[Picture], fpr: float
+    match: Match, request: Request, names: Sequence[str], pictures: Sequence[Picture], fpr: float
 ) -> tuple[dict[str, Method], list[T2ISkipped]]:
     """The methods that this calibration can judge on these pictures at this rate."""
     if seen := match.overlap(pictures):
@@ -106,7 +106,7 @@ def _usable(
     require_rate(fpr, len(match.calibration.non_members))
     usable, skipped = [], []
     for name in names or match.calibration.methods:
-        method = match.methods(plan, [name])[name]
+        method = match.methods(request, [name])[name]
         try:
             if method.spec.decision is None:
                 require_rate(fpr, match.calibration.threshold_size(method))
@@ -117,8 +117,8 @@ def _usable(
                 raise InputError(f"Cannot run {name}: {reason}.", error.remedy) from error
             skipped.append(T2ISkipped(name=name, reason=reason))
     if not usable:
-        return _usable(match, plan, list(match.calibration.methods), pictures, fpr)
-    return match.methods(plan, usable), skipped
+        return _usable(match, request, list(match.calibration.methods), pictures, fpr)
+    return match.methods(request, usable), skipped
 
 
 def _result(

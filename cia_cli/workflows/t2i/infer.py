@@ -13,15 +13,15 @@ from cia_cli.base.arrays import Floats
 from cia_cli.base.progress import Listener, silent
 from cia_cli.diffusion.pictures import distinct, find_pictures, printable, some
 from cia_cli.diffusion.places import check_output
-from cia_cli.evaluation.pictures.case import Scorer
+from cia_cli.evaluation.pictures.case import PictureCase
 from cia_cli.evaluation.pictures.matching import SAME_SOURCE, Match, newest_match
-from cia_cli.evaluation.pictures.plan import Plan, choose_methods
+from cia_cli.evaluation.pictures.request import Request, choose_methods
 from cia_cli.schema.documents.t2i import (
+    PictureVerdict,
     T2IImage,
     T2IInferenceCounts,
     T2IInferenceDocument,
     T2ISet,
-    Verdict,
 )
 from cia_cli.stats.thresholds import p_values, require_rate
 from cia_cli.workflows.t2i.exhibits import save_exhibits
@@ -45,31 +45,31 @@ def infer(
     require_rate(fpr)
     overrides = settings or {}
     match = None if calibration is None else Match.at(calibration)
-    plan = (match.plan if match else Plan.create)(model, lora, embedder, overrides)
-    asked = plan.method(method)
+    request = (match.request if match else Request.create)(model, lora, embedder, overrides)
+    asked = request.method(method)
     if match:
-        match.methods(plan, [method])
+        match.methods(request, [method])
         match.calibration.judge(asked).threshold(fpr)
     paths = [images] if isinstance(images, str | Path) else images
     pictures = find_pictures(paths, progress, caption)
     check_output(out)
 
-    scorer = Scorer(plan, progress, live=True)
-    match = match or newest_match(scorer, plan, [method], progress)
+    case = PictureCase(request, progress, live=True)
+    match = match or newest_match(case, request, [method], progress)
     if match:
-        methods = match.methods(plan, [method])
-        match.require_weights(scorer, methods)
+        methods = match.methods(request, [method])
+        match.require_weights(case, methods)
         judge = match.calibration.judge(asked)
         threshold = judge.threshold(fpr)
     else:
-        methods, _ = choose_methods(plan, [method], scorer.target.takes_text, True, can_fit=False)
-    findings = scorer.score(pictures, methods)
+        methods, _ = choose_methods(request, [method], case.target.takes_text, True, can_fit=False)
+    findings = case.score(pictures, methods)
 
     row_of = {picture.path: row for row, picture in enumerate(pictures)}
     rows = [row_of[picture.path] for picture in distinct(pictures, progress)]
     scores = np.array([finding.evidence.score for finding in findings[method]])
     chances: list[float | None] = [None] * len(pictures)
-    verdicts: list[Verdict] = ["uncalibrated"] * len(pictures)
+    verdicts: list[PictureVerdict] = ["uncalibrated"] * len(pictures)
     whole, warnings = T2ISet(p_value=None, verdict="uncalibrated"), []
     if match:
         scores = judge.scores(findings[method])
@@ -78,18 +78,20 @@ def infer(
         together = set_p_value(scores[rows], judge.reference)
         verdict = _verdict(together <= fpr) if len(rows) > 1 else verdicts[0]
         whole = T2ISet(p_value=together, verdict=verdict)
-        warnings = [*match.warnings(scorer, methods, pictures), SAME_SOURCE]
+        warnings = [*match.warnings(case, methods, pictures), SAME_SOURCE]
         if seen := match.overlap(pictures):
             warnings.insert(0, f"In the calibration, so their p-values do not hold: {some(seen)}.")
 
     evidence = [[own[row].evidence for own in findings.values()] for row in range(len(pictures))]
-    exhibits = save_exhibits(scorer.target, pictures, evidence, out)
+    exhibits = save_exhibits(case.target, pictures, evidence, out)
     return T2IInferenceDocument(
-        setup=scorer.setup(methods),
+        setup=case.setup(methods),
         method=method,
         options=asked.option_values,
         calibration=match.name if match else None,
-        calibrate_command=None if match else _calibrate_command(plan, method, embedder, overrides),
+        calibrate_command=None
+        if match
+        else _calibrate_command(request, method, embedder, overrides),
         fpr_target=threshold.fpr_target if match else None,
         counts=T2IInferenceCounts(
             images=len(pictures),
@@ -122,15 +124,16 @@ def set_p_value(scores: Floats, reference: Floats) -> float:
     return float(np.nan_to_num(chance, nan=1))
 
 
-def _verdict(flagged: bool) -> Verdict:
+def _verdict(flagged: bool) -> PictureVerdict:
     return "member" if flagged else "no evidence"
 
 
 def _calibrate_command(
-    plan: Plan, method: str, embedder: str | None, overrides: Mapping[str, Any]
+    request: Request, method: str, embedder: str | None, overrides: Mapping[str, Any]
 ) -> str:
-    words = ["cia", "t2i", "calibrate", "--model", printable(Path(plan.model)), "--method", method]
-    words += ["--lora", printable(Path(plan.lora))] if plan.lora else []
+    model = printable(Path(request.model))
+    words = ["cia", "t2i", "calibrate", "--model", model, "--method", method]
+    words += ["--lora", printable(Path(request.lora))] if request.lora else []
     words += ["--embedder", embedder] if embedder else []
     for key, value in overrides.items():
         words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]

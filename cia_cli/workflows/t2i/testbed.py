@@ -28,7 +28,7 @@ from cia_cli.schema.documents.t2i import T2ICounts, T2ITestbedDocument
 FORMAT = 1
 
 
-class Settings(Options):
+class TestbedSettings(Options):
     seed: int = Field(0, ge=0)
     testbed: TestbedOptions = TestbedOptions()
     runtime: RuntimeOptions = RuntimeOptions()
@@ -43,7 +43,7 @@ def make_testbed(
 ) -> T2ITestbedDocument:
     """Trains a Stable Diffusion pipeline that memorises on purpose, with known members."""
     started = time.monotonic()
-    chosen = validated(Settings, overridden({}, settings or {}))
+    chosen = validated(TestbedSettings, overridden({}, settings or {}))
     options, runtime = chosen.testbed, Runtime.create(chosen.runtime)
     pictures = embedded_pictures() if images is None else _own_pictures(images, progress)
     roles = deal(len(pictures), options, chosen.seed)

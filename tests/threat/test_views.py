@@ -1,21 +1,18 @@
 import csv
-import gc
-import types
 from pathlib import Path
 
 import pytest
+import torch
 
 from cia_cli import CiaError, attack_mia, train
+from cia_cli.base.progress import silent
 from cia_cli.core.stream import Round, Update
-from cia_cli.core.truth import Truth
-from cia_cli.data.dataset import Dataset
-from cia_cli.evaluation.case import Target
+from cia_cli.evaluation.kinds.streaming import observed
+from cia_cli.evaluation.opening import open_case
 from cia_cli.plugin import MembershipAttack
-from cia_cli.runs.reader import Run
-from cia_cli.schema.manifest import Manifest
-from cia_cli.schema.profile import Profile
-from cia_cli.threat.views import fully_stored_rounds, view_of
+from cia_cli.threat.views import fully_stored_rounds
 from tests.samples import QUICK
+from tests.threat.walk import reachable
 
 SEED = 918_273_645
 
@@ -41,30 +38,8 @@ def spy(install, data):
     return attack
 
 
-def reachable(root):
-    """Everything that `root` refers to, short of the code of modules and classes."""
-    seen, waiting = {}, [root]
-    while waiting:
-        item = waiting.pop()
-        if id(item) not in seen and not isinstance(item, type | types.ModuleType):
-            seen[id(item)] = item
-            is_function = isinstance(item, types.FunctionType)
-            waiting += (item.__closure__ or ()) if is_function else gc.get_referents(item)
-    return list(seen.values())
-
-
 def rows_of(records):
     return {row.numpy().tobytes() for row in records.stored}
-
-
-def test_no_object_handed_to_an_attack_refers_to_the_truth_or_the_seed(spy):
-    handed = spy(view="server", grants=("own_records", "known_members", "training_recipe"))
-    items = reachable(handed)
-    assert any(isinstance(item, Update) for item in items)
-    assert not [
-        x for x in items if isinstance(x, Truth | Run | Target | Dataset | Profile | Manifest)
-    ]
-    assert SEED not in [item for item in items if isinstance(item, int)]
 
 
 def test_side_data_and_candidates_are_disjoint(spy):
@@ -87,7 +62,7 @@ def test_what_was_not_declared_is_withheld(spy):
 
 
 def test_aggregate_view_has_participants_and_no_updates(run):
-    view = view_of(Run.open(run).rounds(), "aggregate")
+    view = open_case(run, None, None, silent).view("aggregate", 3)
     assert view.clients == ("0", "1", "2")
     assert not any(isinstance(item, Update) for item in reachable(view))
 
@@ -116,3 +91,15 @@ def test_the_participant_is_chosen_by_name(cia, run):
     with Path("scores.csv").open() as file:
         assert {row["owner"] for row in csv.DictReader(file)} == {"", "0", "1"}
     assert "Unknown client '7'" in cia.refusal(*command, "--set", "attack.participant=7")
+
+
+def test_a_participant_knows_the_same_of_a_stored_round_as_of_one_that_it_observes(run):
+    case = open_case(run, None, None, silent)
+    for seen, whole in zip(case.view("participant", 3).rounds, case.rounds, strict=True):
+        start, own = seen.start(), seen.updates[0].load()
+        observation = observed(case, whole, None)
+        assert observation.others == seen.others == 2
+        assert seen.share == seen.updates[0].count / sum(each.count for each in whole.updates)
+        for name, tensor in seen.result().items():
+            theirs = tensor - start[name] - seen.share * (own[name] - start[name])
+            assert torch.equal(observation.change(name), theirs)

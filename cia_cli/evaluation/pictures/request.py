@@ -10,15 +10,15 @@ from pydantic import Field
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.settings import Options, RuntimeOptions, overridden, validated
 from cia_cli.diffusion import DEFAULT_MODEL
-from cia_cli.diffusion.options import EmbedderName, ModelOptions, read_hints
+from cia_cli.diffusion.options import EmbedderName, PipelineOptions, read_hints
 from cia_cli.schema.documents.t2i import T2ISkipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import T2IAttack
 
 
-class Settings(Options):
+class PictureSettings(Options):
     seed: int = Field(0, ge=0)
-    model: ModelOptions = ModelOptions()
+    model: PipelineOptions = PipelineOptions()
     runtime: RuntimeOptions = RuntimeOptions()
     t2i: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
@@ -40,11 +40,11 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Request:
     model: str
     lora: str | None
     embedder: EmbedderName
-    settings: Settings
+    settings: PictureSettings
 
     @classmethod
     def create(
@@ -54,18 +54,18 @@ class Plan:
         embedder: str | None,
         overrides: Mapping[str, Any],
         base: Mapping[str, Any] | None = None,
-    ) -> "Plan":
+    ) -> "Request":
         model = DEFAULT_MODEL if model is None else str(model)
         embedder = embedder or read_hints(model).embedder
         if embedder not in get_args(EmbedderName):
             raise unknown_name("embedder", embedder, get_args(EmbedderName))
-        settings = validated(Settings, overridden(base or {}, overrides))
+        settings = validated(PictureSettings, overridden(base or {}, overrides))
         lora = None if lora is None else str(lora)
-        plan = cls(model, lora, cast(EmbedderName, embedder), settings)
+        request = cls(model, lora, cast(EmbedderName, embedder), settings)
         for key in overrides:
             if key.startswith("t2i."):
-                plan.method(key.split(".")[1])
-        return plan
+                request.method(key.split(".")[1])
+        return request
 
     def method(self, name: str, inputs: Sequence[str] = ()) -> Method:
         spec = installed().find(T2IAttack, name)
@@ -73,7 +73,7 @@ class Plan:
 
 
 def choose_methods(
-    plan: Plan, names: Sequence[str], takes_text: bool, captioned: bool, can_fit: bool
+    request: Request, names: Sequence[str], takes_text: bool, captioned: bool, can_fit: bool
 ) -> tuple[dict[str, Method], list[T2ISkipped]]:
     """The named methods after those they build on; with no names, all that apply."""
     chosen: dict[str, Method] = {}
@@ -89,11 +89,11 @@ def choose_methods(
         return None
 
     def add(name: str) -> bool:
-        spec = plan.method(name).spec
+        spec = request.method(name).spec
         if reason := obstacle(spec):
             skipped[name] = reason
         elif name not in chosen:
-            chosen[name] = plan.method(name, [other for other in spec.builds_on if add(other)])
+            chosen[name] = request.method(name, [other for other in spec.builds_on if add(other)])
         return name in chosen
 
     everything = installed().of_kind(T2IAttack)

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import stats
 
 from cia_cli.base.arrays import Flags, Floats, Ints
-from cia_cli.evaluation.streaming import Heard
+from cia_cli.evaluation.case import TrainingCase
+from cia_cli.evaluation.kinds.streaming import Conclusions
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario
 from cia_cli.schema.documents.base import Figure
@@ -30,6 +31,11 @@ _WORDS, _BLOCKS = 12, 10
 class PropertyJudge:
     plan: Plan
 
+    @classmethod
+    def of(cls, case: TrainingCase) -> "PropertyJudge":
+        assert case.plan is not None
+        return cls(case.plan())
+
     @property
     def scenario(self) -> Scenario:
         assert self.plan.scenario is not None
@@ -41,9 +47,11 @@ class PropertyJudge:
             [target in schedule[n - 1] and self.scenario.present(n) for n in rounds.tolist()]
         )
 
-    def figures(self, method: str, heard: Heard, metrics: Mapping[int, Metrics]) -> PropertyFigures:
+    def figures(
+        self, method: str, concluded: Conclusions, metrics: Mapping[int, Metrics]
+    ) -> PropertyFigures:
         scenario, options = self.scenario, self.plan.profile.scenario
-        scores, present = heard.scores(), self.present(heard.rounds)
+        scores, present = concluded.scores(), self.present(concluded.rounds)
         own, theirs = (
             self.plan.dataset.content_rank[self._rows(place)] for place in (ATTACKER, TARGET)
         )
@@ -51,7 +59,7 @@ class PropertyJudge:
             method=method,
             name=self.plan.profile.data.property,
             auc=_auc(scores, present),
-            label_only_auc=_auc(self._from_labels(heard.rounds), present),
+            label_only_auc=_auc(self._from_labels(concluded.rounds), present),
             correlation=correlation(scenario.has_property, scenario.labels),
             mean_score=self.mean_score(scores),
             fraction=options.fraction,
@@ -60,27 +68,31 @@ class PropertyJudge:
             attacker=self._holder(ATTACKER),
             target=self._holder(TARGET),
             shared_records=int(np.isin(theirs, own).sum()),
-            by_epoch=self.by_epoch(heard, metrics),
-            words=self._telling_words(heard.word_weights),
-            scores=self.timeline(heard),
+            by_epoch=self.by_epoch(concluded, metrics),
+            words=self._telling_words(concluded.word_weights),
+            scores=self.timeline(concluded),
         )
 
-    def timeline(self, heard: Heard) -> list[RoundScore]:
-        rows = zip(heard.rounds, heard.scores(), self.present(heard.rounds), strict=True)
+    def timeline(self, concluded: Conclusions) -> list[RoundScore]:
+        rows = zip(
+            concluded.rounds, concluded.scores(), self.present(concluded.rounds), strict=True
+        )
         return [RoundScore(round=n, score=score, present=bool(p)) for n, score, p in rows]
 
-    def by_epoch(self, heard: Heard, metrics: Mapping[int, Metrics]) -> list[EpochFigures]:
-        profile, present = self.plan.profile, self.present(heard.rounds)
+    def by_epoch(
+        self, concluded: Conclusions, metrics: Mapping[int, Metrics]
+    ) -> list[EpochFigures]:
+        profile, present = self.plan.profile, self.present(concluded.rounds)
         passes = 1 if profile.federation.protocol == "sgd" else profile.training.local_epochs
         drawn = passes * self.scenario.size * profile.federation.fraction
         return [
             EpochFigures(
                 round=number,
                 epoch=number * drawn / len(self._rows(TARGET)),
-                auc=_auc(heard.scores(number), present[heard.rounds <= number]),
+                auc=_auc(concluded.scores(number), present[concluded.rounds <= number]),
                 test_accuracy=metrics[number].test_accuracy,
             )
-            for number in heard.checkpoints
+            for number in concluded.checkpoints
         ]
 
     @staticmethod

@@ -1,0 +1,96 @@
+"""How a command's options become a call of its workflow, and the result becomes output."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
+
+from typer import Option
+
+from cia_cli.base.errors import InputError
+from cia_cli.commands.shared import DocumentT, Json, Plugin, Set, emit
+from cia_cli.display.live import watch
+
+Command = Callable[..., None]
+Render = Callable[[Any], Any]
+
+_keyword = partial(Parameter, kind=Parameter.KEYWORD_ONLY, default=None)
+_ALWAYS = [_keyword("plugin", annotation=Plugin), _keyword("assignments", annotation=Set)]
+_ALWAYS += [_keyword("as_json", annotation=Json, default=False)]
+
+
+@dataclass(frozen=True)
+class Flag:
+    key: str | None
+    """Its setting. None: it is an argument of the workflow."""
+    spelling: str
+    """As in the help: `--clients N`."""
+    help: str
+    type: Any = str
+    option: Callable[..., Any] = Option
+
+    @property
+    def parameter(self) -> Parameter:
+        flag, _, metavar = self.spelling.partition(" ")
+        option = self.option(flag, metavar=metavar or None, help=self.help)
+        kind, default = (bool, False) if self.type is bool else (self.type | None, None)
+        name = flag.strip("-").replace("-", "_")
+        return _keyword(name, default=default, annotation=Annotated[kind, option])
+
+
+@dataclass(frozen=True)
+class Invocation:
+    arguments: dict[str, Any]
+    """The options, under the names of the workflow's parameters. None leaves one out."""
+    as_json: bool
+
+    def __call__(
+        self, workflow: Callable[..., DocumentT], result: Render, *live: Render, **changed: Any
+    ) -> DocumentT:
+        """`result` draws the document. `live` draws partial ones on a terminal, and in a pipe."""
+        arguments = {k: v for k, v in (self.arguments | changed).items() if v is not None}
+        with watch(*live) as progress:
+            document = workflow(**arguments, progress=progress)
+        emit(document, self.as_json, result)
+        return document
+
+
+def takes(*flags: Flag) -> Callable[[Command], Command]:
+    """Adds those flags, --plugin, --set and --json. The first argument is the `Invocation`."""
+
+    def decorate(command: Command) -> Command:
+        _, *own = signature(command).parameters.values()
+        every = [*own, *(flag.parameter for flag in flags), *_ALWAYS]
+
+        @wraps(command)
+        def run(as_json: bool, plugin: object, **given: Any) -> None:
+            given["settings"] = _settings(flags, given)
+            command(Invocation(given, as_json), **{p.name: given[p.name] for p in own})
+
+        run.__signature__ = Signature(every)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in every}
+        return run
+
+    return decorate
+
+
+def _settings(flags: tuple[Flag, ...], given: dict[str, Any]) -> dict[str, Any]:
+    """Takes the settings out of `given`. A flag overrides `--set`."""
+    from cia_cli.base.settings import parse_assignments
+
+    values = {flag.key: given.pop(flag.parameter.name) for flag in flags if flag.key}
+    named = {k: v for k, v in values.items() if v is not False and v not in (None, (), [])}
+    if "data.client_column" in named and not (given.get("run") or given.get("weights")):
+        named["federation.partition"] = "column"
+    if "scenario.present" in named:
+        named["scenario.present"] = list(map(_stretch, named["scenario.present"]))
+    defences: dict[str, Any] = {f"defence.{name}": {} for name in named.pop("defence", ())}
+    return defences | parse_assignments(given.pop("assignments") or ()) | named
+
+
+def _stretch(text: str) -> list[int]:
+    if not (match := re.fullmatch(r"\s*(\d+)\s*[-:]\s*(\d+)\s*", text)):
+        raise InputError(f"--present '{text}' is no stretch of rounds.", "Write it as 200-400.")
+    return [int(match[1]), int(match[2])]

@@ -1,0 +1,130 @@
+"""A stored run under attack. It lets each plugin have only what its spec declares."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, get_args
+
+import numpy as np
+
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.hashing import digest
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Round
+from cia_cli.evaluation.case import TrainingCase
+from cia_cli.runs.reader import Run
+from cia_cli.schema.manifest import Metrics
+from cia_cli.schema.specs import Spec, ViewName
+from cia_cli.signals.cached import Signals
+from cia_cli.threat.adversary import Grants
+from cia_cli.threat.context import AttackContext
+from cia_cli.threat.views import View, as_weights, seen_rounds
+from cia_cli.training.shadows import Recipe, ShadowTrainer
+
+_RECORDED = {"model": "only the final model", "aggregate": "no client's own update"}
+_SHADOWS_ON_GPU, _SHADOWS_ON_CPU = 100, 8
+# Shadows stop at the target's loss, so for a training of unknown length this is only a bound.
+_GUESSED_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class RunCase(TrainingCase):
+    """What a `Kind` works with: `rows`, `records`, `truth.member` and `attack`."""
+
+    run: Run
+    rounds: tuple[Round, ...]
+    final: Metrics
+    """Of the final model, on these members and test records."""
+    cautions: list[str] = field(default_factory=list)
+    unfit_to_judge: str | None = None
+    """Why the figures may be too low for a gate to pass on."""
+
+    @property
+    def stored(self) -> list[int]:
+        return [round.number for round in self.rounds]
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return Runtime.create(self.profile.runtime)
+
+    @property
+    def shadow_count(self) -> int:
+        default = _SHADOWS_ON_GPU if self.runtime.accelerated else _SHADOWS_ON_CPU
+        return self.profile.shadows.count or default
+
+    def obstacle(self, view: ViewName) -> str | None:
+        """Why nobody has that view of this run, if so."""
+        views, manifest = get_args(ViewName), self.run.manifest
+        for defence in manifest.defences:
+            if views.index(view) > views.index(defence.view):
+                return f"the defence {defence.name} withholds the {view}'s view"
+        widest = manifest.recording.view if manifest.recording else "server"
+        if widest == "server" and not any(round.updates for round in self.rounds):
+            widest = "aggregate"
+        if widest != "server" and view not in ("model", widest):
+            return f"the run holds {_RECORDED[widest]}"
+        if view == "participant":
+            if not self.truth.owners_known:
+                return "which client holds each member is not known (--client-column or --site)"
+            if self.held_by_participant[self.truth.rows("evaluate", member=True)].all():
+                return f"client {self.participant} holds all the evaluated members itself"
+        return None
+
+    def seen_by(self, *attackers: Spec | ViewName) -> "RunCase":
+        """The case as those attacks or views are scored on it, if anybody has their views."""
+        views = [each.view if isinstance(each, Spec) else each for each in attackers]
+        for obstacle in filter(None, map(self.obstacle, views)):
+            raise NotApplicableError(
+                f"Not tested: {obstacle}.",
+                "Choose an attack with another view. `cia plugins` lists them.",
+            )
+        if "participant" not in views:
+            return self
+        own = np.isin(self.truth.role, ("evaluate", "select")) & self.held_by_participant
+        return replace(
+            self, truth=replace(self.truth, role=np.where(own, "unused", self.truth.role))
+        )
+
+    def attack(self, spec: Spec, candidates: Records, last_round: int | None = None) -> Any:
+        """What `spec.code(context, candidates, options)` returns, seeing up to `last_round`."""
+        last_round, grants = last_round or self.run.last_round, self.grants(spec)
+        seed, cache = self.profile.attack.seed, self.run.cache
+        signals = Signals(self.architecture, self.runtime, cache)
+        # A digest, since the checksums and the counts are not the attack's to see.
+        scope = digest(
+            (spec.kind, spec.name, spec.version, spec.view, self.options(spec), seed),
+            [marker for marker in self.run.markers if marker.number <= last_round],
+            [r.fingerprint for r in (candidates, grants.own_records, grants.known_members) if r],
+            grants.shadows and (grants.shadows.count, self.profile.training),
+            (signals.identity, spec.view == "participant" and self.participant),
+        )
+        view = self.view(spec.view, last_round)
+        context = AttackContext(view, signals, seed, cache, scope, _grants=grants)
+        return self.call(spec, context, candidates)
+
+    def view(self, name: ViewName, last_round: int) -> View:
+        self.seen_by(name)
+        rounds = [round for round in self.rounds if round.number <= last_round]
+        rate = self.profile.training.learning_rate if self.plan else None
+        seen = as_weights(seen_rounds(rounds, name, self.participant), self.layout, rate)
+        own = np.flatnonzero(self.held_by_participant) if name == "participant" else None
+        return View(
+            name, rounds[-1].result, seen, None if own is None else self.dataset.select(own)
+        )
+
+    def grants(self, spec: Spec) -> Grants:
+        grants, profile, run = super().grants(spec), self.profile, self.run
+        if not (grants.own_records and "training_recipe" in spec.granted):
+            return grants
+        members, epochs = int(self.truth.member.sum()), profile.training.local_epochs
+        if run.manifest.recording:
+            epochs *= max(run.last_round, _GUESSED_ROUNDS)
+        elif profile.federation.protocol == "sgd":
+            batches = run.last_round * len(run.markers[-1].participants)
+            epochs = math.ceil(batches * profile.training.batch_size / members)
+        else:
+            epochs *= run.last_round
+        recipe = Recipe(profile.training, epochs, members, self.final.loss)
+        setup = grants.own_records, self.shadow_count, profile.attack.seed, self.runtime, run.cache
+        return replace(grants, shadows=ShadowTrainer(self.architecture, recipe, *setup))
