@@ -46,6 +46,7 @@ __all__ = [
     "SourceAttack",
     "Spec",
     "T2IAttack",
+    "Task",
     "Workload",
     "hookimpl",
     "losses_and_norms",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from cia_cli.base.arrays import Floats, Ints
     from cia_cli.core.records import Records
     from cia_cli.core.stream import Round
+    from cia_cli.core.task import Task
     from cia_cli.evaluation.kinds.base import Kind
     from cia_cli.evaluation.run_case import RunCase
     from cia_cli.signals.gradients import losses_and_norms

@@ -12,6 +12,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.data.sources import load_dataset
 from cia_cli.schema.profile import load_profile
+from cia_cli.tasks.classification import Classification
 
 CPU = Runtime(torch.device("cpu"), batch_size=16)
 
@@ -76,4 +77,6 @@ def snapshot(folder, pattern="**/*"):
 
 
 def load_data(source, **options):
-    return load_dataset(load_profile("digits", {"data": {"source": str(source), **options}}))
+    return load_dataset(
+        load_profile("digits", {"data": {"source": str(source), **options}}), Classification()
+    )

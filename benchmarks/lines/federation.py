@@ -14,6 +14,7 @@ from cia_cli.base.progress import Note
 from cia_cli.data.sources import load_dataset
 from cia_cli.federation.plan import Plan
 from cia_cli.schema.profile import load_profile
+from cia_cli.tasks.classification import Classification
 
 
 def on_cpu(options: Options) -> Iterator[Row]:
@@ -40,7 +41,7 @@ def _settings(options: Options, clients: int) -> dict:
 
 def _work(settings: dict) -> dict:
     profile = load_profile("cifar10", settings)
-    plan = Plan.draw(profile, load_dataset(profile))
+    plan = Plan.draw(profile, load_dataset(profile, Classification()))
     clients = {f"client {name}": plan.dataset.records[rows] for name, rows in plan.holdings.items()}
     sizes = {"clients": len(clients), "rounds": len(plan.schedule)}
     parts = as_arrays(members=plan.members, test=plan.test_records, **clients)

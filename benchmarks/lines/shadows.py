@@ -19,6 +19,7 @@ from cia_cli.schema.profile import load_profile
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
 from cia_cli.stats.intervals import auc
+from cia_cli.tasks.classification import Classification
 from cia_cli.training.job import Job
 from cia_cli.training.trainer import train_many
 
@@ -54,7 +55,10 @@ def stacked(options: Options) -> Iterator[Row]:
     """Without early stopping, so that both sides take the same steps."""
     settings = {"data.source": options.data, "runtime.trainer": "stacked", **options.settings}
     profile = load_profile("cifar10", settings)
-    records, runtime = load_dataset(profile).records, Runtime.create(profile.runtime)
+    records, runtime = (
+        load_dataset(profile, Classification()).records,
+        Runtime.create(profile.runtime),
+    )
     architecture, count = choose_architecture("cnn", (3, 32, 32), 10), profile.shadows.count or 100
     share = profile.split.members
     size, epochs = share if share >= 1 else round(share * 50_000), 5 * options.rounds

@@ -125,3 +125,13 @@ def _add_to_path(folder: Path) -> None:
     # Last, so that a user's file cannot stand in for a library.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def source_of(name: str | None, flag: str) -> list[bytes]:
+    """For cache keys: the file that defines a reference, which can change under its name."""
+    if not (name and is_reference(name)):
+        return []
+    home = sys.modules.get(getattr(load_reference(name, flag), "__module__", ""))
+    named = name.rpartition(":")[0]
+    files = {getattr(home, "__file__", None) or "", named if named.endswith(".py") else ""}
+    return [Path(file).read_bytes() for file in sorted(files) if Path(file).is_file()]

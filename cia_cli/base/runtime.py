@@ -1,10 +1,12 @@
 """The one place that knows the hardware."""
 
 import multiprocessing
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from accelerate import PartialState
 
@@ -86,7 +88,14 @@ class Runtime:
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Seeds torch's global generators inside the block, and restores them after it."""
+        """Seeds the global generators inside the block. Users' code may draw from any of them."""
+        states = random.getstate(), np.random.get_state()
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(seed)
-            yield
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            try:
+                yield
+            finally:
+                random.setstate(states[0])
+                np.random.set_state(states[1])

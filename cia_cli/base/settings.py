@@ -94,3 +94,8 @@ def validated(model: type[OptionsT], values: Mapping[str, Any], prefix: str = ""
         raise InputError(f"'{key}' is not set.", f"Give it with --set {key}=VALUE.")
     reason = problem["msg"].removeprefix("Value error, ")
     raise InputError(f"'{key}' cannot be {problem['input']!r}.", f"{reason}.")
+
+
+def added(default: Any, **limits: Any) -> Any:
+    """A field that is left out of dumps at its default, so that older hashes and caches hold."""
+    return Field(default, exclude_if=lambda value: value == default, **limits)

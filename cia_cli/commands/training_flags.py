@@ -33,8 +33,10 @@ TRUST = Flag(None, "--trust", "Import the code that the run names.", bool)
 SOURCE = Flag("data.source", "--data NAME|PATH", _DATA, str, _data)
 TRAINING = (
     SOURCE,
-    Flag("data.label", "--label COLUMN", "The column of classes.", str, _data),
+    Flag("data.label", "--label COLUMN", "The column of labels, or several: A,B,C.", str, _data),
     Flag("data.inputs", "--input COLUMN", "Learn from this one. Repeatable.", list[str], _data),
+    Flag("task", "--task NAME|REF", "classification, multi-label, regression or path.py:name.",
+         str, _data),
     Flag("model.name", "--model NAME|REF", _MODEL, str, _data),
     Flag("data.preprocess", "--preprocess REF", "Your function from a record to the model's input.",
          str, _data),
@@ -80,6 +82,7 @@ OWN_RECORDS = (
 MOVED = (
     Flag("data.source", "--data PATH", "Where the run's data is, if it has moved."),
     Flag("model.name", "--model REF", "The run's model, named again."),
+    Flag("task", "--task REF", "The run's task, named again."),
     Flag("data.preprocess", "--preprocess REF", "The run's preprocessing, named again."),
     TRUST,
 )

@@ -1,7 +1,8 @@
 """Labelled records, as training and attacks see them."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,25 +13,37 @@ from cia_cli.base.arrays import Ints
 from cia_cli.base.hashing import digest
 
 Rows = slice | Ints | torch.Tensor
+Inputs = torch.Tensor | Mapping[str, torch.Tensor]
+"""Of several tensors, the first is the model's first argument, and the others go by name."""
 
 
 @dataclass(frozen=True, eq=False)
 class Records:
-    """Inputs and labels, and nothing that says where a record came from."""
+    """Tensors with a row for each record, and nothing that says where a record came from."""
 
     stored: torch.Tensor
-    """Pictures stay bytes until they are used, which takes a quarter of the memory."""
+    """The inputs. Pictures stay bytes until they are used, which takes a quarter of the memory."""
     labels: torch.Tensor
+    """A class for each record, or a row of flags or of numbers, as the task says."""
+    fields: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Further inputs, such as a mask. The model takes them as keywords."""
+
+    @classmethod
+    def unlabelled(cls, inputs: Inputs) -> "Records":
+        named = {"": inputs} if isinstance(inputs, torch.Tensor) else dict(inputs)
+        stored = named.pop(next(iter(named)))
+        return cls(stored, torch.zeros(len(stored), dtype=torch.int64), named)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Rows) -> "Records":
-        return Records(self.stored[rows], self.labels[rows])
+        return self._each(lambda tensor: tensor[rows])
 
     def __add__(self, other: "Records") -> "Records":
+        fields = {name: torch.cat([own, other.fields[name]]) for name, own in self.fields.items()}
         stored = torch.cat([self.stored, other.stored])
-        return Records(stored, torch.cat([self.labels, other.labels]))
+        return Records(stored, torch.cat([self.labels, other.labels]), fields)
 
     @property
     def inputs(self) -> torch.Tensor:
@@ -41,17 +54,24 @@ class Records:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.stored, self.labels)
+        return digest(self.stored, self.labels, *sorted(self.fields.items()))
 
     @cached_property
     def hashes(self) -> NDArray[np.bytes_]:
         """A hash of each record's content."""
-        pairs = zip(self.stored.numpy(), self.labels.numpy(), strict=True)
-        each = (hashlib.blake2b(x.tobytes() + y.tobytes(), digest_size=16) for x, y in pairs)
+        tensors = self.stored, self.labels, *(self.fields[name] for name in sorted(self.fields))
+        rows = zip(*(tensor.numpy() for tensor in tensors), strict=True)
+        each = (hashlib.blake2b(b"".join(x.tobytes() for x in row), digest_size=16) for row in rows)
         return np.array([one.digest() for one in each], dtype="S16")
 
     def to(self, device: torch.device) -> "Records":
-        return Records(self.stored.to(device), self.labels.to(device))
+        """A copy on that `device`."""
+        return self._each(lambda tensor: tensor.to(device))
 
     def batches(self, size: int) -> list["Records"]:
+        """In order, `size` at a time."""
         return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def _each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Records":
+        fields = {name: change(tensor) for name, tensor in self.fields.items()}
+        return Records(change(self.stored), change(self.labels), fields)

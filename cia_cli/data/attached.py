@@ -1,18 +1,20 @@
 """The user's own members and non-members, and records whose membership is unknown."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.errors import InputError, listed, unknown_name
 from cia_cli.base.hashing import derive_rng
-from cia_cli.core.records import Records
+from cia_cli.core.records import Inputs, Records
+from cia_cli.core.task import Task
 from cia_cli.core.truth import NOBODY, Role, Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
+from cia_cli.data.labels import label_columns
 from cia_cli.data.sources import locate
 from cia_cli.data.split import MEMBER_ROLES, roles, shuffled
 from cia_cli.data.table import Table, joined, read_parts
@@ -54,16 +56,16 @@ class Attachment:
 
     @property
     def labels(self) -> Table:
-        name = self.profile.data.label
-        both = [pa.table({name: each.filled(name, "--label")}) for each in self._both]
-        return Table(joined(both, "--members and --non-members"), self.members.where)
+        names = label_columns(self.profile.data.label, self.members.names)
+        both = [pa.table({n: each.column(n, "--label") for n in names}) for each in self._both]
+        return Table(joined(both, "--members and --non-members"), "--members or --non-members")
 
-    def inputs(self, encode: Callable[[Table], torch.Tensor]) -> torch.Tensor:
-        first, second = map(encode, self._both)
+    def inputs(self, encode: Callable[[Table], Inputs]) -> Records:
+        first, second = (Records.unlabelled(encode(table)) for table in self._both)
         require_alike(second, first, self.non_members.where)
-        return torch.cat([first, second])
+        return first + second
 
-    def dataset(self, inputs: torch.Tensor, encoding: Encoding) -> Dataset:
+    def dataset(self, inputs: Records, encoding: Encoding, task: Task) -> Dataset:
         options, size = self.profile.data, len(self.members)
         sites = groups = None
         if site := self.profile.records.site:
@@ -75,9 +77,9 @@ class Attachment:
             groups = np.array([g for t in self._both for g in t.texts(column, "--group-column")])
         labels = torch.cat([encoding.labels(table) for table in self._both])
         notes = tuple(encoding.notes(self.members, options))
-        records = Records(inputs, labels)
+        records, names = replace(inputs, labels=labels), encoding.labels.names
         return Dataset(
-            records, encoding.classes, size, sites, groups, encoding=encoding, notes=notes
+            records, names, size, sites, groups, encoding=encoding, notes=notes, task=task
         )
 
     def truth(self, dataset: Dataset, clients: tuple[str, ...]) -> Truth:
@@ -116,12 +118,12 @@ def about_sites(dataset: Dataset, truth: Truth) -> Iterator[str]:
     if truth.owners_known:
         yield (
             f"{len(truth.rows('unused')):,} members are left out, since no stored round has their "
-            f"client: {_some(strangers)}. The run's clients are {_some(truth.clients)}."
+            f"client: {listed(strangers)}. The run's clients are {listed(truth.clients)}."
         )
     else:
         yield (
-            f"The members' clients ({_some(strangers)}) are not among the run's "
-            f"({_some(truth.clients)}). Give the run's names, so that their records can be traced."
+            f"The members' clients ({listed(strangers)}) are not among the run's "
+            f"({listed(truth.clients)}). Give the run's names, so that their records can be traced."
         )
 
 
@@ -132,18 +134,21 @@ def with_unknown(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
     assert dataset.encoding is not None
     table = _read(profile.records.unknown, "--records", profile)
     records = dataset.encoding(table)
-    require_alike(records.stored, dataset.records.stored, table.where)
+    require_alike(records, dataset.records, table.where)
     owner = np.concatenate([truth.owner, np.full(len(records), NOBODY)])
     role = np.concatenate([truth.role, np.full(len(records), "unknown")])
     return replace(dataset, records=dataset.records + records), Truth(truth.clients, owner, role)
 
 
-def require_alike(inputs: torch.Tensor, others: torch.Tensor, where: str) -> None:
+def require_alike(records: Records, others: Records, where: str) -> None:
     """Joined with numbers, pictures would be taken for numbers and go unscaled."""
-    kinds = [
-        f"{'pictures' if each.dtype == torch.uint8 else each.dtype} {tuple(each.shape[1:])}"
-        for each in (inputs, others)
-    ]
+
+    def kind(name: str, tensor: torch.Tensor) -> str:
+        entries = "pictures" if tensor.dtype == torch.uint8 else tensor.dtype
+        return f"{name} {entries} {tuple(tensor.shape[1:])}".lstrip()
+
+    named = ({"": each.stored, **each.fields} for each in (records, others))
+    kinds = [", ".join(map(kind, each, each.values())) for each in named]
     if kinds[0] != kinds[1]:
         raise InputError(
             f"The records of {where} are {kinds[0]}, and the others are {kinds[1]}.",
@@ -159,7 +164,3 @@ def _read(source: str, flag: str, profile: Profile) -> Table:
     if flag == "--non-members":
         return test
     return Table(joined([train.arrow, test.arrow], train.where), train.where)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

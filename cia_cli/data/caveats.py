@@ -1,5 +1,6 @@
 """Faults of a data set that distort the figures of any attack on it."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +9,10 @@ import numpy as np
 from cia_cli.base.arrays import Flags
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
+from cia_cli.schema.profile import Profile
+
+_MANY_CLASSES = 20
+_WHOLE = re.compile(r"-?\d+(\.0)?")
 
 
 def copied(dataset: Dataset, truth: Truth) -> Flags:
@@ -16,7 +21,13 @@ def copied(dataset: Dataset, truth: Truth) -> Flags:
     return np.isin(dataset.content_rank[scored], dataset.content_rank[truth.member])
 
 
-def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
+def about_data(profile: Profile, dataset: Dataset, truth: Truth) -> Iterator[str]:
+    many = len(dataset.classes) > _MANY_CLASSES
+    if many and profile.task is None and all(map(_WHOLE.fullmatch, dataset.classes)):
+        yield (
+            f"The labels are {len(dataset.classes):,} whole numbers, each taken for a class. "
+            "If they measure something, use --task regression, and else --task classification."
+        )
     scored = truth.rows("evaluate", "calibrate", member=False)
     if copies := copied(dataset, truth).sum():
         yield (
@@ -32,7 +43,7 @@ def about_data(dataset: Dataset, truth: Truth) -> Iterator[str]:
                 f"{relatives:,} of the {len(scored):,} test records belong to a group that also "
                 "has members. What is learnt about a group helps both, so the leak is understated."
             )
-    labels = dataset.records.labels.numpy()
+    labels = dataset.label_groups
     if strangers := np.isin(labels[scored], labels[: dataset.train_size], invert=True).sum():
         yield (
             f"{strangers:,} of the {len(scored):,} test records have a class that no training "

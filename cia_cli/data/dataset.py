@@ -1,6 +1,7 @@
 """A whole data set, as it is before the split."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from cia_cli.base.arrays import Flags, Ints
 from cia_cli.base.hashing import digest
 from cia_cli.core.records import Records
+from cia_cli.core.task import Task
 from cia_cli.data.encoding import Encoding
 
 
@@ -18,6 +20,7 @@ class Dataset:
 
     records: Records
     classes: tuple[str, ...]
+    """The names of the classes, flags or numbers."""
     train_size: int
     sites: tuple[str, ...] | None = None
     """The client column's value for each row. A test part need not have the column."""
@@ -30,6 +33,16 @@ class Dataset:
     encoding: Encoding | None = None
     """Turns another table into records of the same kind."""
     notes: tuple[str, ...] = ()
+    task: Task = field(kw_only=True)
+
+    @cached_property
+    def label_groups(self) -> Ints:
+        """Each record's class, or the group of labels that stands for one."""
+        return self.task.groups(self.records.labels, self.records.labels[: self.train_size])
+
+    @property
+    def group_names(self) -> Sequence[str]:
+        return self.task.group_names(self.classes)
 
     @cached_property
     def fingerprint(self) -> str:

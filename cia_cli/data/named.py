@@ -14,10 +14,12 @@ from PIL import Image
 
 from cia_cli.base.errors import InputError
 from cia_cli.core.records import Records
+from cia_cli.core.task import Task
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.pictures import Pictures
 from cia_cli.data.encoders.tensors import Preprocessed
 from cia_cli.data.encoding import Encoding
+from cia_cli.data.labels import Labels
 from cia_cli.data.properties import property_flags
 from cia_cli.data.readers.arrays import as_png
 from cia_cli.data.table import Table
@@ -42,23 +44,25 @@ def canonical_name(source: str) -> str | None:
     return next((name for name in NAMES if plain(name) == plain(source)), None)
 
 
-def load_named(name: str, options: DataOptions) -> Dataset:
-    dataset = _digits() if name == "digits" else _download(name)
+def load_named(name: str, options: DataOptions, task: Task) -> Dataset:
+    dataset = Dataset(*(_digits() if name == "digits" else _download(name)), task=task)
+    classes = Labels("label", dataset.classes)
     pixels, labels = dataset.records.stored, dataset.records.labels
     if options.property:
         table = Table(_looks(dataset.records), f"The data set {name}")
         dataset = replace(dataset, has_property=property_flags(table, options.property))
     if not options.preprocess:
         inputs = Pictures("image", grey=pixels.shape[1] == 1)
-        return replace(dataset, encoding=Encoding(("image",), inputs, "label", dataset.classes))
+        return replace(dataset, encoding=Encoding(("image",), inputs, classes))
     function = Preprocessed(options.preprocess, ("image",), alone=True)
     pictures = [
         as_png(Image.fromarray(each.permute(1, 2, 0).squeeze(2).numpy())) for each in pixels
     ]
+    made = function(Table(pa.table({"image": pictures}), name))
     return replace(
         dataset,
-        records=Records(function(Table(pa.table({"image": pictures}), name)), labels),
-        encoding=Encoding(("image",), function, "label", dataset.classes),
+        records=replace(Records.unlabelled(made), labels=labels),
+        encoding=Encoding(("image",), function, classes),
     )
 
 
@@ -80,16 +84,16 @@ def _looks(records: Records) -> pa.Table:
     return pa.table(looks)
 
 
-def _digits() -> Dataset:
+def _digits() -> tuple[Records, tuple[str, ...], int]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     pixels = torch.from_numpy(digits.images * 255 / 16).round().to(torch.uint8).unsqueeze(1)
     records = Records(pixels, torch.from_numpy(digits.target).long())
-    return Dataset(records, tuple(map(str, digits.target_names)), len(records))
+    return records, tuple(map(str, digits.target_names)), len(records)
 
 
-def _download(name: str) -> Dataset:
+def _download(name: str) -> tuple[Records, tuple[str, ...], int]:
     from torchvision import datasets
 
     folder = Path(os.environ.get("CIA_DATA") or Path.home() / ".cache" / "cia" / "data")
@@ -107,4 +111,4 @@ def _download(name: str) -> Dataset:
     pixels = torch.cat([torch.as_tensor(part.data) for part in (train, test)])
     pixels = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
     labels = torch.cat([torch.as_tensor(part.targets) for part in (train, test)])
-    return Dataset(Records(pixels.contiguous(), labels), tuple(train.classes), len(train))
+    return Records(pixels.contiguous(), labels), tuple(train.classes), len(train)

@@ -9,10 +9,12 @@ import torch
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
 from cia_cli.base.references import is_reference
+from cia_cli.core.task import Task
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
-from cia_cli.data.encoding import Encoding, classes_of, fit_inputs, input_columns, require_classes
+from cia_cli.data.encoding import Encoding, fit_inputs, input_columns
 from cia_cli.data.generated import generated_text
+from cia_cli.data.labels import fit_labels, label_columns, require_learnable
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
 from cia_cli.data.properties import property_column, property_flags
 from cia_cli.data.table import Table, joined, read_parts
@@ -34,29 +36,37 @@ def locate(source: str) -> str:
     return str(path.resolve())
 
 
-def load_dataset(profile: Profile) -> Dataset:
+def load_dataset(profile: Profile, task: Task) -> Dataset:
     options, own_model = profile.data, is_reference(profile.model.name)
     source = locate(options.source)
+    if source in NAMES and task.labels != "class":
+        raise InputError(
+            f"The data set {source} has one class a record, so the task {profile.task} cannot "
+            "learn from it.",
+            "Give your own table with --data, or leave out --task.",
+        )
     if source == GENERATED:
-        dataset = _from_tables(Table(generated_text(), source), None, options, own_model)
+        dataset = _from_tables(Table(generated_text(), source), None, options, task, own_model)
         return replace(dataset, notes=())
     if source not in NAMES:
-        return _from_tables(*read_parts(source, options), options, own_model)
+        return _from_tables(*read_parts(source, options), options, task, own_model)
     for key in ("label", "client_column", "group_column", "inputs", "size", "classes"):
         if getattr(options, key) != getattr(DataOptions(), key):
             raise InputError(
                 f"The data set {source} has no columns to choose from, so data.{key} is fixed.",
                 "Leave out that option, or give your own table with --data.",
             )
-    return load_named(source, options)
+    return load_named(source, options, task)
 
 
 def _from_tables(
-    train: Table, test: Table | None, options: DataOptions, own_model: bool
+    train: Table, test: Table | None, options: DataOptions, task: Task, own_model: bool
 ) -> Dataset:
-    train.filled(options.label, "--label")
+    needed = dict.fromkeys(label_columns(options.label, train.names), "--label")
+    for name in needed:
+        (train.column if task.labels == "flags" else train.filled)(name, "--label")
     columns = input_columns(train, options)
-    needed = dict.fromkeys(columns, "--input") | {options.label: "--label"}
+    needed = dict.fromkeys(columns, "--input") | needed
     if options.property:
         needed[property_column(options.property, train.names)] = "--property"
     if options.group_column:
@@ -65,30 +75,31 @@ def _from_tables(
     selected = [pa.table({n: part.column(n, flag) for n, flag in needed.items()}) for part in parts]
     table = Table(joined(selected, train.where), train.where)
 
-    classes = classes_of(table, options)
-    require_classes(classes, options.label)
+    labels = fit_labels(table, options, task, scaled=True)
+    require_learnable(labels, task)
     has_property = property_flags(table, options.property) if options.property else None
     sites = None
     if (client := options.client_column) is not None:
         with_sites = [part for part in parts if part is train or part.is_filled(client)]
         sites = tuple(site for part in with_sites for site in part.texts(client, "--client-column"))
     inputs = fit_inputs(table, columns, options, own_model)
-    encoding = Encoding(tuple(columns), inputs, options.label, classes)
+    encoding = Encoding(tuple(columns), inputs, labels)
     records = encoding(table)
     known, held_out = records.labels[: len(train)], records.labels[len(train) :]
-    if test is not None and not torch.isin(held_out, known).any():
+    if test is not None and task.labels == "class" and not torch.isin(held_out, known).any():
         raise InputError(
             f"No class in the test part of {train.where} occurs in its training part.",
             "If the test part is unlabelled, give only the training file with --data.",
         )
     dataset = Dataset(
         records,
-        classes,
+        labels.names,
         len(train),
         sites,
         groups=groups_of(table, options),
         has_property=has_property,
         encoding=encoding,
+        task=task,
         notes=tuple(encoding.notes(train, options)),
     )
     if not isinstance(inputs, Text):

@@ -117,6 +117,6 @@ def _owners(dataset: Dataset, members: Ints, profile: Profile) -> tuple[tuple[st
     if options.partition == "iid":
         owners = partition.iid(len(leaders), options.clients, rng)
     else:
-        labels = dataset.records.labels.numpy()[leaders]
+        labels = dataset.label_groups[leaders]
         owners = partition.dirichlet(labels, options.clients, options.alpha, rng)
     return tuple(map(str, range(options.clients))), owners[group]

@@ -81,7 +81,7 @@ def _by_epoch(points: Sequence[EpochFigures]) -> RenderableType:
     rows = (
         [str(p.round), f"{p.epoch:.1f}", decimal(p.auc), percent(p.test_accuracy)] for p in points
     )
-    return table(["Round", "Epoch", "Attack's AUC", "Test accuracy"], rows, left=0)
+    return table(["Round", "Epoch", "Attack's AUC", "Model on test records"], rows, left=0)
 
 
 def _strip(figures: PropertyFigures) -> Iterator[RenderableType]:

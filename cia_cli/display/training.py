@@ -10,7 +10,6 @@ from cia_cli.reports import wording
 from cia_cli.reports.figures import percent
 from cia_cli.schema.documents.training import RoundResult, TrainingDocument, TrainingProgress
 
-_COLUMNS = ("Round", "Loss", "Train accuracy", "Test accuracy")
 _ROWS_ON_SCREEN = 15
 
 
@@ -19,7 +18,7 @@ def live_rounds(progress: TrainingProgress) -> RenderableType:
         [*_cells(result, progress.rounds_planned), _time_left(progress, result)]
         for result in progress.rounds[-_ROWS_ON_SCREEN:]
     )
-    return table([*_COLUMNS, "Time left"], rows, left=0)
+    return table([*_columns(progress.quality), "Time left"], rows, left=0)
 
 
 def latest_round(progress: TrainingProgress) -> str:
@@ -34,7 +33,7 @@ def training_summary(document: TrainingDocument) -> RenderableType:
     stride = -(-len(document.rounds) // 10)
     shown = document.rounds[::-stride][::-1]
     return Group(
-        table(_COLUMNS, (_cells(result, total) for result in shown), left=0),
+        table(_columns(document.quality), (_cells(result, total) for result in shown), left=0),
         text(
             f"\n{counts.clients:,} clients trained on {counts.members:,} records; "
             f"{counts.test_records:,} tested. Brackets hold 95% intervals.",
@@ -46,6 +45,10 @@ def training_summary(document: TrainingDocument) -> RenderableType:
         text(f"Next: cia audit {shlex.quote(document.run)}"),
         text(f"Or one attack: cia attack chain --mia grad --run {shlex.quote(document.run)}"),
     )
+
+
+def _columns(quality: str) -> list[str]:
+    return ["Round", "Loss", f"Train {quality}", f"Test {quality}"]
 
 
 def _cells(result: RoundResult, total: int) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 from scipy import stats
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import StandardScaler
+from torch import nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from cia_cli.base.arrays import Floats
@@ -49,8 +50,9 @@ def blind_control_of_records(members: Records, non_members: Records) -> BlindCon
         return None
     members = members[:_MOST_ON_A_SIDE]
     records = members + non_members[:_MOST_ON_A_SIDE]
-    classes = torch.nn.functional.one_hot(records.labels).double().numpy()
-    figure = cross_validated_auc([*_features(records), classes], len(members))
+    labels = records.labels if records.labels.ndim > 1 else nn.functional.one_hot(records.labels)
+    others = [t.reshape(len(t), -1).double().numpy() for t in (labels, *records.fields.values())]
+    figure = cross_validated_auc([*_features(records), *others], len(members))
     return BlindControl(auc=figure, sets_differ=figure.low > 0.5)
 
 

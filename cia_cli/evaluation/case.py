@@ -18,10 +18,13 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.federation.plan import Plan
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
-from cia_cli.schema.profile import Profile, amended, options_for
-from cia_cli.schema.specs import Spec
+from cia_cli.schema.profile import Profile, TrainingOptions, amended, options_for
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import Defence, Spec
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.runner import run_plugin
+from cia_cli.training.defences import Defences
+from cia_cli.training.recipe import Recipe
 
 _CHECKPOINTS = 6
 
@@ -63,6 +66,14 @@ class TrainingCase(Case):
         """The numbers of the rounds that the run keeps."""
         assert self.plan is not None
         return list(self.plan().kept)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """A run must open after the plugin of one of its defences has been removed."""
+        profile = self.profile
+        names = filter(installed().of_kind(Defence).__contains__, profile.defence)
+        declared = bool(self.plan or profile.defence or profile.training != TrainingOptions())
+        return Recipe(profile.training, self.stored[-1], Defences.of(profile, names), declared)
 
     @cached_property
     def layout(self) -> Layout:
@@ -108,7 +119,8 @@ class TrainingCase(Case):
                 f"The attack '{spec.name}' needs known members, and the run has none to spare.",
                 "Train a run in which the clients hold more records.",
             )
-        return Grants(own, known)
+        told = spec.view != "model" or "training_recipe" in spec.granted
+        return Grants(own, known, self.recipe if told else None)
 
 
 def checkpoints(numbers: Sequence[int]) -> list[int]:

@@ -12,7 +12,7 @@ from cia_cli.training.shadows import shadow_size
 def about_run(case: RunCase, on_stored_rounds: Sequence[Spec]) -> Iterator[str]:
     """An attack that follows the whole training is not among `on_stored_rounds`."""
     yield from case.cautions
-    yield from about_data(case.dataset, case.truth)
+    yield from about_data(case.profile, case.dataset, case.truth)
     yield from about_training(case.profile, case.architecture)
     yield from about_model(case.dataset, case.truth, case.final)
     if any(spec.view != "model" for spec in on_stored_rounds):
@@ -41,15 +41,15 @@ def _about_rounds(case: RunCase) -> Iterator[str]:
 
 
 def _about_shadows(case: RunCase) -> Iterator[str]:
-    if case.run.manifest.recording:
+    if not case.recipe.declared:
         yield (
             "The shadow models are trained with plain SGD, as the run does not say how it was. "
             "--set training.KEY=VALUE brings them closer, and the attacks may then find more."
         )
-    if any(defence.view == "server" for defence in case.run.manifest.defences):
+    for name in case.profile.defence.keys() - {use.name for use in case.recipe.defences.uses}:
         yield (
-            "The shadow models train without the run's defences. An attacker who copies those "
-            "too may learn more."
+            f"The shadow models train without the defence {name}, whose plugin is not loaded. An "
+            "attacker who copies it too may learn more."
         )
     pool, members = len(case.truth.rows("fit", member=False)), int(case.truth.member.sum())
     if (size := shadow_size(members, pool)) < members:

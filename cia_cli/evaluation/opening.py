@@ -12,19 +12,20 @@ import numpy as np
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note
+from cia_cli.base.references import is_reference, load_reference
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import overridden, validated
-from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, clients_of
 from cia_cli.core.truth import Truth
 from cia_cli.data.attached import Attachment, about_sites, require_alike, with_unknown
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding, input_columns, unchanged_inputs
+from cia_cli.data.labels import fit_labels, require_no_fractions
 from cia_cli.data.sources import locate
 from cia_cli.evaluation import fidelity
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.plan import Plan
-from cia_cli.models.checks import outputs_of
+from cia_cli.models.architecture import as_in
 from cia_cli.models.networks import NETWORKS
 from cia_cli.models.recorded import conformed, recorded_architecture, recorded_classes
 from cia_cli.runs.catalogue import find_run
@@ -33,12 +34,15 @@ from cia_cli.runs.reader import Run, training_data
 from cia_cli.runs.truth_table import encode_truth, same_truth
 from cia_cli.schema.manifest import Architecture, Recording, Simulation
 from cia_cli.schema.profile import Profile, amended, is_training_key, load_profile, movable_keys
+from cia_cli.signals.checks import outputs_of, require_outputs
 from cia_cli.signals.fit import measure_fit
+from cia_cli.tasks.catalogue import task_named
+from cia_cli.training.augmentation import AUGMENT_FLAG
 
 _ATTACHED = "attached.json"
 _NOT_CLOSED = "The recording was not closed, so training may have gone on after its round {}."
 _COLUMN_KEYS = ("data.label", "data.client_column", "data.group_column")
-_OPEN_IF_RECORDED = ("data", "model", "training", "records")
+_OPEN_IF_RECORDED = ("task", "data", "model", "training", "defence", "records")
 
 
 def open_case(
@@ -56,6 +60,8 @@ def open_case(
     else:
         assert run.manifest.recording is not None
         case = _recorded(run, run.manifest.recording, settings)
+    if is_reference(augment := case.profile.training.augment):
+        load_reference(augment, AUGMENT_FLAG)
     dataset, truth = with_unknown(case.dataset, case.truth, case.profile)
     for note in dataset.notes if case.profile.records.members else ():
         listener(Note(note))
@@ -98,24 +104,26 @@ def _simulated(
     architecture, final = run.manifest.architecture, run.markers[-1].metrics
     assert architecture is not None
     assert final is not None
-    if "model.name" in movable:
-        architecture = architecture.model_copy(update={"name": profile.model.name})
+    moved = {"name": profile.model.name} if "model.name" in movable else {}
+    architecture = as_in(profile, dataset.task, architecture.model_copy(update=moved))
     plan = cache(lambda: _plan_again(run, trained, dataset, truth))
     case = RunCase(profile, dataset, truth, architecture, plan, run, run.rounds(), final)
     runtime = case.runtime
-    if architecture.name not in NETWORKS:
+    if architecture.name not in NETWORKS or "task" in movable:
         test = dataset.select(truth.rows("evaluate", "calibrate", member=False))
         model = case.rounds[-1].result()
         outputs_of(architecture, model, test, runtime)
-        fidelity.require_as_stored(fidelity.measured(architecture, model, test, runtime), final)
+        here = fidelity.measured(architecture, model, test, runtime)
+        fidelity.require_as_stored(dataset.task, here, final)
     if not attaching:
         return case
     assert dataset.encoding is not None
     attachment = Attachment.read(profile)
-    encoding = replace(dataset.encoding, label=profile.data.label)
+    labels = replace(dataset.encoding.labels, column=profile.data.label)
+    encoding = replace(dataset.encoding, labels=labels)
     inputs = attachment.inputs(encoding.inputs)
-    require_alike(inputs, dataset.records.stored, attachment.members.where)
-    attached = replace(attachment.dataset(inputs, encoding), words=dataset.words)
+    require_alike(inputs, dataset.records, attachment.members.where)
+    attached = replace(attachment.dataset(inputs, encoding, dataset.task), words=dataset.words)
     reported = (case.rounds[-1], final.test_accuracy.value)
     own = _attached(run, attachment, attached, architecture, case.rounds, reported)
     return replace(own, plan=plan)
@@ -138,18 +146,23 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     columns = input_columns(attachment.members, options)
     encode = unchanged_inputs(attachment.members, columns, options)
     inputs, weights = attachment.inputs(encode), run.rounds()[-1].result()
-    architecture = recorded_architecture(profile.model, tuple(inputs.shape[1:]), weights)
+    task = task_named(profile.task)
+    architecture = recorded_architecture(profile, task, tuple(inputs.stored.shape[1:]), weights)
     rounds, runtime = conformed(run.rounds(), architecture), Runtime.create(profile.runtime)
-    unlabelled = Records(inputs, inputs.new_zeros(len(inputs)))
-    outputs = outputs_of(architecture, rounds[-1].result(), unlabelled, runtime)
-    classes = recorded_classes(attachment.labels, options, outputs)
-    dataset = attachment.dataset(inputs, Encoding(tuple(columns), encode, options.label, classes))
+    outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
+    labels = fit_labels(attachment.labels, options, task, scaled=False)
+    if profile.task is None and "records.members" in settings:
+        require_no_fractions(labels.names, options.label)
+    if task.labels == "class":
+        labels = replace(labels, names=recorded_classes(attachment.labels, options, outputs))
+    require_outputs(outputs, labels.names, architecture)
+    dataset = attachment.dataset(inputs, Encoding(tuple(columns), encode, labels), task)
     reports = [
         (r, m.accuracy) for r, m in zip(rounds, run.markers, strict=True) if m.accuracy is not None
     ]
-    case = _attached(
-        run, attachment, dataset, architecture, rounds, reports[-1] if reports else None
-    )
+    # What another task's training calls its accuracy may be any figure.
+    reported = reports[-1] if reports and task.quality_name == "accuracy" else None
+    case = _attached(run, attachment, dataset, architecture, rounds, reported)
     kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
     sources = {key: locate(kept["records"][key]) for key in ("members", "non_members")}
     kept["records"] |= sources | {"unknown": None}
@@ -194,7 +207,7 @@ def _attached(
 ) -> RunCase:
     profile, truth = attachment.profile, attachment.truth(dataset, clients_of(rounds))
     runtime, cautions = Runtime.create(profile.runtime), list(about_sites(dataset, truth))
-    members = dataset.records[np.flatnonzero(truth.member)]
+    task, members = dataset.task, dataset.records[np.flatnonzero(truth.member)]
     others = dataset.records[dataset.train_size :]
     fit = measure_fit(architecture, rounds[-1].result(), members, others, runtime)
     if profile.records.accuracy is not None:
@@ -204,15 +217,15 @@ def _attached(
             here = fit.test_accuracy
         else:
             here = fidelity.measured(architecture, reported[0].result(), others, runtime)
-        fidelity.require_as_reported(here, len(others), reported[1])
+        fidelity.require_as_reported(task, here, len(others), reported[1])
     if fit is None or reported is None:
-        fit = fidelity.require_some_skill(fit, members)
+        fit = fidelity.require_some_skill(task, fit, members)
         cautions.append(
-            f"No accuracy was recorded to check ours against: {fit.test_accuracy.value:.1%} on the "
-            "non-members. If yours differs, so does your preprocessing, and these figures are too "
-            "low. --accuracy makes the check."
+            f"No {task.quality_name} was recorded to check ours against: "
+            f"{fit.test_accuracy.value:.1%} on the non-members. If yours differs, so does your "
+            "preprocessing, and these figures are too low. --accuracy makes the check."
         )
-    unfit = fidelity.members_fit_worse(fit, insisted=profile.records.accuracy is not None)
+    unfit = fidelity.members_fit_worse(task, fit, insisted=profile.records.accuracy is not None)
     cautions += [unfit] if unfit else []
     reason = unfit and "the model does worse on the members than on the others"
     return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, cautions, reason)

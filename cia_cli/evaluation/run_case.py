@@ -13,14 +13,16 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round
 from cia_cli.evaluation.case import TrainingCase
+from cia_cli.federation.stand_in import federate
 from cia_cli.runs.reader import Run
 from cia_cli.schema.manifest import Metrics
+from cia_cli.schema.profile import FederationOptions
 from cia_cli.schema.specs import Spec, ViewName
 from cia_cli.signals.cached import Signals
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.context import AttackContext
 from cia_cli.threat.views import View, as_weights, seen_rounds
-from cia_cli.training.shadows import Recipe, ShadowTrainer
+from cia_cli.training.shadows import Imitation, ShadowTrainer
 
 _RECORDED = {"model": "only the final model", "aggregate": "no client's own update"}
 _SHADOWS_ON_GPU, _SHADOWS_ON_CPU = 100, 8
@@ -96,7 +98,8 @@ class RunCase(TrainingCase):
             (spec.kind, spec.name, spec.version, spec.view, self.options(spec), seed),
             [marker for marker in self.run.markers if marker.number <= last_round],
             [r.fingerprint for r in (candidates, grants.own_records, grants.known_members) if r],
-            grants.shadows and (grants.shadows.count, self.profile.training),
+            grants.shadows and grants.shadows.count,
+            grants.recipe and grants.recipe.identity,
             (signals.identity, spec.view == "participant" and self.participant),
         )
         view = self.view(spec.view, last_round)
@@ -106,25 +109,39 @@ class RunCase(TrainingCase):
     def view(self, name: ViewName, last_round: int) -> View:
         self.seen_by(name)
         rounds = [round for round in self.rounds if round.number <= last_round]
-        rate = self.profile.training.learning_rate if self.plan else None
-        seen = as_weights(seen_rounds(rounds, name, self.participant), self.layout, rate)
+        known = self.recipe if self.plan and name != "model" else None
+        seen = as_weights(seen_rounds(rounds, name, self.participant), self.layout, known)
         own = np.flatnonzero(self.held_by_participant) if name == "participant" else None
         return View(
             name, rounds[-1].result, seen, None if own is None else self.dataset.select(own)
         )
 
     def grants(self, spec: Spec) -> Grants:
-        grants, profile, run = super().grants(spec), self.profile, self.run
+        grants = super().grants(spec)
         if not (grants.own_records and "training_recipe" in spec.granted):
             return grants
-        members, epochs = int(self.truth.member.sum()), profile.training.local_epochs
-        if run.manifest.recording:
-            epochs *= max(run.last_round, _GUESSED_ROUNDS)
-        elif profile.federation.protocol == "sgd":
-            batches = run.last_round * len(run.markers[-1].participants)
-            epochs = math.ceil(batches * profile.training.batch_size / members)
-        else:
-            epochs *= run.last_round
-        recipe = Recipe(profile.training, epochs, members, self.final.loss)
-        setup = grants.own_records, self.shadow_count, profile.attack.seed, self.runtime, run.cache
-        return replace(grants, shadows=ShadowTrainer(self.architecture, recipe, *setup))
+        pool, seed = grants.own_records, self.profile.attack.seed
+        setup = pool, self.shadow_count, seed, self.runtime, self.run.cache, federate
+        return replace(grants, shadows=ShadowTrainer(self.architecture, self._imitation(), *setup))
+
+    def _imitation(self) -> Imitation:
+        run, recipe, options = self.run, self.recipe, self.profile.training
+        members, present = int(self.truth.member.sum()), len(run.markers[-1].participants)
+        rounds = max(run.last_round, _GUESSED_ROUNDS) if run.manifest.recording else run.last_round
+        epochs, protocol = options.local_epochs * rounds, self.profile.federation.protocol
+        if protocol == "sgd":
+            epochs = math.ceil(rounds * present * options.batch_size / members)
+        model, known = self.rounds[-1].result(), self.records("fit", member=True)
+        frozen = {name: model[name] for name in self.layout.frozen}
+        of_updates = recipe.defences.act_in("learner", "send", "receive", "release")
+        if not (of_updates or options.proximal or options.schedule != "constant"):
+            signals = Signals(self.architecture, self.runtime, run.cache)
+            loss = float(signals.losses(model, known).mean()) if len(known) else None
+            return Imitation(recipe, epochs, members, loss, frozen)
+        # A file of weights has no clients or rounds to count.
+        clients, rounds = len(self.truth.clients) or 1, run.last_round if present else rounds
+        share = min(present / clients, 1) or 1
+        federation = FederationOptions(
+            protocol=protocol, clients=clients, fraction=share, rounds=rounds
+        )
+        return Imitation(replace(recipe, rounds=rounds), epochs, members, None, frozen, federation)

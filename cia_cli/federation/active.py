@@ -12,6 +12,7 @@ from torch import nn
 from cia_cli.base.errors import InputError
 from cia_cli.core.records import Records
 from cia_cli.schema.profile import TrainingOptions
+from cia_cli.training.plain import batch_loss
 from cia_cli.training.safeguard import Learner
 
 
@@ -34,7 +35,7 @@ class ActiveAttacker:
             )
         seen: list[torch.Tensor] = []
         with dense[-1].register_forward_pre_hook(lambda layer, given: seen.append(given[0])):
-            main = nn.functional.cross_entropy(network(batch.inputs), batch.labels)
+            main = batch_loss(network, batch)
         features = seen[-1].flatten(1)
         head = self._head = self._head or nn.Linear(features.shape[1], 2).to(features.device)
         has_property = 1 - torch.arange(len(batch), device=features.device) % 2

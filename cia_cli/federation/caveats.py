@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cia_cli.core.task import Task
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.models.layout import Layout
@@ -21,9 +22,15 @@ def about_training(profile: Profile, architecture: Architecture) -> Iterator[str
 
 
 def about_model(dataset: Dataset, truth: Truth, final: Metrics) -> Iterator[str]:
-    labels = dataset.records.labels.numpy()[truth.member]
-    if final.train_accuracy.low <= np.bincount(labels).max() / len(labels):
+    task = dataset.task
+    if final.train_accuracy.low <= task.baseline(
+        dataset.records[np.flatnonzero(truth.member)].labels
+    ):
         yield (
-            "The model does no better than naming the commonest class. That it leaks little "
-            "says nothing about a model that has learnt."
+            f"The model does no better than {guessing(task)}. That it leaks little says nothing "
+            "about a model that has learnt."
         )
+
+
+def guessing(task: Task) -> str:
+    return "naming the commonest class" if task.labels == "class" else "one answer for all"

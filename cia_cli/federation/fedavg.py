@@ -31,8 +31,8 @@ class FedAvg(Federation):
         return Job(
             start,
             records,
-            self.options,
-            self.options.local_epochs,
+            self.recipe.in_round(number),
+            self.recipe.options.local_epochs,
             derive_seed(self.seed, "local training", number, client),
             safeguards=self.defences.safeguards,
             learner=self.learner(client),

@@ -17,18 +17,19 @@ from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.split import split, without_unseen
 from cia_cli.federation.active import ActiveAttacker
-from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn
+from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn, workloads
 from cia_cli.federation.fedavg import FedAvg
 from cia_cli.federation.protocol import Federation, Schedule, draw_schedule
 from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
-from cia_cli.models.architecture import choose_architecture, initial_weights
-from cia_cli.models.checks import outputs_of, require_outputs
+from cia_cli.models.architecture import as_in, choose_architecture, initial_weights
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import MAX_ROUNDS, Profile, ScenarioOptions
+from cia_cli.signals.checks import outputs_of, require_outputs
+from cia_cli.training.augmentation import augmented
 from cia_cli.training.defences import Defences
-from cia_cli.training.safeguard import Workload
+from cia_cli.training.recipe import Recipe
 
 _ROUNDS_KEPT_OF_MANY = 6
 
@@ -46,6 +47,13 @@ class Plan:
 
     @classmethod
     def draw(cls, profile: Profile, dataset: Dataset) -> "Plan":
+        local = profile.training.model_dump(include={"optimiser", "weight_decay", "proximal"})
+        if local and profile.federation.protocol == "sgd":
+            raise InputError(
+                f"training.{next(iter(local))} is for local training, and under the protocol 'sgd' "
+                "a client only takes one gradient.",
+                "Leave it out, or use --protocol fedavg.",
+            )
         dealt, scenario = split(dataset, profile), None
         if dataset.has_property is not None:
             scenario, dealt = Scenario.arrange(profile, dataset, dealt)
@@ -113,9 +121,12 @@ class Plan:
 
     @cached_property
     def defences(self) -> Defences:
-        turns = Counter(client for participants in self.schedule for client in participants)
-        workloads = {c: self._workload(c, turns[c]) for c in self.dealt.clients if turns[c]}
-        defences = Defences.of(self.profile, workloads, Layout.of(self.architecture))
+        profile, drawn = self.profile, self.scenario.size if self.scenario else None
+        by_batch = profile.federation.protocol == "sgd"
+        work = workloads(self.holdings, self.schedule, profile.training, by_batch, drawn)
+        defences = Defences.of(profile, profile.defence).for_clients(
+            work, Layout.of(self.architecture)
+        )
         if self.scenario is None:
             return defences
         # An accountant assumes that every record is as likely to be drawn as any other.
@@ -131,22 +142,10 @@ class Plan:
             self.architecture,
             lambda number, client: self.dataset.records[self.rows(number, client)],
             self.schedule,
-            profile.training,
+            Recipe(profile.training, len(self.schedule), self.defences),
             profile.seed,
             self.runtime,
-            self.defences,
             attackers,
-        )
-
-    def _workload(self, client: str, turns: int) -> Workload:
-        options, size = self.profile.training, len(self.holdings[client])
-        if self.profile.federation.protocol == "sgd":
-            steps = math.ceil(size / options.batch_size)
-            return Workload(size, options.batch_size, math.ceil(turns / steps))
-        # In a scenario, a round takes only some of the records, so each is used that much less.
-        drawn = self.scenario.size if self.scenario else size
-        return Workload(
-            drawn, options.batch_size, math.ceil(turns * options.local_epochs * drawn / size)
         )
 
     def _require_sound(self) -> None:
@@ -157,7 +156,9 @@ class Plan:
                 "Use fewer clients, more rounds or a larger federation.fraction.",
             )
         outputs = outputs_of(self.architecture, self.start, self.members, self.runtime)
-        require_outputs(outputs, self.dataset.classes, self.architecture.name)
+        require_outputs(outputs, self.dataset.classes, self.architecture)
+        with self.runtime.seeded(0):
+            augmented(self.profile.training.augment, self.members[:2])
 
 
 def _architecture(profile: Profile, dataset: Dataset) -> Architecture:
@@ -169,7 +170,7 @@ def _architecture(profile: Profile, dataset: Dataset) -> Architecture:
         len(dataset.words) if dataset.words else None,
         for_pictures="face-cnn" if as_in_melis else "cnn",
     )
-    return architecture.model_copy(update={"output": profile.model.output})
+    return as_in(profile, dataset.task, architecture)
 
 
 def _rounds(profile: Profile, truth: Truth) -> int:

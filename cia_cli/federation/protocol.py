@@ -15,8 +15,9 @@ from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture, UpdateStage
-from cia_cli.schema.profile import FederationOptions, TrainingOptions
+from cia_cli.schema.profile import FederationOptions
 from cia_cli.training.defences import Defences
+from cia_cli.training.recipe import Recipe
 from cia_cli.training.safeguard import Learner
 
 Schedule = Sequence[tuple[str, ...]]
@@ -38,10 +39,9 @@ class Federation(ABC):
     records: Callable[[int, str], Records]
     """What a client trains on in the round of that number."""
     schedule: Schedule
-    options: TrainingOptions
+    recipe: Recipe
     seed: int
     runtime: Runtime
-    defences: Defences = field(default_factory=Defences)
     attackers: Mapping[str, Learner] = field(default_factory=dict)
     """Clients that compute something other than the main task's gradient."""
 
@@ -71,6 +71,10 @@ class Federation(ABC):
         self, start: Weights, number: int, updates: Sequence[Update], before: Weights | None = None
     ) -> Weights:
         """The next global model. `before` is the one that came before `start`."""
+
+    @property
+    def defences(self) -> Defences:
+        return self.recipe.defences
 
     @cached_property
     def layout(self) -> Layout:

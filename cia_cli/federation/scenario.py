@@ -44,7 +44,7 @@ class Scenario:
         if dataset.sites is None:
             truth = _with_property_at_two_clients(dataset, truth, flags, profile.seed)
         holdings = holdings_of(dataset, truth)
-        scenario = cls(truth.clients, holdings, flags, dataset.records.labels.numpy(), profile)
+        scenario = cls(truth.clients, holdings, flags, dataset.label_groups, profile)
         scenario._require_enough()
         return scenario, truth
 

@@ -33,7 +33,7 @@ class SynchronisedSgd(Federation):
         work: Sequence[tuple[str, Records]],
         listener: Listener = silent,
     ) -> Iterator[Update]:
-        rate = self.options.learning_rate
+        rate = self.recipe.in_round(number).learning_rate
         for client, batch in work:
             seed = derive_seed(self.seed, "local training", number, client)
             gradient, buffers = self._batch.gradient(start, batch, seed, self.learner(client))
@@ -45,11 +45,11 @@ class SynchronisedSgd(Federation):
     def aggregate(
         self, start: Weights, number: int, updates: Sequence[Update], before: Weights | None = None
     ) -> Weights:
-        evenly, rate = [1] * len(updates), self.options.learning_rate
+        evenly, rate = [1] * len(updates), self.recipe.in_round(number).learning_rate
         changes = (_scaled(update.load(), -rate) for update in updates)
         mean = self.defended_mean(_zeros(updates[0].load()), number, changes, evenly)
         result = {name: start[name].add(mean[name], alpha=len(updates)) for name in mean}
-        if before and (momentum := self.options.momentum):
+        if before and (momentum := self.recipe.options.momentum):
             for name, tensor in result.items():
                 tensor.add_(start[name] - before[name], alpha=momentum)
         buffers = weighted_mean((getattr(update, "buffers", {}) for update in updates), evenly)
@@ -57,7 +57,7 @@ class SynchronisedSgd(Federation):
 
     @cached_property
     def _batch(self) -> SingleBatch:
-        return SingleBatch(self.architecture, self.defences.safeguards, self.runtime)
+        return SingleBatch(self.architecture, self.recipe, self.runtime)
 
 
 def _scaled(tensors: Weights, factor: float) -> Weights:

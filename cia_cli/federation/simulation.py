@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+import torch
+
 from cia_cli.base.errors import DivergenceError
 from cia_cli.base.progress import Listener, Note, Partial, Step, silent
 from cia_cli.core.stream import Round
@@ -22,7 +24,7 @@ from cia_cli.schema.documents.training import (
 from cia_cli.schema.manifest import Metrics
 from cia_cli.signals.fit import measure_fit
 
-# Guessing evenly costs log(classes). A model this many times worse has blown up.
+# A model this many times worse than one whose outputs are all 0 has blown up.
 _DIVERGED_LOSS_RATIO = 100
 _ROUNDS_BETWEEN_CHECKS = 20
 
@@ -40,7 +42,7 @@ def simulate(
         listener(Note(f"{unseen:,} records are left out: they are drawn in no round."))
     # Said before the training too, so that the user can stop it.
     warnings = [
-        *about_data(plan.dataset, plan.truth),
+        *about_data(plan.profile, plan.dataset, plan.truth),
         *about_training(plan.profile, plan.architecture),
     ]
     for warning in warnings:
@@ -62,7 +64,10 @@ def simulate(
             pace = (time.monotonic() - began) / (round.number - done)
             seconds_left[round.number] = pace * (planned - round.number)
             so_far = TrainingProgress(
-                rounds=_results(writer), rounds_planned=planned, seconds_left=seconds_left
+                rounds=_results(writer),
+                rounds_planned=planned,
+                seconds_left=seconds_left,
+                quality=plan.dataset.task.quality_name,
             )
             listener(Partial(so_far))
         if watcher:
@@ -74,6 +79,7 @@ def simulate(
         run=str(writer.folder),
         train_accuracy=final.train_accuracy,
         test_accuracy=final.test_accuracy,
+        quality=plan.dataset.task.quality_name,
         counts=TrainingCounts(
             clients=len(plan.truth.clients),
             members=len(plan.members),
@@ -92,7 +98,9 @@ def _results(writer: RunWriter) -> list[RoundResult]:
 def _measure(plan: Plan, round: Round) -> Metrics:
     model = round.result()
     fit = measure_fit(plan.architecture, model, plan.members, plan.test_records, plan.runtime)
-    limit = _DIVERGED_LOSS_RATIO * math.log(plan.architecture.classes)
+    zeros = torch.zeros(len(plan.members), plan.architecture.classes, dtype=torch.float64)
+    guessing = float(plan.dataset.task.precise_losses(zeros, plan.members.labels).mean())
+    limit = _DIVERGED_LOSS_RATIO * guessing if guessing > 0 else math.inf
     if not (fit and fit.loss <= limit and is_finite(model)):
         raise _diverged(plan, round, fit.loss if fit else math.nan)
     return fit

@@ -10,6 +10,7 @@ from cia_cli.base.files import require_disk, require_unused, runs_root, user_pat
 from cia_cli.base.progress import Listener, Note
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import size_in_bytes
+from cia_cli.data.labels import require_no_fractions
 from cia_cli.data.sources import load_dataset, locate
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import (
@@ -36,8 +37,10 @@ from cia_cli.schema.profile import (
     load_profile,
     with_source,
 )
+from cia_cli.tasks.catalogue import task_named
 
 _SPARE_BYTES = 10**7
+_HIGH_FOR_ADAM = 0.01
 _IGNORED = {
     "iid": ("federation.alpha",),
     "column": ("federation.alpha", "federation.clients"),
@@ -67,6 +70,13 @@ def train_watched(
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
     resolved = load_profile(profile or DEFAULT_PROFILE, settings)
     _require_effect(settings, resolved.federation)
+    if (options := resolved.training).optimiser != "sgd":
+        if "training.momentum" in settings:
+            progress(Note(f"training.momentum is for SGD, and {options.optimiser} ignores it."))
+        if options.learning_rate >= _HIGH_FOR_ADAM and "training.learning_rate" not in settings:
+            progress(
+                Note(f"The learning rate is {options.learning_rate:g}; Adam's usual is 0.001.")
+            )
     return _start(resolved, None if out is None else user_path(out), progress, watch)
 
 
@@ -95,7 +105,10 @@ def _start(
     profile = with_source(profile, source)
     if out:
         require_unused(out, TAKEN_REMEDY)
-    plan = Plan.draw(profile, load_dataset(profile))
+    dataset = load_dataset(profile, task_named(profile.task))
+    if profile.task is None:
+        require_no_fractions(dataset.classes, profile.data.label)
+    plan = Plan.draw(profile, dataset)
     _require_room(plan, out or runs_root(), rounds_done=0)
     manifest = new_manifest(
         architecture=plan.architecture,

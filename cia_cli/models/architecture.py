@@ -4,12 +4,18 @@ import torch
 from torch import nn
 
 from cia_cli.base.errors import unknown_name
-from cia_cli.base.references import is_reference
+from cia_cli.base.references import is_reference, source_of
 from cia_cli.base.runtime import Runtime
+from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
 from cia_cli.models import custom
+from cia_cli.models.freezing import freeze_all_but
 from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.manifest import Architecture
+from cia_cli.schema.profile import Profile
+
+TASK_TAG = "_cia_task"
+"""Defences are handed a bare network, so it has to carry the name of its task."""
 
 
 def choose_architecture(
@@ -31,6 +37,13 @@ def choose_architecture(
     return Architecture(name=name, input_shape=input_shape, classes=classes, vocabulary=vocabulary)
 
 
+def as_in(profile: Profile, task: Task, architecture: Architecture) -> Architecture:
+    """With what the profile says of the model's outputs, task and frozen parts."""
+    said = {"output": profile.model.output, "train_only": tuple(profile.training.train_only)}
+    of_task = {"task": profile.task or "classification", "labels": task.labels}
+    return architecture.model_copy(update=said | of_task)
+
+
 def initial_weights(architecture: Architecture, seed: int, runtime: Runtime) -> Weights:
     built_in = NETWORKS.get(architecture.name)
     # Drawn on the CPU, so that every device starts from the same model.
@@ -43,24 +56,27 @@ def skeleton(architecture: Architecture) -> nn.Module:
     if architecture.name not in NETWORKS:
         return custom.prototype(architecture)
     with torch.device("meta"):
-        return NETWORKS[architecture.name](architecture)
+        return freeze_all_but(NETWORKS[architecture.name](architecture), architecture.train_only)
 
 
 def identity_of(architecture: Architecture) -> object:
     """For cache keys. A user's model can change under its name, so its code counts too."""
-    if not is_reference(architecture.name):
-        return architecture
-    return architecture, custom.source_code(architecture)
+    code = custom.source_code(architecture) if is_reference(architecture.name) else []
+    code += source_of(architecture.task, "--task")
+    return (architecture, code) if code else architecture
 
 
 def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.Module:
     """The network with a copy of `weights`, on the runtime's device, in evaluation mode."""
     if architecture.name not in NETWORKS:
-        return custom.with_weights(architecture, weights).to(runtime.device).eval()
-    network = skeleton(architecture)
-    network.to_empty(device=runtime.device).load_state_dict(weights)
-    # Channels-last is the layout that the convolution kernels work in.
-    return network.to(memory_format=torch.channels_last).eval()
+        network = custom.with_weights(architecture, weights).to(runtime.device)
+    else:
+        network = skeleton(architecture)
+        network.to_empty(device=runtime.device).load_state_dict(weights)
+        # Channels-last is the layout that the convolution kernels work in.
+        network.to(memory_format=torch.channels_last)
+    vars(network)[TASK_TAG] = architecture.task
+    return network.eval()
 
 
 def weights_of(network: nn.Module) -> Weights:

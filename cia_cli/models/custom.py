@@ -16,6 +16,7 @@ from torch import nn
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_reference, load_reference, users_code
+from cia_cli.models.freezing import freeze_all_but
 from cia_cli.schema.manifest import Architecture
 
 
@@ -30,8 +31,8 @@ def create(architecture: Architecture) -> nn.Module:
     network = _from_factory(architecture, _factory(architecture))
     grey_as_colour = not is_reference(architecture.name)
     network.register_forward_pre_hook(partial(_adapt_input, grey_as_colour))
-    network.register_forward_hook(partial(_adapt_output, architecture.output))
-    return network
+    network.register_forward_hook(partial(_adapt_output, architecture))
+    return freeze_all_but(network, architecture.train_only)
 
 
 def prototype(architecture: Architecture) -> nn.Module:
@@ -108,13 +109,16 @@ def _adapt_input(grey_as_colour: bool, network: nn.Module, given: tuple[Any, ...
     return inputs.clone(memory_format=torch.contiguous_format)
 
 
-def _adapt_output(kind: str, network: nn.Module, given: Any, output: Any) -> torch.Tensor:
+def _adapt_output(
+    architecture: Architecture, network: nn.Module, given: Any, output: Any
+) -> torch.Tensor:
     output = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
     values: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
     values = values.reshape(len(given[0]), -1) if values.ndim < 2 else values
-    single = values.shape[1] == 1
-    if kind == "probabilities":
-        limits = torch.finfo(values.dtype)
+    single, limits = values.shape[1] == 1, torch.finfo(values.dtype)
+    if architecture.labels != "class":
+        return values.logit(limits.eps) if architecture.output == "probabilities" else values
+    if architecture.output == "probabilities":
         values = values.logit(limits.eps) if single else values.clamp_min(limits.tiny).log()
     # Two logits of which the first is 0 give the binary cross-entropy of the second.
     return nn.functional.pad(values.reshape(-1, 1), (1, 0)) if single else values

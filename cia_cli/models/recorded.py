@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from cia_cli.base.errors import InputError
 from cia_cli.core.stream import Loader, Round
+from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
-from cia_cli.data.encoding import classes_of
+from cia_cli.data.labels import classes_of
 from cia_cli.data.table import Table
-from cia_cli.models.architecture import choose_architecture, skeleton
+from cia_cli.models.architecture import as_in, choose_architecture, skeleton
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
-from cia_cli.schema.profile import DataOptions, ModelOptions
+from cia_cli.schema.profile import DataOptions, Profile
 
 # DataParallel, Opacus and torch.compile each put a name in front.
 _WRAPPERS = ("module.", "_module.", "_orig_mod.")
@@ -22,15 +23,15 @@ _UNLIKELY_COUNT = 1009
 
 
 def recorded_architecture(
-    options: ModelOptions, shape: tuple[int, ...], weights: Weights
+    profile: Profile, task: Task, shape: tuple[int, ...], weights: Weights
 ) -> Architecture:
     """If the model has to be told its number of classes, that is read off the weights."""
-    if options.name == "auto":
+    if profile.model.name == "auto":
         raise InputError(
             "The run holds weights, and does not say what model they belong to.",
             "Name it with --model package.module:factory, path.py:factory or a torchvision name.",
         )
-    trial = choose_architecture(options.name, shape, _UNLIKELY_COUNT)
+    trial = as_in(profile, task, choose_architecture(profile.model.name, shape, _UNLIKELY_COUNT))
     wanted = skeleton(trial).state_dict()
     given = _renamed(weights, list(wanted))
     counts = (
@@ -38,7 +39,7 @@ def recorded_architecture(
         for name, tensor in wanted.items()
         if tensor.shape[:1] == (_UNLIKELY_COUNT,) and name in given
     )
-    return trial.model_copy(update={"classes": next(counts, 2), "output": options.output})
+    return trial.model_copy(update={"classes": next(counts, 2)})
 
 
 def recorded_classes(labels: Table, options: DataOptions, outputs: int) -> tuple[str, ...]:
@@ -52,7 +53,7 @@ def recorded_classes(labels: Table, options: DataOptions, outputs: int) -> tuple
     if len(classes) != outputs:
         raise InputError(
             f"The model answers with {outputs} classes, and the records have {len(classes)}.",
-            "Check --label, or list the model's classes in order: "
+            "Check --label and --task, or list the model's classes in order: "
             """--set 'data.classes=["a", "b"]'.""",
         )
     return classes

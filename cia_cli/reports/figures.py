@@ -9,7 +9,7 @@ def percent(figure: Figure | None) -> str:
     if figure is None:
         return "undefined"
     # A small rate must not round to a reassuring 0.0%.
-    smallest = 100 * (figure.value or figure.high)
+    smallest = 100 * abs(figure.value or figure.high)
     digits = 1 if smallest >= 1 or not smallest else max(2, -math.floor(math.log10(smallest)))
     value, low, high = (f"{100 * x:.{digits}f}" for x in (figure.value, figure.low, figure.high))
     return f"{value}% [{low}, {high}]"

@@ -73,6 +73,7 @@ def leak_by_round(adversaries: Sequence[AdversaryResult]) -> bytes:
 
 def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
     """PNG, with a point for each run."""
+    qualities = dict.fromkeys(cell.findings.quality for cell in cells if cell.findings)
     labels = dict.fromkeys(cell.label for cell in cells)
     looks = dict(zip(labels, cycle(product(_MARKERS, COLOURS)), strict=False))
     with matplotlib.rc_context(STYLE):
@@ -93,7 +94,7 @@ def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
         right.axhline(0.5, **CHANCE)
         right.set_ylabel("AUC of the property" if participants else "AUC")
         for axes in (left, right):
-            axes.set_xlabel("Test accuracy")
+            axes.set_xlabel(f"Test {' or '.join(qualities)}")
             axes.xaxis.set_major_formatter(PercentFormatter(1))
             axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
         caption = f"{wording.swept(cells)} Bars are 95% intervals; dotted is guessing."

@@ -1,5 +1,6 @@
 """The plots of property inference."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +56,7 @@ def score_over_time(figures: PropertyFigures, form: str) -> bytes:
 class LayerMaps:
     points: dict[str, Floats]
     labels: Ints
-    classes: tuple[str, ...]
+    classes: Sequence[str]
     has_property: Flags
 
 

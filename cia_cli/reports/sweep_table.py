@@ -27,7 +27,8 @@ def _rows(findings: Findings) -> Iterator[dict[str, Any]]:
     epsilons = {t.method: t.empirical_epsilon for a in findings.adversaries for t in a.tried}
     promised = [use.guarantee.epsilon for use in findings.defences if use.guarantee]
     state = "failed attack" if any(each.failed for each in findings.skipped) else "audited"
-    fit = _ends(train_accuracy=findings.train_accuracy, test_accuracy=findings.test_accuracy)
+    ends = _ends(train_accuracy=findings.train_accuracy, test_accuracy=findings.test_accuracy)
+    fit = ends | ({} if findings.quality == "accuracy" else {"quality": findings.quality})
     if not (documents or findings.properties):
         yield {"state": "not tested"}
     for each in findings.properties:

@@ -19,6 +19,7 @@ from cia_cli.runs.stored import damaged, fetch, require_all_rounds, resume_comma
 from cia_cli.runs.truth_table import decode_truth
 from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation, StoredFile
 from cia_cli.schema.profile import Profile
+from cia_cli.tasks.catalogue import task_named
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,9 @@ def training_data(folder: Path, simulation: Simulation, profile: Profile) -> Dat
     if profile.data.preprocess:
         load_reference(profile.data.preprocess, "--preprocess")
         changed = f"{changed[:-1]}, or its preprocessing has."
+    task = task_named(profile.task)
     try:
-        dataset = load_dataset(profile)
+        dataset = load_dataset(profile, task)
     except InputError as error:
         if is_file:
             raise InputError(f"{changed} {error.cause}", remedy) from error

@@ -6,13 +6,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
+from cia_cli.base.settings import added
 from cia_cli.schema.documents.base import Figure, Part
 from cia_cli.schema.documents.defences import DefenceUse
 from cia_cli.schema.profile import Profile
 from cia_cli.schema.specs import ViewName
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
+LabelForm = Literal["class", "flags", "numbers"]
 UpdateKind = Literal["weights", "gradient"]
 UpdateStage = Literal["before_defence", "after_defence"]
 
@@ -22,8 +24,12 @@ class Architecture(Part):
     """A built-in model, one of torchvision's, or a reference to the user's code."""
     input_shape: tuple[int, ...]
     classes: int
+    """The number of outputs."""
     vocabulary: int | None = None
     output: Literal["logits", "probabilities"] = "logits"
+    task: str = added("classification")
+    labels: LabelForm = added("class")
+    train_only: tuple[str, ...] = added(())
 
 
 class StoredFile(Part):
@@ -86,7 +92,7 @@ class Manifest(Part):
 
 
 class Metrics(Part):
-    """Of a round's resulting global model."""
+    """Of a round's resulting global model. An accuracy is the task's figure of quality."""
 
     loss: float
     train_accuracy: Figure

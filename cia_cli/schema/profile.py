@@ -6,19 +6,19 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, WrapValidator, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, WrapValidator, field_validator
 
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
 from cia_cli.base.references import is_reference, named_by_user
-from cia_cli.base.settings import Options, RuntimeOptions, dotted, overridden, validated
+from cia_cli.base.settings import Options, RuntimeOptions, added, dotted, overridden, validated
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import BUILT_IN_SPECS, Spec
 
 DEFAULT_PROFILE = "digits"
 MAX_ROUNDS = 100_000
 TRAINING_KEYS = (
-    *("seed", "data", "split", "model", "federation"),
+    *("seed", "task", "data", "split", "model", "federation"),
     *("training", "scenario", "defence", "storage"),
 )
 """What decides the content of a run. The other keys can change after training."""
@@ -28,8 +28,8 @@ _MAIN_KEYS = (
     *("federation.rounds", "training.", "defence.", "storage.keep_updates"),
 )
 """Listed even at their defaults. A sweep names its runs by that list, so it must never grow."""
-_CODE_KEYS = (
-    *("model.name", "data.source", "data.preprocess"),
+CODE_KEYS = (
+    *("model.name", "data.source", "data.preprocess", "task", "training.augment"),
     *("records.members", "records.non_members", "records.unknown"),
 )
 
@@ -44,6 +44,10 @@ def _expecting(description: str) -> WrapValidator:
             raise ValueError(f"It must be {description}") from error
 
     return WrapValidator(validate)
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 Amount = Annotated[
@@ -101,6 +105,20 @@ class TrainingOptions(Options):
     batch_size: int = Field(64, ge=1)
     learning_rate: float = Field(0.01, gt=0)
     momentum: float = Field(0.9, ge=0, lt=1)
+    optimiser: Literal["sgd", "adam", "adamw"] = added("sgd")
+    weight_decay: float | None = added(None, ge=0)
+    """The optimiser's own. None is torch's default: 0.01 for AdamW, and otherwise 0."""
+    schedule: Literal["constant", "cosine"] = added("constant")
+    augment: str = added("none")
+    proximal: float = added(0, ge=0)
+    train_only: Annotated[list[str], BeforeValidator(_listed)] = added([])
+
+    @field_validator("augment")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in ("none", "flip", "crop-flip") and not is_reference(name):
+            raise ValueError("It must be none, flip, crop-flip or path.py:name")
+        return name
 
 
 class ScenarioOptions(Options):
@@ -157,6 +175,8 @@ class SweepOptions(Options):
 class Profile(Options):
     description: str = ""
     seed: int = 0
+    task: str | None = added(None)
+    """None is classification, with a check that the labels look like classes."""
     data: DataOptions = DataOptions()
     split: SplitOptions = SplitOptions()
     model: ModelOptions = ModelOptions()
@@ -175,7 +195,7 @@ class Profile(Options):
     chain: PluginOptions = Field(default_factory=dict)
     embedding: PluginOptions = Field(default_factory=dict)
     property: PluginOptions = Field(default_factory=dict)
-    custom: PluginOptions = Field(default_factory=dict, exclude_if=lambda tables: not tables)
+    custom: PluginOptions = added({})
     sweep: SweepOptions = Field(SweepOptions(), exclude=True)
     """Only `cia sweep` reads it, and no run stores it."""
 
@@ -231,17 +251,17 @@ def is_training_key(key: str) -> bool:
 
 def movable_keys(stored: Profile) -> set[str]:
     """The training keys that say where something is. What they lead to is checked instead."""
-    code = {"model.name": stored.model.name, "data.preprocess": stored.data.preprocess}
-    return {"data.source", *(key for key, value in code.items() if value and is_reference(value))}
+    given = _by_key(stored)
+    return {"data.source", *(key for key in CODE_KEYS if is_reference(given.get(key) or ""))}
 
 
 def training_settings(profile: Profile) -> dict[str, Any]:
     """The settings that decide the content of a run, by dotted key."""
-    defaults = _by_key(Profile())
+    defaults = _by_key(Profile(task="classification"))
     return {
         key: value
         for key, value in _by_key(profile).items()
-        if key.startswith(_MAIN_KEYS) or value != defaults[key]
+        if key.startswith(_MAIN_KEYS) or value != defaults.get(key)
     }
 
 
@@ -262,7 +282,7 @@ def _by_key(profile: Profile) -> dict[str, Any]:
 def _code_named_in(tables: Mapping[str, Any]) -> dict[str, str]:
     """The references among the user's own settings, which may therefore be imported."""
     given = dotted(tables)
-    return {key: named_by_user(given[key]) for key in _CODE_KEYS if isinstance(given.get(key), str)}
+    return {key: named_by_user(given[key]) for key in CODE_KEYS if isinstance(given.get(key), str)}
 
 
 def _check_plugin_options(profile: Profile, only: Mapping[str, Any] | None = None) -> None:

@@ -16,6 +16,7 @@ from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build, identity_of
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import gradients, outputs, products
+from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
 _VERSION = 1
@@ -28,6 +29,7 @@ class Signals:
         self._architecture = architecture
         self._runtime = runtime
         self._cache = cache
+        self.task = task_named(architecture.task)
 
     @cached_property
     def identity(self) -> str:
@@ -38,12 +40,13 @@ class Signals:
         return self._measure(outputs.logits, model, records).numpy()
 
     def losses(self, model: Weights, records: Records) -> Floats:
-        return outputs.losses(self._measure(outputs.logits, model, records), records.labels).numpy()
+        logits = self._measure(outputs.logits, model, records)
+        return self.task.precise_losses(logits, records.labels).numpy()
 
     def margins(self, model: Weights, records: Records) -> Floats:
-        """log p(label) - log(1 - p(label)): ranks as minus the loss does, and does not tie at 0."""
+        """Ranks as minus the loss does, without ties. For classes: log p - log(1 - p)."""
         logits = self._measure(outputs.logits, model, records)
-        return outputs.margins(logits, records.labels).numpy()
+        return self.task.margins(logits, records.labels).numpy()
 
     def gradient_norms(self, model: Weights, records: Records) -> Floats:
         """Records x layers: the L2 norm of the loss gradient in each layer."""

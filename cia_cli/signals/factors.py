@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from cia_cli.core.records import Records
 from cia_cli.signals.layers import Layer
-from cia_cli.signals.outputs import loss_gradients
+from cia_cli.tasks.catalogue import task_of
 
 # A convolution's patches are many times its input. So few stay in a processor's cache.
 _RECORDS_IN_CACHE = 4
@@ -64,13 +64,14 @@ class Pass:
 
     def __init__(self, network: nn.Module, layers: Mapping[str, Layer], batch: Records) -> None:
         self._network, self._layers, self._batch = network, layers, batch
+        self.task = task_of(network)
         self._calls: dict[nn.Module, list[tuple[torch.Tensor, GradientEdge]]] = defaultdict(list)
         with ExitStack() as hooks, torch.enable_grad():
             for layer in filter(_has_fast_path, layers.values()):
                 hooks.enter_context(
                     layer.module.register_forward_hook(self._remember, prepend=True)
                 )
-            self.logits: torch.Tensor = network(batch.inputs)
+            self.logits: torch.Tensor = self.task.forward(network, batch)
         uses = _uses(self.logits)
         self.factored = {
             name: layer for name, layer in layers.items() if self._factors(layer, uses)
@@ -91,7 +92,8 @@ class Pass:
     def gradients(self) -> tuple[dict[str, Outer | Whole], torch.Tensor]:
         """Each layer's gradients, divided by a float64 scale for each record, and the scales."""
         # Gradients are linear in this one. Sent back at size 1, a tiny one cannot underflow.
-        at_logits = loss_gradients(self.logits.detach().cpu().double(), self._batch.labels.cpu())
+        outputs = self.logits.detach().cpu().double()
+        at_logits = self.task.loss_gradients(outputs, self._batch.labels.cpu())
         scale = at_logits.abs().amax(dim=1, keepdim=True).clamp_min(torch.finfo(torch.float64).tiny)
         sent = (at_logits / scale).to(self.logits)
         found = self._by_autograd(sent)
@@ -113,7 +115,7 @@ class Pass:
                 # In training, a second pass would draw other dropout than the one being clipped.
                 again = not self._network.training
                 alone = self._batch[place : place + 1]
-                logits = self._network(alone.inputs)[0] if again else self.logits[place]
+                logits = self.task.forward(self._network, alone)[0] if again else self.logits[place]
                 gradients = torch.autograd.grad(
                     logits, list(tensors.values()), sent[place], True, materialize_grads=True
                 )

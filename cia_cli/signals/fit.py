@@ -2,16 +2,13 @@
 
 import math
 
-import torch
-
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
-from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.manifest import Architecture, Metrics
 from cia_cli.signals import outputs
-from cia_cli.stats.intervals import proportion
+from cia_cli.tasks.catalogue import task_of
 
 
 def measure_fit(
@@ -20,15 +17,12 @@ def measure_fit(
     """None if the loss is not finite."""
     network = build(architecture, model, runtime)
     train_logits, test_logits = (outputs.logits(network, r, runtime) for r in (train, test))
-    loss = float(outputs.losses(train_logits, train.labels).mean())
+    task = task_of(network)
+    loss = float(task.precise_losses(train_logits, train.labels).mean())
     if not math.isfinite(loss):
         return None
     return Metrics(
         loss=loss,
-        train_accuracy=accuracy(train_logits, train),
-        test_accuracy=accuracy(test_logits, test),
+        train_accuracy=task.measure(train_logits, train.labels),
+        test_accuracy=task.measure(test_logits, test.labels),
     )
-
-
-def accuracy(logits: torch.Tensor, records: Records) -> Figure:
-    return proportion(int((logits.argmax(dim=1) == records.labels).sum()), len(records))

@@ -24,5 +24,5 @@ def losses_and_norms(network: nn.Module, batch: Records) -> tuple[torch.Tensor, 
     forward = Pass(network, layers_of(network), batch)
     layers, scale = forward.gradients()
     squares = torch.stack([layer.squared_norms() for layer in layers.values()]).sum(dim=0)
-    losses = nn.functional.cross_entropy(forward.logits, batch.labels, reduction="none")
+    losses = forward.task.losses(forward.logits, batch.labels)
     return losses, squares.sqrt() * scale.to(squares)

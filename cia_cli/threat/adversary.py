@@ -9,6 +9,7 @@ from cia_cli.base.hashing import derive_seed
 from cia_cli.base.progress import relay, track
 from cia_cli.core.records import Records
 from cia_cli.schema.specs import Grant
+from cia_cli.training.recipe import Recipe
 from cia_cli.training.shadows import Shadow, ShadowTrainer
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ class Grants:
 
     own_records: Records | None = None
     known_members: Records | None = None
+    recipe: Recipe | None = None
     shadows: ShadowTrainer | None = None
 
 
@@ -38,6 +40,11 @@ class Adversary:
     def known_members(self) -> Records:
         """Members that the attacker knows. None of them is evaluated."""
         return _if_granted(self._grants.known_members, "known_members")
+
+    @property
+    def recipe(self) -> Recipe:
+        """How the clients train. The server announces it, so every view of the rounds has it."""
+        return _if_granted(self._grants.recipe, "training_recipe")
 
     def shadows(self) -> Iterator[Shadow]:
         """Models trained like the target on samples of `own_records`, shared by all attacks."""

@@ -7,6 +7,7 @@ import torch
 
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.core.cache import Cache
+from cia_cli.core.task import Task
 from cia_cli.signals.cached import Signals
 from cia_cli.threat.adversary import FederatedAdversary
 from cia_cli.threat.views import View
@@ -21,6 +22,11 @@ class AttackContext(FederatedAdversary):
     _attack_seed: int
     _cache: Cache
     _cache_scope: object
+
+    @property
+    def task(self) -> Task:
+        """How the model meets a record: the form of its labels, its loss and its groups."""
+        return self.signals.task
 
     def cached(self, inputs: object, compute: Callable[[], Floats]) -> Floats:
         """`compute()`, kept for these `inputs` and for all that the attack was handed.

@@ -1,7 +1,7 @@
 """What a participant's attack is handed, and what it hands back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Protocol
 
@@ -34,6 +34,12 @@ class PropertyEvidence:
     """For each row of the embedding: how strongly that word points to the property."""
 
 
+@dataclass
+class Clock:
+    round: int = 1
+    """The round that is being observed."""
+
+
 @dataclass(frozen=True)
 class ObserverContext(FederatedAdversary):
     tensors: tuple[str, ...]
@@ -43,6 +49,7 @@ class ObserverContext(FederatedAdversary):
     _attack_seed: int
     padding: int | None = field(default=None, kw_only=True)
     """The row of that table that stands for no word, if the model names one."""
+    _clock: Clock = field(default_factory=Clock, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +75,21 @@ class PropertyContext(ObserverContext):
 
     def update(self, model: Weights, records: Records) -> Update:
         """What a client with those records would send."""
-        (update,) = self._federation.updates(model, next(self._uses), [(self._client, records)])
+        (update,) = self._now.updates(model, next(self._uses), [(self._client, records)])
         return update
 
     def combine(self, model: Weights, updates: Sequence[Update]) -> Observation:
         """What the attacker would see if the others had sent those."""
         number = next(self._uses)
-        result = self._federation.aggregate(model, number, updates)
+        result = self._now.aggregate(model, number, updates)
         round = Round(number, held(model), held(result), ("",) * len(updates), tuple(updates))
-        return observe(as_participant(round, None), self._federation.options)
+        return observe(as_participant(round, None), self._now.recipe.options)
+
+    @property
+    def _now(self) -> Federation:
+        """At the learning rate of the round that is being observed."""
+        recipe = self._federation.recipe
+        if recipe.options.schedule == "constant":
+            return self._federation
+        options = recipe.in_round(self._clock.round)
+        return replace(self._federation, recipe=replace(recipe, options=options))

@@ -10,6 +10,7 @@ from cia_cli.core.stream import Loader, Round, Update, clients_of
 from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
 from cia_cli.schema.specs import ViewName
+from cia_cli.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,15 @@ def seen_rounds(rounds: Sequence[Round], name: ViewName, client: str) -> Sequenc
     return rounds if name == "server" else ()
 
 
-def as_weights(rounds: Sequence[Round], layout: Layout, rate: float | None) -> tuple[Round, ...]:
+def as_weights(rounds: Sequence[Round], layout: Layout, recipe: Recipe | None) -> tuple[Round, ...]:
     """Each gradient as the local model that one step along it gives.
 
-    Without a learning `rate`, the step is as long as the one that the global model took.
+    Without a `recipe`, the step is as long as the one that the global model took.
     """
 
     def model(round: Round, update: Update) -> Weights:
         start, gradient = round.start(), update.load()
+        rate = recipe.in_round(round.number).learning_rate if recipe else None
         step = rate or _fitted_step(start, round.result(), gradient)
         return layout.tied(start | {name: start[name] - step * g for name, g in gradient.items()})
 

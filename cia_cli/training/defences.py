@@ -1,8 +1,10 @@
 """A profile's defences, set up for one federation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
+from typing import cast
 
 import torch
 
@@ -23,48 +25,54 @@ class Defences:
     learners: Mapping[str, Learner] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, profile: Profile, workloads: Mapping[str, Workload], layout: Layout) -> "Defences":
-        uses, safeguards = [], []
-        learners: dict[str, Learner] = {}
-        for name in profile.defence:
-            spec = installed().find(Defence, name)
-            options = options_for(spec, profile)
-            safeguard = spec.load()(options)
+    def of(cls, profile: Profile, names: Iterable[str]) -> "Defences":
+        specs = [installed().find(Defence, name) for name in names]
+        options = [options_for(spec, profile) for spec in specs]
+        uses = (
+            DefenceUse(
+                **{key: getattr(spec, key) for key in ("name", "version", "summary", "view")},
+                options=own.model_dump(mode="json"),
+                guarantee=None,
+            )
+            for spec, own in zip(specs, options, strict=True)
+        )
+        safeguards = (spec.load()(own) for spec, own in zip(specs, options, strict=True))
+        return cls(tuple(uses), tuple(safeguards))
+
+    def for_clients(self, workloads: Mapping[str, Workload], layout: Layout) -> "Defences":
+        """With each client's learner, and what those guarantee."""
+        uses, learners = [], cast(dict[str, Learner], {})
+        for use, safeguard in zip(self.uses, self.safeguards, strict=True):
             own = {c: one for c, work in workloads.items() if (one := safeguard.learner(work))}
             if own and learners:
                 raise InputError(
-                    f"The defence '{name}' replaces the clients' gradients, as another does.",
+                    f"The defence '{use.name}' replaces the clients' gradients, as another does.",
                     "Use only one of them.",
                 )
             if layout.has_statistics and any(learner.guarantee for learner in own.values()):
                 raise InputError(
-                    f"The defence '{name}' promises an epsilon, and BatchNorm would void it: its "
-                    "statistics mix the records and are sent as they are.",
+                    f"The defence '{use.name}' promises an epsilon, and BatchNorm would void it: "
+                    "its statistics mix the records and are sent as they are.",
                     "Use a model with GroupNorm or LayerNorm.",
                 )
             learners |= own
-            safeguards.append(safeguard)
-            uses.append(
-                DefenceUse(
-                    name=name,
-                    version=spec.version,
-                    summary=spec.summary,
-                    options=options.model_dump(mode="json"),
-                    view=spec.view,
-                    guarantee=_weakest([own[c].guarantee if c in own else None for c in workloads]),
-                )
-            )
-        defences = cls(tuple(uses), tuple(safeguards), learners)
-        if any(use.view != "server" for use in uses) and defences.act_on_received:
+            guarantee = _weakest([own[c].guarantee if c in own else None for c in workloads])
+            uses.append(use.model_copy(update={"guarantee": guarantee}))
+        if any(use.view != "server" for use in uses) and self.act_on_received:
             raise InputError(
                 "The server cannot change single updates that another defence hides from it.",
                 "Clip at the clients instead, or leave out the defence that hides the updates.",
             )
-        return defences
+        return Defences(tuple(uses), self.safeguards, learners)
+
+    def act_in(self, *methods: str) -> bool:
+        """Whether any of them overrides one of those methods of `Safeguard`."""
+        pairs = product(map(type, self.safeguards), methods)
+        return any(getattr(kind, name) is not getattr(Safeguard, name) for kind, name in pairs)
 
     @property
     def act_on_received(self) -> bool:
-        return any(type(each).receive is not Safeguard.receive for each in self.safeguards)
+        return self.act_in("receive")
 
     def send(self, start: Weights, model: Weights, names: Sequence[str]) -> Weights:
         return _changed(start, model, names, [each.send for each in self.safeguards])

@@ -16,7 +16,7 @@ _PROBES_PER_EPOCH = 4
 
 @dataclass(frozen=True)
 class Job:
-    """Train `start` on `records` with SGD and a fresh optimiser."""
+    """Train `start` on `records` with a fresh optimiser."""
 
     start: Weights
     records: Records

@@ -12,7 +12,10 @@ from cia_cli.models.architecture import build, weights_of
 from cia_cli.models.layout import mixes_records
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import outputs
+from cia_cli.tasks.catalogue import task_of
+from cia_cli.training.augmentation import augmented
 from cia_cli.training.job import PROBE_SIZE, Job
+from cia_cli.training.recipe import optimiser_for
 
 
 def train_one(architecture: Architecture, job: Job, runtime: Runtime) -> Weights:
@@ -22,17 +25,15 @@ def train_one(architecture: Architecture, job: Job, runtime: Runtime) -> Weights
     return weights_of(network)
 
 
-def plain_backward(network: nn.Module, batch: Records) -> None:
-    nn.functional.cross_entropy(network(batch.inputs), batch.labels).backward()
+def batch_loss(network: nn.Module, batch: Records) -> torch.Tensor:
+    task = task_of(network)
+    return task.losses(task.forward(network, batch).float(), batch.labels).mean()
 
 
 def _train(network: nn.Module, job: Job, runtime: Runtime) -> None:
     options = job.options
-    # On a GPU, torch's default already steps all the tensors together.
-    fused = None if runtime.accelerated else True
-    optimiser = torch.optim.SGD(
-        network.parameters(), lr=options.learning_rate, momentum=options.momentum, fused=fused
-    )
+    optimiser = optimiser_for(network, options, runtime)
+    anchors = {p: p.detach().clone() for p in network.parameters() if options.proximal}
     records = job.records.to(runtime.device)
     for safeguard in job.safeguards:
         safeguard.prepare(network)
@@ -43,7 +44,11 @@ def _train(network: nn.Module, job: Job, runtime: Runtime) -> None:
         batches = [rows for rows in _batches(job, epoch, runtime) if len(rows) != 1 or not mixes]
         for step, rows in enumerate(batches, start=1):
             optimiser.zero_grad()
-            _backward(network, records[rows], job, runtime)
+            _backward(network, augmented(options.augment, records[rows]), job, runtime)
+            for parameter, anchor in anchors.items():
+                # FedProx (Li et al., arXiv 1812.06127) adds mu/2 |w - start|^2 to the loss.
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.detach() - anchor, alpha=options.proximal)
             for safeguard in job.safeguards:
                 safeguard.adjust_gradients(network)
             optimiser.step()
@@ -56,8 +61,8 @@ def _backward(network: nn.Module, batch: Records, job: Job, runtime: Runtime) ->
         job.learner.backward(network, batch)
         return
     with runtime.training_precision():
-        logits = network(batch.inputs)
-    nn.functional.cross_entropy(logits.float(), batch.labels).backward()
+        loss = batch_loss(network, batch)
+    loss.backward()
 
 
 def _batches(job: Job, epoch: int, runtime: Runtime) -> Sequence[torch.Tensor]:
@@ -68,7 +73,6 @@ def _batches(job: Job, epoch: int, runtime: Runtime) -> Sequence[torch.Tensor]:
 
 def _fits(network: nn.Module, job: Job, runtime: Runtime) -> bool:
     assert job.stop_at_loss is not None
-    probe = job.records[:PROBE_SIZE]
-    logits = outputs.logits(network.eval(), probe, runtime)
+    loss = outputs.mean_loss(network.eval(), job.records[:PROBE_SIZE], runtime)
     network.train()
-    return bool(outputs.losses(logits, probe.labels).mean() <= job.stop_at_loss)
+    return loss <= job.stop_at_loss

@@ -1,15 +1,15 @@
 """Shadow models: trained like the target on the attacker's records, so their members are known."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import DivergenceError, InputError
 from cia_cli.base.files import require_disk
-from cia_cli.base.hashing import derive_rng, derive_seed
+from cia_cli.base.hashing import derive_rng, derive_seed, digest
 from cia_cli.base.progress import relay, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
@@ -17,12 +17,13 @@ from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights, is_finite, size_in_bytes
 from cia_cli.models.architecture import identity_of, initial_weights
 from cia_cli.schema.manifest import Architecture
-from cia_cli.schema.profile import TrainingOptions
+from cia_cli.schema.profile import FederationOptions
 from cia_cli.training.job import Job
+from cia_cli.training.recipe import Recipe
 from cia_cli.training.trainer import train_many
 
 # Raise it when shadow training changes, so that cached models are not used.
-_VERSION = 1
+_VERSION = 2
 _LEAST_SHARE_LEFT_OUT = 0.1
 
 
@@ -32,14 +33,18 @@ def shadow_size(members: int, pool: int) -> int:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What the attacker is told about the target's training."""
+class Imitation:
+    """What the attacker knows of the target's training."""
 
-    options: TrainingOptions
+    recipe: Recipe
     epochs: int
     size: int
-    loss: float
-    """The final mean loss on the training set. Shadows stop there, which gives a like fit."""
+    loss: float | None
+    """The final mean loss on the known members. Shadows stop there, which gives a like fit."""
+    frozen: Weights = field(default_factory=dict)
+    """The target's tensors that never train."""
+    federation: FederationOptions | None = None
+    """Given where the recipe works through the rounds, so that a shadow needs rounds too."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +59,13 @@ class Shadow:
 @dataclass(frozen=True)
 class ShadowTrainer:
     architecture: Architecture
-    recipe: Recipe
+    imitation: Imitation
     pool: Records
     count: int
     seed: int
     runtime: Runtime
     cache: Cache
+    federate: Callable[..., Weights] | None = None
 
     def __iter__(self) -> Iterator[Shadow]:
         """Yields the shadows one at a time. Each is cached as soon as it is trained."""
@@ -81,7 +87,11 @@ class ShadowTrainer:
             len(numbers) * size_in_bytes(self._job(numbers[0]).start),
             "Free some space, or train fewer shadow models with --set shadows.count=N.",
         )
-        models = train_many(self.architecture, map(self._job, numbers), self.runtime)
+        jobs, like = map(self._job, numbers), self.imitation
+        models = train_many(self.architecture, jobs, self.runtime)
+        if like.federation and self.federate:
+            play = partial(self.federate, like.federation, self.architecture, like.recipe)
+            models = (play(job, self.runtime) for job in jobs)
         pairs = zip(numbers, models, strict=True)
         for number, model in track(pairs, "Training shadow models", len(numbers), relay):
             if not is_finite(model):
@@ -94,29 +104,25 @@ class ShadowTrainer:
 
     def _rows(self, number: int) -> list[Ints]:
         order = derive_rng(self.seed, "shadow records", number).permutation(len(self.pool))
-        return np.split(order, [shadow_size(self.recipe.size, len(self.pool))])
+        return np.split(order, [shadow_size(self.imitation.size, len(self.pool))])
 
     def _job(self, number: int) -> Job:
         seed = derive_seed(self.seed, "shadow", number)
         return Job(
-            start=initial_weights(self.architecture, seed, self.runtime),
+            start=initial_weights(self.architecture, seed, self.runtime) | self.imitation.frozen,
             records=self.pool[self._rows(number)[0]],
-            options=self.recipe.options,
-            epochs=self.recipe.epochs,
+            options=self.imitation.recipe.options,
+            epochs=self.imitation.epochs,
             seed=seed,
-            stop_at_loss=self.recipe.loss,
+            stop_at_loss=self.imitation.loss,
+            safeguards=self.imitation.recipe.defences.safeguards,
         )
 
     @cached_property
-    def _model(self) -> object:
-        return identity_of(self.architecture)
+    def _origin(self) -> str:
+        like = vars(self.imitation) | {"recipe": self.imitation.recipe.identity}
+        return digest(identity_of(self.architecture), like, self.pool.fingerprint, self.seed)
 
     def _key(self, number: int) -> object:
-        made_from = (self._model, vars(self.recipe), self.pool.fingerprint, self.seed, number)
-        return (
-            "shadow",
-            _VERSION,
-            self.runtime.precision,
-            self.runtime.options.bfloat16,
-            made_from,
-        )
+        arithmetic = self.runtime.precision, self.runtime.options.bfloat16
+        return "shadow", _VERSION, arithmetic, self._origin, number

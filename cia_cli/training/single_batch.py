@@ -1,7 +1,5 @@
 """One batch's gradient at a time, thousands of times over, on a network that is built once."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import nn
 
@@ -10,15 +8,15 @@ from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
 from cia_cli.schema.manifest import Architecture
-from cia_cli.training.plain import plain_backward
-from cia_cli.training.safeguard import Learner, Safeguard
+from cia_cli.training.plain import batch_loss
+from cia_cli.training.recipe import Recipe
+from cia_cli.training.safeguard import Learner
 
 
 class SingleBatch:
-    def __init__(
-        self, architecture: Architecture, safeguards: Sequence[Safeguard], runtime: Runtime
-    ) -> None:
-        self._architecture, self._safeguards, self._runtime = architecture, safeguards, runtime
+    def __init__(self, architecture: Architecture, recipe: Recipe, runtime: Runtime) -> None:
+        self._architecture, self._recipe, self._runtime = architecture, recipe, runtime
+        self._safeguards = recipe.defences.safeguards
         self._network: nn.Module | None = None
         self._loaded: Weights | None = None
 
@@ -29,8 +27,11 @@ class SingleBatch:
         network = self._at(model)
         network.zero_grad()
         with self._runtime.seeded(seed):
-            backward = learner.backward if learner else plain_backward
-            backward(network, batch.to(self._runtime.device))
+            batch = self._recipe.augmented(batch.to(self._runtime.device))
+            if learner:
+                learner.backward(network, batch)
+            else:
+                batch_loss(network, batch).backward()
             for safeguard in self._safeguards:
                 safeguard.adjust_gradients(network)
         gradient = {

@@ -13,11 +13,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
+from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
+from cia_cli.tasks.catalogue import task_named, task_of
 from cia_cli.training.job import PROBE_SIZE, Job
+from cia_cli.training.recipe import is_plain_sgd
 
 _PADDING = -1
 
@@ -25,12 +28,13 @@ _PADDING = -1
 def train_stacked(
     architecture: Architecture, jobs: Sequence[Job], runtime: Runtime
 ) -> list[Weights] | None:
-    """None if they cannot be stacked: BatchNorm, dropout, a defence, or what `vmap` cannot do."""
+    """None if they cannot be stacked: more than plain SGD, BatchNorm, or what `vmap` refuses."""
     layout = Layout.of(architecture)
-    plain = all(
+    plain = is_plain_sgd(jobs[0].options) and all(
         job.options == jobs[0].options and not (job.safeguards or job.learner) for job in jobs
     )
-    if layout.has_statistics or not plain:
+    one_input = type(task_named(architecture.task)).forward is Task.forward
+    if layout.has_statistics or jobs[0].records.fields or not (plain and one_input):
         return None
     try:
         stack = _Stack(architecture, layout, jobs, runtime)
@@ -110,7 +114,7 @@ class _Stack:
         real = rows != _PADDING
         batch = self._records[(rows.clamp_min(0) + self._firsts[:, None]).flatten()]
         logits = vmap(self._forward)(self._tensors, batch.inputs.unflatten(0, rows.shape))
-        losses = nn.functional.cross_entropy(logits.flatten(0, 1), batch.labels, reduction="none")
+        losses = task_of(self._network).losses(logits.flatten(0, 1).float(), batch.labels)
         return (losses.view(rows.shape) * real).sum(dim=1), real.sum(dim=1)
 
     def _forward(self, tensors: Weights, inputs: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from cia_cli.core.records import Records
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.models.architecture import build
 from cia_cli.reports.property_plots import LayerMaps
+from cia_cli.tasks.catalogue import task_of
 
 _RECORDS_A_SIDE, _MOST_LAYERS, _COMPONENTS, _PERPLEXITY = 300, 5, 50, 30
 
@@ -35,7 +36,7 @@ def map_layers(case: RunCase) -> LayerMaps:
         reduced = PCA(min(_COMPONENTS, *values.shape), random_state=0).fit_transform(values)
         tsne = TSNE(perplexity=min(_PERPLEXITY, len(rows) / 4), init="random", random_state=0)
         points[name] = tsne.fit_transform(reduced)
-    return LayerMaps(points, records.labels.numpy(), plan.dataset.classes, flags[rows])
+    return LayerMaps(points, plan.dataset.label_groups[rows], plan.dataset.group_names, flags[rows])
 
 
 @torch.no_grad()
@@ -45,7 +46,7 @@ def _features(network: nn.Module, records: Records) -> dict[str, Floats]:
     given: dict[str, torch.Tensor] = {}
     for layer in names:
         layer.register_forward_pre_hook(lambda m, args: given.__setitem__(names[m], args[0].cpu()))
-    logits = network(records.inputs).cpu()
+    logits = task_of(network).forward(network, records).cpu()
     made = list(zip(given, [*list(given.values())[1:], logits], strict=True))
     made = [(name, each) for name, each in made[:-1] or made if len(each) == len(records)]
     places = np.unique(np.linspace(0, len(made) - 1, _MOST_LAYERS).round().astype(int))

@@ -29,7 +29,7 @@ def write_scores(
             flagged.astype(int),
             names[np.full(len(rows), -1) if guess is None else guess],
         ),
-        np.array(dataset.classes, dtype=object)[dataset.records.labels.numpy()[rows]],
+        np.array(dataset.group_names, dtype=object)[dataset.label_groups[rows]],
         *(np.where(in_test, "test", "train"), rows - in_test * dataset.train_size),
     )
     lines = zip(*(column[np.argsort(rows)].tolist() for column in columns), strict=True)

@@ -6,10 +6,12 @@ The score is the MLP's probability of "in".
 
 Departures: the classes' scores are pooled, so that one threshold can set a false-positive rate.
 A class of which the shadows lack members or non-members scores 0.5, and is not flagged by default.
+Where labels are no classes, the task's groups stand for them, and the margin for the softmax.
 """
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -25,8 +27,7 @@ _BATCH_SIZE = 200
 
 def score(context: AttackContext, candidates: Records, options: PredictionOptions) -> Floats:
     vectors, labels, is_in = _shadow_answers(context, options)
-    answers = softmax(context.signals.logits(context.view.final_model(), candidates), axis=1)
-    candidate_labels = candidates.labels.numpy()
+    answers, candidate_labels = _answers(context, context.view.final_model(), candidates)
 
     def classify() -> Floats:
         scores = np.full(len(candidates), 0.5)
@@ -41,6 +42,13 @@ def score(context: AttackContext, candidates: Records, options: PredictionOption
     return context.cached((vectors, labels, is_in, answers, candidate_labels), classify)
 
 
+def _answers(context: AttackContext, model: Any, records: Records) -> tuple[Floats, Ints]:
+    groups = context.task.groups(records.labels, context.own_records.labels)
+    if context.task.labels == "class":
+        return softmax(context.signals.logits(model, records), axis=1), groups
+    return np.arcsinh(context.signals.margins(model, records))[:, None], groups
+
+
 def _shadow_answers(
     context: AttackContext, options: PredictionOptions
 ) -> tuple[Floats, Ints, Ints]:
@@ -49,9 +57,9 @@ def _shadow_answers(
     for shadow in context.shadows():
         size = min(len(shadow.members), len(shadow.non_members), options.examples)
         rows = np.concatenate([shadow.members[:size], shadow.non_members[:size]])
-        records = context.own_records[rows]
-        vectors.append(softmax(context.signals.logits(shadow.model, records), axis=1))
-        labels.append(records.labels.numpy())
+        answers, groups = _answers(context, shadow.model, context.own_records[rows])
+        vectors.append(answers)
+        labels.append(groups)
         is_in.append(np.repeat([1, 0], size))
     return np.concatenate(vectors), np.concatenate(labels), np.concatenate(is_in)
 

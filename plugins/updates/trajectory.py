@@ -83,6 +83,7 @@ class _Evidence:
     ) -> None:
         self.signals, self.whiten = context.signals, whiten
         self.records = candidates + context.own_records[: options.null_records]
+        self.groups = context.task.groups(self.records.labels, context.own_records.labels)
         self.own = np.arange(len(self.records)) >= len(candidates)
         self.sums, self.squared_weights = np.zeros((2, len(self.records), columns))
 
@@ -91,7 +92,7 @@ class _Evidence:
             ends = [without_decay(start, load) for load in ends]
         cosines = self.signals.cosines(start, ends, self.records, self.whiten)
         # One null for all classes keeps what a client's mix of classes says about the owner.
-        z, labels = surprise(cosines, cosines[self.own]), self.records.labels.numpy()
+        z, labels = surprise(cosines, cosines[self.own]), self.groups
         if not self.whiten:
             for label in np.flatnonzero(np.bincount(labels[self.own]) >= _FEWEST_OF_A_CLASS):
                 of_class = labels == label

@@ -16,8 +16,12 @@ from tests.samples import QUICK, flags, snapshot
 # Notes which process does each piece of work.
 PLUGIN = """
 import os
+import random
 from pathlib import Path
 from cia_cli.plugin import Defence, Safeguard, hookimpl
+
+def jitter(record):
+    return record + 0.1 * random.random()
 
 class Signs(Safeguard):
     def prepare(self, network):
@@ -54,7 +58,9 @@ def launch(*arguments):
 @pytest.fixture
 def training(data):
     Path("signs.py").write_text(PLUGIN)
-    return ["--plugin", "signs.py", "--data", str(data), *flags(QUICK), "--set", "defence.signs={}"]
+    recipe = {"optimiser": "adamw", "schedule": "cosine", "augment": "signs.py:jitter"}
+    settings = QUICK | {"defence.signs": {}} | {f"training.{k}": v for k, v in recipe.items()}
+    return ["--plugin", "signs.py", "--data", str(data), *flags(settings)]
 
 
 def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):

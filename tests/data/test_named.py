@@ -16,6 +16,7 @@ from torchvision import datasets
 
 from cia_cli.data.sources import load_dataset
 from cia_cli.schema.profile import DataOptions, Profile
+from cia_cli.tasks.classification import Classification
 
 RNG = np.random.default_rng(0)
 
@@ -53,7 +54,7 @@ def test_mnist_formats(name, loader, publisher, tmp_path, monkeypatch):
         loader, "resources", [(file, md5(content)) for file, content in files.items()]
     )
 
-    dataset = load_dataset(Profile(data=DataOptions(source=name)))
+    dataset = load_dataset(Profile(data=DataOptions(source=name)), Classification())
     np.testing.assert_array_equal(dataset.records.stored, pixels[:, None])
     assert dataset.records.labels.tolist() == [0, 1, 2, 3, 4]
     assert (dataset.train_size, len(dataset.classes)) == (3, 10)
@@ -84,7 +85,7 @@ def test_cifar_formats(name, loader, key, publisher, tmp_path, monkeypatch):
         loader, "meta", loader.meta | {"filename": "meta", "md5": md5(files["meta"])}
     )
 
-    dataset = load_dataset(Profile(data=DataOptions(source=name)))
+    dataset = load_dataset(Profile(data=DataOptions(source=name)), Classification())
     np.testing.assert_array_equal(dataset.records.stored, pixels)
     assert dataset.records.labels.tolist() == [0, 1, 1, 1, 0]
     assert (dataset.train_size, dataset.classes) == (3, ("cat", "dog"))

@@ -10,6 +10,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
 from cia_cli.stats.intervals import auc
+from cia_cli.tasks.classification import Classification
 from tests.samples import random_records
 
 
@@ -40,7 +41,9 @@ def test_class_shares_have_the_variance_of_the_dirichlet(alpha):
 
 @pytest.fixture(scope="module")
 def like_cifar():
-    dataset = Dataset(random_records(60_000, (1, 3, 3), 10), tuple("0123456789"), 50_000)
+    dataset = Dataset(
+        random_records(60_000, (1, 3, 3), 10), tuple("0123456789"), 50_000, task=Classification()
+    )
     return dataset, split(dataset, load_profile("cifar10", {}))
 
 
@@ -67,7 +70,9 @@ def test_a_candidates_place_says_nothing_about_membership(like_cifar):
 
 def test_column_partition_gives_each_member_to_its_site():
     sites = tuple(["north", "south", "east"][row % 3] for row in range(300))
-    dataset = Dataset(random_records(300, (1, 3, 3)), tuple("abcd"), 300, sites)
+    dataset = Dataset(
+        random_records(300, (1, 3, 3)), tuple("abcd"), 300, sites, task=Classification()
+    )
     truth = split(dataset, load_profile("digits", {"federation.partition": "column"}))
     members = np.flatnonzero(truth.member)
     assert len(members) == 70

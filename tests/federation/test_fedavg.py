@@ -9,6 +9,7 @@ from cia_cli.federation.fedavg import FedAvg
 from cia_cli.federation.protocol import draw_schedule
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.schema.profile import FederationOptions, TrainingOptions
+from cia_cli.training.recipe import Recipe
 from tests.samples import CPU, random_records
 
 OPTIONS = TrainingOptions(local_epochs=2, batch_size=8, learning_rate=0.02, momentum=0.9)
@@ -21,7 +22,7 @@ def federation(shape, schedule=SCHEDULE):
     architecture = choose_architecture("cnn", shape, 4)
     start = initial_weights(architecture, 0, CPU)
     return FedAvg(
-        architecture, lambda number, name: clients[name], schedule, OPTIONS, 7, CPU
+        architecture, lambda number, name: clients[name], schedule, Recipe(OPTIONS), 7, CPU
     ), start
 
 

@@ -12,6 +12,7 @@ from cia_cli.data.sources import load_dataset
 from cia_cli.federation.plan import Plan
 from cia_cli.models.architecture import build
 from cia_cli.schema.profile import load_profile
+from cia_cli.tasks.classification import Classification
 from tests.samples import CPU, flags, snapshot
 
 SGD = {"federation.protocol": "sgd", "federation.clients": 3, "federation.rounds": 12}
@@ -19,7 +20,7 @@ SGD = {"federation.protocol": "sgd", "federation.clients": 3, "federation.rounds
 
 def plan_of(name, settings):
     profile = load_profile(name, {"model.name": "mlp"} | settings)
-    return Plan.draw(profile, load_dataset(profile))
+    return Plan.draw(profile, load_dataset(profile, Classification()))
 
 
 def test_it_equals_torchs_sgd_on_the_sum_of_the_batches_losses():

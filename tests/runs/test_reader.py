@@ -12,6 +12,7 @@ from cia_cli.data.sources import load_dataset
 from cia_cli.runs.reader import Run
 from cia_cli.runs.writer import create_run
 from cia_cli.schema.profile import Profile
+from cia_cli.tasks.classification import Classification
 from tests.samples import QUICK, noisy_table, save, snapshot
 
 ATTACK = ("attack", "chain", "--mia", "loss")
@@ -128,4 +129,4 @@ def test_default_is_the_newest_complete_run_and_never_an_older_one_for_a_damaged
 def test_fingerprint_is_the_one_that_stored_runs_hold():
     """If it changes, every stored run reports that its data has changed."""
     fingerprint = "e117eff5449b8518aeee060dd3055c7aeba572e3a1013eb1641df3b619389727"
-    assert load_dataset(Profile()).fingerprint == fingerprint
+    assert load_dataset(Profile(), Classification()).fingerprint == fingerprint

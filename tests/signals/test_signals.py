@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.signals import outputs
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.gradients import gradient_norms
+from cia_cli.tasks.classification import Classification
 from tests.samples import CPU, random_records
 
 
@@ -59,8 +59,10 @@ def test_losses_and_margins_equal_exact_arithmetic(values):
     with mpmath.workdps(400):
         p = mpmath.exp(values[0]) / sum(map(mpmath.exp, values))
         loss, margin = float(-mpmath.log(p)), float(mpmath.log(p / (1 - p)))
-    assert outputs.losses(logits, label).item() == pytest.approx(loss, rel=1e-9, abs=0)
-    assert outputs.margins(logits, label).item() == pytest.approx(margin, abs=1e-9)
+    assert Classification().precise_losses(logits, label).item() == pytest.approx(
+        loss, rel=1e-9, abs=0
+    )
+    assert Classification().margins(logits, label).item() == pytest.approx(margin, abs=1e-9)
 
 
 def test_the_papers_cnn_has_its_940_362_parameters():

@@ -13,6 +13,7 @@ from cia_cli.evaluation.case import TrainingCase
 from cia_cli.evaluation.kinds.streaming import observed
 from cia_cli.federation.plan import Plan
 from cia_cli.schema.profile import load_profile
+from cia_cli.tasks.classification import Classification
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.observation import Observation
 from cia_cli.threat.observers import ObserverContext
@@ -58,7 +59,7 @@ def test_half_of_the_candidates_are_members_and_the_table_is_shown(cia, small):
 )
 def test_rows_read_from_the_update_are_the_words_of_the_others_batches(small, settings):
     profile = load_profile("embedding", small | settings | {"federation.rounds": 4})
-    plan, before = Plan.draw(profile, load_dataset(profile)), None
+    plan, before = Plan.draw(profile, load_dataset(profile, Classification())), None
     for round in plan.federation().rounds(plan.start):
         observation = observed(TrainingCase.of_plan(plan), round, before)
         others = [plan.rows(round.number, c) for c in round.participants if c != "0"]

@@ -15,6 +15,10 @@ from cia_cli.data.limits import MAX_FEATURES, require_bytes
 from cia_cli.data.table import Table
 
 _MOST_CATEGORIES = 1000
+_PLAIN = (
+    "Write plain numbers with no units or thousands separators, and leave gaps empty. Or choose "
+    "the columns with --input."
+)
 _NUMBER_LIKE = r"^[-+(\x{2212}]?\p{Sc}?\s*[\d.,'\s\p{Zs}]*\d[.,]?([eE][-+]?\d+)?\s*[%)\p{Sc}]?$"
 
 
@@ -115,7 +119,7 @@ def is_identifier(column: pa.ChunkedArray) -> bool:
     return bool(pc.count_distinct(column).as_py() > max(len(column) / 2, 20))
 
 
-def numbers(table: Table, column: str) -> Floats:
+def numbers(table: Table, column: str, remedy: str = _PLAIN) -> Floats:
     cells = table.column(column)
     try:
         values: Floats = cells.cast(pa.float64(), safe=False).to_numpy()
@@ -127,11 +131,7 @@ def numbers(table: Table, column: str) -> Floats:
             odd = (pc.index(pc.match_substring_regex(cells, each), False).as_py() for each in plain)
             row = next((row for row in odd if row >= 0), 0)
             what = f"numbers, but '{cells[row]}' in row {row} (counting from 0)"
-        raise InputError(
-            f"The column '{column}' of {table.where} holds {what}.",
-            "Write plain numbers with no units or thousands separators, and leave gaps empty. Or "
-            "choose the columns with --input.",
-        ) from error
+        raise InputError(f"The column '{column}' of {table.where} holds {what}.", remedy) from error
     if np.isinf(values).any():
         raise InputError(f"The column '{column}' holds an infinite value.", "Drop those rows.")
     return values

@@ -1,6 +1,6 @@
 """A column of arrays, and whatever the user's own preprocessing makes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import load_reference, users_code
+from cia_cli.core.records import Inputs
 from cia_cli.data.encoders.pictures import is_picture, opened
 from cia_cli.data.limits import require_bytes
 from cia_cli.data.table import Table
@@ -31,7 +32,7 @@ class Arrays:
     moments: tuple[Any, Any] | None = None
 
     def __call__(self, table: Table) -> torch.Tensor:
-        values = _array(table, self.column)
+        values = as_array(table, self.column)
         if values.dtype == np.uint8 and values.ndim in (3, 4):
             pixels = torch.tensor(values if values.ndim == 4 else values[..., None])
             last = pixels.shape[3] in _COLOUR_CHANNELS
@@ -53,22 +54,28 @@ class Preprocessed:
     columns: Sequence[str]
     alone: bool
 
-    def __call__(self, table: Table) -> torch.Tensor:
+    def __call__(self, table: Table) -> Inputs:
         function = load_reference(self.reference, "--preprocess")
-        inputs = None
+        inputs: dict[str, torch.Tensor] = {}
         for row, record in enumerate(self._records(table)):
             with users_code(f"{self.reference} on record {row} of {table.where}"):
-                result = torch.as_tensor(function(record))
-                if inputs is None:
-                    require_bytes(len(table) * result.nbytes, "The preprocessed records")
-                    inputs = result.new_empty(len(table), *result.shape)
-                if result.shape != inputs.shape[1:]:
-                    raise ValueError(f"it gave shape {result.shape} after {inputs.shape[1:]}")
-                inputs[row] = result.detach()
-        assert inputs is not None
-        inputs = _as_input(inputs, f"What {self.reference} gives")
-        for first, record in zip(inputs[:_REPEATS], self._records(table), strict=False):
-            if not torch.equal(first, torch.as_tensor(function(record)).to(first)):
+                result = _named(function(record))
+                if not inputs:
+                    size = sum(each.nbytes for each in result.values())
+                    require_bytes(len(table) * size, "The preprocessed records")
+                    inputs = {name: t.new_empty(len(table), *t.shape) for name, t in result.items()}
+                if not result or result.keys() != inputs.keys():
+                    raise ValueError(f"it gave the keys {list(result)} after {list(inputs)}")
+                for name, tensor in result.items():
+                    if tensor.shape != inputs[name].shape[1:]:
+                        raise ValueError(
+                            f"it gave shape {tensor.shape} after {inputs[name].shape[1:]}"
+                        )
+                    inputs[name][row] = tensor.detach()
+        inputs = {name: _as_input(t, f"What {self.reference} gives") for name, t in inputs.items()}
+        for row, record in zip(range(_REPEATS), self._records(table), strict=False):
+            again = _named(function(record))
+            if not all(torch.equal(t[row], again[name].to(t)) for name, t in inputs.items()):
                 raise InputError(
                     f"{self.reference} gives other results each time for one record.",
                     "Name the preprocessing that you evaluate with, which has no augmentation.",
@@ -85,11 +92,16 @@ class Preprocessed:
             pictures = opened(table, self.columns[0], shown=False)
             return (each if each.mode == "L" else each.convert("RGB") for _, each in pictures)
         if is_array(first.type):
-            return (row.copy() for row in _array(table, self.columns[0]))
+            return (row.copy() for row in as_array(table, self.columns[0]))
         return (cell.as_py() for cell in first)
 
 
-def _array(table: Table, column: str) -> Any:
+def _named(result: Any) -> dict[str, torch.Tensor]:
+    named = result if isinstance(result, Mapping) else {"": result}
+    return {name: torch.as_tensor(value) for name, value in named.items()}
+
+
+def as_array(table: Table, column: str) -> Any:
     cells = table.filled(column).combine_chunks()
     if isinstance(cells.type, pa.FixedShapeTensorType):
         return cells.to_numpy_ndarray()

@@ -41,7 +41,7 @@ def break_down(case: RunCase, attack: Outcome, rate: float) -> Breakdown:
         fpr_target=rate,
         by_round=list(_by_round(case, attack, rate)),
         by_client=by(*_clients(case, rows)),
-        by_class=by(case.dataset.records.labels.numpy()[rows], case.dataset.classes),
+        by_class=by(case.dataset.label_groups[rows], case.dataset.group_names),
     )
 
 

@@ -60,6 +60,7 @@ def examine(case: RunCase, selection: Selection, with_breakdowns: bool = True) -
         warnings=[],
         train_accuracy=case.final.train_accuracy,
         test_accuracy=case.final.test_accuracy,
+        quality=case.dataset.task.quality_name,
         defences=list(case.run.manifest.defences),
         delta=delta_for(case),
         participant=case.participant,

@@ -6,10 +6,9 @@ from typing import Any
 
 from cia_cli.base.version import __version__
 from cia_cli.evaluation.run_case import RunCase
-from cia_cli.schema.profile import training_settings
+from cia_cli.schema.profile import CODE_KEYS, training_settings
 
 _LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "opacus")
-_PATHS = ("data.source", "data.preprocess", "model.name", "records.members", "records.non_members")
 
 
 def settings(case: RunCase) -> dict[str, Any]:
@@ -21,7 +20,8 @@ def settings(case: RunCase) -> dict[str, Any]:
     if profile.federation.protocol == "sgd":
         del shown["training.local_epochs"]
     if recording := case.run.manifest.recording:
-        own = {k: v for k, v in shown.items() if k.startswith(("data.", "model."))}
+        said = ("task", "data.", "model.", *(("training.",) if case.recipe.declared else ()))
+        own = {key: value for key, value in shown.items() if key.startswith(said)}
         shown = {"recorded from": recording.source, **own, "data.source": None}
     if not recording or recording.view != "model":
         shown["federation.clients"] = len(case.truth.clients) or None
@@ -31,7 +31,7 @@ def settings(case: RunCase) -> dict[str, Any]:
     shown["model.name"] = case.architecture.name
     shown |= {f"records.{key}": value for key, value in profile.records if key != "unknown"}
     return {
-        key: Path(value).name if key in _PATHS else value
+        key: Path(value).name if key in CODE_KEYS else value
         for key, value in shown.items()
         if value is not None and not key.startswith("defence.")
     }

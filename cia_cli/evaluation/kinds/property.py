@@ -1,7 +1,7 @@
 """Property inference: did the others' records have a property, and when?"""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -70,8 +70,8 @@ class Property(StreamingKind[PropertyAttack]):
         empty = replace(plan.federation(), records=_nobodys, schedule=(), attackers={})
         empty = replace(empty, seed=derive_seed(seed, "rehearsal"))
         own, pool = plan.dataset.records[plan.holdings[client]], judge.scenario.pool(ATTACKER)
-        tables, size = (context.tensors, context.embedding, seed), judge.scenario.size
-        return (PropertyContext(*tables, own, pool, size, client, empty, padding=context.padding),)
+        means = {"own_data": own, "_pool": pool, "_size": judge.scenario.size, "_client": client}
+        return (PropertyContext(**vars(context), **cast(Any, means), _federation=empty),)
 
     def kept(self, case: TrainingCase, spec: Spec, conclusion: Any, rounds: int) -> Tensors:
         kept = {"scores": checked(spec, getattr(conclusion, "scores", ()), (rounds,))}

@@ -139,7 +139,7 @@ class PropertyJudge:
         """Each batch's likelihood ratio, by how the classes go with the property in all data."""
         scenario = self.scenario
         having, lacking = (
-            np.bincount(scenario.labels[side], minlength=len(self.plan.dataset.classes)) + 0.5
+            np.bincount(scenario.labels[side], minlength=len(self.plan.dataset.group_names)) + 0.5
             for side in (scenario.has_property, ~scenario.has_property)
         )
         ratios = np.log(having / having.sum()) - np.log(lacking / lacking.sum())

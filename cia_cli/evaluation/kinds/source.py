@@ -32,7 +32,7 @@ def judge_sources(
     case: RunCase, spec: SourceAttack, by_client: Floats, rows: Ints, round: int
 ) -> SourceFigures:
     """The figures of records x clients scores, on the members among their `rows`."""
-    by_label = label_only_guess(case.dataset.records.labels.numpy(), case.truth)
+    by_label = label_only_guess(case.dataset.label_groups, case.truth)
     return SourceFigures(
         method=spec.name,
         round=round,

@@ -36,6 +36,7 @@ from cia_cli.threat.observation import Observation, observe
 from cia_cli.threat.observers import Observer, ObserverContext
 from cia_cli.threat.runner import run_plugin
 from cia_cli.threat.views import as_participant
+from cia_cli.training.recipe import Recipe
 
 # Raise it when observations change, so that cached conclusions are not used.
 _VERSION = 1
@@ -132,6 +133,7 @@ class Feed:
         layout, seed = case.layout, case.profile.attack.seed
         tables = layout.trained, layout.embedding, seed
         context = ObserverContext(*tables, padding=layout.padding, _grants=case.grants(spec))
+        self._clock = context._clock
         self._observer: Observer = case.call(spec, *self.kind.arguments(case, context))
         self._checkpoints, self._warm_up = checkpoints(case.stored), self.kind.warm_up(case)
         self._rounds: list[int] = []
@@ -141,7 +143,7 @@ class Feed:
     def __call__(self, round: Round, markers: Sequence[RoundMarker]) -> None:
         case, spec, number = self.case, self.spec, round.number
         observation = observed(case, round, self._starts.get(number - 1))
-        self._starts = {number: observation.model}
+        self._starts, self._clock.round = {number: observation.model}, number
         if observation.others and number > self._warm_up:
             run_plugin(spec, case.listener, self._observer.observe, observation)
             self._rounds.append(number)
@@ -156,7 +158,8 @@ class Feed:
 
 def observed(case: TrainingCase, round: Round, before: Weights | None) -> Observation:
     """The attacker knows the defences, and so what the server does to its own update."""
-    seen, rules = as_participant(round, case.participant), server_rules(case)
+    seen = as_participant(round, case.participant)
+    rules = Recipe(server_rules(case), case.recipe.rounds).in_round(round.number)
     if case.plan is None or not (defences := case.plan().defences).act_on_received:
         return observe(seen, rules, before)
     return observe(seen, rules, before, partial(defences.receive, names=case.layout.trained))

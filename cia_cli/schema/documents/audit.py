@@ -156,6 +156,8 @@ class Findings(Part):
     all_updates_stored: bool
     copied_share: float
     """Of the test records, those that are copies of members."""
+    quality: str = "accuracy"
+    """What the accuracies measure, which follows from the task."""
     not_applicable: list[Skipped] = Field(default_factory=list)
     """Attacks on what the run does not have: an embedding, or a property."""
     all_rounds_stored: bool = True

@@ -27,10 +27,13 @@ class TrainingDocument(Document):
     rounds: list[RoundResult]
     defences: list[DefenceUse]
     warnings: list[str]
+    quality: str = "accuracy"
+    """What the accuracies measure, which follows from the task."""
 
 
 class TrainingProgress(Part):
     rounds: list[RoundResult]
     rounds_planned: int
+    quality: str
     seconds_left: dict[int, float]
     """The estimate made after each round that this command trained."""

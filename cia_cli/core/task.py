@@ -1,0 +1,97 @@
+"""A task: how a model meets a record."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cia_cli.base.arrays import Ints
+from cia_cli.base.errors import InputError
+from cia_cli.core.records import Records
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.manifest import LabelForm
+
+_RESAMPLES = 400
+_QUARTERS = ("lowest quarter", "second quarter", "third quarter", "highest quarter")
+_ROUNDING = 1e-6
+
+
+class Task(ABC):
+    """Subclass it, and name the class with `--task path.py:Name`. Only two methods are required.
+
+    `outputs` is what `forward` gave, records x outputs, and `labels` is `Records.labels`.
+    """
+
+    labels: ClassVar[LabelForm] = "numbers"
+    """`class`: a whole number. `flags`: a row of 0 and 1. `numbers`: a row of numbers."""
+    standardised: ClassVar[bool] = False
+    """Whether a simulated run scales such numbers to mean 0 and variance 1."""
+    quality_name: ClassVar[str] = "quality"
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Each record's loss, 0 or more. Training follows the gradient of their mean."""
+
+    @abstractmethod
+    def quality(self, outputs: Tensor, labels: Tensor) -> float:
+        """How well the model does on these records, where 1 is perfect."""
+
+    def forward(self, network: nn.Module, batch: Records) -> Tensor:
+        """The outputs of the `network` for a `batch`."""
+        outputs: Tensor = network(batch.inputs, **batch.fields)
+        return outputs
+
+    def precise_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The losses for attacks, from float64 outputs, in a form that keeps tiny ones apart."""
+        return self.losses(outputs, labels.double() if labels.is_floating_point() else labels)
+
+    def margins(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Falls as the loss rises, and is about normal from one model to the next."""
+        losses = self.precise_losses(outputs, labels)
+        if (losses < -_ROUNDING).any():
+            raise InputError(
+                f"The task {type(self).__name__} gives a loss below 0, which would hide a leak.",
+                "Subtract each record's lowest possible loss, as a deviance does.",
+            )
+        return -losses.clamp_min(torch.finfo(torch.float32).eps ** 2).log()
+
+    def loss_gradients(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The gradient of each record's loss at its outputs."""
+        with torch.enable_grad():
+            outputs = outputs.detach().requires_grad_()
+            return torch.autograd.grad(self.precise_losses(outputs, labels).sum(), outputs)[0]
+
+    def measure(self, outputs: Tensor, labels: Tensor) -> Figure:
+        """The `quality`, with a bootstrap interval."""
+        generator, count = torch.Generator().manual_seed(0), len(labels)
+        draws = (torch.randint(count, (count,), generator=generator) for _ in range(_RESAMPLES))
+        value = self.quality(outputs, labels)
+        values = [value, *(self.quality(outputs[rows], labels[rows]) for rows in draws)]
+        value, *_ = finite = np.nan_to_num(values, posinf=0, neginf=0)
+        low, high = np.quantile(finite, [0.025, 0.975])
+        return Figure(value=value, low=min(low, value), high=max(high, value))
+
+    def baseline(self, labels: Tensor) -> float:
+        """The quality of the best answer that ignores the inputs."""
+        return 0
+
+    def groups(self, labels: Tensor, among: Tensor) -> Ints:
+        """A group for each record, by which clients are skewed and a leak is broken down.
+
+        That is its class, its rarest flag, or the quarter in which its first number lies. What is
+        rare, and where the quarters end, is taken from the labels `among`.
+        """
+        if self.labels == "class":
+            return labels.numpy()
+        if self.labels == "numbers":
+            ends = np.quantile(among[:, 0].numpy(), [0.25, 0.5, 0.75])
+            return np.searchsorted(ends, labels[:, 0].numpy())
+        counts = torch.where(labels > 0, among.sum(dim=0), torch.inf)
+        return torch.where(labels.any(dim=1), counts.argmin(dim=1), labels.shape[1]).numpy()
+
+    def group_names(self, names: Sequence[str]) -> Sequence[str]:
+        """The names of those groups, given the `names` of the classes, flags or numbers."""
+        return {"class": names, "flags": (*names, "no label"), "numbers": _QUARTERS}[self.labels]

@@ -1,0 +1,190 @@
+"""Turns the label columns into a class, flags or numbers for each record."""
+
+import re
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from cia_cli.base.arrays import Floats
+from cia_cli.base.errors import InputError, listed
+from cia_cli.core.task import Task
+from cia_cli.data.encoders.features import numbers
+from cia_cli.data.encoders.tensors import as_array, is_array
+from cia_cli.data.encoders.text import is_string
+from cia_cli.data.limits import MAX_CLASSES, require_bytes
+from cia_cli.data.table import Table
+from cia_cli.schema.profile import DataOptions
+
+_REMEDY = "Name the column of classes with --label. For a number, add --task regression."
+_SEPARATORS = re.compile(r"[,;|]")
+_YES, _NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no"}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Classes."""
+
+    column: str
+    """As --label has it. Flags and numbers may have several, with commas between."""
+    names: tuple[str, ...]
+    """One for each of the model's outputs."""
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        return torch.tensor(self._places(table, table.texts(self.column, "--label")))
+
+    def _places(self, table: Table, given: Sequence[str]) -> list[int]:
+        places = {name: place for place, name in enumerate(self.names)}
+        places |= {_plain(name): place for name, place in places.items()}
+        names = list(map(_plain, given))
+        if stranger := next((name for name in names if name not in places), None):
+            raise InputError(
+                f"{table.where} has the label '{stranger}', which is not among the model's "
+                f"classes: {listed(self.names)}.",
+                "Correct it. For a model of your own, list its classes in order with "
+                """--set 'data.classes=["a", "b"]'.""",
+            )
+        return [places[name] for name in names]
+
+
+@dataclass(frozen=True)
+class NamedFlags(Labels):
+    """A cell lists the names of the record's labels."""
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        rows = _lists(table, self.column)
+        require_bytes(4 * len(rows) * len(self.names), "The labels")
+        flags = torch.zeros(len(rows), len(self.names))
+        places = self._places(table, [name for row in rows for name in row])
+        flags[[n for n, row in enumerate(rows) for _ in row], places] = 1
+        return flags
+
+
+@dataclass(frozen=True)
+class Values(Labels):
+    """A number, or a 0 or 1, in each column or each entry of an array."""
+
+    are_flags: bool = False
+    scale: tuple[Any, Any] = (0, 1)
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        values, _ = _values(table, self.column)
+        if values.shape[1] != len(self.names):
+            raise InputError(
+                f"{table.where} has {values.shape[1]} labels a record, and not {len(self.names)}.",
+                "Check --label.",
+            )
+        if self.are_flags and len(odd := np.setdiff1d(values, (0, 1))):
+            raise InputError(
+                f"The labels '{self.column}' of {table.where} hold {odd[0]:g}, which is no flag.",
+                "Give 0 or 1 for each label, or one column that lists each record's labels.",
+            )
+        return torch.tensor((values - self.scale[0]) / self.scale[1], dtype=torch.float32)
+
+
+def label_columns(label: str, names: Container[str]) -> list[str]:
+    return [label] if label in names else [name.strip() for name in label.split(",")]
+
+
+def fit_labels(table: Table, options: DataOptions, task: Task, scaled: bool) -> Labels:
+    """`scaled` lets the task have its numbers standardised, for a model that `cia` trains."""
+    label, columns = options.label, label_columns(options.label, table.names)
+    if task.labels == "class":
+        if len(columns) > 1:
+            raise InputError(
+                "--label names several columns.", "Add --task multi-label or --task regression."
+            )
+        return Labels(label, classes_of(table, options))
+    if task.labels == "flags" and len(columns) == 1 and not _holds_flags(table, label):
+        found = {name for row in _lists(table, label) for name in row}
+        in_order = sorted(found, key=lambda name: (len(name) if name.isdecimal() else 99, name))
+        return NamedFlags(label, tuple(options.classes or in_order))
+    values, names = _values(table, label)
+    # Sorted, so that rounding does not depend on the order of the rows.
+    mean, spread = (each(np.sort(values, axis=0), axis=0) for each in (np.mean, np.std))
+    if task.labels == "numbers" and not spread.all():
+        raise InputError(
+            f"The label '{names[spread.argmin()]}' is the same for every record.", "Check --label."
+        )
+    scale = (mean, spread) if scaled and task.standardised else (0, 1)
+    return Values(label, names, task.labels == "flags", scale)
+
+
+def require_learnable(labels: Labels, task: Task) -> None:
+    fewest, count = 1 + (task.labels == "class"), len(labels.names)
+    if not fewest <= count <= MAX_CLASSES:
+        raise InputError(
+            f"The label column '{labels.column}' has {count:,} distinct value(s), "
+            f"and a model needs {fewest} to {MAX_CLASSES:,}.",
+            _REMEDY,
+        )
+
+
+def require_no_fractions(classes: Sequence[str], label: str) -> None:
+    """For labels that are taken for classes only because no task was named."""
+    with suppress(ValueError):
+        if fractions := [name for name in classes if not float(name).is_integer()]:
+            raise InputError(
+                f"The label column '{label}' has fractions, such as {fractions[0]}.",
+                "Add --task regression. If they do name classes, add --task classification.",
+            )
+
+
+def classes_of(table: Table, options: DataOptions) -> tuple[str, ...]:
+    """In sorted order, as scikit-learn and torchvision number them."""
+    column = table.filled(options.label, "--label")
+    if options.classes:
+        return tuple(options.classes)
+    try:
+        classes = pc.unique(column).sort()
+    except pa.ArrowException as error:
+        raise InputError(
+            f"The label column '{options.label}' holds {column.type}, not classes.",
+            f"{_REMEDY} For lists, add --task multi-label.",
+        ) from error
+    return tuple(map(str, classes.to_pylist()))
+
+
+def _plain(label: str) -> str:
+    """One file's 1 is another's 1.0."""
+    return label[:-2] if label.endswith(".0") and label[:-2].lstrip("-").isdigit() else label
+
+
+def _holds_flags(table: Table, column: str) -> bool:
+    """Lists of equal length that hold only 0 and 1 are flags, and not the names 0 and 1."""
+    cells = table.column(column, "--label")
+    if isinstance(cells.type, pa.FixedShapeTensorType):
+        return True
+    if not is_array(cells.type):
+        return {str(cell).casefold() for cell in cells.unique().to_pylist()} <= _YES | _NO
+    entries = {str(cell).casefold() for cell in pc.list_flatten(cells).unique().to_pylist()}
+    return entries <= _YES | _NO and len(pc.list_value_length(cells).unique()) == 1
+
+
+def _lists(table: Table, column: str) -> list[list[str]]:
+    """An empty cell has no label. Brackets and quotes are those of a list that pandas saved."""
+    cells = (() if cell is None else cell for cell in table.column(column, "--label").to_pylist())
+    rows = (c if isinstance(c, list | tuple) else _SEPARATORS.split(str(c)) for c in cells)
+    return [[n for each in row if (n := _plain(str(each).strip(" []'\"")))] for row in rows]
+
+
+def _values(table: Table, label: str) -> tuple[Floats, tuple[str, ...]]:
+    parts, names = [], []
+    for column in label_columns(label, table.names):
+        cells = table.filled(column, "--label")
+        if is_array(cells.type):
+            part = as_array(table, column).reshape(len(table), -1)
+        elif is_string(cells.type) and _holds_flags(table, column):
+            part = np.isin(pc.utf8_lower(cells).to_pylist(), list(_YES))[:, None]
+        else:
+            part = numbers(table, column, "Write each record's label as a plain number.")[:, None]
+        if not np.isfinite(part).all():
+            raise InputError(f"The label '{column}' holds NaN or infinity.", "Drop those rows.")
+        parts.append(part.astype(np.float64))
+        names += [f"{column} {n}" for n in range(part.shape[1])] if part.shape[1] > 1 else [column]
+    return np.concatenate(parts, axis=1), tuple(names)

@@ -1,0 +1,44 @@
+"""Finds a task by its name, or in the user's code."""
+
+from typing import cast, get_args
+
+from torch import nn
+
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.references import is_reference, load_reference, users_code
+from cia_cli.core.task import Task
+from cia_cli.models.architecture import TASK_TAG
+from cia_cli.schema.manifest import LabelForm
+from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.multi_label import MultiLabel
+from cia_cli.tasks.regression import Regression
+
+TASKS: dict[str, Task] = {
+    "classification": Classification(),
+    "multi-label": MultiLabel(),
+    "regression": Regression(),
+}
+
+
+def task_named(name: str | None) -> Task:
+    name = name or "classification"
+    if name in TASKS:
+        return TASKS[name]
+    if not is_reference(name):
+        error = unknown_name("task", name, TASKS)
+        raise InputError(error.cause, f"{error.remedy} Or give path.py:name.")
+    found = load_reference(name, "--task")
+    with users_code(f"Making the task {name}", "Name a subclass of cia_cli.plugin.Task."):
+        if not isinstance(task := found() if isinstance(found, type) else found, Task):
+            raise TypeError(f"it is {type(task).__name__}")
+        if task.labels not in get_args(LabelForm):
+            raise ValueError(f"its labels are not among {get_args(LabelForm)}")
+    return task
+
+
+def task_of(network: nn.Module) -> Task:
+    """That for which `build` made it. Any other network is taken for a classifier."""
+    tags = vars(network)
+    if not isinstance(tags.get(TASK_TAG), Task):
+        tags[TASK_TAG] = task_named(tags.get(TASK_TAG))
+    return cast(Task, tags[TASK_TAG])

@@ -1,0 +1,59 @@
+"""The recipe: all that a client does. Clients, shadow models and rehearsals train by it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import cast
+
+from torch import nn, optim
+from torch.optim import Optimizer
+
+from cia_cli.base.references import source_of
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.schema.profile import TrainingOptions
+from cia_cli.training.augmentation import AUGMENT_FLAG, augmented
+from cia_cli.training.defences import Defences
+
+_PLAIN = {"local_epochs", "batch_size", "learning_rate", "momentum", "schedule", "train_only"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    options: TrainingOptions
+    """The keys under `training`."""
+    rounds: int = 1
+    defences: Defences = field(default_factory=Defences)
+    """`defences.uses` has the name and the options of each."""
+    declared: bool = True
+    """False for a recorded run of which the user has said nothing. The rest is then a guess."""
+
+    def in_round(self, number: int) -> TrainingOptions:
+        """The options, with the learning rate of the round of that `number`, counting from 1."""
+        if self.options.schedule == "constant":
+            return self.options
+        factor = (1 + math.cos(math.pi * (number - 1) / self.rounds)) / 2
+        rate = self.options.learning_rate * factor
+        return self.options.model_copy(update={"learning_rate": rate, "schedule": "constant"})
+
+    def augmented(self, batch: Records) -> Records:
+        """One random view of each record of the `batch`, drawn from torch's global generator."""
+        return augmented(self.options.augment, batch)
+
+    @property
+    def identity(self) -> object:
+        """For cache keys."""
+        code = source_of(self.options.augment, AUGMENT_FLAG)
+        return self.options, self.rounds, self.defences.uses, code
+
+
+def optimiser_for(network: nn.Module, options: TrainingOptions, runtime: Runtime) -> Optimizer:
+    kind = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW}[options.optimiser]
+    given = {"momentum": options.momentum} if options.optimiser == "sgd" else {}
+    given |= {} if options.weight_decay is None else {"weight_decay": options.weight_decay}
+    # On a GPU, torch's default already steps all the tensors together.
+    fused = None if runtime.accelerated else True
+    return cast(Optimizer, kind(network.parameters(), options.learning_rate, fused=fused, **given))
+
+
+def is_plain_sgd(options: TrainingOptions) -> bool:
+    return options.model_dump().keys() <= _PLAIN
