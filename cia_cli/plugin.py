@@ -41,7 +41,6 @@ __all__ = [
     "PropertyEvidence",
     "Records",
     "Round",
-    "RunCase",
     "Safeguard",
     "SourceAttack",
     "Spec",
@@ -59,7 +58,6 @@ if TYPE_CHECKING:
     from cia_cli.core.stream import Round
     from cia_cli.core.task import Task
     from cia_cli.evaluation.kinds.base import Kind
-    from cia_cli.evaluation.run_case import RunCase
     from cia_cli.signals.gradients import losses_and_norms
     from cia_cli.stats.intervals import share
     from cia_cli.threat.context import AttackContext, ChainEvidence

@@ -23,7 +23,7 @@ class LabelInference(Kind):
     spec = LabelAttack
 
     def require(self, case, spec):
-        if case.dataset.records.labels.is_floating_point():
+        if case.task.labels != "class":
             raise NotApplicableError("The labels are not classes.", "Use it on a classifier.")
 
     def call(self, case, spec):
@@ -32,7 +32,7 @@ class LabelInference(Kind):
 
     def judge(self, case, spec, answer):
         right = answer == case.records("evaluate").labels.numpy()
-        member = case.truth.member[case.rows("evaluate")]
+        member = case.is_member("evaluate")
         # What the model gets right on outsiders is what it is meant to know.
         members, others = share(right[member]), share(right[~member])
         document = self.document(

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class CiaError(Exception):
-    """The work failed."""
+    """The work failed. `cause` says why, and `remedy` what to do about it."""
 
     exit_code = 1
 

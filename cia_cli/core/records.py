@@ -30,6 +30,7 @@ class Records:
 
     @classmethod
     def unlabelled(cls, inputs: Inputs) -> "Records":
+        """With blank labels. `inputs` is one tensor, or several by name."""
         named = {"": inputs} if isinstance(inputs, torch.Tensor) else dict(inputs)
         stored = named.pop(next(iter(named)))
         return cls(stored, torch.zeros(len(stored), dtype=torch.int64), named)

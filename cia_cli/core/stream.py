@@ -29,9 +29,11 @@ class Round:
     number: int
     """Counts from 1."""
     start: Loader
+    """The global model that the clients got."""
     result: Loader
     """The next global model. It need not be the mean of the updates."""
     participants: tuple[str, ...]
+    """The names of those who trained, as far as the reader may know them."""
     updates: tuple[Update, ...]
     """Those that were kept and that the reader may see: some or none of the participants'."""
 

@@ -13,6 +13,12 @@ def generate(
     """A picture for each prompt and each starting noise: prompts x noises x 3 x side x side.
 
     The pictures are the decoder's own. A safety checker's black squares would corrupt a score.
+
+    Args:
+        target: The model.
+        prompts: Texts, or learnt tokens, one a row.
+        noises: Starting points, from `target.noise`.
+        steps: The number of DDIM steps.
     """
     target.alpha_bar(steps - 1)
     scheduler, prompter = target.scheduler, target.prompter

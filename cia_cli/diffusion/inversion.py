@@ -15,7 +15,15 @@ _LOSS_SCALE = 256
 def invert(
     target: Target, pixels: torch.Tensor, steps: int, learning_rate: float, seed: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Fits one token to each picture. After each step, yields the tokens and their losses."""
+    """Fits one token to each picture. After each step, yields the tokens and their losses.
+
+    Args:
+        target: The model.
+        pixels: The pictures, from 0 to 1.
+        steps: The number of Adam steps.
+        learning_rate: Adam's.
+        seed: Decides each step's time and noise.
+    """
     latents = target.encode(pixels)
     tokens = target.prompter.first_guess().repeat(len(pixels), 1)
     optimiser = torch.optim.Adam([tokens], lr=learning_rate)

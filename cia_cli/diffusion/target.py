@@ -23,7 +23,18 @@ _SCHEDULE = (
 
 
 class Target:
-    """Pixels are pictures x 3 x side x side, from 0 to 1. Tensors live on the runtime's device."""
+    """A text-to-image model under attack. Tensors live on the runtime's device.
+
+    `pixels` are pictures x 3 x side x side, from 0 to 1. `latents` are what `encode` makes of them,
+    and `noisy` are latents with `noise` added for the timestep `t`. `output` is the denoiser's own.
+
+    Args:
+        pipeline: The diffusers pipeline.
+        scheduler: A DDIM scheduler with the model's noise schedule.
+        runtime: The device and the batch size.
+        resolution: The pictures' side.
+        guidance: The scale of classifier-free guidance in generation; 1 is none.
+    """
 
     def __init__(
         self,
@@ -76,7 +87,7 @@ class Target:
         return self._alpha_bars[t]
 
     def noise(self, count: int, seed: int, purpose: str) -> torch.Tensor:
-        """Drawn on the CPU and given to every picture, so no score depends on batch or device."""
+        """`count` noises for that `seed` and `purpose`, the same for every picture and device."""
         side = self.resolution // getattr(self.pipeline, "vae_scale_factor", 1)
         shape = (count, self.pipeline.unet.config.in_channels, side, side)
         generator = torch.Generator().manual_seed(derive_seed(seed, purpose))
@@ -104,7 +115,7 @@ class Target:
         return (centred / 2 + 0.5).clamp(0, 1)
 
     def predict_noise(self, noisy: torch.Tensor, t: int, captions: Sequence[str]) -> torch.Tensor:
-        """The noise that the model sees in each row: unguided, and in full precision."""
+        """The noise that the model sees in each row under its `captions`, with no guidance."""
 
         def predict(rows: slice) -> torch.Tensor:
             conditioning = self.prompter.texts(captions[rows]) if self.takes_text else {}
@@ -113,7 +124,7 @@ class Target:
         return self.batcher.map("denoising", len(noisy), predict)
 
     def denoise(self, noisy: torch.Tensor, t: int, conditioning: Conditioning) -> torch.Tensor:
-        """The denoiser's own output, be it noise, velocity or the clean sample."""
+        """The denoiser's noise, velocity or clean sample. `conditioning` is from `prompter`."""
         output: torch.Tensor = self.pipeline.unet(noisy, t, **conditioning).sample
         return output.float()
 

@@ -13,6 +13,7 @@ from cia_cli.base.errors import NotApplicableError, unknown_name
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.settings import Options
 from cia_cli.core.records import Records
+from cia_cli.core.task import Task
 from cia_cli.core.truth import Role, Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.federation.plan import Plan
@@ -92,6 +93,10 @@ class TrainingCase(Case):
         return wanted or next(idle, truth.clients[0] if truth.clients else "")
 
     @property
+    def task(self) -> Task:
+        return self.dataset.task
+
+    @property
     def held_by_participant(self) -> Flags:
         return np.asarray(self.truth.owner == self.truth.clients.index(self.participant))
 
@@ -108,6 +113,10 @@ class TrainingCase(Case):
     def records(self, *roles: Role, member: bool | None = None) -> Records:
         """The records in those `rows`."""
         return self.dataset.records[self.rows(*roles, member=member)]
+
+    def is_member(self, *roles: Role) -> Flags:
+        """For each of those `records`."""
+        return self.truth.member[self.rows(*roles)]
 
     def grants(self, spec: Spec) -> Grants:
         own, known = (

@@ -32,7 +32,7 @@ _GUESSED_ROUNDS = 20
 
 @dataclass(frozen=True)
 class RunCase(TrainingCase):
-    """What a `Kind` works with: `rows`, `records`, `truth.member` and `attack`."""
+    """A stored run, with its model and records."""
 
     run: Run
     rounds: tuple[Round, ...]

@@ -29,10 +29,11 @@ _WATCHED = ("configure_train", "aggregate_train", "aggregate_evaluate")
 
 
 class RecordedStrategy(Strategy):
-    """Wraps any strategy of the Message API. Put it outermost, around DP wrappers too.
+    """Wraps any `strategy` of the Message API. Put it outermost, around DP wrappers too.
 
     A client's name is `client-name` or `partition-id` in a ConfigRecord of its reply, or else its
-    node's id, which changes when the node registers again. The other arguments are `Recorder`'s.
+    node's id, which changes when the node registers again. `out`, `model`, `preprocess` and
+    `budget_gb` are as for `Recorder`, and the methods' arguments are Flower's.
     """
 
     def __init__(
@@ -160,10 +161,11 @@ class RecordedStrategy(Strategy):
 
 
 class RecordedWorkflow:
-    """Wraps a fit workflow such as `SecAggPlusWorkflow`, and records the global models alone.
+    """Wraps a fit `workflow` such as `SecAggPlusWorkflow`, and records the global models alone.
 
     Flower runs SecAgg+ only as a workflow. It hands the strategy the aggregate as if each client
-    had sent it, so there is no update to record. Use it in a `with` block.
+    had sent it, so there is no update to record. Use it in a `with` block. `out`, `model`,
+    `preprocess` and `budget_gb` are as for `Recorder`.
     """
 
     def __init__(

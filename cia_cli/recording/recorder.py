@@ -39,6 +39,7 @@ class Recorder:
     It copies what it is given at once, draws no random number, and never raises. What it could not
     do is logged, listed in `problems`, and repeated by every audit of the run.
 
+    `out` is the run's folder, and `source` the words by which a report names the training.
     `model` and `preprocess` name your code as `package.module:name` or `path.py:name`; they are
     only written down. The run takes at most `budget_gb` of disk: past that, the oldest updates go
     first, and then the oldest rounds.
@@ -88,10 +89,10 @@ class Recorder:
         kind: UpdateKind = "weights",
         stage: UpdateStage = "after_defence",
     ) -> None:
-        """What the server got from a client that trained on `count` records.
+        """What the server got from the `client` that trained on `count` records.
 
-        `model` is its whole local model, or with kind="gradient" its gradients by name. Leave it
-        out if the server never sees it. stage="before_defence": the server will clip it.
+        `model` is its whole local model, or with `kind="gradient"` its gradients by name. Leave it
+        out if the server never sees it. `stage="before_defence"`: the server will clip it.
         """
         with self._guarded(f"An update of round {self._number} is not recorded"):
             if not (round := self._open_round()):
@@ -111,7 +112,7 @@ class Recorder:
             round.updates.append(Update(name, max(int(count), 1), load, kind, stage))
 
     def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
-        """`model` is the new global model, as the clients will get it."""
+        """`model` is the new global model, as the clients will get it. `accuracy` is reported."""
         with self._guarded(f"Round {self._number} is not recorded"):
             if round := self._open_round():
                 self._round = None
@@ -120,7 +121,7 @@ class Recorder:
             self.report_accuracy(accuracy)
 
     def report_accuracy(self, accuracy: float) -> None:
-        """The latest global model's, from 0 to 1, on records that did not train it.
+        """The latest global model's `accuracy`, from 0 to 1, on records that did not train it.
 
         An audit that measures another figure gives no verdict, since it feeds the model wrongly.
         """
@@ -132,7 +133,7 @@ class Recorder:
                 budget.rewrite(self._writer, -1, accuracy=float(accuracy))
 
     def note_problem(self, problem: str) -> None:
-        """Has every audit of the run repeat a sentence about what the recording lacks."""
+        """Has every audit of the run repeat `problem`, a sentence on what the recording lacks."""
         if problem in self.problems or len(self.problems) >= _MOST_PROBLEMS:
             return
         self.problems.append(problem)

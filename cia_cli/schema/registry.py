@@ -80,7 +80,7 @@ def _discovered(files: tuple[Path, ...]) -> Registry:
 
 
 def load_plugin(path: str | Path) -> list[str]:
-    """Registers the plugin in a Python file. Returns what is wrong with any plugin, if anything."""
+    """Registers the plugin in the Python file at `path`. Returns what is wrong with any plugin."""
     if not user_path(path).is_file():
         raise InputError(f"There is no plugin file {path}.", "Give the path of a .py file.")
     trust.plugins = tuple(dict.fromkeys((*trust.plugins, user_path(path).resolve())))

@@ -22,7 +22,17 @@ Grant = Literal["own_records", "known_members", "training_recipe"]
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """What is known of a plugin without loading its code."""
+    """What is known of a plugin without loading its code. A new kind subclasses it and sets `kind`.
+
+    Args:
+        name: Unique within the kind.
+        version: Part of its cache keys. Change it when its results change.
+        summary: One sentence, which `cia plugins` shows.
+        paper: Where the method is from.
+        code: The function, or a `module:function` reference that is imported on use.
+        view: What the attacker sees of the run: model, participant, aggregate or server.
+        options: The class of its options, a subclass of `Options`.
+    """
 
     kind: ClassVar[str] = "custom"
 
@@ -31,7 +41,6 @@ class Spec:
     summary: str
     paper: str
     code: str | Callable[..., Any]
-    """The function, or a `module:function` reference that is imported on use."""
     view: ViewName = "model"
     options: type[Options] = Options
 
@@ -66,6 +75,7 @@ class Spec:
         return function
 
     def parse_options(self, values: Mapping[str, Any]) -> Options:
+        """The `values` from a profile, checked against its options."""
         return validated(self.options, values, prefix=f"{self.section()}.{self.name}.")
 
 
@@ -76,6 +86,7 @@ class MembershipAttack(Spec):
     kind = "membership"
 
     grants: tuple[Grant, ...] = ()
+    """The side data that it needs: own_records, known_members, training_recipe."""
     decision: float | None = None
     """The score above which the attack itself says "member", if it has one."""
 
@@ -88,6 +99,7 @@ class SourceAttack(Spec):
 
     view: ViewName = "server"
     grants: tuple[Grant, ...] = ()
+    """As for a membership attack."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +141,7 @@ class T2IAttack(Spec):
     needs_text: bool = False
     """Whether the model must take a prompt."""
     needs_embedder: bool = False
+    """Whether it uses `context.embedder`."""
     captions: Literal["unused", "optional", "required"] = "unused"
     """Where a picture has none, "optional" gets the empty prompt and "required" one from BLIP."""
     builds_on: tuple[str, ...] = ()

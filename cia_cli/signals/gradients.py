@@ -20,7 +20,10 @@ def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> to
 
 
 def losses_and_norms(network: nn.Module, batch: Records) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each record's loss, which can still be differentiated, and the L2 norm of its gradient."""
+    """For each record of the `batch`, the `network`'s loss and the L2 norm of its gradient.
+
+    The losses can still be differentiated.
+    """
     forward = Pass(network, layers_of(network), batch)
     layers, scale = forward.gradients()
     squares = torch.stack([layer.squared_norms() for layer in layers.values()]).sum(dim=0)

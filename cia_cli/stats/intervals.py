@@ -26,7 +26,7 @@ def proportion(successes: int, trials: int) -> Figure:
 
 
 def share(hits: Flags) -> Figure | None:
-    """The share of `hits` that are true, or None if there is nothing to count."""
+    """The share of `hits` that are true, with its 95% interval. None if it is empty."""
     return proportion(int(hits.sum()), len(hits)) if len(hits) else None
 
 

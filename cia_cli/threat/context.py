@@ -41,7 +41,10 @@ class AttackContext(FederatedAdversary):
 
 @dataclass(frozen=True, eq=False)
 class ChainEvidence:
-    """What a membership attack and a source attack made of the same records."""
+    """What two attacks made of the same records.
+
+    `flagged` marks those whose `membership_scores` pass the threshold.
+    """
 
     flagged: Flags
     membership_scores: Floats

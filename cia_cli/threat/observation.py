@@ -12,6 +12,8 @@ from cia_cli.threat.views import ParticipantRound
 
 @dataclass(frozen=True)
 class Observation:
+    """The round of that `number`, as a participant sees it. `name` is a tensor's."""
+
     number: int
     model: Weights
     """The global model at the round's start."""
@@ -23,14 +25,14 @@ class Observation:
     _roundings: float
 
     def change(self, name: str) -> torch.Tensor:
-        """What the others did to the tensor of that name."""
+        """What the others did to the tensor of that `name`."""
         change = self._result[name] - self.model[name]
         for part in self._parts(name):
             change -= part
         return change
 
     def rounding(self, name: str) -> torch.Tensor:
-        """For each entry of `change`, about the most that rounding alone gives."""
+        """For each entry of `change(name)`, about the most that rounding alone gives."""
         sizes = self.model[name].abs() + self._result[name].abs()
         for part in self._parts(name):
             sizes += part.abs() * (self.others + 2)

@@ -57,6 +57,7 @@ class PropertyContext(ObserverContext):
     """The attacker can play the others' parts with its own records, defences and all."""
 
     own_data: Records
+    """What the attacker trains on. `own_has_property` marks each of them."""
     _pool: Pool
     _size: int
     _client: str
@@ -69,17 +70,17 @@ class PropertyContext(ObserverContext):
         return self._pool.has_property
 
     def draw(self, with_property: bool) -> Records:
-        """As many of its own records as a client trains on in a round."""
+        """As many of its own records as a client trains on in a round, `with_property` or not."""
         rng = np.random.default_rng([self.seed("draws"), next(self._uses)])
         return self.own_data[self._pool.draw(self._size, with_property, rng)]
 
     def update(self, model: Weights, records: Records) -> Update:
-        """What a client with those records would send."""
+        """What a client would send that trained the global `model` on those `records`."""
         (update,) = self._now.updates(model, next(self._uses), [(self._client, records)])
         return update
 
     def combine(self, model: Weights, updates: Sequence[Update]) -> Observation:
-        """What the attacker would see if the others had sent those."""
+        """What the attacker would see if the others had sent those `updates` of the `model`."""
         number = next(self._uses)
         result = self._now.aggregate(model, number, updates)
         round = Round(number, held(model), held(result), ("",) * len(updates), tuple(updates))

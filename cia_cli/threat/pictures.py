@@ -27,7 +27,10 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Query:
-    """A picture without its name or folder, either of which could tell whether it is a member."""
+    """A picture without its name or folder, either of which could tell whether it is a member.
+
+    `pixels` go from 0 to 1, `caption` may be empty, and `evidence` is that of the attacks built on.
+    """
 
     pixels: torch.Tensor
     caption: str
@@ -36,12 +39,13 @@ class Query:
 
 @dataclass(frozen=True)
 class Status:
-    """How far an attack has come with the queries in hand."""
+    """How far an attack has come: `done` of the `total` steps of a `stage`."""
 
     stage: str
     done: int
     total: int
     measure: str
+    """The name of what is shown."""
     values: torch.Tensor
     """The measure so far, for each query."""
     pictures: torch.Tensor | None = None
@@ -50,7 +54,7 @@ class Status:
 
 @dataclass(frozen=True)
 class Context(Adversary):
-    """The model under attack, the attack's `seed`, and a `report` that takes its `Status`."""
+    """The `target` under attack, the attack's `seed`, and a `report` that takes its `status`."""
 
     target: Target
     seed: int

@@ -12,7 +12,7 @@ from cia_cli.schema.documents.defences import Guarantee
 
 @dataclass(frozen=True)
 class Workload:
-    """All the training that one client does in a run."""
+    """All that one client does in a run: `epochs` over its `records`, `batch_size` at a time."""
 
     records: int
     batch_size: int
@@ -28,11 +28,13 @@ class Learner:
     backward: Callable[[nn.Module, Records], None]
     """Fills in the network's gradients."""
     guarantee: Guarantee | None = None
+    """What this gives the client's records over its whole workload."""
 
 
 class Safeguard:
     """Does nothing. A defence overrides what it needs, and draws from torch's global generator.
 
+    `network` is the client's model, and `workload` all its training.
     A `change` is a model minus the round's starting model, as one vector. Return a new vector,
     or the same one untouched.
     """

@@ -43,7 +43,22 @@ def attack_mia(
     trust: bool = False,
     progress: Listener = silent,
 ) -> MembershipDocument:
-    """Runs a membership attack on a run. The arguments are the command's options."""
+    """Membership inference: was a record used in training?
+
+    Args:
+        method: A membership attack from `cia plugins`, or oracle.
+        run: A run's folder, or its name under the runs folder. None is the newest complete run.
+        fpr: One false-positive rate or several. None given: the attack's own decision, or 0.1.
+        prior: The share of members among candidates, for which precision is restated.
+        scores: A CSV file to write, with a row for each evaluated record.
+        data: Where the run's data is, if it has moved.
+        settings: Overrides by dotted key, as --set gives them.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        attack_mia("loss", run="runs/first", fpr=0.01).mia.tpr
+    """
     stage = MembershipStage.named(method, fpr, prior)
     score_file = score_path(scores)
     with trusting(trust):
@@ -68,7 +83,22 @@ def attack_sia(
     trust: bool = False,
     progress: Listener = silent,
 ) -> SourceDocument:
-    """Runs a source attack on a run's members. The arguments are the command's options."""
+    """Source inference: which client holds a record that is known to be a member?
+
+    Args:
+        method: A source attack from `cia plugins`.
+        run: A run's folder, or its name under the runs folder. None is the newest complete run.
+        round: The last round that the source attack sees. None is all.
+        curve: Whether to give the accuracy after each round too.
+        scores: A CSV file to write, with a row for each evaluated record.
+        data: Where the run's data is, if it has moved.
+        settings: Overrides by dotted key, as --set gives them.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        attack_sia("trajectory", run="runs/first").sia.accuracy
+    """
     spec = installed().find(SourceAttack, method)
     score_file = score_path(scores)
     with trusting(trust):
@@ -122,7 +152,25 @@ def attack_chain(
     trust: bool = False,
     progress: Listener = silent,
 ) -> ChainDocument:
-    """Chains a membership attack and a source attack. The arguments are the command's options."""
+    """Finds the members, and then names the client of each.
+
+    Args:
+        mia: A membership attack, or oracle.
+        sia: A source attack.
+        method: The chain plugin that joins the two.
+        run: A run's folder, or its name under the runs folder. None is the newest complete run.
+        fpr: One false-positive rate or several. None given: the attack's own decision, or 0.1.
+        prior: The share of members among candidates, for which precision is restated.
+        round: The last round that the source attack sees. None is all.
+        scores: A CSV file to write, with a row for each evaluated record.
+        data: Where the run's data is, if it has moved.
+        settings: Overrides by dotted key, as --set gives them.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        attack_chain("trajectory", "trajectory", fpr=0.01).chain.recall
+    """
     stage = MembershipStage.named(mia, fpr, prior)
     source, rule = installed().find(SourceAttack, sia), installed().find(ChainAttack, method)
     score_file = score_path(scores)
@@ -153,7 +201,20 @@ def attack_custom(
     trust: bool = False,
     progress: Listener = silent,
 ) -> CustomDocument:
-    """Runs an attack of a kind that a plugin brought. The arguments are the command's options."""
+    """Runs an attack of a kind that a plugin brought.
+
+    Args:
+        method: The attack's name.
+        run: A run's folder, or its name under the runs folder. None is the newest complete run.
+        data: Where the run's data is, if it has moved.
+        settings: Overrides by dotted key, as --set gives them.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        load_plugin("examples/label_inference.py")
+        attack_custom("highest-output").figures
+    """
     spec = installed().in_section("custom", method)
     if (kind := kinds().get(spec.kind)) is None:
         raise InputError(f"No plugin provides the kind '{spec.kind}'.", "Load it with --plugin.")

@@ -45,10 +45,30 @@ def audit(
     trust: bool = False,
     progress: Listener = silent,
 ) -> AuditDocument:
-    """Audits `run`, a file of `weights`, or a run that it trains as `train` does.
+    """Runs every attack that applies, gives a verdict and writes the report.
 
-    The arguments are the command's options, and `gate` has the limits' outcomes. With a `run`, the
-    setting data.source says where its data has moved to.
+    Args:
+        run: The run to audit. Without it or `weights`, one is trained as `train` does.
+        profile: A shipped profile's name, or the path of a TOML file, to train by.
+        settings: Overrides by dotted key, as --set gives them. With a run, data.source says where
+            its data has moved to.
+        out: The new run's folder. None is a new one under the runs folder.
+        resume: Whether to go on with `out`, or with the newest unfinished run.
+        only: The attacks to run, by name. None given: all.
+        skip: The attacks to leave out.
+        fail_above: Limits by figure. Their outcomes are the result's `gate`.
+        weights: A safetensors or .npz file to audit in place of a run.
+        model: A built-in or torchvision name, or your code as path.py:name.
+        preprocess: Your function from a record to the model's input, as path.py:name.
+        members: Records that trained the model.
+        non_members: Like ones that did not.
+        records: Records of unknown membership, which get p-values.
+        scores: The CSV file for those p-values. None is p-values.csv in the run.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        audit("runs/first", fail_above={"server.tpr": 0.05}).gate[0].outcome
     """
     named = {"model.name": model, "data.preprocess": preprocess, "records.unknown": records}
     named |= {"records.members": members, "records.non_members": non_members}

@@ -47,10 +47,24 @@ def attack_property(
     trust: bool = False,
     progress: Listener = silent,
 ) -> PropertyDocument:
-    """Attacks `run`, or one that it trains as `train` does, by default on digits.
+    """Property inference: did another participant's records have a property, and when?
 
-    The setting data.property names the property. `control` trains once more with a target that
-    never has it, and `tsne` draws each layer's features. The plots go into the run's folder.
+    The setting data.property names the property. The plots go into the run's folder.
+
+    Args:
+        method: A property attack from `cia plugins`.
+        run: The run to attack. None trains one as `train` does, by default on digits.
+        profile: A shipped profile's name, or the path of a TOML file, to train by.
+        settings: Overrides by dotted key, as --set gives them.
+        out: The new run's folder. None is a new one under the runs folder.
+        resume: Whether to go on with `out`, or with the newest unfinished run.
+        control: Whether to train once more, with a target that never has the property.
+        tsne: Whether to draw each layer's features too.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        attack_property(settings={"data.property": "slanted"}).property.auc
     """
     spec, settings = installed().find(PropertyAttack, method), settings or {}
     own_data = not (run or profile) and settings.get("data.source", "digits") != "digits"
@@ -91,7 +105,23 @@ def attack_embedding(
     trust: bool = False,
     progress: Listener = silent,
 ) -> EmbeddingDocument:
-    """Attacks `run`, or one that it trains as `train` does, by default on generated text."""
+    """Membership from the embedding: which texts were in the others' batches?
+
+    Args:
+        method: An embedding attack from `cia plugins`.
+        run: The run to attack. None trains one as `train` does, by default on generated text.
+        profile: A shipped profile's name, or the path of a TOML file, to train by.
+        settings: Overrides by dotted key, as --set gives them.
+        out: The new run's folder. None is a new one under the runs folder.
+        resume: Whether to go on with `out`, or with the newest unfinished run.
+        prior: The share of members among candidates, for which precision is restated.
+        scores: A CSV file to write, with a row for each evaluated record.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        attack_embedding().embedding.precision
+    """
     spec, score_file = installed().find(EmbeddingAttack, method), score_path(scores)
     checked_rates((), prior)
 

@@ -28,7 +28,17 @@ def report(
     trust: bool = False,
     progress: Listener = silent,
 ) -> AuditDocument:
-    """Writes the report of a run's latest audit. A run that has had none is audited first."""
+    """Writes the report of a run's latest audit. A run that has had none is audited first.
+
+    Args:
+        run: A run's folder, or its name under the runs folder.
+        out: The HTML file. None is report.html in the run.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        report("runs/first", out="first.html")
+    """
     folder = find_run(run, progress)
     read_manifest(folder)
     path = folder / REPORT if out is None else replaceable_file(out, "--out", "a report", OPENING)

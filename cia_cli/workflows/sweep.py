@@ -60,7 +60,17 @@ def sweep(
     out: str | Path | None = None,
     progress: Listener = silent,
 ) -> SweepDocument:
-    """Runs the profile's [sweep]. Called again, it goes on from the runs that are in `out`."""
+    """Trains and audits each setting of a grid. Called again, it goes on where it stopped.
+
+    Args:
+        profile: A shipped profile's name or a TOML file, with a [sweep] section.
+        settings: Overrides by dotted key, as --set gives them.
+        out: The sweep's folder. None is sweeps/PROFILE under the runs folder.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        sweep("defences", settings={"sweep.seeds": [0]}).csv
+    """
     settings = settings or {}
     options = load_profile(profile, settings).sweep
     if not (options.seeds or options.grid or options.variants):

@@ -19,11 +19,18 @@ def train(
     trust: bool = False,
     progress: Listener = silent,
 ) -> TrainingDocument:
-    """Trains a federation into a run folder.
+    """Trains a simulated federation into a run folder.
 
-    `profile` is a shipped name or a path, and `settings` overrides its dotted keys, such as
-    {"federation.clients": 5}. `resume` goes on with `out`, or with the newest unfinished run,
-    and `trust` then imports the code that it names.
+    Args:
+        profile: A shipped profile's name, or the path of a TOML file, to train by. None is digits.
+        settings: Overrides by dotted key, as --set gives them.
+        out: The new run's folder. None is a new one under the runs folder.
+        resume: Whether to go on with `out`, or with the newest unfinished run.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        train("digits", settings={"federation.clients": 5}).run
     """
     with trusting(trust):
         return train_watched(profile, settings or {}, out, resume, progress)

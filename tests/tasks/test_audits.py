@@ -82,7 +82,7 @@ def test_diabetes_as_a_regression_leaks_to_the_server(cia):
     )
     assert_every_attack_ran_and_the_server_wins(audit)
     assert (audit.quality, audit.test_accuracy.low > 0.1) == ("R²", True)
-    assert "highest quarter" in [each.name for each in audit.server.breakdown.by_class]
+    assert "lowest quarter" in [each.name for each in audit.server.breakdown.by_class]
     assert "The model's R² is" in Path(audit.report).read_text("utf-8")
 
 

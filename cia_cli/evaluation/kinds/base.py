@@ -18,7 +18,12 @@ SpecT = TypeVar("SpecT", bound=Spec)
 
 
 class Kind(ABC, Generic[SpecT]):
-    """Subclass it for a new question about a run, and return one from `register_kinds`."""
+    """A kind of attack. Subclass it for a new question, and return one from `register_kinds`.
+
+    `spec` is one attack of the kind. `case` is the run with its truth. A kind may use its `task`,
+    and `records(*roles)`, `is_member(*roles)` and `attack(spec, candidates)`. The roles are
+    evaluate, calibrate, select and fit, which share no record.
+    """
 
     spec: type[SpecT]
     """The class with which plugins declare an attack of this kind."""
@@ -47,7 +52,7 @@ class Kind(ABC, Generic[SpecT]):
         leak: bool,
         finding: str,
     ) -> CustomDocument:
-        """`figures` by their headings, whether they show a `leak`, and a sentence on them."""
+        """`figures` by their headings, whether they show a `leak`, and the `finding` in words."""
         fields = common_fields(case, [spec], case.rows("evaluate"))
         found = {"kind": spec.kind, "method": spec.name, "leak": leak, "finding": finding}
         return CustomDocument(**fields, **found, figures=figures)

@@ -113,7 +113,7 @@ class MembershipStage:
         for rate in filter(None, self.rates):
             require_rate(rate, len(case.truth.rows("calibrate")))
         if self.spec is None:
-            member = case.truth.member[case.rows("evaluate")]
+            member = case.is_member("evaluate")
             # It flags no non-member, so no prior changes its figures.
             ideal = member.astype(float)
             return [Verdicts(ORACLE, ideal, Threshold(0.5, rate), member) for rate in self.rates]

@@ -7,7 +7,7 @@ from cia_cli.schema.specs import ViewName
 
 
 class Guarantee(Part):
-    """Differential privacy for one record, against everyone but its own client."""
+    """Differential privacy for each record over the whole run, as `epsilon` and `delta`."""
 
     epsilon: float
     delta: float

@@ -35,7 +35,22 @@ def calibrate(
     out: str | Path | None = None,
     progress: Listener = silent,
 ) -> T2ICalibrationDocument:
-    """Stores what `infer` and `evaluate` judge by. With no `methods`, runs all that apply."""
+    """Scores pictures whose membership is known, and stores what verdicts are judged by.
+
+    Args:
+        model: A hub id, a diffusers folder or a .safetensors checkpoint.
+        non_members: A folder of pictures from the same source that did not train the model.
+        members: A folder of pictures that did. Some methods need them.
+        lora: A .safetensors LoRA to put on the model.
+        methods: The attacks. None given: all that apply.
+        embedder: clip, dinov2 or pixels. None is the model folder's, or clip.
+        settings: Overrides by dotted key, as --set gives them.
+        out: A new folder to write to. None is a numbered one under the runs folder.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        calibrate("my-model", "held-out/", methods=["loss"]).calibration
+    """
     request = Request.create(model, lora, embedder, settings or {})
     for name in methods:
         request.method(name)

@@ -44,7 +44,23 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
     progress: Listener = silent,
 ) -> T2IEvaluationDocument:
-    """Compares `methods`, by default all that the calibration holds, with the blind control."""
+    """Compares attacks on labelled pictures, beside a control that never sees the model.
+
+    Args:
+        members: A folder of pictures that trained the model.
+        non_members: A folder of pictures from the same source that did not train the model.
+        calibration: A folder from `calibrate`. None is the newest that matches.
+        model: A hub id, a diffusers folder or a .safetensors checkpoint. None is the calibration's.
+        lora: A .safetensors LoRA to put on the model.
+        methods: The attacks. None given: all that the calibration holds.
+        fpr: The share of non-members that may be called members.
+        embedder: clip, dinov2 or pixels. None is the model folder's, or clip.
+        settings: Overrides by dotted key, as --set gives them.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        evaluate("in/", "out/", model="my-model").methods[0].auc
+    """
     require_rate(fpr)
     match = None if calibration is None else Match.at(calibration)
     if match is None and model is None and (stored := stored_calibrations(progress)):

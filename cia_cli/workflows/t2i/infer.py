@@ -41,7 +41,25 @@ def infer(
     out: str | Path | None = None,
     progress: Listener = silent,
 ) -> T2IInferenceDocument:
-    """Asks whether the pictures in `images`, files or folders, trained the model."""
+    """Asks whether pictures trained the model, singly and as a set.
+
+    Args:
+        images: Files and folders.
+        model: A hub id, a diffusers folder or a .safetensors checkpoint. None is the calibration's,
+            or Stable Diffusion 1.5.
+        lora: A .safetensors LoRA to put on the model.
+        calibration: A folder from `calibrate`. None is the newest that matches.
+        method: The attack.
+        fpr: The share of non-members that may be called members.
+        embedder: clip, dinov2 or pixels. None is the model folder's, or clip.
+        caption: The caption of every picture given.
+        settings: Overrides by dotted key, as --set gives them.
+        out: A new folder to write to. None is a numbered one under the runs folder.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        infer("mine/", model="my-model", method="loss").set.verdict
+    """
     require_rate(fpr)
     overrides = settings or {}
     match = None if calibration is None else Match.at(calibration)

@@ -41,7 +41,14 @@ def make_testbed(
     out: str | Path | None = None,
     progress: Listener = silent,
 ) -> T2ITestbedDocument:
-    """Trains a Stable Diffusion pipeline that memorises on purpose, with known members."""
+    """Trains a Stable Diffusion pipeline that memorises on purpose, with known members.
+
+    Args:
+        images: A folder of pictures. None takes those that come with the package.
+        settings: Overrides by dotted key, as --set gives them.
+        out: A new folder to write to. None is a numbered one under the runs folder.
+        progress: Called with each event of the work. The events are internal.
+    """
     started = time.monotonic()
     chosen = validated(TestbedSettings, overridden({}, settings or {}))
     options, runtime = chosen.testbed, Runtime.create(chosen.runtime)
