@@ -98,3 +98,9 @@ def install(monkeypatch):
         monkeypatch.setattr(installed(), "specs", [*installed().specs, *specs])
 
     return add
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no process is left alone with one at the end."""
+    longest = ("test_readme.py", "test_flower_federation.py", "test_property.py")
+    items.sort(key=lambda item: item.path.name not in longest)

@@ -105,6 +105,7 @@ def _in_one_folder(monkeypatch):
     monkeypatch.setattr(trainer, "_WORTH_A_FORK", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_faults_at_random_moments(cia, data, job):
     command, rng = command_of(job, data), random.Random(job)

@@ -41,6 +41,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_installed_package_runs_the_main_job(source, tmp_path, package):
     home = tmp_path / "environment"

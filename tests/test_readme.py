@@ -6,6 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
+
 from cia_cli.schema.documents.audit import AuditDocument
 
 ROOT = Path(__file__).parents[1]
@@ -17,6 +19,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_readmes_commands(cia, monkeypatch):
     lines = "".join(blocks("README.md", "sh")).splitlines()
     commands = [words for line in lines if (words := shlex.split(line, comments=True))]

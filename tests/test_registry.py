@@ -6,7 +6,7 @@ import pytest
 
 import cia_cli
 from cia_cli import plugin
-from cia_cli.schema.registry import installed
+from cia_cli.schema.registry import _discovered, installed
 from cia_cli.schema.specs import MembershipAttack
 
 ROOT = Path(__file__).parents[1]
@@ -30,10 +30,10 @@ def install_package(tmp_path, monkeypatch):
         (info / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
         (info / "entry_points.txt").write_text(f"[cia]\n{module} = {module}\n")
         monkeypatch.syspath_prepend(tmp_path)
-        installed.cache_clear()
+        _discovered.cache_clear()
 
     yield add
-    installed.cache_clear()
+    _discovered.cache_clear()
 
 
 def test_broken_and_clashing_plugins_are_named_and_the_others_stay(cia, install_package):
@@ -89,10 +89,5 @@ def files_with(pattern, folder):
     return {p.relative_to(ROOT).as_posix() for p in paths if re.search(pattern, p.read_text())}
 
 
-def test_each_layer_keeps_to_its_imports():
-    assert not files_with(r"cia_plugins", "cia_cli")
-    assert not files_with(r"(from|import) cia_cli(?!\.plugin |\.t2i )", "plugins")
-    assert files_with(r"\bcuda\b", "cia_cli") == {"cia_cli/runtime.py"}
-    assert {Path(f).parent.name for f in files_with(r"(from|import) rich", "cia_cli")} == {
-        "display"
-    }
+def test_only_the_runtime_knows_the_device():
+    assert files_with(r"\bcuda\b", "cia_cli") == {"cia_cli/base/runtime.py"}

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from cia_cli.base.arrays import Flags, Ints
 
-Role = Literal["fit", "select", "calibrate", "evaluate", "unused", "unknown"]
+Role = Literal["fit", "select", "calibrate", "evaluate", "unused", "unknown", "own"]
+"""`own` is what a participant would be scored on, did it not hold it itself."""
 NOBODY = -1
 
 

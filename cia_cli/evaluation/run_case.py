@@ -84,9 +84,7 @@ class RunCase(TrainingCase):
         if "participant" not in views:
             return self
         own = np.isin(self.truth.role, ("evaluate", "select")) & self.held_by_participant
-        return replace(
-            self, truth=replace(self.truth, role=np.where(own, "unused", self.truth.role))
-        )
+        return replace(self, truth=replace(self.truth, role=np.where(own, "own", self.truth.role)))
 
     def attack(self, spec: Spec, candidates: Records, last_round: int | None = None) -> Any:
         """What `spec.code(context, candidates, options)` returns, seeing up to `last_round`."""

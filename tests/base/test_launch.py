@@ -63,6 +63,7 @@ def training(data):
     return ["--plugin", "signs.py", "--data", str(data), *flags(settings)]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
     small.write_pictures("pictures", 20)
     model = str(small.model())
@@ -117,6 +118,7 @@ def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
     assert two == pytest.approx(one, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_process_that_dies_ends_in_a_message_and_a_run_that_resumes(cia, training):
     Path("die").touch()
     done = launch("-m", "cia_cli", "fl", "train", *training, "--out", "broken")

@@ -24,6 +24,7 @@ def printed_commands(output):
     return [shlex.split(line)[1:] for line in lines if line.startswith("  cia ")]
 
 
+@pytest.mark.slow
 def test_the_bare_command_runs_on_the_default_names(tmp_path):
     hub = tmp_path / "hub"
     (small.put_in_hub_cache(hub, DEFAULT_MODEL, small.model()) / "cia.json").unlink()
@@ -75,6 +76,7 @@ def test_the_printed_command_calibrates_and_is_then_found(cia):
     assert cia.json(*asked, "--set", "t2i.ti-ga.images=3")["calibration"] is None
 
 
+@pytest.mark.slow
 def test_the_testbeds_printed_commands_run_on_ones_own_pictures(cia):
     small.write_pictures("own", 50)
     sizes = ["members=6", "calibration_non_members=20", "steps=10", "autoencoder_steps=10"]

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.samples import QUICK, flags
 
 
@@ -33,6 +35,7 @@ def on_terminal(*arguments, interrupt_at=None):
     return process.wait(), shown.decode()
 
 
+@pytest.mark.slow
 def test_training_is_live_and_ctrl_c_leaves_a_run_to_resume(cia, data):
     command = ["fl", "train", "--data", data, *flags(QUICK), "--rounds", 40]
     code, shown = on_terminal(*command, interrupt_at="Time left")

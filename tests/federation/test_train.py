@@ -40,6 +40,7 @@ def test_run_is_private_ignored_by_git_and_holds_no_pickle(run):
     }
 
 
+@pytest.mark.slow
 def test_resume_after_kill_9_ends_with_the_uninterrupted_weights(cia, command, tmp_path):
     command += ["--rounds", "40", "--set", "federation.fraction=0.7"]
     cia.ok(*command, "--out", "whole")

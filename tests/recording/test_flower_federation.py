@@ -1,9 +1,12 @@
 """The example app on a real SuperLink with three SuperNodes, on loopback."""
 
+import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -11,8 +14,33 @@ from cia_cli.base.references import import_file
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flower"
 federate = import_file(EXAMPLE / "federate.py")
+BOTH = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from federate import federation
+
+with federation() as run, ThreadPoolExecutor() as pool:
+    list(pool.map(run, sys.argv[1:], (Path("with"), Path("without"))))
+"""
 
 
+def loopback_only():
+    """Runs a command in a network namespace of its own, where the system allows one."""
+    prefix = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    allowed = shutil.which("unshare") and not subprocess.run([*prefix, "true"]).returncode
+    return prefix if allowed else []
+
+
+@pytest.mark.slow
 def test_five_lines_record_a_federation_without_changing_it(cia, monkeypatch):
     plain, added = shutil.copytree(EXAMPLE, Path("plain")), 0
     for file in plain.glob("digits_app/*_app.py"):
@@ -23,8 +51,8 @@ def test_five_lines_record_a_federation_without_changing_it(cia, monkeypatch):
         assert "cia" not in file.read_text()
     assert added <= 5
 
-    with federate.federation() as run, ThreadPoolExecutor() as pool:
-        list(pool.map(run, (EXAMPLE, plain.absolute()), (Path("with"), Path("without"))))
+    command = [*loopback_only(), sys.executable, "-c", BOTH, EXAMPLE, plain.absolute()]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(EXAMPLE)})
     recorded, unrecorded = (load_file(f"{out}/final.safetensors") for out in ("with", "without"))
     # Flower adds the replies up in the order of their arrival, which moves the last digit.
     torch.testing.assert_close(recorded, unrecorded, rtol=0, atol=1e-5)

@@ -39,6 +39,7 @@ def verdicts(document):
     return [adversary["verdict"] for adversary in document["adversaries"]]
 
 
+@pytest.mark.slow
 def test_recorded_run_is_audited_whole(cia):
     document = cia.json("audit", "run", *MODEL, *SITED, "--set", "shadows.count=2")
     server = document["adversaries"][3]

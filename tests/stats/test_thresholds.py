@@ -46,6 +46,7 @@ def test_over_many_seeds_the_rate_is_met_and_the_intervals_cover(size, fpr):
     assert np.mean(tpr_covered) > 0.92
 
 
+@pytest.mark.slow
 def test_over_many_trained_runs_the_rate_achieved_is_the_one_asked_for(tmp_path):
     source = save(noisy_table(1200, features=6), tmp_path / "data.parquet")
     settings = {"data.source": str(source), "split.test": 798, "split.members": 100}

@@ -160,6 +160,7 @@ def test_regression_trains_under_dp_sgd_and_on_several_columns(cia, data, protoc
     assert "quarter" in Path("scores.csv").read_text()
 
 
+@pytest.mark.slow
 def test_property_inference_on_a_regression():
     table = noisy_table(800)
     marked = table.append_column("high", pa.array(table["x5"].to_numpy() > 0.5))

@@ -100,6 +100,7 @@ def test_the_schedule_shortens_the_later_rounds_steps(data, protocol):
     assert last_step("cosine") / last_step("constant") == pytest.approx(0.146, rel=0.25)
 
 
+@pytest.mark.slow
 def test_a_participant_allows_for_the_schedule():
     settings = {"training.schedule": "cosine", "federation.rounds": 12}
     found = attack_embedding(settings=settings).embedding

@@ -93,6 +93,7 @@ def test_the_strongest_attack_is_chosen_on_the_select_records_alone(memorised_ru
     assert any("evaluate beat select" in warning for warning in document.warnings)
 
 
+@pytest.mark.slow
 def test_finding_nothing_says_what_was_tried_and_what_was_missed(cia, unseen_run):
     shown = cia.ok("audit", unseen_run, "--skip", "prediction").stdout
     page = (unseen_run / "report.html").read_text("utf-8")
@@ -117,6 +118,7 @@ def test_under_secure_aggregation_source_inference_is_not_tested(cia, data):
     assert "withholding the single updates" in page
 
 
+@pytest.mark.slow
 def test_dp_sgd_keeps_every_attack_under_its_epsilon_and_without_noise_it_does_not(memorised_run):
     settings = MEMORISING | {
         "data.source": str(memorised_run.parent / "data.parquet"),

@@ -122,6 +122,7 @@ def test_model_without_an_embedding_is_refused_before_training(cia, run):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_real_tweets_give_the_precision_of_a_perfect_reading(real_data):
     settings = {"data.source": str(real_data / "airline-tweets.parquet"), "data.label": "sentiment"}
     settings |= {"training.batch_size": 256, "storage.keep_rounds": 1}

@@ -47,6 +47,7 @@ def small(tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -67,6 +68,7 @@ def test_it_finds_a_property_that_has_nothing_to_do_with_the_task(small, setting
     assert "correlation" not in str(document.warnings)
 
 
+@pytest.mark.slow
 def test_it_is_at_chance_over_shuffles(small):
     shuffled = (small | {"scenario.shuffle": True, "seed": seed} for seed in range(10))
     aucs = [
@@ -76,6 +78,7 @@ def test_it_is_at_chance_over_shuffles(small):
     assert np.mean(aucs) == pytest.approx(0.5, abs=0.07)
 
 
+@pytest.mark.slow
 def test_low_figure_among_many_participants_gets_a_warning(small):
     settings = {"federation.clients": 30, "federation.rounds": 12, "scenario.shuffle": True}
     assert "weaker than the one published" in str(
@@ -97,6 +100,7 @@ def test_active_attacker_makes_the_model_learn_the_property(small):
     assert gaps[1] > 1.1 * gaps[0]
 
 
+@pytest.mark.slow
 def test_model_averaging_is_judged_against_its_control(small):
     settings = {"federation.protocol": "fedavg", "federation.rounds": 30, "federation.clients": 3}
     document = attack_property(
@@ -108,6 +112,7 @@ def test_model_averaging_is_judged_against_its_control(small):
     assert Path(figures.control.run).parent == Path(document.run)
 
 
+@pytest.mark.slow
 def test_score_follows_a_schedule_and_is_plotted(cia, small):
     settings = small | {"data.inputs": str(small["data.inputs"]).replace("'", '"')}
     command = ["attack", "property", *flags(settings), "--present", "30-50", "--out", "run"]
@@ -121,6 +126,7 @@ def test_score_follows_a_schedule_and_is_plotted(cia, small):
         assert Path(f"run/property-{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_replayed_rounds_give_the_live_figures(small):
     live = attack_property(settings=small | {"scenario.active": 0.5, "defence.dropout": {}})
     shutil.rmtree(Path(live.run, "cache"))
@@ -165,6 +171,7 @@ def test_unusable_property_is_refused_with_its_cause(cia, small, asked, words):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_it_joins_the_audit_its_gate_and_its_report(small):
     limits = {"participant.property": 0.6}
     document = audit(profile="property", settings=small, only="property", fail_above=limits)
@@ -190,10 +197,11 @@ def test_attack_is_handed_nothing_of_the_targets(small, install):
     document = attack_property("spy", settings=small | {"seed": 123456})
     context = seen["context"]
     assert len(context.own_data) == document.property.attacker.records
-    assert (context._protocol.schedule, context._protocol.seed == 123456) == ((), False)
+    assert (context._federation.schedule, context._federation.seed == 123456) == ((), False)
     assert document.property.auc.value == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["partial-sharing", "small-vocabulary", "dropout", "participant-dp"]
 )

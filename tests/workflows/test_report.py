@@ -82,6 +82,7 @@ def test_report_writes_the_stored_audit_again(cia, audited):
     assert drawings.sub("", first) == drawings.sub("", second)
 
 
+@pytest.mark.slow
 def test_report_audits_a_run_that_has_had_no_audit(cia, run):
     assert "Verdict" in cia.ok("report", run).stdout
     assert "trajectory-participant" in (run / "report.html").read_text("utf-8")

@@ -18,7 +18,7 @@ import cloudpickle
 import torch.distributed as dist
 
 from cia_cli.base.errors import WorkerError
-from cia_cli.base.references import trust
+from cia_cli.base.references import import_file, trust
 from cia_cli.base.runtime import Runtime, process_state
 from cia_cli.base.settings import RuntimeOptions
 
@@ -92,6 +92,10 @@ def _serve() -> None:
 
 
 def _unpack_and_call(work: bytes, options: RuntimeOptions) -> Any:
+    for file in trust.plugins:
+        # The first process has already named a plugin that does not load.
+        with suppress(Exception, SystemExit):
+            import_file(file)
     function, item = pickle.loads(work)
     return function(item, Runtime.create(options))
 

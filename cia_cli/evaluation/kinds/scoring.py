@@ -12,7 +12,7 @@ from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.specs import Spec
 from cia_cli.threat.runner import checked
 
-CANDIDATES: tuple[Role, ...] = ("evaluate", "calibrate", "select", "unknown")
+CANDIDATES: tuple[Role, ...] = ("evaluate", "calibrate", "select", "unknown", "own")
 """An audit's attacks all score these, and so share their cached signals."""
 
 

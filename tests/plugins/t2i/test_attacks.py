@@ -51,21 +51,25 @@ def result(document, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_it_finds_the_members_of_a_model_that_memorised(results, method):
     assert result(results["held out"], method).auc.value >= 0.8
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_it_is_at_chance_where_the_model_saw_neither_set(results, method):
     found = result(results["unseen"], method)
     assert chance_of(found.auc.value, UNSEEN) > 0.05 / len(METHODS)
     assert method == "paper-rule" or found.tnr.high >= 0.95
 
 
+@pytest.mark.slow
 def test_the_blind_control_is_at_chance_on_the_testbed(results):
     assert results["held out"].blind.sets_differ is False
 
 
+@pytest.mark.slow
 def test_infer_gives_the_verdicts_that_evaluate_counts(results):
     flagged = [image.verdict == "member" for image in results["inferred"].images]
     measured = result(results["held out"], "ti-ga")
