@@ -1,7 +1,9 @@
 """Writes docs/commands.md and docs/schemas/ from the code. `make docs` runs it."""
 
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from typer.main import get_command
@@ -12,6 +14,11 @@ from cia_cli.schema.documents import attacks, audit, listings, sweep, t2i, train
 from cia_cli.schema.documents import participant as participant
 
 DOCS = Path(__file__).parent
+HEADING = """# Commands
+
+`make docs` writes this page from `--help`. Each command also takes
+[shared options](#shared-options).
+"""
 MODELS = {
     "audit": audit.AuditDocument,
     "sweep": sweep.SweepDocument,
@@ -39,33 +46,58 @@ def schemas() -> dict[str, dict]:
 
 
 def command_reference() -> str:
-    heading = "# Commands\n\n`make docs` writes this page from the commands' `--help`.\n"
-    return "\n".join([heading, *_sections(get_command(app), "cia")])
+    """Each command with its own options, and then the others by the commands that share them."""
+    commands = dict(_commands(get_command(app)))
+    takers: dict[str, list[str]] = defaultdict(list)
+    for name, command in commands.items():
+        for option in command.params:
+            takers[_entry(option)].append(name)
+    entries: dict[tuple[str, ...], str] = defaultdict(str)
+    for entry, names in takers.items():
+        entries[tuple(names)] += entry
+
+    parts = [HEADING]
+    for name, command in commands.items():
+        parts += [f"## cia {name}\n", f"{command.help}\n", entries.pop((name,), "")]
+    parts.append("## Shared options\n")
+    for names in sorted(entries, key=len, reverse=True):
+        parts += [f"### {_title(names, commands)}\n", entries[names]]
+    return "\n".join(filter(None, parts))
 
 
-def _sections(command, name: str) -> Iterator[str]:
-    if hasattr(command, "commands"):
-        for word, subcommand in command.commands.items():
-            yield from _sections(subcommand, f"{name} {word}")
-        return
-    rows = "".join(map(_row, command.params))
-    yield f"## {name}\n\n{command.help}\n\n| Option | Meaning | Default |\n|---|---|---|\n{rows}"
+def _commands(group, prefix: str = "") -> Iterator[tuple]:
+    for word, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from _commands(command, f"{prefix}{word} ")
+        else:
+            yield prefix + word, command
 
 
-def _row(option) -> str:
+def _title(names: Sequence[str], every: Iterable[str]) -> str:
+    others = [name for name in every if name not in names]
+    if 2 * len(others) < len(names):
+        return f"All commands but {_joined(others)}" if others else "All commands"
+    return _joined(names)
+
+
+def _joined(names: Sequence[str]) -> str:
+    """Such as `audit, attack mia/sia`."""
+    groups = groupby((name.split() for name in names), key=lambda words: words[0])
+    return ", ".join(
+        f"{first} {'/'.join(word for words in each for word in words[1:])}".strip()
+        for first, each in groups
+    )
+
+
+def _entry(option) -> str:
     spelling = " / ".join([*option.opts, *option.secondary_opts])
     if option.param_type_name == "argument":
         spelling = option.metavar or spelling.upper()
     elif option.metavar:
         spelling += f" {option.metavar}"
-    if option.required:
-        default = "required"
-    elif isinstance(option.show_default, str):
-        default = option.show_default
-    else:
-        default = "" if option.default in (None, False) else option.default
-    cells = (str(cell).replace("|", "\\|") for cell in (f"`{spelling}`", option.help, default))
-    return f"| {' | '.join(cells)} |\n"
+    default = option.show_default if isinstance(option.show_default, str) else option.default
+    note = "" if default in (None, False) else f" Default: {default}."
+    return f"- `{spelling}`: {option.help}{' Required.' if option.required else note}\n"
 
 
 if __name__ == "__main__":
