@@ -68,3 +68,9 @@ def relaying_to(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _relayed.reset(token)
+
+
+def roughly(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -21,7 +21,7 @@ from typing import Any
 from cia_cli.base.errors import CiaError, InputError
 from cia_cli.base.files import user_path
 
-_REFERENCE = re.compile(r"(?P<home>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
+_REFERENCE = re.compile(r"(?!timm:)(?P<home>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
 
 
 @dataclass

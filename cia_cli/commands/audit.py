@@ -30,6 +30,9 @@ def audit(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Leave out this attack. Repeatable.")
     ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="The strongest attacks alone, on a sample of records.")
+    ] = False,
     fail_above: Annotated[
         list[str] | None,
         typer.Option(

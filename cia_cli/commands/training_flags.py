@@ -13,14 +13,14 @@ _training = partial(Option, rich_help_panel="Training")
 _records = partial(Option, rich_help_panel="Your own records")
 
 _DATA = "digits, cifar10, cifar100, mnist, fashion-mnist; CSV, Parquet, .npz, a folder; or code."
-_MODEL = "auto, cnn, mlp, face-cnn, gru; a torchvision name; module:factory or path.py:factory."
+_MODEL = "auto, cnn, mlp, face-cnn, gru; a torchvision name; timm:NAME; or path.py:factory."
 
 Profile = Annotated[
     str | None,
     _training(metavar="NAME|PATH", help="Settings to start from.", show_default="digits"),
 ]
 Weights = Annotated[
-    Path | None, _records(metavar="FILE", help="Audit this safetensors file, with no run.")
+    Path | None, _records(metavar="FILE", help="Audit this safetensors or .npz file alone.")
 ]
 PValues = Annotated[
     Path | None,

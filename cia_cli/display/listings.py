@@ -56,4 +56,5 @@ def _run_cells(entry: RunEntry) -> list[str]:
 
 def _about(plugin: PluginEntry) -> str:
     options = ", ".join(f"{name}={json.dumps(value)}" for name, value in plugin.options.items())
-    return f"{plugin.summary} ({plugin.paper})" + (f" Options: {options}" if options else "")
+    parts = plugin.summary, plugin.paper and f"({plugin.paper})", options and f"Options: {options}"
+    return " ".join(filter(None, parts))

@@ -8,7 +8,7 @@ from cia_cli.base.references import is_reference, source_of
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
-from cia_cli.models import custom
+from cia_cli.models import custom, timm_models
 from cia_cli.models.freezing import freeze_all_but
 from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.manifest import Architecture
@@ -28,10 +28,11 @@ def choose_architecture(
     if name == "auto":
         name = "gru" if vocabulary else for_pictures if len(input_shape) == 3 else "mlp"
     name = name.removeprefix("torchvision.").removeprefix("models.") if ":" not in name else name
-    if not (name in NETWORKS or is_reference(name) or name in custom.torchvision_names()):
+    elsewhere = is_reference(name) or name.startswith(timm_models.PREFIX)
+    if not (name in NETWORKS or elsewhere or name in custom.torchvision_names()):
         error = unknown_name("model", name, ["auto", *NETWORKS, "resnet18"])
         error.remedy += (
-            " Or give another torchvision name, package.module:factory or path.py:factory."
+            " Or give another torchvision name, timm:NAME, module:factory or path.py:factory."
         )
         raise error
     return Architecture(name=name, input_shape=input_shape, classes=classes, vocabulary=vocabulary)

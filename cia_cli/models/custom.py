@@ -1,4 +1,4 @@
-"""A user's model, or one of torchvision's, made to answer as the built-in ones do.
+"""A user's model, or one of torchvision's or timm's, made to answer as the built-in ones do.
 
 Hooks adapt it, and not a wrapper, so that its tensors keep the names in the user's state dict.
 """
@@ -16,6 +16,7 @@ from torch import nn
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_reference, load_reference, users_code
+from cia_cli.models import timm_models
 from cia_cli.models.freezing import freeze_all_but
 from cia_cli.schema.manifest import Architecture
 
@@ -26,9 +27,12 @@ def torchvision_names() -> list[str]:
     return list(models.list_models(models))
 
 
-def create(architecture: Architecture) -> nn.Module:
-    """A new one, with the first weights that its own code draws."""
-    network = _from_factory(architecture, _factory(architecture))
+def create(architecture: Architecture, pretrained: bool = True) -> nn.Module:
+    """A new one, with the first weights that its own code draws or downloads."""
+    if architecture.name.startswith(timm_models.PREFIX):
+        network = timm_models.create(architecture, pretrained)
+    else:
+        network = _from_factory(architecture, _factory(architecture))
     grey_as_colour = not is_reference(architecture.name)
     network.register_forward_pre_hook(partial(_adapt_input, grey_as_colour))
     network.register_forward_hook(partial(_adapt_output, architecture))
@@ -71,7 +75,7 @@ def _factory(architecture: Architecture) -> Any:
 def _prototype(architecture: Architecture, factory: object) -> nn.Module:
     """The factory is part of the key, since its file may have changed."""
     with torch.random.fork_rng([]):
-        return create(architecture)
+        return create(architecture, pretrained=False)
 
 
 def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:

@@ -62,6 +62,10 @@ def custom(document: CustomDocument) -> str:
     return f"{document.kind.capitalize()} attack {document.method}: {document.finding}"
 
 
+def _attack(shown_by: str) -> str:
+    return shown_by.replace(" ", " attack ", 1)
+
+
 def _on_records(adversary: AdversaryResult) -> list[str]:
     """The membership and source attacks that beat chance."""
     tried = {trial.method for trial in adversary.tried}
@@ -74,7 +78,9 @@ def finding(adversary: AdversaryResult) -> str:
     words = ["Membership was not tested." if only_others else _about_members(adversary)]
     words += [_about_property(auc)] if (auc := adversary.property_auc) else []
     known = (*_on_records(adversary), *(n for n in adversary.shown_by if n.startswith("property ")))
-    return " ".join([*words, *(f"{n} found a leak." for n in adversary.shown_by if n not in known)])
+    return " ".join(
+        [*words, *(f"The {_attack(n)} found a leak." for n in adversary.shown_by if n not in known)]
+    )
 
 
 def embedding(figures: EmbeddingFigures) -> str:

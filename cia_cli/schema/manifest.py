@@ -21,7 +21,7 @@ UpdateStage = Literal["before_defence", "after_defence"]
 
 class Architecture(Part):
     name: str
-    """A built-in model, one of torchvision's, or a reference to the user's code."""
+    """A built-in model, one of torchvision's or timm's, or a reference to the user's code."""
     input_shape: tuple[int, ...]
     classes: int
     """The number of outputs."""

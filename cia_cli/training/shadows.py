@@ -69,7 +69,7 @@ class ShadowTrainer:
 
     def __iter__(self) -> Iterator[Shadow]:
         """Yields the shadows one at a time. Each is cached as soon as it is trained."""
-        self._train([n for n in range(self.count) if self.cache.get(self._key(n)) is None])
+        self._train(self._lacking())
         for number in track(range(self.count), "Reading shadow models", self.count, relay):
             model = self.cache.get(self._key(number))
             if model is None:
@@ -78,6 +78,17 @@ class ShadowTrainer:
                     "Run the command again.",
                 )
             yield Shadow(model, *self._rows(number))
+
+    @property
+    def size(self) -> int:
+        return shadow_size(self.imitation.size, len(self.pool))
+
+    @property
+    def lacking(self) -> int:
+        return len(self._lacking())
+
+    def _lacking(self) -> list[int]:
+        return [n for n in range(self.count) if self.cache.get(self._key(n)) is None]
 
     def _train(self, numbers: list[int]) -> None:
         if not numbers:
@@ -104,7 +115,7 @@ class ShadowTrainer:
 
     def _rows(self, number: int) -> list[Ints]:
         order = derive_rng(self.seed, "shadow records", number).permutation(len(self.pool))
-        return np.split(order, [shadow_size(self.imitation.size, len(self.pool))])
+        return np.split(order, [self.size])
 
     def _job(self, number: int) -> Job:
         seed = derive_seed(self.seed, "shadow", number)

@@ -7,9 +7,10 @@ from typing import Any
 
 from cia_cli.base.errors import GateError, InputError, UnfaithfulError
 from cia_cli.base.files import replaceable_file, write_atomically
-from cia_cli.base.progress import Listener, silent
+from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.references import trusting
 from cia_cli.evaluation.audit import provenance, unknown
+from cia_cli.evaluation.audit.effort import estimate, sampled
 from cia_cli.evaluation.audit.findings import examine
 from cia_cli.evaluation.audit.gate import Limit
 from cia_cli.evaluation.audit.selection import Selection
@@ -34,6 +35,7 @@ def audit(
     resume: bool = False,
     only: str | Sequence[str] = (),
     skip: str | Sequence[str] = (),
+    quick: bool = False,
     fail_above: Mapping[str, float] | None = None,
     weights: str | Path | None = None,
     model: str | None = None,
@@ -56,6 +58,7 @@ def audit(
         resume: Whether to go on with `out`, or with the newest unfinished run.
         only: The attacks to run, by name. None given: all.
         skip: The attacks to leave out.
+        quick: Whether to run the strongest attacks alone, on a sample of the records.
         fail_above: Limits by figure. Their outcomes are the result's `gate`.
         weights: A safetensors or .npz file to audit in place of a run.
         model: A built-in or torchvision name, or your code as path.py:name.
@@ -73,7 +76,7 @@ def audit(
     named = {"model.name": model, "data.preprocess": preprocess, "records.unknown": records}
     named |= {"records.members": members, "records.non_members": non_members}
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
-    selection, limits = Selection.named(only, skip), Limit.all_of(fail_above or {})
+    selection, limits = Selection.named(only, skip, quick), Limit.all_of(fail_above or {})
     require_run_or_training(run, profile, out, resume)
     _require_fitting(run, weights, bool(profile or resume), scores, settings)
     scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
@@ -97,7 +100,11 @@ def audit(
                 case = open_after_training(trained.run, profile, settings, progress)
         except UnfaithfulError as error:
             raise GateError(error.cause, error.remedy) if limits else error from None
-        findings = examine(case, selection)
+        if quick:
+            case = sampled(case)
+        elif wait := estimate(case, selection.chosen):
+            progress(Note(wait))
+        findings = examine(case, selection, by_round=not quick)
     if findings.unknown:
         path = Path(scores or case.run.folder / _P_VALUES)
         write_atomically(path, unknown.p_value_csv(findings.unknown))

@@ -20,7 +20,7 @@ SMALLEST_GROUP = 10
 """A figure on fewer records would come close to telling of single ones."""
 
 
-def break_down(case: RunCase, attack: Outcome, rate: float) -> Breakdown:
+def break_down(case: RunCase, attack: Outcome, rate: float, by_round: bool) -> Breakdown:
     rows = case.rows("evaluate")
     scores, member = attack.answer[rows], case.truth.member[rows]
     threshold = Threshold.calibrated(attack.answer[case.rows("calibrate")], rate)
@@ -39,7 +39,7 @@ def break_down(case: RunCase, attack: Outcome, rate: float) -> Breakdown:
 
     return Breakdown(
         fpr_target=rate,
-        by_round=list(_by_round(case, attack, rate)),
+        by_round=list(_by_round(case, attack, rate)) if by_round else [],
         by_client=by(*_clients(case, rows)),
         by_class=by(case.dataset.label_groups[rows], case.dataset.group_names),
     )

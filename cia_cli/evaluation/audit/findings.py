@@ -26,7 +26,9 @@ from cia_cli.schema.specs import MAY_USE
 _WORST_FIRST: tuple[Verdict, ...] = ("leak", "no evidence", "not tested")
 
 
-def examine(case: RunCase, selection: Selection, with_breakdowns: bool = True) -> Findings:
+def examine(
+    case: RunCase, selection: Selection, with_breakdowns: bool = True, by_round: bool = True
+) -> Findings:
     attempts, specs = Attempts(case, selection), audit_specs()
     for spec in track(specs, "Attacks", len(specs), case.listener):
         if attempts.attempt(spec):
@@ -43,7 +45,9 @@ def examine(case: RunCase, selection: Selection, with_breakdowns: bool = True) -
             continue
         adversary = assessment.adversary()
         if with_breakdowns:
-            breakdown = break_down(assessment.case, assessment.strongest, rates_for(case)[0])
+            breakdown = break_down(
+                assessment.case, assessment.strongest, rates_for(case)[0], by_round
+            )
             adversary = adversary.model_copy(update={"breakdown": breakdown})
         adversaries.append(adversary)
         assessments.append(assessment)

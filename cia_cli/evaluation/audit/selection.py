@@ -12,6 +12,7 @@ from cia_cli.base.errors import (
     WorkerError,
     unknown_name,
 )
+from cia_cli.evaluation.audit.effort import QUICK_ATTACKS
 from cia_cli.evaluation.kinds.base import kinds
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
@@ -27,11 +28,14 @@ class Selection:
 
     only: frozenset[str]
     skip: frozenset[str]
+    quick: bool = False
 
     @classmethod
-    def named(cls, only: str | Sequence[str], skip: str | Sequence[str]) -> "Selection":
+    def named(
+        cls, only: str | Sequence[str], skip: str | Sequence[str], quick: bool = False
+    ) -> "Selection":
         known = {name for spec in audit_specs() for name in _names_of(spec)}
-        selection = cls(_names(only), _names(skip))
+        selection = cls(_names(only), _names(skip), quick)
         for name in sorted((selection.only | selection.skip) - known):
             raise unknown_name("attack", name, known)
         if all(spec.kind == "source" for spec in selection.chosen):
@@ -41,6 +45,8 @@ class Selection:
     def excludes(self, spec: Spec) -> str | None:
         if _names_of(spec) & self.skip:
             return "left out by --skip"
+        if self.quick and not self.only and spec.name not in QUICK_ATTACKS:
+            return "left out by --quick"
         return "not among --only" if self.only and not _names_of(spec) & self.only else None
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
 
+from cia_cli.base.progress import roughly
 from cia_cli.diffusion.target import Target
 from cia_cli.evaluation.pictures.request import Method
 
@@ -47,10 +48,4 @@ def estimate(
     if not left:
         return "Every score is in the cache."
     reused = f"; {cached:,} more are in the cache" if cached else ""
-    return f"Estimated time: {_roughly(total)} for {left:,} score(s){reused}."
-
-
-def _roughly(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(1, round(seconds))} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    return f"Estimated time: {roughly(total)} for {left:,} score(s){reused}."
