@@ -1,6 +1,8 @@
 """A new task in one file: Poisson regression, for an outcome such as the number of visits.
 
-cia audit --data visits.csv --label visits --task examples/counts.py:Counts
+cia audit --data visits.csv --label visits --task examples/counts.py:Poisson
+
+Counts in the hundreds make SGD diverge. For those, add --set training.optimiser=adam.
 """
 
 import torch
@@ -8,7 +10,7 @@ import torch
 from cia_cli.plugin import Task
 
 
-class Counts(Task):
+class Poisson(Task):
     """The model's output is the logarithm of the expected count."""
 
     labels = "numbers"

@@ -13,7 +13,7 @@ from cia_cli.data.encoders.features import Features, is_identifier
 from cia_cli.data.encoders.pictures import Pictures, is_picture
 from cia_cli.data.encoders.tensors import Arrays, Preprocessed, is_array
 from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose, is_string
-from cia_cli.data.labels import Labels, label_columns
+from cia_cli.data.labels import Labels, NamedFlags, label_columns
 from cia_cli.data.properties import property_column
 from cia_cli.data.table import Table
 from cia_cli.schema.profile import DataOptions
@@ -32,6 +32,8 @@ class Encoding:
         return replace(Records.unlabelled(self.inputs(table)), labels=labels)
 
     def notes(self, table: Table, options: DataOptions) -> Iterator[str]:
+        if isinstance(self.labels, NamedFlags):
+            yield f"The {len(self.labels.names):,} labels are {listed(self.labels.names)}."
         if left := [name for name in _free_columns(table, options) if name not in self.columns]:
             yield (
                 f"The inputs are {listed(list(self.columns))}. Not used: {listed(left)}. "

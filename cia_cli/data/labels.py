@@ -1,7 +1,7 @@
 """Turns the label columns into a class, flags or numbers for each record."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +22,9 @@ from cia_cli.data.table import Table
 from cia_cli.schema.profile import DataOptions
 
 _REMEDY = "Name the column of classes with --label. For a number, add --task regression."
-_SEPARATORS = re.compile(r"[,;|]")
-_YES, _NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no"}
+_SEPARATORS = re.compile(r"""[,;|]|(?<=['"])\s+(?=['"])""")
+_YES, _NO = {"1", "1.0", "1.", "true", "yes", "y"}, {"0", "0.0", "0.", "false", "no", "n"}
+_PRINTED_FLAGS = re.compile(r"[\[(]([01]\.?0?|True|False)([,\s]+([01]\.?0?|True|False))*\s*[\])]")
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,15 @@ def fit_labels(table: Table, options: DataOptions, task: Task, scaled: bool) -> 
         return Labels(label, classes_of(table, options))
     if task.labels == "flags" and len(columns) == 1 and not _holds_flags(table, label):
         found = {name for row in _lists(table, label) for name in row}
+        _require_names(found, label)
         in_order = sorted(found, key=lambda name: (len(name) if name.isdecimal() else 99, name))
         return NamedFlags(label, tuple(options.classes or in_order))
     values, names = _values(table, label)
     # Sorted, so that rounding does not depend on the order of the rows.
     mean, spread = (each(np.sort(values, axis=0), axis=0) for each in (np.mean, np.std))
-    if task.labels == "numbers" and not spread.all():
+    if task.labels == "numbers" and not (ranges := np.ptp(values, axis=0)).all():
         raise InputError(
-            f"The label '{names[spread.argmin()]}' is the same for every record.", "Check --label."
+            f"The label '{names[ranges.argmin()]}' is the same for every record.", "Check --label."
         )
     scale = (mean, spread) if scaled and task.standardised else (0, 1)
     return Values(label, names, task.labels == "flags", scale)
@@ -127,12 +129,36 @@ def require_learnable(labels: Labels, task: Task) -> None:
 
 def require_no_fractions(classes: Sequence[str], label: str) -> None:
     """For labels that are taken for classes only because no task was named."""
-    with suppress(ValueError):
-        if fractions := [name for name in classes if not float(name).is_integer()]:
-            raise InputError(
-                f"The label column '{label}' has fractions, such as {fractions[0]}.",
-                "Add --task regression. If they do name classes, add --task classification.",
-            )
+    if fractions := _fractions(classes):
+        raise InputError(
+            f"The label column '{label}' has fractions, such as {fractions[0]}.",
+            "Add --task regression. If they do name classes, add --task classification.",
+        )
+
+
+def _fractions(names: Collection[str]) -> list[str]:
+    """None if most names are words. A stray one, such as <0.1, leaves the others numbers."""
+    values = {}
+    for name in names:
+        with suppress(ValueError):
+            values[name] = float(name)
+    fractions = [name for name, value in values.items() if value % 1 > 0]
+    return fractions if 2 * len(values) > len(names) else []
+
+
+def _require_names(found: set[str], label: str) -> None:
+    if fractions := _fractions(sorted(found)):
+        raise InputError(
+            f"The labels '{label}' have fractions, such as {fractions[0]}.",
+            "Give each record's labels by name, or use --task regression.",
+        )
+    # "a b" beside "a" and "b" is two labels. "heart failure" alone is one.
+    joined = [name for name in sorted(found) if " " in name and set(name.split()) <= found]
+    if 2 * len(joined) > len(found):
+        raise InputError(
+            f"The labels '{label}' seem to be set apart by spaces, as in '{joined[0]}'.",
+            "Put a comma, a semicolon or a bar between them.",
+        )
 
 
 def classes_of(table: Table, options: DataOptions) -> tuple[str, ...]:
@@ -157,20 +183,28 @@ def _plain(label: str) -> str:
 
 def _holds_flags(table: Table, column: str) -> bool:
     """Lists of equal length that hold only 0 and 1 are flags, and not the names 0 and 1."""
-    cells = table.column(column, "--label")
+    cells = table.column(column, "--label").drop_null()
     if isinstance(cells.type, pa.FixedShapeTensorType):
         return True
-    if not is_array(cells.type):
-        return {str(cell).casefold() for cell in cells.unique().to_pylist()} <= _YES | _NO
-    entries = {str(cell).casefold() for cell in pc.list_flatten(cells).unique().to_pylist()}
-    return entries <= _YES | _NO and len(pc.list_value_length(cells).unique()) == 1
+    rows = list(map(_entries, (cells if is_array(cells.type) else cells.unique()).to_pylist()))
+    return len(set(map(len, rows))) == 1 and {each for row in rows for each in row} <= _YES | _NO
+
+
+def _entries(cell: object) -> list[str]:
+    """Of a list, of one that was printed into a CSV file, or else the cell itself."""
+    if isinstance(cell, str) and _PRINTED_FLAGS.fullmatch(cell):
+        cell = cell[1:-1].replace(",", " ").split()
+    return [str(each).casefold() for each in (cell if isinstance(cell, list) else [cell])]
 
 
 def _lists(table: Table, column: str) -> list[list[str]]:
-    """An empty cell has no label. Brackets and quotes are those of a list that pandas saved."""
-    cells = (() if cell is None else cell for cell in table.column(column, "--label").to_pylist())
+    """An empty cell has no label. Brackets and quotes are those of a list that was printed."""
+    cells = (
+        () if cell in (None, "set()") else cell
+        for cell in table.column(column, "--label").to_pylist()
+    )
     rows = (c if isinstance(c, list | tuple) else _SEPARATORS.split(str(c)) for c in cells)
-    return [[n for each in row if (n := _plain(str(each).strip(" []'\"")))] for row in rows]
+    return [[n for each in row if (n := _plain(str(each).strip(" []{}()'\"")))] for row in rows]
 
 
 def _values(table: Table, label: str) -> tuple[Floats, tuple[str, ...]]:
@@ -180,7 +214,7 @@ def _values(table: Table, label: str) -> tuple[Floats, tuple[str, ...]]:
         if is_array(cells.type):
             part = as_array(table, column).reshape(len(table), -1)
         elif is_string(cells.type) and _holds_flags(table, column):
-            part = np.isin(pc.utf8_lower(cells).to_pylist(), list(_YES))[:, None]
+            part = np.isin(list(map(_entries, cells.to_pylist())), list(_YES))
         else:
             part = numbers(table, column, "Write each record's label as a plain number.")[:, None]
         if not np.isfinite(part).all():

@@ -43,7 +43,7 @@ def _about_rounds(case: RunCase) -> Iterator[str]:
 def _about_shadows(case: RunCase) -> Iterator[str]:
     if not case.recipe.declared:
         yield (
-            "The shadow models are trained with plain SGD, as the run does not say how it was. "
+            "The shadow models are trained by a guess, as the run does not say how it was. "
             "--set training.KEY=VALUE brings them closer, and the attacks may then find more."
         )
     for name in case.profile.defence.keys() - {use.name for use in case.recipe.defences.uses}:

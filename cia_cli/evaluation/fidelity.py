@@ -41,7 +41,9 @@ def require_as_stored(task: Task, here: Figure, stored: Metrics) -> None:
 def require_as_reported(task: Task, here: Figure, count: int, reported: float) -> None:
     name, error = task.quality_name, (here.high - here.low) / 4
     if name == "accuracy":
-        error = math.sqrt(max(share * (1 - share) for share in (here.value, reported)) / count)
+        error = math.sqrt(
+            max(0, *(share * (1 - share) for share in (here.value, reported))) / count
+        )
     if abs(here.value - reported) > _SLACK + _STANDARD_ERRORS * error:
         raise UnfaithfulError(
             f"The model's {name} on the non-members is {here.value:.1%} here, and the one "

@@ -27,14 +27,26 @@ from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.plan import Plan
 from cia_cli.models.architecture import as_in
 from cia_cli.models.networks import NETWORKS
-from cia_cli.models.recorded import conformed, recorded_architecture, recorded_classes
+from cia_cli.models.recorded import (
+    conformed,
+    recorded_architecture,
+    recorded_classes,
+    require_frozen,
+)
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.manifest import read_manifest
 from cia_cli.runs.reader import Run, training_data
 from cia_cli.runs.truth_table import encode_truth, same_truth
 from cia_cli.schema.manifest import Architecture, Recording, Simulation
-from cia_cli.schema.profile import Profile, amended, is_training_key, load_profile, movable_keys
-from cia_cli.signals.checks import outputs_of, require_outputs
+from cia_cli.schema.profile import (
+    Profile,
+    amended,
+    is_training_key,
+    load_profile,
+    movable_keys,
+    setting,
+)
+from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
 from cia_cli.signals.fit import measure_fit
 from cia_cli.tasks.catalogue import task_named
 from cia_cli.training.augmentation import AUGMENT_FLAG
@@ -90,6 +102,8 @@ def _simulated(
     movable = movable_keys(simulation.profile)
     attaching = bool(profile.records.members or profile.records.non_members)
     for key in settings:
+        if key == "task" and setting(profile, key) == setting(simulation.profile, key):
+            continue
         if is_training_key(key) and key not in (*movable, *(_COLUMN_KEYS if attaching else ())):
             raise InputError(
                 f"'{key}' was fixed when the run was trained.",
@@ -150,6 +164,7 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     architecture = recorded_architecture(profile, task, tuple(inputs.stored.shape[1:]), weights)
     rounds, runtime = conformed(run.rounds(), architecture), Runtime.create(profile.runtime)
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
+    require_frozen(architecture, rounds)
     labels = fit_labels(attachment.labels, options, task, scaled=False)
     if profile.task is None and "records.members" in settings:
         require_no_fractions(labels.names, options.label)
@@ -157,6 +172,7 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
         labels = replace(labels, names=recorded_classes(attachment.labels, options, outputs))
     require_outputs(outputs, labels.names, architecture)
     dataset = attachment.dataset(inputs, Encoding(tuple(columns), encode, labels), task)
+    require_sound_task(architecture, rounds[-1].result(), dataset.records, runtime)
     reports = [
         (r, m.accuracy) for r, m in zip(rounds, run.markers, strict=True) if m.accuracy is not None
     ]

@@ -26,7 +26,7 @@ from cia_cli.models.architecture import as_in, choose_architecture, initial_weig
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import MAX_ROUNDS, Profile, ScenarioOptions
-from cia_cli.signals.checks import outputs_of, require_outputs
+from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
 from cia_cli.training.augmentation import augmented
 from cia_cli.training.defences import Defences
 from cia_cli.training.recipe import Recipe
@@ -157,6 +157,7 @@ class Plan:
             )
         outputs = outputs_of(self.architecture, self.start, self.members, self.runtime)
         require_outputs(outputs, self.dataset.classes, self.architecture)
+        require_sound_task(self.architecture, self.start, self.members, self.runtime)
         with self.runtime.seeded(0):
             augmented(self.profile.training.augment, self.members[:2])
 

@@ -10,7 +10,7 @@ from cia_cli.runs.stored import fetch, is_intact
 from cia_cli.runs.truth_table import encode_truth, same_truth
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.manifest import Manifest
-from cia_cli.schema.profile import Profile, movable_keys, training_settings
+from cia_cli.schema.profile import Profile, movable_keys, setting, training_settings
 
 
 def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
@@ -18,8 +18,9 @@ def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> Non
     movable = movable_keys(stored)
     for key in before | now:
         if key not in movable and now.get(key) != before.get(key):
+            then, asked = setting(stored, key), setting(wanted, key)
             raise InputError(
-                f"The run {folder} was started with {key}={before.get(key)}, not {now.get(key)}.",
+                f"The run {folder} was started with {key}={then}, not {asked}.",
                 "Resume it with no other options, or leave out --resume to start a new run.",
             )
 

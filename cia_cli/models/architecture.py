@@ -16,6 +16,8 @@ from cia_cli.schema.profile import Profile
 
 TASK_TAG = "_cia_task"
 """Defences are handed a bare network, so it has to carry the name of its task."""
+OUTPUT_UNITS = "output mean and spread"
+"""Among the weights of a shadow model that learnt standardised labels. It answers in their unit."""
 
 
 def choose_architecture(
@@ -69,6 +71,7 @@ def identity_of(architecture: Architecture) -> object:
 
 def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.Module:
     """The network with a copy of `weights`, on the runtime's device, in evaluation mode."""
+    units = (weights := dict(weights)).pop(OUTPUT_UNITS, None)
     if architecture.name not in NETWORKS:
         network = custom.with_weights(architecture, weights).to(runtime.device)
     else:
@@ -76,6 +79,9 @@ def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.
         network.to_empty(device=runtime.device).load_state_dict(weights)
         # Channels-last is the layout that the convolution kernels work in.
         network.to(memory_format=torch.channels_last)
+    if units is not None:
+        mean, spread = units.to(runtime.device)
+        network.register_forward_hook(lambda network, given, output: mean + spread * output)
     vars(network)[TASK_TAG] = architecture.task
     return network.eval()
 

@@ -20,6 +20,7 @@ from cia_cli.schema.profile import DataOptions, Profile
 # DataParallel, Opacus and torch.compile each put a name in front.
 _WRAPPERS = ("module.", "_module.", "_orig_mod.")
 _UNLIKELY_COUNT = 1009
+_ROUNDING = 1e-5
 
 
 def recorded_architecture(
@@ -81,6 +82,19 @@ def conformed(rounds: Sequence[Round], architecture: Architecture) -> tuple[Roun
         )
         for round in rounds
     )
+
+
+def require_frozen(architecture: Architecture, rounds: Sequence[Round]) -> None:
+    """Attacks pass over what is said to be frozen, so a wrong word would hide a leak."""
+    if not architecture.train_only:
+        return
+    first, last = rounds[0].start(), rounds[-1].result()
+    for name in Layout.of(architecture).frozen:
+        if (last[name] - first[name]).norm() > _ROUNDING * first[name].norm():
+            raise InputError(
+                f"training.train_only leaves out {name}, and the recording shows that it changed.",
+                "Name all that trained, or leave that setting out: --set 'training.train_only=[]'.",
+            )
 
 
 def _renamed(weights: Weights, names: list[str]) -> Weights:

@@ -79,6 +79,11 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     remove_words: list[str] = Field(default_factory=list)
     drop_repeats: bool = False
 
+    @field_validator("label", mode="before")
+    @classmethod
+    def _joined(cls, label: object) -> object:
+        return ",".join(map(str, label)) if isinstance(label, list) else label
+
 
 class SplitOptions(Options):
     members: Amount = 0.2
@@ -152,7 +157,7 @@ class RecordsOptions(Options, coerce_numbers_to_str=True):
     non_members: str | None = None
     unknown: str | None = None
     site: str | None = None
-    accuracy: float | None = Field(None, ge=0, le=1)
+    accuracy: float | None = Field(None, le=1)
 
 
 class AttackOptions(Options, coerce_numbers_to_str=True):
@@ -263,6 +268,14 @@ def training_settings(profile: Profile) -> dict[str, Any]:
         for key, value in _by_key(profile).items()
         if key.startswith(_MAIN_KEYS) or value != defaults.get(key)
     }
+
+
+def setting(profile: Profile, key: str) -> Any:
+    """The value of a dotted key, also at its default. None if there is no such key."""
+    value: Any = profile
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else getattr(value, part, None)
+    return value or "classification" if key == "task" else value
 
 
 def options_for(spec: Spec, profile: Profile) -> Options:

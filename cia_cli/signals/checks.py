@@ -6,13 +6,14 @@ from functools import partial
 import torch
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.references import users_code
+from cia_cli.base.references import is_reference, users_code
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
 from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.manifest import Architecture
+from cia_cli.signals import outputs as signals
 from cia_cli.tasks.catalogue import task_of
 
 _RECORDS, _WILD = 64, 100
@@ -25,6 +26,16 @@ def outputs_of(
     network, batch = build(architecture, weights, runtime), records[:_RECORDS].to(runtime.device)
     shape, name = tuple(batch.stored.shape[1:]), architecture.name
     remedy = "Check --model, and that --preprocess or --input gives what the model takes."
+    if batch.fields and not is_reference(name):
+        raise InputError(
+            f"The records have several tensors ({', '.join(batch.fields)}), and {name} takes one.",
+            "Name a model of your own that takes them, with --model path.py:factory.",
+        )
+    if architecture.labels == "numbers" and architecture.output != "logits":
+        raise InputError(
+            "model.output=probabilities is for classes and flags, and these labels are numbers.",
+            "Leave it out.",
+        )
     answer = partial(task_of(network).forward, network)
     with torch.no_grad(), users_code(f"Running {name} on records of shape {shape}", remedy):
         logits = answer(batch)
@@ -45,6 +56,28 @@ def outputs_of(
             "Add --set model.output=probabilities, or leave out the last softmax or sigmoid.",
         )
     return int(logits.shape[1])
+
+
+def require_sound_task(
+    architecture: Architecture, weights: Weights, records: Records, runtime: Runtime
+) -> None:
+    """Tries a user's task, so that its fault is not blamed on the training or on an attack."""
+    if not is_reference(architecture.task):
+        return
+    network, batch = build(architecture, weights, runtime), records[:_RECORDS]
+    task, answers = task_of(network), signals.logits(network, batch, runtime)
+    remedy = "`losses` must give one finite number a record, and `quality` one in all."
+    with users_code(f"The task {architecture.task}", remedy):
+        losses = task.losses(answers.float(), batch.labels)
+        if losses.shape != (len(batch),):
+            raise ValueError(
+                f"its losses have shape {tuple(losses.shape)} for {len(batch)} records"
+            )
+        for odd in batch.labels[~losses.isfinite()].tolist()[:1]:
+            raise ValueError(f"its loss is not finite on the label {odd}")
+        task.margins(answers, batch.labels)
+        task.loss_gradients(answers, batch.labels)
+        task.measure(answers, batch.labels)
 
 
 def require_outputs(outputs: int, names: tuple[str, ...], architecture: Architecture) -> None:

@@ -1,13 +1,14 @@
 """Shadow models: trained like the target on the attacker's records, so their members are known."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
+import torch
 
 from cia_cli.base.arrays import Ints
-from cia_cli.base.errors import DivergenceError, InputError
+from cia_cli.base.errors import DivergenceError, InputError, NotApplicableError
 from cia_cli.base.files import require_disk
 from cia_cli.base.hashing import derive_rng, derive_seed, digest
 from cia_cli.base.progress import relay, track
@@ -15,10 +16,12 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights, is_finite, size_in_bytes
-from cia_cli.models.architecture import identity_of, initial_weights
+from cia_cli.models.architecture import OUTPUT_UNITS, build, identity_of, initial_weights
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import FederationOptions
-from cia_cli.training.job import Job
+from cia_cli.signals import outputs
+from cia_cli.tasks.catalogue import task_named, task_of
+from cia_cli.training.job import PROBE_SIZE, Job
 from cia_cli.training.recipe import Recipe
 from cia_cli.training.trainer import train_many
 
@@ -111,7 +114,22 @@ class ShadowTrainer:
                     "Try other shadows with --set attack.seed=N, or a lower "
                     "training.learning_rate.",
                 )
-            self.cache.put(self._key(number), model)
+            in_units = model | ({} if self._units is None else {OUTPUT_UNITS: self._units})
+            self._require_learnt(number, in_units)
+            self.cache.put(self._key(number), in_units)
+
+    def _require_learnt(self, number: int, model: Weights) -> None:
+        """A guessed recipe may not suit the data, and such shadows would find nothing."""
+        if self.imitation.recipe.declared or self.architecture.labels != "numbers":
+            return
+        network = build(self.architecture, model, self.runtime)
+        task, records = task_of(network), self.pool[self._rows(number)[0]][:PROBE_SIZE]
+        fit = task.measure(outputs.logits(network, records, self.runtime), records.labels)
+        if fit.low <= task.baseline(records.labels):
+            raise NotApplicableError(
+                "The shadow models learn nothing by a guessed recipe.",
+                "Say how the model was trained with --set training.KEY=VALUE.",
+            )
 
     def _rows(self, number: int) -> list[Ints]:
         order = derive_rng(self.seed, "shadow records", number).permutation(len(self.pool))
@@ -119,19 +137,35 @@ class ShadowTrainer:
 
     def _job(self, number: int) -> Job:
         seed = derive_seed(self.seed, "shadow", number)
+        records, loss = self.pool[self._rows(number)[0]], self.imitation.loss
+        if self._units is not None:
+            mean, spread = self._units
+            records = replace(records, labels=(records.labels - mean) / spread)
+            loss = loss and loss / float(spread.square().mean())
         return Job(
             start=initial_weights(self.architecture, seed, self.runtime) | self.imitation.frozen,
-            records=self.pool[self._rows(number)[0]],
+            records=records,
             options=self.imitation.recipe.options,
             epochs=self.imitation.epochs,
             seed=seed,
-            stop_at_loss=self.imitation.loss,
+            stop_at_loss=loss,
             safeguards=self.imitation.recipe.defences.safeguards,
         )
 
     @cached_property
+    def _units(self) -> torch.Tensor | None:
+        """A guessed recipe suits only labels of about size 1, so those are what it is given."""
+        if self.imitation.recipe.declared or not task_named(self.architecture.task).standardised:
+            return None
+        labels = self.pool.labels
+        return torch.stack([labels.mean(dim=0), labels.std(dim=0).clamp_min(1e-30)])
+
+    @cached_property
     def _origin(self) -> str:
-        like = vars(self.imitation) | {"recipe": self.imitation.recipe.identity}
+        like = vars(self.imitation) | {
+            "recipe": self.imitation.recipe.identity,
+            "units": self._units,
+        }
         return digest(identity_of(self.architecture), like, self.pool.fingerprint, self.seed)
 
     def _key(self, number: int) -> object:

@@ -21,6 +21,7 @@ from sklearn.neural_network import MLPClassifier
 from cia_cli.plugin import AttackContext, Floats, Ints, Records
 
 from . import PredictionOptions
+from .references import unit_of_margins
 
 _BATCH_SIZE = 200
 
@@ -46,7 +47,8 @@ def _answers(context: AttackContext, model: Any, records: Records) -> tuple[Floa
     groups = context.task.groups(records.labels, context.own_records.labels)
     if context.task.labels == "class":
         return softmax(context.signals.logits(model, records), axis=1), groups
-    return np.arcsinh(context.signals.margins(model, records))[:, None], groups
+    margins = context.signals.margins(model, records) - unit_of_margins(context)
+    return np.arcsinh(margins)[:, None], groups
 
 
 def _shadow_answers(

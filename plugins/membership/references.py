@@ -4,6 +4,8 @@ import numpy as np
 
 from cia_cli.plugin import AttackContext, Floats, Records
 
+_FOR_THE_UNIT = 1000
+
 
 def shadow_margins(
     context: AttackContext, candidates: Records, population: Records
@@ -19,3 +21,11 @@ def shadow_margins(
         trained.append(np.isin(rows, shadow.members))
     of_candidates, of_population = np.split(np.stack(margins, axis=1), [len(candidates)])
     return of_candidates, np.ma.masked_array(of_population, np.stack(trained, axis=1))
+
+
+def unit_of_margins(context: AttackContext) -> float:
+    """Where labels are numbers, their unit shifts every margin by this much."""
+    if context.task.labels != "numbers":
+        return 0
+    usual = context.signals.margins(context.view.final_model(), context.own_records[:_FOR_THE_UNIT])
+    return float(np.median(usual))

@@ -13,7 +13,7 @@ from scipy.special import expit
 from cia_cli.plugin import AttackContext, Floats, NotApplicableError, Records
 
 from . import RmiaOptions
-from .references import shadow_margins
+from .references import shadow_margins, unit_of_margins
 
 _TINY = 1e-300
 
@@ -21,10 +21,11 @@ _TINY = 1e-300
 def score(context: AttackContext, candidates: Records, options: RmiaOptions) -> Floats:
     model, population = context.view.final_model(), context.own_records[: options.population]
     out, own = shadow_margins(context, candidates, population)
+    unit = unit_of_margins(context)
 
     def ratios(records: Records, references: Floats) -> Floats:
-        usual = ((1 + options.a) * expit(references).mean(axis=1) + 1 - options.a) / 2
-        confidence: Floats = expit(context.signals.margins(model, records))
+        usual = ((1 + options.a) * expit(references - unit).mean(axis=1) + 1 - options.a) / 2
+        confidence: Floats = expit(context.signals.margins(model, records) - unit)
         return np.ma.compressed(confidence / np.maximum(usual, _TINY))
 
     others = np.sort(ratios(population, own))

@@ -20,11 +20,12 @@ from cia_cli.schema.profile import DataOptions, Profile
 from cia_cli.tasks.catalogue import task_named
 from tests.samples import QUICK, flags, noisy_table, save
 
-COUNTS = f"{Path(__file__).parents[2] / 'examples' / 'counts.py'}:Counts"
+COUNTS = f"{Path(__file__).parents[2] / 'examples' / 'counts.py'}:Poisson"
 FEW = {"shadows.count": 2, "membership.prediction.steps": 50, "federation.rounds": 5}
 MODELS = """
 import torch
 from torch import nn
+from cia_cli.plugin import Task
 
 def small(in_features, classes):
     return nn.Sequential(nn.Linear(in_features, 64), nn.ReLU(), nn.Linear(64, classes))
@@ -43,6 +44,10 @@ class TwoParts(nn.Module):
 def in_two(row):
     values = [row[f"x{n}"] for n in range(24)]
     return {"first": values[:2], "rest": values[2:]}
+
+class Averaged(Task):
+    quality = lambda self, outputs, labels: 0
+    losses = lambda self, outputs, labels: (outputs - labels).square().mean()
 
 def in_one(row):
     return [row[f"x{n}"] for n in range(24)]
@@ -114,6 +119,10 @@ def test_every_way_to_write_several_labels_gives_the_same_flags():
         "arrays": {"label": tags.astype(int).tolist()},
         "text": {"label": [" | ".join(row) or None for row in names]},
         "pandas": {"label": list(map(str, names))},
+        "sets": {"label": [str(set(row)) for row in names]},
+        "numpy's names": {"label": [str(np.array(row)) for row in names]},
+        "printed flags": {"label": list(map(str, tags.astype(int).tolist()))},
+        "numpy's flags": {"label": list(map(str, tags.astype(float)))},
         "columns": dict(zip("abc", tags.T, strict=True)),
         "words": dict(zip("abc", np.where(tags, "Yes", "no").T, strict=True)),
     }
@@ -123,6 +132,23 @@ def test_every_way_to_write_several_labels_gives_the_same_flags():
         records = load_dataset(profile, task_named("multi-label")).records
         assert records.labels.tolist() == tags.tolist(), name
         assert records.stored.shape == (60, 24), name
+
+
+@pytest.mark.parametrize(
+    ("task", "cells", "message"),
+    [
+        ("multi-label", ["a", "b", "c", "a b", "a c", "b c", "a b c", "b"], "set apart by spaces"),
+        ("multi-label", [0, 1, None, 1], "is empty in row 2"),
+        ("regression", [36.6], "the same for every record"),
+        (None, ["0.5", "1.25", "<0.1", "3"], "has fractions"),
+    ],
+)
+def test_labels_that_would_be_misread_are_refused(task, cells, message):
+    table = (
+        noisy_table().drop_columns("label").append_column("label", [cells * (400 // len(cells))])
+    )
+    with pytest.raises(cia_cli.InputError, match=message):
+        cia_cli.train(settings={"task": task, "data.source": str(save(table, Path("odd.parquet")))})
 
 
 def test_without_a_task_fractions_are_refused_and_many_whole_numbers_warned_of(cia, data):
@@ -144,6 +170,10 @@ def test_without_a_task_fractions_are_refused_and_many_whole_numbers_warned_of(c
         (["--task", "regression", "--data", "digits"], "one class a record"),
         (["--task", "multi-label", "--label", "x0,x1"], "which is no flag"),
         (["--label", "x0,x1"], "--task multi-label or --task regression"),
+        (["--task", "mine.py:Averaged"], "its losses have shape () for"),
+        (["--task", COUNTS, "--label", "x0"], "not finite on the label [-"),
+        (["--task", "multi-label", "--label", "x0"], "have fractions"),
+        (["--preprocess", "mine.py:in_two"], "several tensors (rest)"),
         (["--task", "multi-label", "--model", "mine.py:sigmoid"], "gives probabilities"),
     ],
 )
@@ -183,7 +213,11 @@ def test_a_regression_that_was_trained_elsewhere_keeps_its_units(cia):
     sides = ("--members", diabetes(slice(60), "in.csv"), "--non-members", diabetes(slice(60, None)))
     command = ("audit", "--weights", "model.safetensors", "--model", "mine.py:small", *sides)
     assert "--task" in cia.refusal(*command)
-    audit = cia.json(*command, "--task", "regression", "--only", "loss")
+    audit = cia.json(
+        *command, "--task", "regression", "--only", "loss,rmia", *flags({"shadows.count": 2})
+    )
+    assert all(trial["auc"]["low"] > 0.5 for trial in audit["adversaries"][0]["tried"])
+    assert len(audit["adversaries"][0]["tried"]) == 2
     r2 = 1 - nn.functional.mse_loss(network(inputs)[:, 0], labels) / labels.var(correction=0)
     assert audit["train_accuracy"]["value"] == pytest.approx(r2.item(), abs=1e-4)
     assert audit["verdict"] == "leak"
@@ -220,3 +254,14 @@ def test_records_that_differ_only_in_a_field_are_two_records():
     assert (len(set(plain.hashes)), len(set(masked.hashes))) == (1, 2)
     assert masked.fingerprint != plain.fingerprint
     assert (masked + masked[1:]).fields["mask"].tolist() == [[0], [1], [1]]
+
+
+def test_a_frozen_part_that_the_recording_shows_to_have_trained_is_refused():
+    network = nn.Sequential(nn.Linear(10, 64), nn.ReLU(), nn.Linear(64, 1))
+    with cia_cli.Recorder("run") as recorder:
+        recorder.start_round(network)
+        recorder.end_round({name: 1.01 * each for name, each in network.state_dict().items()})
+    records = {"members": diabetes(slice(60), "in.csv"), "non_members": diabetes(slice(60, None))}
+    settings = {"task": "regression", "training.train_only": "2"}
+    with pytest.raises(cia_cli.InputError, match=r"leaves out 0\.weight"):
+        cia_cli.audit("run", model="mine.py:small", settings=settings, **records)

@@ -65,7 +65,14 @@ def read_provided(reference: str, flag: str) -> pa.Table:
 
 
 def _parts(item: Any) -> Mapping[str, Any]:
-    return item if isinstance(item, Mapping) else dict(zip(_ITEM_PARTS, item, strict=False))
+    parts = item if isinstance(item, Mapping) else dict(zip(_ITEM_PARTS, item, strict=False))
+    if any(isinstance(value, Mapping) for value in parts.values()):
+        raise InputError(
+            "An item of the data set holds a dict of several inputs.",
+            "Make each item one dict of columns, with the label among them, and add a --preprocess "
+            "that picks the model's inputs from it.",
+        )
+    return parts
 
 
 def _require_repeatable(dataset: Any, reference: str) -> None:
