@@ -25,12 +25,14 @@ __all__ = [
     "CiaError",
     "Defence",
     "EmbeddingAttack",
+    "Flags",
     "Floats",
     "Guarantee",
     "InputError",
     "Ints",
     "Kind",
     "Learner",
+    "Matching",
     "MembershipAttack",
     "NotApplicableError",
     "Observation",
@@ -39,30 +41,37 @@ __all__ = [
     "PropertyAttack",
     "PropertyContext",
     "PropertyEvidence",
+    "Recipe",
     "Records",
     "Round",
     "Safeguard",
     "SourceAttack",
     "Spec",
     "T2IAttack",
+    "Tap",
     "Task",
     "Workload",
     "hookimpl",
+    "layer_rule",
     "losses_and_norms",
     "share",
 ]
 
 if TYPE_CHECKING:
-    from cia_cli.base.arrays import Floats, Ints
+    from cia_cli.base.arrays import Flags, Floats, Ints
     from cia_cli.core.records import Records
     from cia_cli.core.stream import Round
     from cia_cli.core.task import Task
     from cia_cli.evaluation.kinds.base import Kind
     from cia_cli.signals.gradients import losses_and_norms
+    from cia_cli.signals.matching import Matching
+    from cia_cli.signals.rules import layer_rule
+    from cia_cli.signals.tap import Tap
     from cia_cli.stats.intervals import share
     from cia_cli.threat.context import AttackContext, ChainEvidence
     from cia_cli.threat.observation import Observation
     from cia_cli.threat.observers import ObserverContext, PropertyContext, PropertyEvidence
+    from cia_cli.training.recipe import Recipe
     from cia_cli.training.safeguard import Learner, Safeguard, Workload
 else:
     __getattr__ = lazy_attributes(__file__)

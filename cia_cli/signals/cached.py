@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,15 +12,16 @@ from cia_cli.base.hashing import digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
-from cia_cli.core.stream import Loader
+from cia_cli.core.stream import Loader, Round
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build, identity_of
 from cia_cli.schema.manifest import Architecture
-from cia_cli.signals import gradients, outputs, products
+from cia_cli.signals import gradients, matching, outputs, products
+from cia_cli.signals.matching import Matching
 from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
-_VERSION = 1
+_VERSION = 2
 
 
 class Signals:
@@ -57,11 +59,35 @@ class Signals:
     ) -> Floats:
         """Records x ends: the cosine of the loss gradient at `model` with `model` minus each end.
 
-        `whiten` takes it over the dense layers, in the metric that evens out those differences.
+        `whiten` takes it over the weight matrices, in the metric that evens out those differences.
         """
         signal = partial(products.cosines, start=model, ends=ends, whiten=whiten)
         key = ("cosines", [digest(end()) for end in ends], whiten)
         return self._measure(signal, model, records, key).double().numpy()
+
+    def matrix_sizes(self, model: Weights, ends: Sequence[Loader], own: Records) -> dict[str, int]:
+        """The entries of each tensor that some end changes, less those that no record can reach.
+
+        Only the largest are listed: those that hold nearly all entries, and every embedding.
+        """
+        network = build(self._architecture, model, self._runtime)
+        return matching.largest_tensors(network, own, self._runtime, model, ends)
+
+    def matches(
+        self, round: Round, ends: Sequence[Loader], records: Records, how: Matching
+    ) -> tuple[Floats, Floats]:
+        """How each record's gradient at the `round`'s start lines up with the start minus each end.
+
+        Returns:
+            Records x views x metrics x tensors x ends: the product in that metric, over the
+            gradient's length. And records x views: the size of the error at the model's outputs.
+        """
+        start = round.start()
+        signal = partial(matching.matches, start=start, result=round.result, ends=ends, how=how)
+        key = ("matches", [digest(load()) for load in (round.result, *ends)], how.identity)
+        values = self._measure(signal, start, records, key).double().numpy()
+        shape = (*values.shape[:2], len(how.metrics), len(how.tensors), len(ends))
+        return values[..., 1:].reshape(shape), np.exp(values[..., 0])
 
     def _measure(
         self,

@@ -1,184 +1,181 @@
-"""Each record's loss gradient, held as its factors, from one backward pass over a batch.
+"""The loss gradients of one tensor, a matrix for each record, in the form that is cheapest to use.
 
-A layer's gradient for one record follows from its input a and the gradient e at its output.
-For a dense layer it is the outer product e a^T, which need never be built: its norm is |e||a|,
-and its product with a matrix D is e^T D a. Layers that cannot be read so go through autograd.
+A layer's gradient is the sum over positions of e a^T, with a its input and e the gradient at its
+output. It need never be built: its product with a matrix D is the sum of e^T D a.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from cia_cli.core.records import Records
-from cia_cli.signals.layers import Layer
-from cia_cli.tasks.catalogue import task_of
+RowMap = Callable[[torch.Tensor], torch.Tensor]
+"""A linear map of the last axis."""
 
-# A convolution's patches are many times its input. So few stay in a processor's cache.
-_RECORDS_IN_CACHE = 4
-_MOST_BUILT = 2**26
-_RANKS: dict[type, int] = {nn.Linear: 2, nn.Conv2d: 4}
+# Squared, a sum of so many records' gradients stands for the sum of their squares.
+_SUMMED = 5
 
 
 @dataclass(frozen=True)
-class Outer:
-    """A dense layer's gradients. The bias is the weight of a last input that is always 1."""
+class Built:
+    """Gradients as records x outputs x inputs."""
+
+    matrices: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.matrices)
+
+    def scaled(self, scales: torch.Tensor) -> "Built":
+        """Each record's gradient times its scale."""
+        return Built(self.matrices * scales[:, None, None])
+
+    def built(self) -> torch.Tensor:
+        return self.matrices
+
+    def suited_to(self, products: int) -> "Built":
+        """The same gradients, in the form that is best for so many products."""
+        return self
+
+    def squared_norms(self) -> torch.Tensor:
+        return torch.square(torch.linalg.vector_norm(self.matrices, dim=(1, 2)))
+
+    def products(self, matrices: torch.Tensor) -> torch.Tensor:
+        """Records x matrices."""
+        return self.matrices.flatten(1) @ matrices.flatten(1).T
+
+    def mapped(self, outputs: RowMap, inputs: RowMap) -> "Built":
+        return Built(outputs(inputs(self.matrices).mT).mT)
+
+    def samples(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Rows whose second moments are the gradients', along the outputs and along the inputs."""
+        return self.matrices.mT.flatten(0, 1), self.matrices.flatten(0, 1)
+
+    def summed_squares(self) -> torch.Tensor:
+        """Outputs x inputs: each entry's square, summed over the records."""
+        return self.matrices.square().sum(dim=0)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Gradients as a layer's `inputs` and the `errors` at its outputs.
+
+    Both are records x positions x width. The methods are those of `Built`.
+    """
 
     inputs: torch.Tensor
     errors: torch.Tensor
 
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def scaled(self, scales: torch.Tensor) -> "Factors":
+        return Factors(self.inputs, self.errors * scales[:, None, None])
+
+    def built(self) -> torch.Tensor:
+        return self.errors.mT @ self.inputs
+
+    def suited_to(self, products: int) -> "Factors | Built":
+        positions = self.inputs.shape[1]
+        # Building writes every entry to memory, which costs as much as several positions.
+        is_cheaper = positions + 4 * products + 8 < positions * products or self._is_long
+        return Built(self.built()) if is_cheaper else self
+
     def squared_norms(self) -> torch.Tensor:
-        return self.errors.square().sum(dim=1) * self.inputs.square().sum(dim=1)
+        if self.inputs.shape[1] == 1:
+            return self.errors.square().sum(dim=(1, 2)) * self.inputs.square().sum(dim=(1, 2))
+        if self._is_long:
+            return Built(self.built()).squared_norms()
+        pairs = (self.inputs @ self.inputs.mT) * (self.errors @ self.errors.mT)
+        return pairs.sum(dim=(1, 2)).clamp_min(0)
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
-        """Records x matrices, for a stack of matrices that `Layer.matrix` made."""
-        projected = (matrices.flatten(0, 1) @ self.inputs.T).unflatten(0, matrices.shape[:2])
-        return torch.sum(projected.mul_(self.errors.T.contiguous()), dim=1).T
+        projected = matrices.flatten(0, 1) @ self.inputs.flatten(0, 1).T
+        errors = self.errors.flatten(0, 1).T.contiguous()
+        each = projected.unflatten(0, matrices.shape[:2]).mul_(errors).sum(dim=1)
+        return each.view(len(matrices), len(self.inputs), -1).sum(dim=2).T
+
+    def mapped(self, outputs: RowMap, inputs: RowMap) -> "Factors":
+        return Factors(inputs(self.inputs), outputs(self.errors))
+
+    def samples(self) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, errors = self.inputs.flatten(0, 1), self.errors.flatten(0, 1)
+        return errors * inputs.norm(dim=1, keepdim=True), inputs * errors.norm(dim=1, keepdim=True)
+
+    def summed_squares(self) -> torch.Tensor:
+        if self.inputs.shape[1] == 1:
+            return self.errors[:, 0].square().T @ self.inputs[:, 0].square()
+        groups = zip(self.errors.split(_SUMMED), self.inputs.split(_SUMMED), strict=True)
+        sums = (errors.flatten(0, 1).T @ inputs.flatten(0, 1) for errors, inputs in groups)
+        return sum((each.square_() for each in sums), self.inputs.new_zeros(()))
+
+    @property
+    def _is_long(self) -> bool:
+        """Whether the factors take more room than the matrices."""
+        (positions, inputs), outputs = self.inputs.shape[1:], self.errors.shape[2]
+        return positions * (inputs + outputs) > inputs * outputs
 
 
 @dataclass(frozen=True)
-class Whole:
-    """Any other layer's gradients, built."""
+class Lookups:
+    """Gradients of a table: each position adds its `values` to the row that `rows` names.
 
-    gradients: torch.Tensor
+    The methods are those of `Built`. Along the rows, maps and moments are diagonal.
+    """
+
+    rows: torch.Tensor
+    values: torch.Tensor
+    height: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def scaled(self, scales: torch.Tensor) -> "Lookups":
+        return Lookups(self.rows, self.values * scales[:, None, None], self.height)
+
+    def built(self) -> torch.Tensor:
+        tables = self.values.new_zeros(len(self.rows), self.height, self.values.shape[2])
+        return tables.scatter_add_(1, self.rows[..., None].expand_as(self.values), self.values)
+
+    def as_factors(self) -> Factors:
+        return Factors(self.values, nn.functional.one_hot(self.rows, self.height).to(self.values))
+
+    def suited_to(self, products: int) -> "Lookups":
+        return self
 
     def squared_norms(self) -> torch.Tensor:
-        return torch.square(torch.linalg.vector_norm(self.gradients, dim=(1, 2)))
+        same = self.rows[:, :, None] == self.rows[:, None]
+        return ((self.values @ self.values.mT) * same).sum(dim=(1, 2)).clamp_min(0)
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
-        return self.gradients.flatten(1) @ matrices.flatten(1).T
+        return torch.stack([(m[self.rows] * self.values).sum(dim=(1, 2)) for m in matrices], dim=1)
+
+    def mapped(self, outputs: RowMap, inputs: RowMap) -> "Lookups":
+        scales = outputs(self.values.new_ones(self.height))[self.rows, None]
+        return Lookups(self.rows, inputs(self.values) * scales, self.height)
+
+    def samples(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.summed_squares().sum(dim=1).sqrt()[None], self.values.flatten(0, 1)
+
+    def summed_squares(self) -> torch.Tensor:
+        table = self.values.new_zeros(self.height, self.values.shape[2])
+        return table.index_add_(0, self.rows.flatten(), self.values.flatten(0, 1).square())
 
 
-def batch_size_for(layers: Mapping[str, Layer], wanted: int) -> int:
-    """Few enough records that the gradients which have to be built fit in memory."""
-    built = sum(layer.size for layer in layers.values() if type(layer.module) is not nn.Linear)
-    return max(min(wanted, _MOST_BUILT // max(built, 1)), 1)
+Gradients = Built | Factors | Lookups
 
 
-class Pass:
-    """A forward pass that remembers what those layers took and gave."""
-
-    def __init__(self, network: nn.Module, layers: Mapping[str, Layer], batch: Records) -> None:
-        self._network, self._layers, self._batch = network, layers, batch
-        self.task = task_of(network)
-        self._calls: dict[nn.Module, list[tuple[torch.Tensor, GradientEdge]]] = defaultdict(list)
-        with ExitStack() as hooks, torch.enable_grad():
-            for layer in filter(_has_fast_path, layers.values()):
-                hooks.enter_context(
-                    layer.module.register_forward_hook(self._remember, prepend=True)
-                )
-            self.logits: torch.Tensor = self.task.forward(network, batch)
-        uses = _uses(self.logits)
-        self.factored = {
-            name: layer for name, layer in layers.items() if self._factors(layer, uses)
-        }
-
-    def _remember(self, layer: nn.Module, given: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        # The edge still leads here after an in-place ReLU has overwritten the output.
-        if given and output.requires_grad:
-            self._calls[layer].append((given[0].detach(), get_gradient_edge(output)))
-
-    def _factors(self, layer: Layer, uses: Counter[torch.Tensor]) -> bool:
-        """Whether the one call that was seen, a row for each record, is all that the layer did."""
-        calls, rank = self._calls[layer.module], _RANKS.get(type(layer.module))
-        if len(calls) != 1 or any(uses[tensor] != 1 for tensor in layer.tensors.values()):
-            return False
-        return len(calls[0][0]) == len(self._batch) and rank in (None, calls[0][0].ndim)
-
-    def gradients(self) -> tuple[dict[str, Outer | Whole], torch.Tensor]:
-        """Each layer's gradients, divided by a float64 scale for each record, and the scales."""
-        # Gradients are linear in this one. Sent back at size 1, a tiny one cannot underflow.
-        outputs = self.logits.detach().cpu().double()
-        at_logits = self.task.loss_gradients(outputs, self._batch.labels.cpu())
-        scale = at_logits.abs().amax(dim=1, keepdim=True).clamp_min(torch.finfo(torch.float64).tiny)
-        sent = (at_logits / scale).to(self.logits)
-        found = self._by_autograd(sent)
-        if self.factored:
-            modules = [layer.module for layer in self.factored.values()]
-            inputs, edges = zip(*(self._calls[module][0] for module in modules), strict=True)
-            errors = torch.autograd.grad(self.logits, edges, sent, retain_graph=True)
-            found |= dict(zip(self.factored, map(_factored, modules, inputs, errors), strict=True))
-        return {name: found[name] for name in self._layers}, scale[:, 0]
-
-    def _by_autograd(self, sent: torch.Tensor) -> dict[str, Outer | Whole]:
-        """The other layers' gradients, one record at a time."""
-        layers = {name: layer for name, layer in self._layers.items() if name not in self.factored}
-        tensors = {name: each for layer in layers.values() for name, each in layer.tensors.items()}
-        rows: dict[str, list[torch.Tensor]] = defaultdict(list)
-        for place in range(len(sent) if layers else 0):
-            # cuDNN's recurrent layers refuse a backward pass in evaluation mode.
-            with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-                # In training, a second pass would draw other dropout than the one being clipped.
-                again = not self._network.training
-                alone = self._batch[place : place + 1]
-                logits = self.task.forward(self._network, alone)[0] if again else self.logits[place]
-                gradients = torch.autograd.grad(
-                    logits, list(tensors.values()), sent[place], True, materialize_grads=True
-                )
-            by_name = {name: each.to_dense() for name, each in zip(tensors, gradients, strict=True)}
-            for name, layer in layers.items():
-                rows[name].append(layer.matrix(by_name))
-        return {name: Whole(torch.stack(rows.pop(name))) for name in layers}
-
-
-def _has_fast_path(layer: Layer) -> bool:
-    module = layer.module
-    if type(module) is nn.Conv2d:
-        plain = (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
-        return layer.is_whole and plain and not isinstance(module.padding, str)
-    if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d):
-        return len(layer.tensors) == 2 and not module.training and module.running_mean is not None
-    return layer.is_whole and type(module) is nn.Linear
-
-
-def _uses(output: torch.Tensor) -> Counter[torch.Tensor]:
-    """How often each parameter went into `output`. A tied one does so more than once."""
-    uses: Counter[torch.Tensor] = Counter()
-    waiting, visited = [output.grad_fn] if output.grad_fn else [], set()
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and hasattr(node, "variable"):
-                uses[node.variable] += 1
-            elif node is not None and node not in visited:
-                visited.add(node)
-                waiting.append(node)
-    return uses
-
-
-def _factored(layer: nn.Module, inputs: torch.Tensor, errors: torch.Tensor) -> Outer | Whole:
-    if isinstance(layer, nn.Linear):
-        return Outer(inputs if layer.bias is None else _with_ones(inputs), errors)
-    if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
-        scaled = nn.functional.batch_norm(
-            inputs, layer.running_mean, layer.running_var, eps=layer.eps
-        )
-        both = torch.cat([errors * scaled, errors], dim=1)
-        return Whole(both.reshape(*both.shape[:2], -1).sum(dim=2)[:, None])
-    assert isinstance(layer, nn.Conv2d)
-    errors, width = errors.flatten(start_dim=2), layer.weight[0].numel()
-    gradients = errors.new_empty(*errors.shape[:2], width + (layer.bias is not None))
-    gradients[:, :, width:] = errors.sum(dim=2, keepdim=True)
-    size = _RECORDS_IN_CACHE if errors.is_cpu else len(errors)
-    for part, a, e in zip(*(each.split(size) for each in (gradients, inputs, errors)), strict=True):
-        part[:, :, :width] = torch.bmm(e, _patches(layer, a))
-    return Whole(gradients)
-
-
-def _with_ones(inputs: torch.Tensor) -> torch.Tensor:
-    return nn.functional.pad(inputs, (0, 1), value=1)
-
-
-def _patches(layer: nn.Conv2d, inputs: torch.Tensor) -> torch.Tensor:
-    """Records x positions x (rows, columns, channels). `unfold` is slow on channels-last data."""
-    assert not isinstance(layer.padding, str)
-    rows, columns = layer.padding
-    if rows or columns:
-        inputs = nn.functional.pad(inputs, (columns, columns, rows, rows))
-    windows = inputs.movedim(1, -1)
-    for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True), 1):
-        windows = windows.unfold(axis, size, stride)
-    return windows.movedim(3, -1).flatten(3).flatten(1, 2)
+def added(parts: Sequence[Gradients]) -> Gradients:
+    """The gradients of a tensor that is used several times: further uses are further positions."""
+    if len(parts) == 1:
+        return parts[0]
+    tables = [part for part in parts if isinstance(part, Lookups)]
+    if len(tables) == len(parts):
+        rows = torch.cat([table.rows for table in tables], dim=1)
+        return Lookups(rows, torch.cat([table.values for table in tables], dim=1), tables[0].height)
+    factors = [part for part in parts if isinstance(part, Factors)]
+    factors += [table.as_factors() for table in tables]
+    if len(factors) < len(parts):
+        return Built(torch.stack([part.built() for part in parts]).sum(dim=0))
+    inputs = torch.cat([part.inputs for part in factors], dim=1)
+    return Factors(inputs, torch.cat([part.errors for part in factors], dim=1))

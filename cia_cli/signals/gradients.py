@@ -5,17 +5,19 @@ from torch import nn
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
-from cia_cli.signals.factors import Pass, batch_size_for
-from cia_cli.signals.layers import layers_of
+from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
 
 
 def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> torch.Tensor:
     """Records x layers: the L2 norm of each record's loss gradient, weight and bias together."""
-    norms, trained = [], layers_of(network)
-    for batch in records.batches(batch_size_for(trained, runtime.batch_size)):
-        layers, scale = Pass(network, trained, batch.to(runtime.device)).gradients()
-        squares = torch.stack([layer.squared_norms() for layer in layers.values()], dim=1)
-        norms.append(squares.cpu().double().sqrt() * scale[:, None])
+    norms, tensors = [], trained_tensors(network)
+    layers: dict[str, list[str]] = {}
+    for name in tensors:
+        layers.setdefault(name.rpartition(".")[0], []).append(name)
+    for batch in records.batches(batch_size_for(probe(network, tensors, records, runtime), runtime)):
+        forward = Pass(network, tensors, batch.to(runtime.device))
+        squares = torch.stack([_squares(forward, names) for names in layers.values()], dim=1)
+        norms.append(squares.cpu().double().sqrt() * forward.scales[:, None])
     return torch.cat(norms)
 
 
@@ -24,8 +26,12 @@ def losses_and_norms(network: nn.Module, batch: Records) -> tuple[torch.Tensor, 
 
     The losses can still be differentiated.
     """
-    forward = Pass(network, layers_of(network), batch)
-    layers, scale = forward.gradients()
-    squares = torch.stack([layer.squared_norms() for layer in layers.values()]).sum(dim=0)
-    losses = forward.task.losses(forward.logits, batch.labels)
-    return losses, squares.sqrt() * scale.to(squares)
+    tensors = trained_tensors(network)
+    forward = Pass(network, tensors, batch)
+    squares = _squares(forward, list(tensors))
+    losses = forward.task.losses(forward.outputs, batch.labels)
+    return losses, squares.sqrt() * forward.scales.to(squares)
+
+
+def _squares(forward: Pass, names: list[str]) -> torch.Tensor:
+    return torch.stack([forward.squared_norms(name) for name in names]).sum(dim=0)

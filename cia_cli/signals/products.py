@@ -1,9 +1,9 @@
-"""How closely each record's loss gradient lines up with each update.
+"""How closely each record's loss gradient lines up with each update, over the whole model.
 
-Records and updates are both taken `runtime.batch_size` at a time, or fewer for a large model.
+Records and updates are both taken in blocks, which bounds the memory.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -13,13 +13,15 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
-from cia_cli.signals.factors import Outer, Pass, batch_size_for
-from cia_cli.signals.layers import layers_of
-from cia_cli.signals.whitening import Matrices, Metric, fit_metrics
+from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
+from cia_cli.signals.factors import Lookups
+from cia_cli.signals.moments import TINY
+from cia_cli.signals.whitening import Metric, metric_of_updates, unit
 
-_TINY = torch.finfo(torch.float32).tiny
+Stacks = dict[str, torch.Tensor]
+"""For each tensor, updates x outputs x inputs."""
+
 _MOST_STACKED = 2**28
-_PROBED = 3
 
 
 def cosines(
@@ -31,62 +33,73 @@ def cosines(
     whiten: bool,
 ) -> torch.Tensor:
     """Records x ends. `network` has the weights `start`, and an update is `start` minus an end."""
-    layers = layers_of(network)
-
-    def updates(chunk: Sequence[Loader] = ends) -> Iterator[Matrices]:
-        for end in (load() for load in chunk):
-            changes = {n: layer.matrix(start) - layer.matrix(end) for n, layer in layers.items()}
-            yield {name: change.to(runtime.device) for name, change in changes.items()}
-
-    metrics: dict[str, Metric] = {}
+    tensors = trained_tensors(network)
+    probed = probe(network, tensors, records, runtime)
     if whiten:
-        factored = Pass(network, layers, records[:_PROBED].to(runtime.device)).factored
-        layers = {name: each for name, each in factored.items() if type(each.module) is nn.Linear}
-        if not layers:
+        tensors = {name: tensors[name] for name in probed.by_rule if tensors[name].ndim > 1}
+        if not tensors:
             raise NotApplicableError(
-                "Whitening needs a dense layer that takes one vector a record, and there is none.",
-                "Use trajectory-plain.",
+                "Whitening needs a weight matrix in a layer that has a rule, and there is none.",
+                "Leave out `whiten`.",
             )
-        metrics = fit_metrics(updates)
-        layers = {name: layers[name] for name in metrics}
-    result = torch.zeros(len(records), len(ends))
-    weights, size = (
-        sum(each.size for each in layers.values()),
-        batch_size_for(layers, runtime.batch_size),
-    )
-    width = max(min(runtime.batch_size, _MOST_STACKED // max(weights, 1)), 1)
-    for first in range(0, len(ends) if layers else 0, width):
-        columns = slice(first, first + width)
-        stacks = _unit_stacks(updates(ends[columns]), len(ends[columns]), metrics)
+    result, size = torch.zeros(len(records), len(ends)), batch_size_for(probed, runtime)
+    metrics: dict[str, Metric] = {}
+    for columns, stacks, lengths in stacked(probed, list(tensors), start, ends, 1 + whiten):
+        if whiten:
+            stacks = {name: unit(stack) for name, stack in stacks.items()}
+            metrics = metrics or {
+                name: metric_of_updates(stack, is_table(probed, name))
+                for name, stack in stacks.items()
+            }
+            stacks, lengths = _filters(stacks, metrics)
         for rows, batch in zip(result.split(size), records.batches(size), strict=True):
-            rows[:, columns] = _of_batch(
-                Pass(network, layers, batch.to(runtime.device)), stacks, metrics
-            )
-        del stacks
+            forward = Pass(network, tensors, batch.to(runtime.device))
+            rows[:, columns] = (_over_lengths(forward, stacks, metrics) / lengths).cpu()
     return result
 
 
-def _unit_stacks(
-    updates: Iterator[Matrices], count: int, metrics: Mapping[str, Metric]
-) -> Matrices:
-    """For each layer, updates x outputs x inputs. Over all layers, each update has length 1."""
-    stacks: Matrices = {}
-    for place, update in enumerate(updates):
-        seen = {n: metrics[n].of_update(m) if metrics else m for n, m in update.items()}
-        length = torch.stack([matrix.square().sum() for matrix in seen.values()]).sum().sqrt()
-        for name, matrix in seen.items():
-            if name not in stacks:
-                stacks[name] = matrix.new_empty(count, *matrix.shape)
-            stacks[name][place] = matrix / length.clamp_min(_TINY)
-    return stacks
+def stacked(
+    probed: Pass, names: Sequence[str], start: Weights, ends: Sequence[Loader], copies: int
+) -> Iterator[tuple[slice, Stacks, torch.Tensor]]:
+    """As many updates at a time as leave room for so many `copies`, with their whole lengths."""
+    size = sum(probed.shape(name).numel() for name in names)
+    width = max(_MOST_STACKED // max(copies * size, 1), 1)
+    for first in range(0, len(ends) if names else 0, width):
+        chunk, like = ends[first : first + width], probed.outputs
+        stacks = {name: like.new_empty(len(chunk), *probed.shape(name)) for name in names}
+        squares = like.new_zeros(len(chunk))
+        for place, end in enumerate(load() for load in chunk):
+            for name, stack in stacks.items():
+                change = (start[name] - end[name]).to(like.device)
+                stack[place] = probed.folding(name).matrix(change)
+                squares[place] += change.square().sum()
+        yield slice(first, first + width), stacks, squares.sqrt().clamp_min(TINY)
+        stacks.clear()
 
 
-def _of_batch(forward: Pass, stacks: Matrices, metrics: Mapping[str, Metric]) -> torch.Tensor:
-    gradients, _ = forward.gradients()
-    for name, metric in metrics.items():
-        dense = gradients[name]
-        assert isinstance(dense, Outer)
-        gradients[name] = metric.of_gradients(dense)
-    products = torch.stack([each.products(stacks[name]) for name, each in gradients.items()])
-    squares = torch.stack([each.squared_norms() for each in gradients.values()])
-    return (products.sum(dim=0) / squares.sum(dim=0).sqrt().clamp_min(_TINY)[:, None]).cpu()
+def is_table(probed: Pass, name: str) -> bool:
+    return name in probed.by_rule and isinstance(next(probed.gradients(name)), Lookups)
+
+
+def _filters(stacks: Stacks, metrics: dict[str, Metric]) -> tuple[Stacks, torch.Tensor]:
+    filters = {name: metrics[name].filters(stack) for name, stack in stacks.items()}
+    squares = torch.stack([(filters[n] * stack).sum(dim=(1, 2)) for n, stack in stacks.items()])
+    return filters, squares.sum(dim=0).clamp_min(TINY).sqrt()
+
+
+def _over_lengths(forward: Pass, stacks: Stacks, metrics: dict[str, Metric]) -> torch.Tensor:
+    """The products, each over its gradient's length."""
+    products, squares = [], []
+    for name, stack in stacks.items():
+        parts = (each.suited_to(len(stack)) for each in forward.gradients(name))
+        pairs = [
+            (
+                part.products(stack),
+                (part.mapped(*metrics[name].length_maps()) if metrics else part).squared_norms(),
+            )
+            for part in parts
+        ]
+        products.append(torch.cat([pair[0] for pair in pairs]))
+        squares.append(torch.cat([pair[1] for pair in pairs]))
+    lengths = torch.stack(squares).sum(dim=0).sqrt().clamp_min(TINY)
+    return torch.stack(products).sum(dim=0) / lengths[:, None]

@@ -1,85 +1,112 @@
-"""The metric in which a dense layer's updates look like white noise.
+"""Metrics in which a tensor's updates look like white noise.
 
-An update is a sum of outer products e a^T, one for each record and step. Most of it lies in the
-few directions of a and of e that all records share, and those drown what one record adds. The
-updates' own covariances along both axes show which directions they are.
+An update is a sum of outer products e a^T, one for each record, position and step. Most of it lies
+in the few directions of a and of e that all records share, and those drown what one record adds.
+A metric weighs each direction down by how much of it there is.
 """
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
-from cia_cli.signals.factors import Outer
+from cia_cli.signals.moments import TINY, AxisMap, Covariance, on_both_axes
 
-# Of the mean variance. Directions that no update has would otherwise weigh without limit.
+# Of the mean variance. Directions that nothing has would otherwise weigh without limit.
 _INPUT_DAMPING, _OUTPUT_DAMPING = 1e-3, 1e-2
-# A wider axis is whitened in blocks, since a covariance grows with the square of its width.
-_WIDEST_BLOCK = 2048
-_TINY = 1e-20
-
-Matrices = dict[str, torch.Tensor]
-"""One update, by layer."""
+_BAND_GROWTH, _BAND_DAMPING = 1.25, 1e-5
+# Over many steps a client undoes much of what a record did in the strongest directions.
+_BAND_POWER = 1.25
 
 
 @dataclass(frozen=True)
-class Axis:
-    blocks: tuple[torch.Tensor, ...]
+class OwnMoments:
+    """Of one tensor's gradients, on the attacker's own records."""
 
-    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        parts = zip(_split(rows), self.blocks, strict=True)
-        return torch.cat([part @ block for part, block in parts], dim=1)
+    outputs: Covariance
+    inputs: Covariance
+    squares: torch.Tensor | None
+    """Entry by entry, with a mean of 1."""
 
 
 @dataclass(frozen=True)
 class Metric:
-    inputs: Axis
-    outputs: Axis
+    """Maps both axes of a matrix, and then gives each entry its weight, if there are weights."""
 
-    def of_update(self, matrix: torch.Tensor) -> torch.Tensor:
-        return self.outputs(self.inputs(_unit(matrix)).T).T
+    outputs: AxisMap
+    inputs: AxisMap
+    weights: torch.Tensor | None = None
+    scales: tuple[torch.Tensor, torch.Tensor] | None = None
+    """For each axis. Their outer product is about the root of the weights."""
 
-    def of_gradients(self, gradients: Outer) -> Outer:
-        return Outer(self.inputs(gradients.inputs), self.outputs(gradients.errors))
+    def whitened(self, updates: torch.Tensor) -> torch.Tensor:
+        return on_both_axes(self.outputs, self.inputs, updates)
 
+    def filters(self, updates: torch.Tensor) -> torch.Tensor:
+        """The matrices whose plain product with a gradient is the updates' in this metric."""
+        seen = self.whitened(updates)
+        seen = seen if self.weights is None else seen * self.weights
+        return on_both_axes(self.outputs.transposed(), self.inputs.transposed(), seen).contiguous()
 
-def fit_metrics(updates: Callable[[], Iterable[Matrices]]) -> dict[str, Metric]:
-    """One for each layer that some update changes. It reads the updates twice, one at a time."""
-    inputs = _fit_axes(({n: _unit(m) for n, m in u.items()} for u in updates()), _INPUT_DAMPING)
-    columns = ({n: axis(_unit(u[n])).T for n, axis in inputs.items()} for u in updates())
-    return {n: Metric(inputs[n], axis) for n, axis in _fit_axes(columns, _OUTPUT_DAMPING).items()}
-
-
-def _fit_axes(samples: Iterable[Matrices], damping: float) -> dict[str, Axis]:
-    """For each layer, the map that gives the rows of its matrices unit covariance."""
-    sums: dict[str, list[torch.Tensor]] = {}
-    counts: dict[str, int] = {}
-    for sample in samples:
-        for name, rows in sample.items():
-            parts = _split(rows)
-            sums.setdefault(name, [part.new_zeros(part.shape[1], part.shape[1]) for part in parts])
-            counts[name] = counts.get(name, 0) + len(rows)
-            for total, part in zip(sums[name], parts, strict=True):
-                total.addmm_(part.T, part)
-    axes = {}
-    for name, blocks in sums.items():
-        if level := float(torch.cat([block.diagonal() for block in blocks]).mean()):
-            roots = (_inverse_root(block, damping * level) for block in blocks)
-            axes[name] = Axis(tuple(root * counts[name] ** 0.5 for root in roots))
-    return axes
+    def length_maps(self) -> tuple[AxisMap, AxisMap]:
+        """For the outputs and the inputs. After them, a gradient's plain length is its length."""
+        if self.scales is None:
+            return self.outputs, self.inputs
+        return self.outputs.scaled(self.scales[0]), self.inputs.scaled(self.scales[1])
 
 
-def _inverse_root(covariance: torch.Tensor, ridge: float) -> torch.Tensor:
-    identity = torch.eye(len(covariance), dtype=torch.float64)
-    upper = torch.linalg.cholesky(covariance.cpu().double() + ridge * identity, upper=True)
-    inverse: torch.Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)
-    return inverse.to(covariance)
+def metric_of_updates(updates: torch.Tensor, is_table: bool) -> Metric:
+    """Whitens each axis by the covariance of the updates alone."""
+    updates = unit(updates)
+    inputs = Covariance.of(updates).whitener(_INPUT_DAMPING)
+    return Metric(Covariance.of(inputs(updates).mT, is_table).whitener(_OUTPUT_DAMPING), inputs)
 
 
-def _split(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return rows.tensor_split(-(-rows.shape[1] // _WIDEST_BLOCK), dim=1)
+def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
+    """Whitens each axis by the covariances of the updates and of the own records, half and half.
+
+    The updates know the clients' records, and the own records know what a few updates leave out.
+    """
+    updates = unit(updates)
+    rows = own.outputs.whitener(_OUTPUT_DAMPING)(updates.mT).mT
+    inputs = _pooled(rows, own.inputs).whitener(_INPUT_DAMPING / 2)
+    return Metric(_pooled(inputs(updates).mT, own.outputs).whitener(_OUTPUT_DAMPING / 2), inputs)
 
 
-def _unit(matrix: torch.Tensor) -> torch.Tensor:
+def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
+    """Takes its directions from the own records, and a variance for each pair from the updates.
+
+    Noise, rounding and entries that were not sent put a floor under every variance, which no
+    product of one factor for each axis can follow. Directions of like rank share one estimate.
+    """
+    (of_outputs, outputs), (of_inputs, inputs) = (
+        own.outputs.principal_axes,
+        own.inputs.principal_axes,
+    )
+    squares = on_both_axes(outputs, inputs, unit(updates)).square().mean(dim=0)
+    (rows, row_means), (columns, column_means) = _bands(of_outputs), _bands(of_inputs)
+    variances = row_means.T @ squares @ column_means / squares.mean().clamp_min(TINY)
+    # The first bands have few entries, and one that came out low by chance would weigh too much.
+    variances = variances.flip(0, 1).cummax(dim=0)[0].cummax(dim=1)[0].flip(0, 1)
+    weights = (variances + _BAND_DAMPING).pow(-_BAND_POWER)[rows][:, columns]
+    by_output, by_input = weights @ of_inputs, of_outputs @ weights
+    by_input = by_input / (of_outputs @ by_output).clamp_min(TINY)
+    return Metric(outputs, inputs, weights, (by_output.sqrt(), by_input.sqrt()))
+
+
+def unit(updates: torch.Tensor) -> torch.Tensor:
     """Every client has the same say, however far it moved."""
-    return matrix / matrix.square().sum().sqrt().clamp_min(_TINY)
+    return updates / updates.square().sum(dim=(1, 2), keepdim=True).sqrt().clamp_min(TINY)
+
+
+def _pooled(rows: torch.Tensor, own: Covariance) -> Covariance:
+    return Covariance.of(rows, own.is_diagonal).normalised() + own.normalised()
+
+
+def _bands(variances: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each direction's band, and directions x bands to take means by. Bands widen with the rank."""
+    ranks = variances.argsort(descending=True, stable=True).argsort() + 1
+    levels = (ranks.log() / torch.tensor(_BAND_GROWTH).log()).floor()
+    bands = levels.unique(return_inverse=True)[1]
+    members = nn.functional.one_hot(bands).to(variances)
+    return bands, members / members.sum(dim=0)

@@ -9,17 +9,29 @@ from cia_cli.plugin import MembershipAttack, Options, SourceAttack, hookimpl
 _FEDMIA = "Zhu et al., arXiv 2402.06289"
 
 
-class TrajectoryOptions(Options):
+class PlainOptions(Options):
     null_records: int = Field(2000, ge=10, description="the attacker's records that set the null")
+
+
+class TrajectoryOptions(Options):
+    null_records: int = Field(1000, ge=10, description="the attacker's records that set the null")
+    known_members: int = Field(400, ge=0, description="the members that weigh layers and metrics")
+    views: int = Field(8, ge=1, le=64, description="of each record, where the clients augment")
+    quick: bool = False
 
 
 @hookimpl
 def register_attacks() -> list[MembershipAttack | SourceAttack]:
-    trajectory: dict[str, Any] = {
+    plain: dict[str, Any] = {
         "version": "1",
         "paper": f"After {_FEDMIA}",
-        "options": TrajectoryOptions,
+        "options": PlainOptions,
         "grants": ("own_records",),
+    }
+    trajectory = plain | {
+        "version": "2",
+        "options": TrajectoryOptions,
+        "grants": ("own_records", "known_members"),
     }
     fedmia: dict[str, Any] = {"name": "fedmia", "version": "1", "paper": _FEDMIA, "view": "server"}
     return [
@@ -33,9 +45,9 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         MembershipAttack(
             name="trajectory-plain",
             summary="As trajectory, over all layers and without whitening.",
-            code=f"{__name__}.trajectory:plain_membership",
+            code=f"{__name__}.plain:membership",
             view="server",
-            **trajectory,
+            **plain,
         ),
         MembershipAttack(
             name="trajectory-aggregate",
@@ -65,8 +77,8 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         SourceAttack(
             name="trajectory-plain",
             summary="As trajectory, over all layers and without whitening.",
-            code=f"{__name__}.trajectory:plain_source",
-            **trajectory,
+            code=f"{__name__}.plain:source",
+            **plain,
         ),
         SourceAttack(
             summary="Names the client whose updates match the record best.",

@@ -1,53 +1,53 @@
 """A record's gradient shows in its owner's update, in every round.
 
-1. For each round and client, take the cosine of the record's gradient with the client's update.
+1. For each round, client and large tensor, take the product of the record's gradient with the
+   client's update, in a metric that whitens the updates, over the gradient's length.
 2. Turn it into a z-score: what that client shows beyond what the others predict, by the mean and
-   covariance of the cosines on the attacker's own non-members.
-3. Sum over the rounds, weighted by 1 - p(label): a record that the model already fits adds nothing
-   to an update. Make a z-score of that sum in the same way.
+   covariance of the products on the attacker's own non-members.
+3. Sum over the rounds, weighted by the record's error at the model's outputs.
+4. Weigh the tensors and the metrics by what they show of known members, and make a z-score again.
+5. If that finds few of the known members, repeat with the metrics that were left out.
 
 The largest over clients is the membership score, and its client is the owner. The signal is
-FedMIA's (Zhu et al., arXiv 2402.06289). The cosines are whitened, which is most of the strength.
-The plain form has no whitening and no weights, and a null for each class.
+FedMIA's (Zhu et al., arXiv 2402.06289). The whitening is most of the strength.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy.linalg import pinvh
-from scipy.special import expit
-from sklearn.covariance import ledoit_wolf
 
-from cia_cli.plugin import AttackContext, Floats, Records, Round
+from cia_cli.plugin import AttackContext, Floats, Matching, Recipe, Records
 
 from . import TrajectoryOptions
-from .decay import Weights, without_decay
+from .evidence import Evidence, Sighting, gather, standardised
+from .null import surprise
+from .views import views_of
+from .weighing import learnt_weights
 
-_FEWEST_OF_A_CLASS = 30
-_TINY = 1e-12
-
-
-def membership(
-    context: AttackContext, candidates: Records, options: TrajectoryOptions, whiten: bool = True
-) -> Floats:
-    return np.asarray(source(context, candidates, options, whiten).max(axis=1))
+_MOST_FOR_METRICS = 2000
+# Of the known members, at 1% of the null. With less, the recipe may not be what it seems.
+_ENOUGH_IF_DECLARED, _ENOUGH = 0.5, 0.9
 
 
-def source(
-    context: AttackContext, candidates: Records, options: TrajectoryOptions, whiten: bool = True
-) -> Floats:
+def membership(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
+    return np.asarray(source(context, candidates, options).max(axis=1))
+
+
+def source(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
     column_of = {client: column for column, client in enumerate(context.view.clients)}
-    evidence = _Evidence(context, candidates, options, len(column_of), whiten)
-    for round in _tracked(context, [round for round in context.view.rounds if round.updates]):
-        start = round.start()
-        z = evidence.z_scores(start, [update.load for update in round.updates])
-        evidence.add(start, z, [column_of[update.client] for update in round.updates])
-    totals = evidence.totals()
-    return surprise(totals, totals[evidence.own])[~evidence.own]
-
-
-plain_membership, plain_source = partial(membership, whiten=False), partial(source, whiten=False)
+    sightings = [
+        Sighting(
+            round,
+            [update.load for update in round.updates],
+            [(place, column_of[update.client]) for place, update in enumerate(round.updates)],
+        )
+        for round in context.view.rounds
+        if round.updates
+    ]
+    scores, null = _scores(context, candidates, options, sightings, len(column_of))
+    return surprise(scores, null)
 
 
 def in_aggregate(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
@@ -60,64 +60,64 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
     if view.name == "aggregate" and view.clients:
         clients = view.clients
         took_part = np.unique([np.isin(clients, r.participants) for r in view.rounds], axis=1)
-    evidence = _Evidence(context, candidates, options, took_part.shape[1], whiten=True)
-    for round, columns in zip(_tracked(context, view.rounds), took_part, strict=True):
-        start = round.start()
-        z = evidence.z_scores(start, [round.result, *(update.load for update in round.updates)])
-        evidence.add(start, z[:, :1], np.flatnonzero(columns).tolist())
+    sightings = [
+        Sighting(
+            round,
+            [round.result, *(update.load for update in round.updates)],
+            [(0, column) for column in np.flatnonzero(columns).tolist()],
+        )
+        for round, columns in zip(view.rounds, took_part, strict=True)
+    ]
     # Clients that shared rounds share evidence, so none is discounted by the others.
-    each = [surprise(total[:, None], total[evidence.own, None]) for total in evidence.totals().T]
-    return np.asarray(np.max(each, axis=0)[~evidence.own, 0])
+    return np.asarray(_scores(context, candidates, options, sightings, took_part.shape[1])[0].max(1))
 
 
-class _Evidence:
-    """Of the candidates, and of the attacker's own records, which serve as the null."""
+def _scores(
+    context: AttackContext,
+    candidates: Records,
+    options: TrajectoryOptions,
+    sightings: Sequence[Sighting],
+    clients: int,
+) -> tuple[Floats, Floats]:
+    """Records x clients: the z-scores of the candidates, and those of the null."""
+    own, known, recipe = context.own_records, _known(context, options), context.recipe
+    # The metrics would make the records that fitted them look more ordinary than candidates.
+    cut = min(options.null_records, len(own) // 2)
+    for_null, for_metrics = own[:cut], own[cut:][:_MOST_FOR_METRICS]
+    records = candidates + known + for_null
+    role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
+    null, first = role == "null", sightings[0]
+    ends = [context.view.final_model, *first.ends]
+    sizes = context.signals.matrix_sizes(first.round.start(), ends, for_metrics)
+    if not sizes:
+        return np.zeros((len(candidates), clients)), np.zeros((cut, clients))
 
-    def __init__(
-        self,
-        context: AttackContext,
-        candidates: Records,
-        options: TrajectoryOptions,
-        columns: int,
-        whiten: bool,
-    ) -> None:
-        self.signals, self.whiten = context.signals, whiten
-        self.records = candidates + context.own_records[: options.null_records]
-        self.groups = context.task.groups(self.records.labels, context.own_records.labels)
-        self.own = np.arange(len(self.records)) >= len(candidates)
-        self.sums, self.squared_weights = np.zeros((2, len(self.records), columns))
+    def weighed(evidence: Evidence) -> Floats:
+        weights = learnt_weights(evidence.z[role == "known"], evidence.z[null], evidence.expected)
+        return standardised(weights @ evidence.z, null)
 
-    def z_scores(self, start: Weights, ends: Sequence[Callable[[], Weights]]) -> Floats:
-        if self.whiten:
-            ends = [without_decay(start, load) for load in ends]
-        cosines = self.signals.cosines(start, ends, self.records, self.whiten)
-        # One null for all classes keeps what a client's mix of classes says about the owner.
-        z, labels = surprise(cosines, cosines[self.own]), self.groups
-        if not self.whiten:
-            for label in np.flatnonzero(np.bincount(labels[self.own]) >= _FEWEST_OF_A_CLASS):
-                of_class = labels == label
-                z[of_class] = surprise(cosines[of_class], cosines[of_class & self.own])
-        return z
-
-    def add(self, start: Weights, z: Floats, columns: list[int]) -> None:
-        weights = np.ones((len(z), 1))
-        if self.whiten:
-            weights = expit(-self.signals.margins(start, self.records))[:, None]
-        self.sums[:, columns] += weights * z
-        self.squared_weights[:, columns] += weights**2
-
-    def totals(self) -> Floats:
-        lengths = np.sqrt(np.maximum(self.squared_weights, np.finfo(float).tiny))
-        return np.asarray(self.sums / lengths)
+    gathered = partial(gather, context, sightings, records, null)
+    views = views_of(recipe, own, options.views)
+    how = Matching(own=for_metrics, tensors=tuple(sizes), metrics=_likely(recipe), views=views)
+    scores = weighed(evidence := gathered(how, list(sizes.values()), clients))
+    best = scores.max(axis=1)
+    found = best[role == "known"] > np.quantile(best[null], 0.99)
+    enough = _ENOUGH_IF_DECLARED if recipe.declared else _ENOUGH
+    others = tuple(name for name in ("pooled", "banded", "pooled-adam") if name not in how.metrics)
+    if found.sum() < enough * len(known) and others and not options.quick:
+        more = gathered(replace(how, metrics=others), list(sizes.values()), clients)
+        scores = weighed(evidence + more)
+    return scores[role == "candidate"], scores[null]
 
 
-def surprise(values: Floats, null: Floats) -> Floats:
-    """z_k = (P (c - mean))_k / sqrt(P_kk), where P inverts the null's shrunk covariance."""
-    mean, spread = null.mean(axis=0), np.maximum(null.std(axis=0), _TINY)
-    precision = pinvh(ledoit_wolf((null - mean) / spread)[0])
-    beyond_others = (values - mean) / spread @ precision
-    return np.asarray(beyond_others / np.sqrt(np.maximum(precision.diagonal(), _TINY)))
+def _known(context: AttackContext, options: TrajectoryOptions) -> Records:
+    """A participant learns nothing from its own records."""
+    known, held = context.known_members, context.view.own_data
+    if held is not None:
+        known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
+    return known[: options.known_members]
 
 
-def _tracked(context: AttackContext, rounds: Sequence[Round]) -> Iterator[Round]:
-    return context.track(rounds, "Matching gradients with updates", len(rounds))
+def _likely(recipe: Recipe) -> tuple[str, ...]:
+    kinds = ("pooled", "banded") if recipe.defences.uses else ("pooled",)
+    return tuple(kind if recipe.options.optimiser == "sgd" else f"{kind}-adam" for kind in kinds)

@@ -12,9 +12,8 @@ from cia_cli.core.records import Records
 from cia_cli.core.stream import held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.runs.reader import Run
-from cia_cli.signals.factors import Pass
+from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.signals.gradients import gradient_norms, losses_and_norms
-from cia_cli.signals.layers import layers_of
 from cia_cli.signals.products import cosines
 from tests import user_models
 from tests.samples import CPU, QUICK, flags, noisy_table, random_records, save
@@ -72,11 +71,14 @@ def test_gradient_signals_equal_plain_autograd(case):
     torch.testing.assert_close(measured.double(), torch.stack(angles), rtol=2e-3, atol=1e-6)
 
 
-def test_only_layers_that_do_nothing_else_take_the_fast_path():
+def test_only_tensors_with_a_use_outside_their_layer_go_through_autograd():
     network, _, _, records = setting("tied")
-    assert list(Pass(network, layers_of(network), records).factored) == ["output"]
+    tensors = trained_tensors(network)
+    slow = tensors.keys() - Pass(network, tensors, records).by_rule
+    assert slow == {"also.weight", "idle.weight", "idle.bias"}
     network, _, _, records = setting("resnet18")
-    assert Pass(network, layers_of(network), records).factored.keys() == layers_of(network).keys()
+    tensors = trained_tensors(network)
+    assert Pass(network, tensors, records).by_rule == list(tensors)
 
 
 def test_norms_for_clipping_are_of_the_dropout_that_was_drawn():

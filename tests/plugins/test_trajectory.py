@@ -8,7 +8,7 @@ from sklearn.covariance import LedoitWolf
 from cia_cli import attack_mia, attack_sia, train
 from cia_cli.runs.reader import Run
 from cia_plugins.updates.decay import without_decay
-from cia_plugins.updates.trajectory import surprise
+from cia_plugins.updates.null import surprise
 from tests.samples import MEMORISING, QUICK
 
 

@@ -7,12 +7,12 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.core.stream import held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.signals import whitening
+from cia_cli.signals import moments, products
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.products import cosines
 from tests.samples import CPU, random_records
 
-DENSE = ("dense1", "dense2", "output")
+LAYERS = ("conv1", "conv2", "dense1", "dense2", "output")
 
 
 def setting(name, shape, seed=0, clients=3):
@@ -69,18 +69,15 @@ def inverse_root(rows, damping, block):
 
 @pytest.mark.parametrize("block", [2048, 100])
 def test_whitened_cosines_equal_those_of_whole_matrices(block, monkeypatch):
-    monkeypatch.setattr(whitening, "_WIDEST_BLOCK", block)
+    monkeypatch.setattr(moments, "_WIDEST_BLOCK", block)
     architecture, start, ends, records = setting("cnn", (1, 8, 8))
 
     def matrices(weights):
-        return {
-            n: torch.column_stack([weights[f"{n}.weight"], weights[f"{n}.bias"]]).double()
-            for n in DENSE
-        }
+        return {n: weights[f"{n}.weight"].movedim(1, -1).flatten(1).double() for n in LAYERS}
 
     updates = [matrices({key: start[key] - end[key] for key in start}) for end in ends]
     each = [matrices(gradient) for gradient in gradients(architecture, start, records)]
-    for name in DENSE:
+    for name in LAYERS:
         for update in updates:
             update[name] /= update[name].norm()
         right = inverse_root(torch.cat([update[name] for update in updates]), 1e-3, block)
@@ -91,13 +88,19 @@ def test_whitened_cosines_equal_those_of_whole_matrices(block, monkeypatch):
     torch.testing.assert_close(measured, angles(each, updates), rtol=1e-3, atol=1e-6)
 
 
+def test_updates_taken_in_blocks_give_the_same_cosines(monkeypatch):
+    at_once = fast(*setting("mlp", (1, 8, 8)), False)
+    monkeypatch.setattr(products, "_MOST_STACKED", 1)
+    torch.testing.assert_close(fast(*setting("mlp", (1, 8, 8)), False), at_once)
+
+
 @pytest.mark.parametrize("whiten", [False, True])
 def test_an_update_that_changes_nothing_has_cosine_zero(whiten):
     architecture, start, ends, records = setting("mlp", (1, 8, 8))
     measured = fast(
         architecture,
         start,
-        [start, start | {"output.bias": ends[0]["output.bias"]}],
+        [start, start | {"output.weight": ends[0]["output.weight"]}],
         records,
         whiten,
     )

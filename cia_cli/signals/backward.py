@@ -1,0 +1,204 @@
+"""Each record's loss gradient, from one backward pass over a batch.
+
+A tensor is read by its layer's rule if the rules noted all its uses, and if the records can be
+told apart in them. Any other tensor goes through autograd, one record at a time.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.signals.factors import Built, Gradients, added
+from cia_cli.signals.rules import rule_for
+from cia_cli.signals.tap import AS_STORED, Folding, Tap, Use
+from cia_cli.tasks.catalogue import task_of
+
+Tensors = Mapping[str, torch.Tensor]
+
+# A convolution's patches are many times its input. So many numbers stay in a processor's cache.
+_MOST_IN_CACHE = 2**19
+_MOST_IN_A_BATCH = 2**25
+_PROBED = 3
+
+# The axis that counts the records in each use of a tensor, or None if there is no such axis.
+_RECORD_AXES: WeakKeyDictionary[nn.Module, dict[str, list[int | None]]] = WeakKeyDictionary()
+
+
+def trained_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
+    """By their names in the state dict. A tied one has the first of its names."""
+    return {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
+
+
+class Pass:
+    """One pass over a batch, forward and back, that notes what gives the `tensors`' gradients."""
+
+    def __init__(self, network: nn.Module, tensors: Tensors, batch: Records) -> None:
+        self._network, self._tensors, self._batch, self._count = network, tensors, batch, len(batch)
+        self.task, tap = task_of(network), Tap(tensors.values())
+        with _ruled(network, tap), torch.enable_grad():
+            self.outputs = self.task.forward(network, batch)
+        errors = self.task.loss_gradients(self.outputs.detach().cpu().double(), batch.labels.cpu())
+        self.scales = errors.flatten(1).abs().amax(dim=1).clamp_min(torch.finfo(torch.float64).tiny)
+        """Each record's largest error at the outputs, in float64: 1 - p(label) for a classifier."""
+        # Gradients are linear in this one. Sent back at size 1, a tiny one cannot underflow.
+        self._sent = _times(errors, 1 / self.scales).to(self.outputs)
+        noted = [use for uses in tap.uses.values() for use in uses]
+        self._errors, in_graph = self._sent_back(noted, self._sent), _uses_in(self.outputs)
+        live = {n: [u for u in tap.uses[t] if u in self._errors] for n, t in tensors.items()}
+        self._uses = {
+            name: uses
+            for name, uses in live.items()
+            if len(uses) == in_graph[tensors[name]] and len({repr(u.folding) for u in uses}) == 1
+        }
+        self._axes = self._record_axes()
+        self.by_rule = [name for name in self._uses if None not in self._axes[name]]
+        self.used = [name for name, tensor in tensors.items() if in_graph[tensor]]
+
+    def folding(self, name: str) -> Folding:
+        return self._uses[name][0].folding if name in self._uses else AS_STORED
+
+    def gradients(self, name: str) -> Iterator[Gradients]:
+        """That tensor's gradients over their `scales`, a few records at a time."""
+        if name not in self.by_rule:
+            yield self._by_autograd[name]
+            return
+        uses = self._uses[name]
+        pairs = [
+            [self._by_record(each, use, axis) for each in (use.inputs, self._errors[use])]
+            for use, axis in zip(uses, self._axes[name], strict=True)
+        ]
+        # Each position of a layer with a matrix holds about one row of it.
+        width = self.shape(name)[1]
+        held = sum(max(e[0].numel(), e[0].numel() // e.shape[2] * width) for _, e in pairs)
+        size = max(_MOST_IN_CACHE // held, 1) if self.outputs.is_cpu else self._count
+        for first in range(0, self._count, size):
+            rows = slice(first, first + size)
+            yield added([u.read(a[rows], e[rows]) for u, (a, e) in zip(uses, pairs, strict=True)])
+
+    def squared_norms(self, name: str) -> torch.Tensor:
+        return torch.cat([each.squared_norms() for each in self.gradients(name)])
+
+    def shape(self, name: str) -> torch.Size:
+        """Outputs x inputs."""
+        return self.folding(name).matrix(self._tensors[name]).shape
+
+    @property
+    def footprint(self) -> int:
+        """About how many numbers are held for each record."""
+        noted = sum(use.inputs.numel() + errors.numel() for use, errors in self._errors.items())
+        built = sum(t.numel() for name, t in self._tensors.items() if name not in self.by_rule)
+        return noted // self._count + built + 1
+
+    def _sent_back(self, uses: Sequence[Use], sent: torch.Tensor) -> dict[Use, torch.Tensor]:
+        """The errors at those of the uses that the outputs depend on."""
+        if not (uses and self.outputs.requires_grad):
+            return {}
+        edges = [use.output for use in uses]
+        errors = torch.autograd.grad(self.outputs, edges, sent, True, allow_unused=True)
+        return {use: each for use, each in zip(uses, errors, strict=True) if each is not None}
+
+    def _record_axes(self) -> dict[str, list[int | None]]:
+        """Shapes can mislead, so send each record's error back at another size, and see where."""
+        if self._count == 1:
+            return {name: [0] * len(uses) for name, uses in self._uses.items()}
+        known = _RECORD_AXES.setdefault(self._network, {})
+        new = {n: uses for n, uses in self._uses.items() if len(known.get(n, ())) != len(uses)}
+        # Powers of two scale without rounding.
+        drawn = torch.randint(-4, 5, (self._count,), generator=torch.Generator().manual_seed(0))
+        marks = (2.0 ** (drawn * 2 + torch.arange(self._count) % 2)).to(self._sent)
+        marked = self._sent_back([u for n in new for u in new[n]], _times(self._sent, marks))
+
+        def counts_records(use: Use, axis: int) -> bool:
+            if use.leading[axis] % self._count:
+                return False
+            plain, other = (self._by_record(e[use], use, axis) for e in (self._errors, marked))
+            return bool((_times(other, 1 / marks) - plain).norm() <= 1e-3 * plain.norm())
+
+        found = {
+            name: [next(filter(partial(counts_records, u), range(len(u.leading))), None) for u in us]
+            for name, us in new.items()
+        }
+        # Errors that are all zero fit any axis, and may not stay zero.
+        known |= {n: found[n] for n in new if all(self._errors[use].any() for use in new[n])}
+        return known | found
+
+    def _by_record(self, values: torch.Tensor, use: Use, axis: int | None) -> torch.Tensor:
+        """Records x positions x the item's axes."""
+        item = values.shape[len(use.leading) :]
+        return values.movedim(axis or 0, 0).reshape(self._count, -1, *item).to(self._sent.dtype)
+
+    @cached_property
+    def _by_autograd(self) -> dict[str, Built]:
+        rest = {name: tensor for name, tensor in self._tensors.items() if name not in self.by_rule}
+        built = {name: each.new_zeros(self._count, *self.shape(name)) for name, each in rest.items()}
+        used = [name for name in rest if name in self.used]
+        for place in range(self._count if used else 0):
+            rows = slice(place, place + 1)
+            # cuDNN's recurrent layers refuse a backward pass in evaluation mode.
+            with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+                # In training, a second pass would draw other dropout than the one being clipped.
+                again = partial(self.task.forward, self._network, self._batch[rows])
+                outputs = self.outputs[rows] if self._network.training else again()
+                gradients = torch.autograd.grad(
+                    outputs, [rest[n] for n in used], self._sent[rows], True, materialize_grads=True
+                )
+            for name, gradient in zip(used, gradients, strict=True):
+                built[name][place] = self.folding(name).matrix(gradient.to_dense())
+        return {name: Built(matrices) for name, matrices in built.items()}
+
+
+def probe(network: nn.Module, tensors: Tensors, records: Records, runtime: Runtime) -> Pass:
+    """A small pass, which shows how the tensors are read."""
+    return Pass(network, tensors, records[torch.arange(_PROBED) % len(records)].to(runtime.device))
+
+
+def batch_size_for(probed: Pass, runtime: Runtime) -> int:
+    """`runtime.batch_size`, or fewer records for a large model."""
+    return max(min(runtime.batch_size, _MOST_IN_A_BATCH // probed.footprint), 1)
+
+
+@contextmanager
+def _ruled(network: nn.Module, tap: Tap) -> Iterator[None]:
+    """Puts the rules in place of `forward`, which leaves the layers' hooks at work."""
+
+    def run(layer: nn.Module, *args: object, **kwargs: object) -> object:
+        outputs = rules[layer](layer, tap, *args, **kwargs)
+        # A change in place would take a view out of the graph, and the errors would pass it by.
+        is_view = isinstance(outputs, torch.Tensor) and outputs._base is not None
+        return outputs.clone() if is_view else outputs
+
+    layers = (each for each in network.modules() if tap.wants_any(each.parameters()))
+    rules = {layer: rule for layer in layers if (rule := rule_for(layer))}
+    for layer in rules:
+        vars(layer)["forward"] = partial(run, layer)
+    try:
+        yield
+    finally:
+        for layer in rules:
+            del vars(layer)["forward"]
+
+
+def _uses_in(outputs: torch.Tensor) -> Counter[torch.Tensor]:
+    """How often each parameter went into `outputs`. A tied one does so more than once."""
+    uses: Counter[torch.Tensor] = Counter()
+    waiting, visited = [outputs.grad_fn] if outputs.grad_fn else [], set()
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and hasattr(node, "variable"):
+                uses[node.variable] += 1
+            elif node is not None and node not in visited:
+                visited.add(node)
+                waiting.append(node)
+    return uses
+
+
+def _times(values: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Each record's rows of `values`, times its factor."""
+    return (values.reshape(len(factors), -1) * factors[:, None]).view(values.shape)

@@ -1,0 +1,149 @@
+"""Matches records' gradients with a round's updates, tensor by tensor, in whitened metrics."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Literal
+
+import torch
+from torch import nn
+
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Loader
+from cia_cli.core.weights import Weights
+from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
+from cia_cli.signals.batch_norm import fix_statistics
+from cia_cli.signals.moments import TINY, AxisMap
+from cia_cli.signals.own_moments import own_moments, positions, records_needed
+from cia_cli.signals.products import is_table, stacked
+from cia_cli.signals.restoring import filled_in, without_adam
+from cia_cli.signals.whitening import Metric, OwnMoments, banded_metric, pooled_metric
+
+MetricName = Literal["pooled", "banded", "pooled-adam", "banded-adam"]
+
+_READ_SHARE = 0.95
+_STATISTICS_BATCH = 128
+# A gradient of many positions is many rows, so fewer numbers for each give its length as well.
+_WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Matching:
+    """How `signals.matches` compares gradients with updates."""
+
+    own: Records
+    """Records of the attacker's own, which fit the metrics and give BatchNorm its statistics."""
+    tensors: tuple[str, ...]
+    """Their names in the state dict."""
+    metrics: tuple[MetricName, ...] = ("pooled",)
+    """`banded` withstands noise and sparsification. With `-adam`, Adam's scaling is undone."""
+    views: Mapping[str, Callable[[Records], Records]] = field(default_factory=dict)
+    """The forms in which clients may have seen a record, under names that tell them apart in the
+    cache. What one makes of a record must not depend on the batch. With none, it is taken as it is.
+    """
+
+    @property
+    def identity(self) -> object:
+        return self.own.fingerprint, self.tensors, self.metrics, list(self.views)
+
+
+@dataclass(frozen=True)
+class _Filter:
+    """One tensor's updates in one metric."""
+
+    matrices: torch.Tensor
+    length_maps: tuple[AxisMap, AxisMap]
+
+
+def largest_tensors(
+    network: nn.Module, own: Records, runtime: Runtime, start: Weights, ends: Sequence[Loader]
+) -> dict[str, int]:
+    """What a tensor gives away grows with its size, and small ones are no cheaper to read."""
+    tensors, changed = trained_tensors(network), set()
+    for end in (load() for load in ends):
+        changed |= {n for n in tensors.keys() - changed if not torch.allclose(start[n], end[n])}
+    probed = probe(network, tensors, own, runtime)
+    sizes = {name: probed.shape(name).numel() for name in probed.used if name in changed}
+    # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
+    rest = sorted((n for n in sizes if not is_table(probed, n)), key=lambda name: -sizes[name])
+    *before, total = accumulate((sizes[name] for name in rest), initial=0)
+    kept = [name for name, sum in zip(rest, before, strict=True) if sum < _READ_SHARE * total]
+    return {name: size for name, size in sizes.items() if name in kept or name not in rest}
+
+
+def matches(
+    network: nn.Module,
+    records: Records,
+    runtime: Runtime,
+    start: Weights,
+    result: Loader,
+    ends: Sequence[Loader],
+    how: Matching,
+) -> torch.Tensor:
+    """Records x views x values: the log of `Pass.scales`, then metrics x tensors x ends."""
+    views = list(how.views.values()) or [replace]
+    # The own records take the views in turn, so that any first few of them have all.
+    own = _interleaved(how.own, views)
+    later = (load() for load in (result, *ends))
+    fix_statistics(network, own[:_STATISTICS_BATCH].to(runtime.device), later)
+    every = dict(network.named_parameters())
+    network.requires_grad_(False)
+    tensors = {name: every[name].requires_grad_() for name in how.tensors}
+    probed = probe(network, tensors, own, runtime)
+    size, own = batch_size_for(probed, runtime), own[: records_needed(probed, tensors)]
+
+    def passes(batches: Sequence[Records], view: Callable[[Records], Records]) -> Iterator[Pass]:
+        return (Pass(network, tensors, view(batch).to(runtime.device)) for batch in batches)
+
+    with_adam = any(name.endswith("-adam") for name in how.metrics)
+    moments = own_moments(passes(own.batches(size), replace), tensors, len(own), with_adam)
+    values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
+    scales, fitted = torch.zeros(len(records), len(views), 1), {}
+    for columns, stacks, _ in stacked(probed, how.tensors, start, ends, 2 * len(how.metrics)):
+        filters: dict[str, list[_Filter]] = {}
+        for name in tensors:
+            updates, filters[name] = stacks.pop(name), []
+            sketch = max(_WIDEST_SKETCH // positions(probed, name), _NARROWEST_SKETCH)
+            for kind in how.metrics:
+                restored = _restored(kind, updates, moments[name])
+                # Where the updates are too many for one block, the first block fits the metric.
+                if (name, kind) not in fitted:
+                    fitted[name, kind] = _fitted(kind, restored, moments[name])
+                outputs, inputs = fitted[name, kind].length_maps()
+                maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(sketch)
+                filters[name].append(_Filter(fitted[name, kind].filters(restored), maps))
+        for place, view in enumerate(views):
+            for number, forward in enumerate(passes(records.batches(size), view)):
+                rows = slice(number * size, (number + 1) * size)
+                each = [_matched(forward, name, filters[name]) for name in tensors]
+                values[rows, place, :, :, columns] = torch.stack(each, dim=2).cpu()
+                scales[rows, place, 0] = forward.scales.log().float()
+    return torch.cat([scales, values.flatten(2)], dim=2)
+
+
+def _interleaved(own: Records, views: Sequence[Callable[[Records], Records]]) -> Records:
+    places = [torch.arange(len(own))[first :: len(views)] for first in range(len(views))]
+    first, *rest = (view(own[rows]) for view, rows in zip(views, places, strict=True) if len(rows))
+    return sum(rest, first)[torch.cat(places).argsort()]
+
+
+def _restored(kind: MetricName, updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
+    if kind.endswith("-adam"):
+        return without_adam(updates, own)
+    return filled_in(updates, own) if kind == "banded" else updates
+
+
+def _fitted(kind: MetricName, updates: torch.Tensor, own: OwnMoments) -> Metric:
+    return (banded_metric if kind.startswith("banded") else pooled_metric)(updates, own)
+
+
+def _matched(forward: Pass, name: str, filters: Sequence[_Filter]) -> torch.Tensor:
+    """Records x filters x updates."""
+    rows = []
+    for part in forward.gradients(name):
+        part = part.suited_to(sum(len(each.matrices) for each in filters))
+        products = torch.stack([part.products(each.matrices) for each in filters], dim=1)
+        squares = torch.stack([part.mapped(*e.length_maps).squared_norms() for e in filters], dim=1)
+        rows.append(products / squares.clamp_min(TINY).sqrt()[..., None])
+    return torch.cat(rows)

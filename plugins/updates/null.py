@@ -1,0 +1,20 @@
+"""Z-scores against the attacker's own non-members."""
+
+import numpy as np
+from scipy.linalg import pinvh
+from sklearn.covariance import ledoit_wolf
+
+from cia_cli.plugin import Floats
+
+_TINY = 1e-12
+
+
+def surprise(values: Floats, null: Floats) -> Floats:
+    """Records x clients: what each client shows beyond what the others predict.
+
+    z_k = (P (c - mean))_k / sqrt(P_kk), where P inverts the null's shrunk covariance.
+    """
+    mean, spread = null.mean(axis=0), np.maximum(null.std(axis=0), _TINY)
+    precision = pinvh(ledoit_wolf((null - mean) / spread)[0])
+    beyond_others = (values - mean) / spread @ precision
+    return np.asarray(beyond_others / np.sqrt(np.maximum(precision.diagonal(), _TINY)))

@@ -1,0 +1,38 @@
+"""The forms in which an augmenting client may have seen a record."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from cia_cli.plugin import Recipe, Records
+
+Views = dict[str, Callable[[Records], Records]]
+
+_DRAWN, _TRIED_ON = 64, 8
+
+
+def views_of(recipe: Recipe, own: Records, most: int) -> Views:
+    """Those few of many random views that come nearest to all the others."""
+    if recipe.options.augment == "none":
+        return {}
+    drawn = [partial(_view, recipe, seed) for seed in range(_DRAWN)]
+    shown = torch.stack([view(own[:_TRIED_ON]).stored.flatten().float() for view in drawn])
+    distances = torch.cdist(shown, shown, compute_mode="donot_use_mm_for_euclid_dist")
+    chosen, nearest = {}, torch.full((_DRAWN,), float(distances.max()) + 1)
+    while len(chosen) < most and nearest.any():
+        best = int(distances.minimum(nearest).sum(dim=1).argmin())
+        chosen[f"{best} of {recipe.identity!r}"] = drawn[best]
+        nearest = nearest.minimum(distances[best])
+    return dict(chosen)
+
+
+def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
+    """Every record gets the same draw, so that its view does not depend on the batch."""
+    views = []
+    with torch.random.fork_rng([]):
+        for record in batch.batches(1):
+            torch.default_generator.manual_seed(seed)
+            views.append(recipe.augmented(record).stored)
+    return replace(batch, stored=torch.cat(views))
