@@ -122,7 +122,9 @@ class Pass:
             return bool((_times(other, 1 / marks) - plain).norm() <= 1e-3 * plain.norm())
 
         found = {
-            name: [next(filter(partial(counts_records, u), range(len(u.leading))), None) for u in us]
+            name: [
+                next(filter(partial(counts_records, u), range(len(u.leading))), None) for u in us
+            ]
             for name, us in new.items()
         }
         # Errors that are all zero fit any axis, and may not stay zero.
@@ -137,7 +139,9 @@ class Pass:
     @cached_property
     def _by_autograd(self) -> dict[str, Built]:
         rest = {name: tensor for name, tensor in self._tensors.items() if name not in self.by_rule}
-        built = {name: each.new_zeros(self._count, *self.shape(name)) for name, each in rest.items()}
+        built = {
+            name: each.new_zeros(self._count, *self.shape(name)) for name, each in rest.items()
+        }
         used = [name for name in rest if name in self.used]
         for place in range(self._count if used else 0):
             rows = slice(place, place + 1)

@@ -6,6 +6,7 @@ output. It need never be built: its product with a matrix D is the sum of e^T D 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import nn
@@ -107,7 +108,7 @@ class Factors:
             return self.errors[:, 0].square().T @ self.inputs[:, 0].square()
         groups = zip(self.errors.split(_SUMMED), self.inputs.split(_SUMMED), strict=True)
         sums = (errors.flatten(0, 1).T @ inputs.flatten(0, 1) for errors, inputs in groups)
-        return sum((each.square_() for each in sums), self.inputs.new_zeros(()))
+        return reduce(torch.Tensor.add_, (each.square_() for each in sums))
 
     @property
     def _is_long(self) -> bool:

@@ -60,7 +60,7 @@ def largest_tensors(
     network: nn.Module, own: Records, runtime: Runtime, start: Weights, ends: Sequence[Loader]
 ) -> dict[str, int]:
     """What a tensor gives away grows with its size, and small ones are no cheaper to read."""
-    tensors, changed = trained_tensors(network), set()
+    tensors, changed = trained_tensors(network), set[str]()
     for end in (load() for load in ends):
         changed |= {n for n in tensors.keys() - changed if not torch.allclose(start[n], end[n])}
     probed = probe(network, tensors, own, runtime)

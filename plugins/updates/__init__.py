@@ -28,7 +28,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         "options": PlainOptions,
         "grants": ("own_records",),
     }
-    trajectory = plain | {
+    trajectory: dict[str, Any] = plain | {
         "version": "2",
         "options": TrajectoryOptions,
         "grants": ("own_records", "known_members"),

@@ -86,5 +86,7 @@ def _over_views(matches: Floats, errors: Floats, null: Flags, expected: Floats) 
     mean = np.einsum("nv,nvtk->ntk", shares / np.linalg.norm(shares, axis=1, keepdims=True), z)
     # A client saw few of the views. Where one of them stands out, the mean would hide it.
     by_view = standardised(expected_weights(z[null, 0], expected) @ z, null)
-    best = np.logaddexp(0, logsumexp(_Z_OF_A_HIT * (by_view - _Z_OF_A_HIT / 2), axis=1) - np.log(z.shape[1]))
+    best = np.logaddexp(
+        0, logsumexp(_Z_OF_A_HIT * (by_view - _Z_OF_A_HIT / 2), axis=1) - np.log(z.shape[1])
+    )
     return np.hstack([standardised(mean, null), best[:, None]])

@@ -69,7 +69,9 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
         for round, columns in zip(view.rounds, took_part, strict=True)
     ]
     # Clients that shared rounds share evidence, so none is discounted by the others.
-    return np.asarray(_scores(context, candidates, options, sightings, took_part.shape[1])[0].max(1))
+    return np.asarray(
+        _scores(context, candidates, options, sightings, took_part.shape[1])[0].max(1)
+    )
 
 
 def _scores(

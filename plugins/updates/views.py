@@ -20,12 +20,13 @@ def views_of(recipe: Recipe, own: Records, most: int) -> Views:
     drawn = [partial(_view, recipe, seed) for seed in range(_DRAWN)]
     shown = torch.stack([view(own[:_TRIED_ON]).stored.flatten().float() for view in drawn])
     distances = torch.cdist(shown, shown, compute_mode="donot_use_mm_for_euclid_dist")
-    chosen, nearest = {}, torch.full((_DRAWN,), float(distances.max()) + 1)
+    chosen: Views = {}
+    nearest = torch.full((_DRAWN,), float(distances.max()) + 1)
     while len(chosen) < most and nearest.any():
         best = int(distances.minimum(nearest).sum(dim=1).argmin())
         chosen[f"{best} of {recipe.identity!r}"] = drawn[best]
         nearest = nearest.minimum(distances[best])
-    return dict(chosen)
+    return chosen
 
 
 def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
