@@ -35,8 +35,8 @@ def _about_rounds(case: RunCase) -> Iterator[str]:
         )
     if case.layout.has_statistics:
         yield (
-            "The model has BatchNorm. The attacks take gradients with its stored statistics, and "
-            "clients took theirs with each batch's. So the figures from updates may be far too low."
+            "The model has BatchNorm. Of the attacks on updates, only trajectory and its aggregate "
+            "and participant forms allow for that. None reads the statistics that clients send."
         )
 
 

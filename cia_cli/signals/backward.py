@@ -163,9 +163,9 @@ def probe(network: nn.Module, tensors: Tensors, records: Records, runtime: Runti
     return Pass(network, tensors, records[torch.arange(_PROBED) % len(records)].to(runtime.device))
 
 
-def batch_size_for(probed: Pass, runtime: Runtime) -> int:
-    """`runtime.batch_size`, or fewer records for a large model."""
-    return max(min(runtime.batch_size, _MOST_IN_A_BATCH // probed.footprint), 1)
+def batch_size_for(probed: Pass, wanted: int) -> int:
+    """So many records, or fewer for a large model."""
+    return max(min(wanted, _MOST_IN_A_BATCH // probed.footprint), 1)
 
 
 @contextmanager

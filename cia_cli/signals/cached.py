@@ -65,13 +65,15 @@ class Signals:
         key = ("cosines", [digest(end()) for end in ends], whiten)
         return self._measure(signal, model, records, key).double().numpy()
 
-    def matrix_sizes(self, model: Weights, ends: Sequence[Loader], own: Records) -> dict[str, int]:
+    def matrix_sizes(
+        self, model: Weights, ends: Sequence[Loader], own: Records, share: float
+    ) -> dict[str, int]:
         """The entries of each tensor that some end changes, less those that no record can reach.
 
-        Only the largest are listed: those that hold nearly all entries, and every embedding.
+        Only the largest are listed: those that hold that `share` of all, and every embedding.
         """
         network = build(self._architecture, model, self._runtime)
-        return matching.largest_tensors(network, own, self._runtime, model, ends)
+        return matching.largest_tensors(network, own, self._runtime, model, ends, share)
 
     def matches(
         self, round: Round, ends: Sequence[Loader], records: Records, how: Matching

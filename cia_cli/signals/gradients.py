@@ -14,9 +14,8 @@ def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> to
     layers: dict[str, list[str]] = {}
     for name in tensors:
         layers.setdefault(name.rpartition(".")[0], []).append(name)
-    for batch in records.batches(
-        batch_size_for(probe(network, tensors, records, runtime), runtime)
-    ):
+    size = batch_size_for(probe(network, tensors, records, runtime), runtime.batch_size)
+    for batch in records.batches(size):
         forward = Pass(network, tensors, batch.to(runtime.device))
         squares = torch.stack([_squares(forward, names) for names in layers.values()], dim=1)
         norms.append(squares.cpu().double().sqrt() * forward.scales[:, None])

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Literal
 
 import torch
 from torch import nn
@@ -18,12 +17,11 @@ from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.own_moments import own_moments, positions, records_needed
 from cia_cli.signals.products import is_table, stacked
 from cia_cli.signals.restoring import filled_in, without_adam
-from cia_cli.signals.whitening import Metric, OwnMoments, banded_metric, pooled_metric
+from cia_cli.signals.whitening import OwnMoments, banded_metric, pooled_metric, scaled_metric
 
-MetricName = Literal["pooled", "banded", "pooled-adam", "banded-adam"]
-
-_READ_SHARE = 0.95
-_STATISTICS_BATCH = 128
+_METRICS = {"pooled": pooled_metric, "banded": banded_metric, "scaled": scaled_metric}
+# Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
+_OWN_BATCH = 128
 # A gradient of many positions is many rows, so fewer numbers for each give its length as well.
 _WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
 
@@ -36,8 +34,8 @@ class Matching:
     """Records of the attacker's own, which fit the metrics and give BatchNorm its statistics."""
     tensors: tuple[str, ...]
     """Their names in the state dict."""
-    metrics: tuple[MetricName, ...] = ("pooled",)
-    """`banded` withstands noise and sparsification. With `-adam`, Adam's scaling is undone."""
+    metrics: tuple[str, ...] = ("pooled",)
+    """`pooled`, or for noisy updates `banded` or `scaled`. Add `-adam` to undo Adam's scaling."""
     views: Mapping[str, Callable[[Records], Records]] = field(default_factory=dict)
     """The forms in which clients may have seen a record, under names that tell them apart in the
     cache. What one makes of a record must not depend on the batch. With none, it is taken as it is.
@@ -57,7 +55,12 @@ class _Filter:
 
 
 def largest_tensors(
-    network: nn.Module, own: Records, runtime: Runtime, start: Weights, ends: Sequence[Loader]
+    network: nn.Module,
+    own: Records,
+    runtime: Runtime,
+    start: Weights,
+    ends: Sequence[Loader],
+    share: float,
 ) -> dict[str, int]:
     """What a tensor gives away grows with its size, and small ones are no cheaper to read."""
     tensors, changed = trained_tensors(network), set[str]()
@@ -68,7 +71,7 @@ def largest_tensors(
     # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
     rest = sorted((n for n in sizes if not is_table(probed, n)), key=lambda name: -sizes[name])
     *before, total = accumulate((sizes[name] for name in rest), initial=0)
-    kept = [name for name, sum in zip(rest, before, strict=True) if sum < _READ_SHARE * total]
+    kept = [name for name, sum in zip(rest, before, strict=True) if sum < share * total]
     return {name: size for name, size in sizes.items() if name in kept or name not in rest}
 
 
@@ -86,18 +89,19 @@ def matches(
     # The own records take the views in turn, so that any first few of them have all.
     own = _interleaved(how.own, views)
     later = (load() for load in (result, *ends))
-    fix_statistics(network, own[:_STATISTICS_BATCH].to(runtime.device), later)
+    fix_statistics(network, own[:_OWN_BATCH].to(runtime.device), later)
     every = dict(network.named_parameters())
     network.requires_grad_(False)
     tensors = {name: every[name].requires_grad_() for name in how.tensors}
     probed = probe(network, tensors, own, runtime)
-    size, own = batch_size_for(probed, runtime), own[: records_needed(probed, tensors)]
+    size, own = batch_size_for(probed, runtime.batch_size), own[: records_needed(probed, tensors)]
 
     def passes(batches: Sequence[Records], view: Callable[[Records], Records]) -> Iterator[Pass]:
         return (Pass(network, tensors, view(batch).to(runtime.device)) for batch in batches)
 
     with_adam = any(name.endswith("-adam") for name in how.metrics)
-    moments = own_moments(passes(own.batches(size), replace), tensors, len(own), with_adam)
+    of_own = passes(own.batches(batch_size_for(probed, _OWN_BATCH)), replace)
+    moments = own_moments(of_own, tensors, len(own), with_adam)
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
     scales, fitted = torch.zeros(len(records), len(views), 1), {}
     for columns, stacks, _ in stacked(probed, how.tensors, start, ends, 2 * len(how.metrics)):
@@ -109,7 +113,9 @@ def matches(
                 restored = _restored(kind, updates, moments[name])
                 # Where the updates are too many for one block, the first block fits the metric.
                 if (name, kind) not in fitted:
-                    fitted[name, kind] = _fitted(kind, restored, moments[name])
+                    fitted[name, kind] = _METRICS[kind.removesuffix("-adam")](
+                        restored, moments[name]
+                    )
                 outputs, inputs = fitted[name, kind].length_maps()
                 maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(sketch)
                 filters[name].append(_Filter(fitted[name, kind].filters(restored), maps))
@@ -128,14 +134,10 @@ def _interleaved(own: Records, views: Sequence[Callable[[Records], Records]]) ->
     return sum(rest, first)[torch.cat(places).argsort()]
 
 
-def _restored(kind: MetricName, updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
+def _restored(kind: str, updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
     if kind.endswith("-adam"):
         return without_adam(updates, own)
     return filled_in(updates, own) if kind == "banded" else updates
-
-
-def _fitted(kind: MetricName, updates: torch.Tensor, own: OwnMoments) -> Metric:
-    return (banded_metric if kind.startswith("banded") else pooled_metric)(updates, own)
 
 
 def _matched(forward: Pass, name: str, filters: Sequence[_Filter]) -> torch.Tensor:

@@ -66,11 +66,23 @@ class Covariance:
     def is_diagonal(self) -> bool:
         return self.blocks[0].ndim == 1
 
+    @property
+    def variances(self) -> torch.Tensor:
+        return torch.cat([b if self.is_diagonal else b.diagonal() for b in self.blocks])
+
     def normalised(self) -> "Covariance":
         """With a mean variance of 1, unless all are 0."""
-        variances = self.blocks if self.is_diagonal else [b.diagonal() for b in self.blocks]
-        level = torch.cat(variances).mean().clamp_min(TINY)
+        level = self.variances.mean().clamp_min(TINY)
         return Covariance(tuple(block / level for block in self.blocks))
+
+    def standardised(self, damping: float) -> tuple[torch.Tensor, "Covariance"]:
+        """The scales that even out the variances, and the covariance after them."""
+        even = self.normalised()
+        scales = (even.variances + damping).rsqrt()
+        parts = zip(even.blocks, scales.split([len(b) for b in self.blocks]), strict=True)
+        return scales, Covariance(
+            tuple(b * s * (s[:, None] if b.ndim > 1 else s) for b, s in parts)
+        )
 
     def whitener(self, damping: float) -> AxisMap:
         """The map that evens out the rows, up to a ridge of `damping` times the mean variance."""

@@ -42,7 +42,7 @@ def cosines(
                 "Whitening needs a weight matrix in a layer that has a rule, and there is none.",
                 "Leave out `whiten`.",
             )
-    result, size = torch.zeros(len(records), len(ends)), batch_size_for(probed, runtime)
+    result, size = torch.zeros(len(records), len(ends)), batch_size_for(probed, runtime.batch_size)
     metrics: dict[str, Metric] = {}
     for columns, stacks, lengths in stacked(probed, list(tensors), start, ends, 1 + whiten):
         if whiten:

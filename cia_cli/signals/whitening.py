@@ -5,7 +5,7 @@ in the few directions of a and of e that all records share, and those drown what
 A metric weighs each direction down by how much of it there is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from cia_cli.signals.moments import TINY, AxisMap, Covariance, on_both_axes
 
 # Of the mean variance. Directions that nothing has would otherwise weigh without limit.
 _INPUT_DAMPING, _OUTPUT_DAMPING = 1e-3, 1e-2
-_BAND_GROWTH, _BAND_DAMPING = 1.25, 1e-5
+_BAND_GROWTH, _BAND_DAMPING, _SCALE_DAMPING = 1.25, 1e-5, 1e-2
 # Over many steps a client undoes much of what a record did in the strongest directions.
 _BAND_POWER = 1.25
 
@@ -97,6 +97,21 @@ def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     by_output, by_input = weights @ of_inputs, of_outputs @ weights
     by_input = by_input / (of_outputs @ by_output).clamp_min(TINY)
     return Metric(outputs, inputs, weights, (by_output.sqrt(), by_input.sqrt()))
+
+
+def scaled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
+    """As `banded_metric`, after each row and each column has been brought to one size.
+
+    Dropout and random-k add noise too, but as much to each entry as the entry is large.
+    """
+    rows, outputs = own.outputs.standardised(_SCALE_DAMPING)
+    columns, inputs = own.inputs.standardised(_SCALE_DAMPING)
+    banded = banded_metric(updates * torch.outer(rows, columns), OwnMoments(outputs, inputs, None))
+    return replace(
+        banded,
+        outputs=banded.outputs.transposed().scaled(rows).transposed(),
+        inputs=banded.inputs.transposed().scaled(columns).transposed(),
+    )
 
 
 def unit(updates: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """What the rounds show of each record, for each client and each pair of a metric and a tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,11 +46,13 @@ def gather(
     records: Records,
     null: Flags,
     how: Matching,
-    sizes: Sequence[int],
+    sizes: Mapping[str, int],
     clients: int,
 ) -> Evidence:
     """Sums each client's z-scores over its rounds. `null` marks the attacker's non-members."""
-    expected = (np.array(sizes) / max(sizes)) ** _SIZE_POWER
+    expected = (
+        np.array([sizes[name] for name in how.tensors]) / max(sizes.values())
+    ) ** _SIZE_POWER
     of_metric = np.append(expected, np.linalg.norm(expected)) if len(how.views) > 1 else expected
     sums = np.zeros((len(records), len(how.metrics) * len(of_metric), clients))
     squares = np.zeros((len(records), 1, clients))

@@ -13,12 +13,10 @@ FedMIA's (Zhu et al., arXiv 2402.06289). The whitening is most of the strength.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from cia_cli.plugin import AttackContext, Floats, Matching, Recipe, Records
+from cia_cli.plugin import AttackContext, Floats, Matching, Records
 
 from . import TrajectoryOptions
 from .evidence import Evidence, Sighting, gather, standardised
@@ -27,8 +25,15 @@ from .views import views_of
 from .weighing import learnt_weights
 
 _MOST_FOR_METRICS = 2000
-# Of the known members, at 1% of the null. With less, the recipe may not be what it seems.
-_ENOUGH_IF_DECLARED, _ENOUGH = 0.5, 0.9
+# The first suits the optimiser. The others are for defences, and for a recipe that was misstated.
+_METRICS = {
+    "sgd": ("pooled", "banded", "scaled", "pooled-adam"),
+    "adam": ("pooled-adam", "banded-adam", "scaled-adam", "pooled"),
+}
+# Of the trained entries, in the largest tensors. Defences spare the small ones more.
+_FIRST_SHARE, _SECOND_SHARE = 0.9, 0.95
+# Of the known members, at 1% of the null. A declared recipe with no defence leaves less to try.
+_ENOUGH_IF_PLAIN, _ENOUGH = 0.5, 0.9
 
 
 def membership(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
@@ -89,25 +94,28 @@ def _scores(
     records = candidates + known + for_null
     role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
     null, first = role == "null", sightings[0]
-    ends = [context.view.final_model, *first.ends]
-    sizes = context.signals.matrix_sizes(first.round.start(), ends, for_metrics)
-    if not sizes:
-        return np.zeros((len(candidates), clients)), np.zeros((cut, clients))
+    start, ends = first.round.start(), [context.view.final_model, *first.ends]
+
+    def gathered(metrics: tuple[str, ...], share: float, views: int) -> Evidence | None:
+        sizes = context.signals.matrix_sizes(start, ends, for_metrics, share)
+        shown = views_of(recipe, own, views)
+        how = Matching(own=for_metrics, tensors=tuple(sizes), metrics=metrics, views=shown)
+        return gather(context, sightings, records, null, how, sizes, clients) if sizes else None
 
     def weighed(evidence: Evidence) -> Floats:
         weights = learnt_weights(evidence.z[role == "known"], evidence.z[null], evidence.expected)
         return standardised(weights @ evidence.z, null)
 
-    gathered = partial(gather, context, sightings, records, null)
-    views = views_of(recipe, own, options.views)
-    how = Matching(own=for_metrics, tensors=tuple(sizes), metrics=_likely(recipe), views=views)
-    scores = weighed(evidence := gathered(how, list(sizes.values()), clients))
+    likely, *others = _METRICS["sgd" if recipe.options.optimiser == "sgd" else "adam"]
+    if (
+        evidence := gathered((likely,), _FIRST_SHARE, 1 if options.quick else options.views)
+    ) is None:
+        return np.zeros((len(candidates), clients)), np.zeros((cut, clients))
+    scores = weighed(evidence)
     best = scores.max(axis=1)
     found = best[role == "known"] > np.quantile(best[null], 0.99)
-    enough = _ENOUGH_IF_DECLARED if recipe.declared else _ENOUGH
-    others = tuple(name for name in ("pooled", "banded", "pooled-adam") if name not in how.metrics)
-    if found.sum() < enough * len(known) and others and not options.quick:
-        more = gathered(replace(how, metrics=others), list(sizes.values()), clients)
+    enough = _ENOUGH_IF_PLAIN if recipe.declared and not recipe.defences.uses else _ENOUGH
+    if found.sum() < enough * len(known) and (more := gathered(tuple(others), _SECOND_SHARE, 1)):
         scores = weighed(evidence + more)
     return scores[role == "candidate"], scores[null]
 
@@ -118,8 +126,3 @@ def _known(context: AttackContext, options: TrajectoryOptions) -> Records:
     if held is not None:
         known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
     return known[: options.known_members]
-
-
-def _likely(recipe: Recipe) -> tuple[str, ...]:
-    kinds = ("pooled", "banded") if recipe.defences.uses else ("pooled",)
-    return tuple(kind if recipe.options.optimiser == "sgd" else f"{kind}-adam" for kind in kinds)

@@ -40,6 +40,7 @@ def learnt_weights(members: Floats, null: Floats, expected: Floats) -> Floats:
         return np.logaddexp(0, -margins).sum() + penalty, np.append(slopes.sum(), gradient)
 
     bounds = [(None, None)] + [(0, None)] * len(prior)
-    found = minimize(cost, np.append(-3, prior), jac=True, method="L-BFGS-B", bounds=bounds).x[1:]
+    first, exactly = np.append(-3, prior), {"ftol": 1e-14, "gtol": 1e-7}
+    found = minimize(cost, first, jac=True, method="L-BFGS-B", bounds=bounds, options=exactly).x[1:]
     # Where the known members show nothing, theory has the last word.
     return np.asarray(found + 0.01 * prior)

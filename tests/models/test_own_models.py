@@ -113,7 +113,9 @@ def test_statistics_and_counters_are_trained_and_get_no_noise(protocol):
     limits = {"model.auc": 1, "server.auc": 1}
     audited = audit(document.run, only="trajectory,grad", fail_above=limits)
     assert not any(each.failed for each in audited.skipped)
-    assert [each.outcome for each in audited.gate] == ["within", "not judged"]
+    assert [each.outcome for each in audited.gate] == ["within", "within"]
+    unadapted = audit(document.run, only="trajectory-plain,loss", fail_above=limits)
+    assert [each.outcome for each in unadapted.gate] == ["within", "not judged"]
 
 
 @pytest.mark.parametrize("defence", ["client-noise", "dp-sgd"])

@@ -9,6 +9,11 @@ from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import MAY_USE
 
 _AT_A_RATE = {"tpr": "tpr", "chain": "chain_accuracy", "recall": "chain_recall"}
+_READS_EVERY_LAYER = {
+    "participant": "trajectory-participant",
+    "aggregate": "trajectory-aggregate",
+    "server": "trajectory",
+}
 _FIGURES = {
     "auc": ("auc", None),
     "source": ("source", None),
@@ -98,11 +103,14 @@ class Limit:
             return None
         if adversary.name != "model" and not findings.all_rounds_stored:
             return "the run does not store all rounds"
-        if adversary.name != "model" and findings.has_batch_norm:
-            return "the attacks on updates are not adapted to BatchNorm"
+        tried = adversary.sources_tried if self.field == "source" else adversary.tried
+        reader = _READS_EVERY_LAYER.get(adversary.name)
+        unread = reader and all(each.method != reader for each in tried)
+        if unread and findings.has_batch_norm:
+            return f"only {reader} is adapted to BatchNorm, and it was not run"
         if self.field == "source":
             return None
-        if adversary.name in ("aggregate", "server") and findings.embeddings:
+        if unread and adversary.name != "participant" and findings.embeddings:
             return "the embedding was read only as a participant would read it"
         if all(trial.view != adversary.name for trial in adversary.tried):
             return f"no membership attack with the view '{adversary.name}' was run"

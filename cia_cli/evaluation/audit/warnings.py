@@ -18,7 +18,7 @@ def about_findings(case: RunCase, findings: Findings) -> Iterator[str]:
     if findings.embeddings:
         yield (
             "A server can read the embedding's rows too, and with each client's update it learns "
-            "whose words they are. That was not tested, so its figures may be too low."
+            "whose words they are. Its figures are for whole records, and do not count words."
         )
     yield from _about_the_choice(findings.adversaries)
     yield from _about_owners(case, findings.adversaries)
