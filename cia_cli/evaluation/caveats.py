@@ -33,6 +33,11 @@ def _about_rounds(case: RunCase) -> Iterator[str]:
             f"The run stores {len(case.rounds):,} of its {case.run.last_round:,} rounds. Attacks "
             "that follow the rounds would find more in them all."
         )
+    if case.profile.training.augment != "none":
+        yield (
+            "The clients augment their records, and the attacks on updates try only a few views "
+            "of each. With more (--set membership.trajectory.views=N) they may find more."
+        )
     if case.layout.has_statistics:
         yield (
             "The model has BatchNorm. Of the attacks on updates, only trajectory and its aggregate "

@@ -17,7 +17,6 @@ class TrajectoryOptions(Options):
     null_records: int = Field(1000, ge=10, description="the attacker's records that set the null")
     known_members: int = Field(400, ge=0, description="the members that weigh layers and metrics")
     views: int = Field(8, ge=1, le=64, description="of each record, where the clients augment")
-    quick: bool = Field(False, description="one view of each record, whatever `views` says")
 
 
 @hookimpl

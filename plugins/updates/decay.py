@@ -18,12 +18,20 @@ _LEAST_SHARE = 0.1
 def without_decay(start: Weights, load: Callable[[], Weights]) -> Callable[[], Weights]:
     """The loader of the model that `load` gives, as if its weights had not been shrunk."""
     end = load()
+    # Frozen tensors do not decay, though averaging may round them.
+    floats = (name for name, each in start.items() if each.is_floating_point())
+    moved = [n for n in floats if not torch.allclose(_some(start[n]), _some(end[n]), 1e-6, 0)]
     # Matrices only: BatchNorm's statistics do not decay, and move far more than weights.
-    names = [name for name, each in start.items() if each.ndim > 1 and each.is_floating_point()]
-    before, after = (torch.cat([m[n].flatten()[::_STRIDE] for n in names]) for m in (start, end))
+    if not (names := [name for name in moved if start[name].ndim > 1]):
+        return load
+    before, after = (torch.cat([_some(model[name]) for name in names]) for model in (start, end))
     change = before - after
     # The records move most weights little, and either way, so the median sees only the decay.
     shrinkage = float((change / before).nanmedian())
     if not shrinkage * before.norm() > _LEAST_SHARE * change.norm():
         return load
-    return lambda: {name: weights + shrinkage * start[name] for name, weights in load().items()}
+    return lambda: {n: w + shrinkage * start[n] if n in moved else w for n, w in load().items()}
+
+
+def _some(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten()[::_STRIDE]

@@ -4,9 +4,15 @@ import numpy as np
 from scipy.linalg import pinvh
 from sklearn.covariance import ledoit_wolf
 
-from cia_cli.plugin import Floats
+from cia_cli.plugin import Flags, Floats
 
 _TINY = 1e-12
+
+
+def standardised(values: Floats, null: Flags) -> Floats:
+    """Along the records, by those that `null` marks. What never varies there becomes 0."""
+    spread = values[null].std(axis=0)
+    return np.asarray((values - values[null].mean(axis=0)) / np.where(spread > 0, spread, np.inf))
 
 
 def surprise(values: Floats, null: Floats) -> Floats:

@@ -6,25 +6,21 @@
    covariance of the products on the attacker's own non-members.
 3. Sum over the rounds, weighted by the record's error at the model's outputs.
 4. Weigh the tensors and the metrics by what they show of known members, and make a z-score again.
-5. If that finds few of the known members, repeat with the metrics that were left out.
+5. If that finds too few of the known members, add the metrics and the views that were left out.
 
 The largest over clients is the membership score, and its client is the owner. The signal is
 FedMIA's (Zhu et al., arXiv 2402.06289). The whitening is most of the strength.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from cia_cli.plugin import AttackContext, Floats, Matching, Records
+from cia_cli.plugin import AttackContext, Floats, Records
 
 from . import TrajectoryOptions
-from .evidence import Evidence, Sighting, gather, standardised
 from .null import surprise
-from .views import views_of
-from .weighing import learnt_weights
+from .search import Search, Sighting
+from .views import guessed_views, mirrored, views_of
 
-_MOST_FOR_METRICS = 2000
 # The first suits the optimiser. The others are for defences, and for a recipe that was misstated.
 _METRICS = {
     "sgd": ("pooled", "banded", "scaled", "pooled-adam"),
@@ -34,6 +30,7 @@ _METRICS = {
 _FIRST_SHARE, _SECOND_SHARE = 0.9, 0.95
 # Of the known members, at 1% of the null. A declared recipe with no defence leaves less to try.
 _ENOUGH_IF_PLAIN, _ENOUGH = 0.5, 0.9
+_CLEAR_SEPARATION, _MIRRORED_SHARE = 3, 0.5
 
 
 def membership(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
@@ -51,8 +48,9 @@ def source(context: AttackContext, candidates: Records, options: TrajectoryOptio
         for round in context.view.rounds
         if round.updates
     ]
-    scores, null = _scores(context, candidates, options, sightings, len(column_of))
-    return surprise(scores, null)
+    search = Search.of(context, candidates, options, sightings, len(column_of))
+    scores = _scores(search, options)
+    return surprise(scores[search.candidates], scores[search.null])
 
 
 def in_aggregate(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
@@ -73,56 +71,24 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
         )
         for round, columns in zip(view.rounds, took_part, strict=True)
     ]
+    search = Search.of(context, candidates, options, sightings, took_part.shape[1])
     # Clients that shared rounds share evidence, so none is discounted by the others.
-    return np.asarray(
-        _scores(context, candidates, options, sightings, took_part.shape[1])[0].max(1)
-    )
+    return np.asarray(_scores(search, options)[search.candidates].max(axis=1))
 
 
-def _scores(
-    context: AttackContext,
-    candidates: Records,
-    options: TrajectoryOptions,
-    sightings: Sequence[Sighting],
-    clients: int,
-) -> tuple[Floats, Floats]:
-    """Records x clients: the z-scores of the candidates, and those of the null."""
-    own, known, recipe = context.own_records, _known(context, options), context.recipe
-    # The metrics would make the records that fitted them look more ordinary than candidates.
-    cut = min(options.null_records, len(own) // 2)
-    for_null, for_metrics = own[:cut], own[cut:][:_MOST_FOR_METRICS]
-    records = candidates + known + for_null
-    role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
-    null, first = role == "null", sightings[0]
-    start, ends = first.round.start(), [context.view.final_model, *first.ends]
-
-    def gathered(metrics: tuple[str, ...], share: float, views: int) -> Evidence | None:
-        sizes = context.signals.matrix_sizes(start, ends, for_metrics, share)
-        shown = views_of(recipe, own, views)
-        how = Matching(own=for_metrics, tensors=tuple(sizes), metrics=metrics, views=shown)
-        return gather(context, sightings, records, null, how, sizes, clients) if sizes else None
-
-    def weighed(evidence: Evidence) -> Floats:
-        weights = learnt_weights(evidence.z[role == "known"], evidence.z[null], evidence.expected)
-        return standardised(weights @ evidence.z, null)
-
+def _scores(search: Search, options: TrajectoryOptions) -> Floats:
+    """Records x clients."""
+    recipe, own = search.context.recipe, search.own
     likely, *others = _METRICS["sgd" if recipe.options.optimiser == "sgd" else "adam"]
-    if (
-        evidence := gathered((likely,), _FIRST_SHARE, 1 if options.quick else options.views)
-    ) is None:
-        return np.zeros((len(candidates), clients)), np.zeros((cut, clients))
-    scores = weighed(evidence)
-    best = scores.max(axis=1)
-    found = best[role == "known"] > np.quantile(best[null], 0.99)
+    evidence = search.evidence([likely], _FIRST_SHARE, views_of(recipe, own, options.views))
     enough = _ENOUGH_IF_PLAIN if recipe.declared and not recipe.defences.uses else _ENOUGH
-    if found.sum() < enough * len(known) and (more := gathered(tuple(others), _SECOND_SHARE, 1)):
-        scores = weighed(evidence + more)
-    return scores[role == "candidate"], scores[null]
-
-
-def _known(context: AttackContext, options: TrajectoryOptions) -> Records:
-    """A participant learns nothing from its own records."""
-    known, held = context.known_members, context.view.own_data
-    if held is not None:
-        known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
-    return known[: options.known_members]
+    if search.found(evidence) < enough:
+        evidence += search.evidence(others, _SECOND_SHARE, views_of(recipe, own, 1))
+    if search.found(evidence) < enough and not recipe.declared and own.stored.ndim == 4:
+        # A known member's mirror image shows as the member does only if the clients augment.
+        trial, either = search.without_candidates(), [likely, others[-1]]
+        shown = trial.separation(trial.evidence(either, _FIRST_SHARE, {"mirrored": mirrored}))
+        if shown > max(_CLEAR_SEPARATION, _MIRRORED_SHARE * search.separation(evidence)):
+            views = guessed_views(recipe, own, options.views)
+            evidence += search.evidence(either, _FIRST_SHARE, views)
+    return search.scores(evidence)

@@ -29,6 +29,16 @@ def views_of(recipe: Recipe, own: Records, most: int) -> Views:
     return chosen
 
 
+def guessed_views(recipe: Recipe, own: Records, most: int) -> Views:
+    """Those of the commonest augmentations of pictures."""
+    options = recipe.options.model_copy(update={"augment": "crop-flip"})
+    return {"mirrored": mirrored, **views_of(replace(recipe, options=options), own, most - 1)}
+
+
+def mirrored(batch: Records) -> Records:
+    return replace(batch, stored=batch.stored.flip(-1))
+
+
 def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
     """Every record gets the same draw, so that its view does not depend on the batch."""
     views = []

@@ -2,13 +2,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from sklearn.covariance import LedoitWolf
 
 from cia_cli import attack_mia, attack_sia, train
+from cia_cli.core.stream import held
 from cia_cli.runs.reader import Run
 from cia_plugins.updates.decay import without_decay
 from cia_plugins.updates.null import surprise
+from cia_plugins.updates.weighing import learnt_weights
 from tests.samples import MEMORISING, QUICK
 
 
@@ -59,3 +62,18 @@ def test_weight_decay_is_taken_out_of_an_update_and_other_updates_are_left_alone
 
     assert distance(without_decay(decayed.start(), decayed.result)) < 0.1 * distance(decayed.result)
     assert without_decay(plain.start(), plain.result) is plain.result
+
+
+def test_weight_decay_is_found_where_most_matrices_are_frozen():
+    start = {"frozen": torch.randn(90, 90), "trained": torch.randn(20, 20)}
+    learnt = start | {"trained": start["trained"] + 1e-3 * torch.randn(20, 20)}
+    decayed = start | {"trained": learnt["trained"] - 0.05 * start["trained"]}
+    torch.testing.assert_close(without_decay(start, held(decayed))(), learnt, atol=5e-3, rtol=0)
+
+
+def test_weights_go_to_the_parts_that_show_the_known_members():
+    rng = np.random.default_rng(0)
+    members, null = rng.normal(size=(2, 400, 3, 4))
+    members[np.arange(400), 2, rng.integers(4, size=400)] += 3
+    weights = learnt_weights(members, null, expected=np.array([10.0, 5, 1]))
+    assert weights[2] > 4 * weights[:2].max()

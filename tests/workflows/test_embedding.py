@@ -108,7 +108,7 @@ def test_it_joins_the_audit_and_keeps_the_servers_gate_from_passing(small):
     settings = small | {"storage.keep_rounds": "all"}
     limits = {"server.auc": 1, "participant.auc": 0.9}
     document = audit(
-        profile="embedding", settings=settings, only="embedding,loss,trajectory", fail_above=limits
+        profile="embedding", settings=settings, only="embedding,loss,fedmia", fail_above=limits
     )
     participant = document.adversaries[1]
     assert (participant.verdict, participant.strongest.method) == ("leak", "embedding-words")

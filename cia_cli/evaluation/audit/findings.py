@@ -72,6 +72,7 @@ def examine(
         all_rounds_stored=case.run.has_all_rounds,
         unfit_to_judge=case.unfit_to_judge,
         has_batch_norm=case.layout.has_statistics,
+        augmented=case.profile.training.augment != "none",
         recorded=case.run.manifest.recording is not None,
         copied_share=float(copied(case.dataset, case.truth).mean()),
         blind=_blind_control(case),

@@ -106,6 +106,8 @@ class Limit:
         tried = adversary.sources_tried if self.field == "source" else adversary.tried
         reader = _READS_EVERY_LAYER.get(adversary.name)
         unread = reader and all(each.method != reader for each in tried)
+        if reader and findings.augmented and not any(d.guarantee for d in findings.defences):
+            return "the attacks on updates try only a few of the views that augmentation makes"
         if unread and findings.has_batch_norm:
             return f"only {reader} is adapted to BatchNorm, and it was not run"
         if self.field == "source":

@@ -162,6 +162,8 @@ class Findings(Part):
     """Attacks on what the run does not have: an embedding, or a property."""
     all_rounds_stored: bool = True
     has_batch_norm: bool = False
+    augmented: bool = False
+    """Whether the clients are known to train on changed views of their records."""
     recorded: bool = False
     unfit_to_judge: str | None = None
     """Why no gate can pass on these figures."""

@@ -1,0 +1,124 @@
+"""Looks for records in the rounds, beside members and non-members that the attacker knows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.stats import rankdata
+
+from cia_cli.plugin import AttackContext, Flags, Floats, Matching, Records, Round
+
+from . import TrajectoryOptions
+from .decay import Weights, without_decay
+from .evidence import Evidence, of_round
+from .null import standardised
+from .views import Views
+from .weighing import learnt_weights
+
+_MOST_FOR_METRICS = 2000
+# A member's z-score grows with the root of a tensor's size, and a little faster in practice.
+_SIZE_POWER = 0.75
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What an adversary saw of one round."""
+
+    round: Round
+    ends: Sequence[Callable[[], Weights]]
+    """The models that training led to."""
+    credited: Sequence[tuple[int, int]]
+    """Pairs of an end and a client, by their places: whose records may be in which."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    context: AttackContext
+    sightings: Sequence[Sighting]
+    clients: int
+    own: Records
+    """They fit the metrics, in which they then look too ordinary to serve as the null."""
+    records: Records
+    known: Flags
+    null: Flags
+
+    @classmethod
+    def of(
+        cls,
+        context: AttackContext,
+        candidates: Records,
+        options: TrajectoryOptions,
+        sightings: Sequence[Sighting],
+        clients: int,
+    ) -> "Search":
+        own, known, held = context.own_records, context.known_members, context.view.own_data
+        if held is not None:
+            # A participant takes its own update out, and its own records with it.
+            known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
+        known, cut = known[: options.known_members], min(options.null_records, len(own) // 2)
+        role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
+        return cls(
+            context=context,
+            sightings=sightings,
+            clients=clients,
+            own=own[cut:][:_MOST_FOR_METRICS],
+            records=candidates + known + own[:cut],
+            known=role == "known",
+            null=role == "null",
+        )
+
+    @property
+    def candidates(self) -> Flags:
+        return ~(self.known | self.null)
+
+    def without_candidates(self) -> "Search":
+        rows = np.flatnonzero(~self.candidates)
+        return replace(
+            self, records=self.records[rows], known=self.known[rows], null=self.null[rows]
+        )
+
+    def evidence(self, metrics: Sequence[str], share: float, views: Views) -> Evidence:
+        """Each client's z-scores over its rounds, in the tensors that hold that `share` of all."""
+        context, first = self.context, self.sightings[0]
+        later = [context.view.final_model, *first.ends]
+        sizes = context.signals.matrix_sizes(first.round.start(), later, self.own, share)
+        if not sizes:
+            return Evidence(np.zeros((len(self.records), 1, self.clients)), np.ones(1))
+        how = Matching(own=self.own, tensors=tuple(sizes), metrics=tuple(metrics), views=views)
+        expected = np.array(list(sizes.values())) ** _SIZE_POWER
+        parts = len(metrics) * (len(sizes) + (len(views) > 1))
+        sums, squares = (np.zeros((len(self.records), n, self.clients)) for n in (parts, 1))
+        task = "Matching gradients with updates"
+        for seen in context.track(self.sightings, task, len(self.sightings)):
+            start = seen.round.start()
+            ends = [without_decay(start, load) for load in seen.ends]
+            matches, errors = context.signals.matches(seen.round, ends, self.records, how)
+            by_metric = np.moveaxis(matches, 2, 0)
+            one, *rest = (of_round(each, errors, self.null, expected) for each in by_metric)
+            found = sum(rest, one)
+            # A record that the model already fits adds nothing to an update.
+            weights = errors.mean(axis=1)[:, None]
+            for place, client in seen.credited:
+                sums[:, :, client] += weights * found.z[:, :, place]
+                squares[:, :, client] += weights**2
+        totals = sums / np.sqrt(np.maximum(squares, np.finfo(float).tiny))
+        return Evidence(standardised(totals, self.null), found.expected)
+
+    def scores(self, evidence: Evidence) -> Floats:
+        """Records x clients."""
+        weights = learnt_weights(evidence.z[self.known], evidence.z[self.null], evidence.expected)
+        return standardised(weights @ evidence.z, self.null)
+
+    def found(self, evidence: Evidence) -> float:
+        """The share of the known members that score above 99% of the null. With none, all."""
+        best = self.scores(evidence).max(axis=1)
+        above = best[self.known] > np.quantile(best[self.null], 0.99)
+        return float(above.mean()) if len(above) else 1
+
+    def separation(self, evidence: Evidence) -> float:
+        """By how many standard errors the known members outrank the null."""
+        tried = ~self.candidates
+        ranks = rankdata(self.scores(evidence)[tried].max(axis=1)) / tried.sum()
+        known = self.known[tried]
+        error = np.sqrt((1 / known.sum() + 1 / (~known).sum()) / 12)
+        return float((ranks[known].mean() - ranks[~known].mean()) / error)

@@ -1,0 +1,22 @@
+import pytest
+import torch
+from torch import nn
+
+from cia_cli.core.records import Records
+from cia_cli.signals.batch_norm import fix_statistics
+
+
+@pytest.mark.parametrize("kind", ["trained", "frozen", "kept by the clients", "not tracked"])
+def test_statistics_are_the_batchs_unless_they_are_frozen(kind):
+    layer = nn.BatchNorm1d(3, track_running_stats=kind != "not tracked")
+    network, batch = nn.Sequential(layer).eval(), Records.unlabelled(torch.randn(500, 3) * 2 + 5)
+    if kind in ("trained", "frozen"):
+        layer.running_mean += 1
+    later = {name: each + (kind == "trained") for name, each in network.state_dict().items()}
+    stored = network(batch.inputs)
+
+    fix_statistics(network, batch, [later])
+
+    standard = (batch.inputs - batch.inputs.mean(dim=0)) / batch.inputs.std(dim=0)
+    expected = stored if kind == "frozen" else standard
+    torch.testing.assert_close(network(batch.inputs[:2]), expected[:2], atol=1e-4, rtol=1e-4)
