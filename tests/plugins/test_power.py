@@ -23,7 +23,13 @@ SETTINGS = {
     "federation": {"clients": 3, "rounds": 2, "partition": "iid"},
     "training": {"local_epochs": 3, "batch_size": 30, "learning_rate": 0.05},
 }
-ADAM = {"training.optimiser": "adam", "training.learning_rate": 0.003}
+OBSTACLES = {
+    "adam": {"training.optimiser": "adam", "training.learning_rate": 0.02},
+    "top-k": {"defence.top-k.keep": 0.03},
+    "random-k": {"defence.random-k.keep": 0.1},
+    "dropout": {"defence.dropout.rate": 0.6},
+    "noise": {"defence.client-noise": {"clip": 1, "noise": 0.01}},
+}
 
 
 def convolutions():
@@ -126,30 +132,30 @@ def test_batch_norm_hides_nothing_and_ties_no_score_to_other_candidates(table):
     np.testing.assert_allclose(scores(case, records[:2]), among_all[:2], atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [ADAM, {"defence.top-k.keep": 0.1}, {"defence.client-noise": {"clip": 1, "noise": 0.003}}],
-    ids=["adam", "top-k", "noise"],
-)
-def test_it_adapts_to_what_nobody_declared(settings, table, monkeypatch):
-    case = undeclared(trained("deep", table, **settings))
-    adapted, first = strength(case), first_metric_alone(case, monkeypatch)
-    print(adapted, first)
-    assert adapted.low > first.value
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_it_adapts_to_what_nobody_declared(name, table, monkeypatch):
+    case = undeclared(trained("deep", table, **OBSTACLES[name]))
+    assert strength(case).low > max(first_metric_alone(case, monkeypatch).value, 0.75)
     assert strength(case, members=case.records("calibrate")).low < 0.5
 
 
-def test_it_tries_the_views_that_clients_train_on_declared_or_not(pictures, monkeypatch):
+def test_it_adapts_to_rounded_updates(table, monkeypatch):
+    def rounded(self, change):
+        step = 16 * change.std()
+        return (change / step + torch.rand_like(change)).floor() * step
+
+    monkeypatch.setattr("cia_plugins.defences.sparsification.TopK.send", rounded)
+    case = undeclared(trained("deep", table, **{"defence.top-k": {}}))
+    assert strength(case).low > max(first_metric_alone(case, monkeypatch).value, 0.75)
+
+
+@pytest.mark.slow
+def test_it_tries_the_views_of_augmenting_clients_and_passes_no_gate(pictures, monkeypatch):
     case = trained(
         "on_pictures", pictures, **{"training.augment": "flip", "training.local_epochs": 1}
     )
     told, guessed = strength(case), strength(undeclared(case))
-    print(told, guessed, first_metric_alone(case, monkeypatch))
-    assert min(told.low, guessed.low) > first_metric_alone(case, monkeypatch).value
-
-
-def test_no_gate_on_updates_passes_under_augmentation(pictures):
-    case = trained("on_pictures", pictures, **{"training.augment": "flip"})
+    assert min(told.low, guessed.low) > first_metric_alone(undeclared(case), monkeypatch).high
     limits, model = {"model.auc": 1, "server.auc": 1}, case.profile.model.name
     document = audit(case.run.folder, model=model, only="loss,trajectory", fail_above=limits)
     assert [each.outcome for each in document.gate] == ["within", "not judged"]
