@@ -94,7 +94,7 @@ class Factors:
         projected = matrices.flatten(0, 1) @ self.inputs.flatten(0, 1).T
         errors = self.errors.flatten(0, 1).T.contiguous()
         each = projected.unflatten(0, matrices.shape[:2]).mul_(errors).sum(dim=1)
-        return each.view(len(matrices), len(self.inputs), -1).sum(dim=2).T
+        return torch.sum(each.view(len(matrices), len(self.inputs), -1), dim=2).T
 
     def mapped(self, outputs: RowMap, inputs: RowMap) -> "Factors":
         return Factors(inputs(self.inputs), outputs(self.errors))
@@ -108,7 +108,8 @@ class Factors:
             return self.errors[:, 0].square().T @ self.inputs[:, 0].square()
         groups = zip(self.errors.split(_SUMMED), self.inputs.split(_SUMMED), strict=True)
         sums = (errors.flatten(0, 1).T @ inputs.flatten(0, 1) for errors, inputs in groups)
-        return reduce(torch.Tensor.add_, (each.square_() for each in sums))
+        total: torch.Tensor = reduce(torch.Tensor.add_, (each.square_() for each in sums))
+        return total
 
     @property
     def _is_long(self) -> bool:

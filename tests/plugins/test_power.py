@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from torch import nn
 
 from cia_cli import attack_mia, audit, train
