@@ -21,7 +21,6 @@ from cia_cli.signals.moments import Covariance
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.thresholds import Threshold
 
-
 RECORDS = 1000
 
 

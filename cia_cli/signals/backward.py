@@ -28,7 +28,7 @@ _MOST_IN_A_BATCH = 2**25
 _PROBED = 3
 
 # The axis that counts the records in each use of a tensor, or None if there is no such axis.
-_RECORD_AXES: WeakKeyDictionary[nn.Module, dict[str, list[int | None]]] = WeakKeyDictionary()
+_RECORD_AXES: WeakKeyDictionary[nn.Module, dict[object, list[int | None]]] = WeakKeyDictionary()
 
 
 def trained_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
@@ -77,7 +77,7 @@ class Pass:
         # Each position of a layer with a matrix holds about one row of it.
         width = self.shape(name)[1]
         held = sum(max(e[0].numel(), e[0].numel() // e.shape[2] * width) for _, e in pairs)
-        size = max(_MOST_IN_CACHE // held, 1) if self.outputs.is_cpu else self._count
+        size = max(_MOST_IN_CACHE // max(held, 1), 1) if self.outputs.is_cpu else self._count
         for first in range(0, self._count, size):
             rows = slice(first, first + size)
             yield added([u.read(a[rows], e[rows]) for u, (a, e) in zip(uses, pairs, strict=True)])
@@ -109,14 +109,19 @@ class Pass:
         if self._count == 1:
             return {name: [0] * len(uses) for name, uses in self._uses.items()}
         known = _RECORD_AXES.setdefault(self._network, {})
-        new = {n: uses for n, uses in self._uses.items() if len(known.get(n, ())) != len(uses)}
+        # What held for one batch holds for another with as many positions to a record.
+        keys = {
+            name: (name, *(use.leading.numel() / self._count for use in uses))
+            for name, uses in self._uses.items()
+        }
+        new = {name: uses for name, uses in self._uses.items() if keys[name] not in known}
         # Powers of two scale without rounding.
         drawn = torch.randint(-4, 5, (self._count,), generator=torch.Generator().manual_seed(0))
         marks = (2.0 ** (drawn * 2 + torch.arange(self._count) % 2)).to(self._sent)
         marked = self._sent_back([u for n in new for u in new[n]], _times(self._sent, marks))
 
         def counts_records(use: Use, axis: int) -> bool:
-            if use.leading[axis] % self._count:
+            if use.leading[axis] % self._count or not use.leading.numel():
                 return False
             plain, other = (self._by_record(e[use], use, axis) for e in (self._errors, marked))
             return bool((_times(other, 1 / marks) - plain).norm() <= 1e-3 * plain.norm())
@@ -128,8 +133,8 @@ class Pass:
             for name, us in new.items()
         }
         # Errors that are all zero fit any axis, and may not stay zero.
-        known |= {n: found[n] for n in new if all(self._errors[use].any() for use in new[n])}
-        return known | found
+        known |= {keys[n]: found[n] for n in new if all(self._errors[u].any() for u in new[n])}
+        return {name: found.get(name) or known[key] for name, key in keys.items()}
 
     def _by_record(self, values: torch.Tensor, use: Use, axis: int | None) -> torch.Tensor:
         """Records x positions x the item's axes."""

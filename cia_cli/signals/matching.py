@@ -17,7 +17,13 @@ from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.own_moments import own_moments, positions, records_needed
 from cia_cli.signals.products import is_table, stacked
 from cia_cli.signals.restoring import filled_in, without_adam
-from cia_cli.signals.whitening import OwnMoments, banded_metric, pooled_metric, scaled_metric
+from cia_cli.signals.whitening import (
+    Metric,
+    OwnMoments,
+    banded_metric,
+    pooled_metric,
+    scaled_metric,
+)
 
 _METRICS = {"pooled": pooled_metric, "banded": banded_metric, "scaled": scaled_metric}
 # Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
@@ -54,6 +60,30 @@ class _Filter:
     length_maps: tuple[AxisMap, AxisMap]
 
 
+@dataclass(frozen=True)
+class _Fitter:
+    """Fits one tensor's metrics, on the first block of updates where there are several."""
+
+    own: OwnMoments
+    positions: int
+    fitted: dict[str, Metric] = field(default_factory=dict)
+
+    def filters(self, updates: torch.Tensor, kinds: Sequence[str]) -> list[_Filter]:
+        return [self._filter(updates, kind) for kind in kinds]
+
+    def _filter(self, updates: torch.Tensor, kind: str) -> _Filter:
+        if kind.endswith("-adam"):
+            updates = without_adam(updates, self.own)
+        elif kind == "banded":
+            updates = filled_in(updates, self.own)
+        if kind not in self.fitted:
+            self.fitted[kind] = _METRICS[kind.removesuffix("-adam")](updates, self.own)
+        outputs, inputs = self.fitted[kind].length_maps()
+        width = max(_WIDEST_SKETCH // self.positions, _NARROWEST_SKETCH)
+        maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
+        return _Filter(self.fitted[kind].filters(updates), maps)
+
+
 def largest_tensors(
     network: nn.Module,
     own: Records,
@@ -65,13 +95,15 @@ def largest_tensors(
     """What a tensor gives away grows with its size, and small ones are no cheaper to read."""
     tensors, changed = trained_tensors(network), set[str]()
     for end in (load() for load in ends):
-        changed |= {n for n in tensors.keys() - changed if not torch.allclose(start[n], end[n])}
+        # Averaging rounds a frozen tensor's last digit.
+        unsure = tensors.keys() - changed
+        changed |= {n for n in unsure if not torch.allclose(start[n], end[n], rtol=5e-7, atol=0)}
     probed = probe(network, tensors, own, runtime)
     sizes = {name: probed.shape(name).numel() for name in probed.used if name in changed}
     # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
     rest = sorted((n for n in sizes if not is_table(probed, n)), key=lambda name: -sizes[name])
     *before, total = accumulate((sizes[name] for name in rest), initial=0)
-    kept = [name for name, sum in zip(rest, before, strict=True) if sum < share * total]
+    kept = [name for name, held in zip(rest, before, strict=True) if held < share * total]
     return {name: size for name, size in sizes.items() if name in kept or name not in rest}
 
 
@@ -102,23 +134,11 @@ def matches(
     with_adam = any(name.endswith("-adam") for name in how.metrics)
     of_own = passes(own.batches(batch_size_for(probed, _OWN_BATCH)), replace)
     moments = own_moments(of_own, tensors, len(own), with_adam)
+    fitters = {name: _Fitter(moments[name], positions(probed, name)) for name in tensors}
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
-    scales, fitted = torch.zeros(len(records), len(views), 1), {}
+    scales = torch.zeros(len(records), len(views), 1)
     for columns, stacks, _ in stacked(probed, how.tensors, start, ends, 2 * len(how.metrics)):
-        filters: dict[str, list[_Filter]] = {}
-        for name in tensors:
-            updates, filters[name] = stacks.pop(name), []
-            sketch = max(_WIDEST_SKETCH // positions(probed, name), _NARROWEST_SKETCH)
-            for kind in how.metrics:
-                restored = _restored(kind, updates, moments[name])
-                # Where the updates are too many for one block, the first block fits the metric.
-                if (name, kind) not in fitted:
-                    fitted[name, kind] = _METRICS[kind.removesuffix("-adam")](
-                        restored, moments[name]
-                    )
-                outputs, inputs = fitted[name, kind].length_maps()
-                maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(sketch)
-                filters[name].append(_Filter(fitted[name, kind].filters(restored), maps))
+        filters = {name: fitters[name].filters(stacks.pop(name), how.metrics) for name in tensors}
         for place, view in enumerate(views):
             for number, forward in enumerate(passes(records.batches(size), view)):
                 rows = slice(number * size, (number + 1) * size)
@@ -132,12 +152,6 @@ def _interleaved(own: Records, views: Sequence[Callable[[Records], Records]]) ->
     places = [torch.arange(len(own))[first :: len(views)] for first in range(len(views))]
     first, *rest = (view(own[rows]) for view, rows in zip(views, places, strict=True) if len(rows))
     return sum(rest, first)[torch.cat(places).argsort()]
-
-
-def _restored(kind: str, updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
-    if kind.endswith("-adam"):
-        return without_adam(updates, own)
-    return filled_in(updates, own) if kind == "banded" else updates
 
 
 def _matched(forward: Pass, name: str, filters: Sequence[_Filter]) -> torch.Tensor:

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.stats import rankdata
 
-from cia_cli.plugin import AttackContext, Flags, Floats, Matching, Records, Round
+from cia_cli.plugin import (
+    AttackContext,
+    Flags,
+    Floats,
+    Matching,
+    NotApplicableError,
+    Records,
+    Round,
+)
 
 from . import TrajectoryOptions
 from .decay import Weights, without_decay
@@ -15,7 +23,7 @@ from .null import standardised
 from .views import Views
 from .weighing import learnt_weights
 
-_MOST_FOR_METRICS = 2000
+_FEWEST_OWN, _MOST_FOR_METRICS = 4, 2000
 # A member's z-score grows with the root of a tensor's size, and a little faster in practice.
 _SIZE_POWER = 0.75
 
@@ -52,6 +60,11 @@ class Search:
         clients: int,
     ) -> "Search":
         own, known, held = context.own_records, context.known_members, context.view.own_data
+        if len(own) < _FEWEST_OWN:
+            raise NotApplicableError(
+                f"The attacker has {len(own)} records of its own, and needs {_FEWEST_OWN}.",
+                "Give more non-members.",
+            )
         if held is not None:
             # A participant takes its own update out, and its own records with it.
             known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]

@@ -116,6 +116,15 @@ def test_it_joins_the_audit_and_keeps_the_servers_gate_from_passing(small):
     assert "Their texts" in Path(document.report).read_text("utf-8")
 
 
+@pytest.mark.slow
+def test_trajectory_reads_the_embedding_for_the_server_and_its_gate(small):
+    settings = small | {"storage.keep_rounds": "all"}
+    limits, only = {"server.auc": 1}, "embedding,trajectory"
+    document = audit(profile="embedding", settings=settings, only=only, fail_above=limits)
+    assert document.adversaries[-1].strongest.auc.low > 0.9
+    assert document.gate[0].outcome == "within"
+
+
 def test_model_without_an_embedding_is_refused_before_training(cia, run):
     assert "has no embedding" in cia.refusal("attack", "embedding", "--data", "digits")
     assert "has no embedding" in cia.refusal("attack", "embedding", "--run", run)
