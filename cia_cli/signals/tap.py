@@ -45,13 +45,14 @@ class Use:
 
 
 class Tap:
-    """Notes the uses of the tensors whose gradients are wanted, during one forward pass."""
+    """Notes each use of the `wanted` tensors, during one forward pass."""
 
     def __init__(self, wanted: Iterable[torch.Tensor]) -> None:
         self._wanted = set(wanted)
         self.uses: dict[torch.Tensor, list[Use]] = defaultdict(list)
 
     def wants_any(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether the gradient of any of those `tensors` is wanted."""
         return not self._wanted.isdisjoint(tensors)
 
     def note(
@@ -80,7 +81,7 @@ class Tap:
     def linear(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """`torch.nn.functional.linear`, noted."""
+        """`torch.nn.functional.linear` of `inputs`, `weight` and `bias`, with both uses noted."""
         outputs = nn.functional.linear(inputs, weight, bias)
         self.note(weight, inputs, outputs, Factors)
         self.note(bias, inputs, outputs, summed_errors)

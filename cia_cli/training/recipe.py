@@ -22,6 +22,7 @@ class Recipe:
     options: TrainingOptions
     """The keys under `training`."""
     rounds: int = 1
+    """How many the schedule is spread over."""
     defences: Defences = field(default_factory=Defences)
     """`defences.uses` has the name and the options of each."""
     declared: bool = True
