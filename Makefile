@@ -15,13 +15,14 @@ demo: $(INSTALLED)
 	$(BIN)/cia audit
 
 # Small models gain nothing from threads, so the cores go to test processes.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 test: $(INSTALLED)
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) --numprocesses 2 -m 'not slow'
 
+# A third process works while another waits for Flower's servers.
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+	$(PYTEST) --numprocesses 3 -m slow
 
 test-all: test test-slow
 

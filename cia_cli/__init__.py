@@ -21,6 +21,8 @@ __all__ = [
     "attack_property",
     "attack_sia",
     "audit",
+    "canaries",
+    "compare",
     "load_plugin",
     "report",
     "sweep",
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
     from cia_cli.schema.registry import load_plugin
     from cia_cli.workflows.attack import attack_chain, attack_custom, attack_mia, attack_sia
     from cia_cli.workflows.audit import audit
+    from cia_cli.workflows.canaries import canaries
+    from cia_cli.workflows.compare import compare
     from cia_cli.workflows.participant import attack_embedding, attack_property
     from cia_cli.workflows.report import report
     from cia_cli.workflows.sweep import sweep

@@ -10,7 +10,7 @@ from typer.main import get_command
 
 from cia_cli.commands.main import app
 from cia_cli.schema import manifest
-from cia_cli.schema.documents import attacks, audit, listings, sweep, t2i, training
+from cia_cli.schema.documents import attacks, audit, comparison, listings, sweep, t2i, training
 from cia_cli.schema.documents import participant as participant
 
 DOCS = Path(__file__).parent
@@ -21,6 +21,8 @@ HEADING = """# Commands
 """
 MODELS = {
     "audit": audit.AuditDocument,
+    "compare": comparison.ComparisonDocument,
+    "canaries": comparison.CanariesDocument,
     "sweep": sweep.SweepDocument,
     "fl-train": training.TrainingDocument,
     "attack-mia": attacks.MembershipDocument,

@@ -79,15 +79,22 @@ def memorised_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def unseen_run(memorised_run, tmp_path_factory):
-    """The memorised models, with the records of other data from the same distribution."""
-    folder = tmp_path_factory.mktemp("unseen")
-    source = save(noisy_table(2400, seed=1), folder / "data.parquet")
-    settings = MEMORISING | {"data.source": str(source), "training.local_epochs": 1}
-    train(settings=settings, out=folder / "run")
-    shutil.rmtree(folder / "run" / "rounds")
-    shutil.copytree(memorised_run / "rounds", folder / "run" / "rounds")
-    return folder / "run"
+def unseen_run(tmp_path_factory):
+    """Models that learnt their members by heart, with other records from the same distribution.
+
+    They do so in three rounds, since an attack that finds nothing tries all it has on each.
+    """
+    folder, runs = tmp_path_factory.mktemp("unseen"), []
+    for seed, epochs in ((0, 20), (1, 1)):
+        source = save(noisy_table(2400, seed), folder / f"{seed}.parquet")
+        shorter = {
+            "federation.rounds": 3,
+            "training.local_epochs": epochs,
+            "data.source": str(source),
+        }
+        runs.append(Path(train(settings=MEMORISING | shorter, out=folder / f"run-{seed}").run))
+    shutil.rmtree(runs[1] / "rounds")
+    return (runs[0] / "rounds").rename(runs[1] / "rounds").parent
 
 
 @pytest.fixture

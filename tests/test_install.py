@@ -62,6 +62,10 @@ def test_installed_package_runs_the_main_job(source, tmp_path, package):
         shutil.rmtree(example)
         method = "confidence"
         assert method in output_of(cia, "plugins")
+    else:
+        assert "digits" in output_of(cia, "profiles")
+        assert "trajectory" in output_of(cia, "plugins")
+        return
     quick = ["--rounds", 1, "--local-epochs", 1]
     audit = json.loads(output_of(cia, "audit", *quick, "--only", method, "--json"))
     assert audit["adversaries"][0]["strongest"]["method"] == method

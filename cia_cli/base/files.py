@@ -59,7 +59,7 @@ def replaceable_file(path: str | Path, flag: str, kind: str, opening: str) -> Pa
         return path
     if path.is_file():
         with path.open("rb") as file:
-            if file.read(len(opening)) in (opening.encode(), b""):
+            if file.read(len(opening)).decode("latin-1") in (opening, ""):
                 return path
     raise InputError(
         f"{flag} {path} exists and is not {kind}.",

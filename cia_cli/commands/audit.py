@@ -97,6 +97,42 @@ def sweep(
     _exit_if_an_attack_failed(cell.findings for cell in document.cells if cell.findings)
 
 
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Two or more runs.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.png", help="The plot.", show_default="runs/comparison.png"),
+    ] = None,
+    trust: Annotated[bool, typer.Option("--trust", help=flags.TRUST.help)] = False,
+    as_json: Json = False,
+) -> None:
+    """Put audits side by side: quality, leakage, and what differs between the runs."""
+    from cia_cli.display import audit as display
+    from cia_cli.display.comparison import comparison_tables
+    from cia_cli.workflows.compare import compare
+
+    invoke = Invocation({"runs": runs, "out": out, "trust": trust}, as_json)
+    invoke(compare, comparison_tables, display.live_audit, display.latest)
+
+
+@app.command()
+def canaries(
+    data: Annotated[str, typer.Option(metavar="PATH", help="Records like those of the training.")],
+    count: Annotated[int, typer.Option(metavar="N", help="About half are to be trained on.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column of labels.")] = "label",
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="To repeat a draw.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write mislabelled records for your own training, to test its epsilon."""
+    from cia_cli.display.comparison import canaries_summary
+    from cia_cli.workflows.canaries import canaries
+
+    given = {"data": data, "count": count, "out": out, "label": label, "seed": seed}
+    Invocation(given, as_json)(canaries, canaries_summary)
+
+
 def _exit_if_an_attack_failed(results: Iterable["Findings"]) -> None:
     if any(each.failed for findings in results for each in findings.skipped):
         raise typer.Exit(CiaError.exit_code)

@@ -84,6 +84,8 @@ def _settings(flags: tuple[Flag, ...], given: dict[str, Any]) -> dict[str, Any]:
     named = {k: v for k, v in values.items() if v is not False and v not in (None, (), [])}
     if "data.client_column" in named and not (given.get("run") or given.get("weights")):
         named["federation.partition"] = "column"
+    if not named.get("canaries", "0").isdecimal():
+        named["records.canaries"] = named.pop("canaries")
     if "scenario.present" in named:
         named["scenario.present"] = list(map(_stretch, named["scenario.present"]))
     defences: dict[str, Any] = {f"defence.{name}": {} for name in named.pop("defence", ())}

@@ -17,7 +17,9 @@ _MODEL = "auto, cnn, mlp, face-cnn, gru; a torchvision name; timm:NAME; or path.
 
 Profile = Annotated[
     str | None,
-    _training(metavar="NAME|PATH", help="Settings to start from.", show_default="digits"),
+    _training(
+        metavar="NAME|PATH", help="Settings, or a run, to start from.", show_default="digits"
+    ),
 ]
 Weights = Annotated[
     Path | None, _records(metavar="FILE", help="Audit this safetensors or .npz file alone.")
@@ -59,6 +61,8 @@ FEDERATION = (
          str, _data),
     Flag("data.group_column", "--group-column COLUMN",
          "Keep records with one value, such as a person's, together.", str, _data),
+    Flag("canaries", "--canaries N|DIR", "Plant N canaries, or read those of `cia canaries`.",
+         str, _training),
     Flag("federation.alpha", "--alpha A", "Dirichlet alpha. Lower skews more.", float, _training),
     Flag("training.local_epochs", "--local-epochs N", "A client's epochs in a round.",
          int, _training),

@@ -8,8 +8,12 @@ from numpy.typing import NDArray
 
 from cia_cli.base.arrays import Flags, Ints
 
-Role = Literal["fit", "select", "calibrate", "evaluate", "unused", "unknown", "own"]
-"""`own` is what a participant would be scored on, did it not hold it itself."""
+Role = Literal[
+    "fit", "select", "calibrate", "evaluate", "unused", "unknown", "own", "planted", "withheld"
+]
+"""`own` is what a participant would be scored on, did it not hold it itself. The last two
+are canaries, by their coin."""
+CANARIES: tuple[Role, ...] = ("planted", "withheld")
 NOBODY = -1
 
 

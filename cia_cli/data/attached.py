@@ -8,10 +8,12 @@ import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError, listed, unknown_name
+from cia_cli.base.files import user_path
 from cia_cli.base.hashing import derive_rng
 from cia_cli.core.records import Inputs, Records
 from cia_cli.core.task import Task
 from cia_cli.core.truth import NOBODY, Role, Truth
+from cia_cli.data.canaries import FILES
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.labels import label_columns
@@ -127,17 +129,32 @@ def about_sites(dataset: Dataset, truth: Truth) -> Iterator[str]:
         )
 
 
-def with_unknown(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Dataset, Truth]:
-    """Adds the records of `--records`, which are scored with the others and never evaluated."""
-    if profile.records.unknown is None:
-        return dataset, truth
-    assert dataset.encoding is not None
-    table = _read(profile.records.unknown, "--records", profile)
-    records = dataset.encoding(table)
-    require_alike(records, dataset.records, table.where)
-    owner = np.concatenate([truth.owner, np.full(len(records), NOBODY)])
-    role = np.concatenate([truth.role, np.full(len(records), "unknown")])
-    return replace(dataset, records=dataset.records + records), Truth(truth.clients, owner, role)
+def with_further(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Dataset, Truth]:
+    """Adds `--records` and `--canaries`, which are scored with the others and never evaluated."""
+    given = [("unknown", "--records", profile.records.unknown)] if profile.records.unknown else []
+    if folder := profile.records.canaries:
+        if profile.canaries:
+            raise InputError("The run has canaries of its own.", "Leave out --canaries.")
+        given += [(role, "--canaries", _canary_file(folder, name)) for role, name in FILES.items()]
+    for name, flag, source in given:
+        assert dataset.encoding is not None
+        records = dataset.encoding(table := _read(source, flag, profile))
+        require_alike(records, dataset.records, table.where)
+        owner = np.concatenate([truth.owner, np.full(len(records), NOBODY)])
+        truth = Truth(
+            truth.clients, owner, np.concatenate([truth.role, np.full(len(records), name)])
+        )
+        dataset = replace(dataset, records=dataset.records + records)
+    return dataset, truth
+
+
+def _canary_file(folder: str, name: str) -> str:
+    for path in user_path(folder).glob(f"{name}.*"):
+        return str(path)
+    raise InputError(
+        f"--canaries {folder} has no file {name}.",
+        "Give the folder that `cia canaries` wrote. For a new simulated run, give a number.",
+    )
 
 
 def require_alike(records: Records, others: Records, where: str) -> None:

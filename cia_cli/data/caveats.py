@@ -37,7 +37,7 @@ def about_data(profile: Profile, dataset: Dataset, truth: Truth) -> Iterator[str
     yield from _spelt_twice("classes", dataset.classes)
     yield from _spelt_twice("clients", dataset.sites or ())
     if dataset.groups is not None:
-        theirs = dataset.groups[np.flatnonzero(truth.member)]
+        theirs = dataset.groups[np.flatnonzero(truth.member & (truth.role != "planted"))]
         if relatives := np.isin(dataset.groups[scored], theirs).sum():
             yield (
                 f"{relatives:,} of the {len(scored):,} test records belong to a group that also "

@@ -30,6 +30,8 @@ class Dataset:
     words: tuple[str, ...] | None = None
     """The vocabulary, if the records are text."""
     left_out: Flags | None = None
+    canaries: Flags | None = None
+    """Rows that were mislabelled on purpose. They are left out of the split."""
     encoding: Encoding | None = None
     """Turns another table into records of the same kind."""
     notes: tuple[str, ...] = ()

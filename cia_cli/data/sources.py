@@ -10,6 +10,7 @@ from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
 from cia_cli.base.references import is_reference
 from cia_cli.core.task import Task
+from cia_cli.data.canaries import with_canaries
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
 from cia_cli.data.encoding import Encoding, fit_inputs, input_columns
@@ -37,6 +38,11 @@ def locate(source: str) -> str:
 
 
 def load_dataset(profile: Profile, task: Task) -> Dataset:
+    dataset = _load(profile, task)
+    return with_canaries(dataset, profile.canaries, profile.seed) if profile.canaries else dataset
+
+
+def _load(profile: Profile, task: Task) -> Dataset:
     options, own_model = profile.data, is_reference(profile.model.name)
     source = locate(options.source)
     if source in NAMES and task.labels != "class":

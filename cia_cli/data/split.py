@@ -10,6 +10,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_rng
 from cia_cli.core.truth import NOBODY, Role, Truth
 from cia_cli.data import partition
+from cia_cli.data.canaries import flip_coins
 from cia_cli.data.dataset import Dataset
 from cia_cli.schema.profile import Profile
 
@@ -43,7 +44,7 @@ def split(dataset: Dataset, profile: Profile) -> Truth:
     role = roles(dataset, ((members, MEMBER_ROLES), (test, _TEST_ROLES), (server, _SERVER_ROLES)))
     owner = np.full(size, NOBODY)
     clients, owner[members] = _owners(dataset, members, profile)
-    return Truth(clients, owner, role)
+    return flip_coins(dataset, Truth(clients, owner, role), profile.seed)
 
 
 def shuffled(dataset: Dataset, rows: Ints, rng: np.random.Generator) -> Ints:
@@ -78,7 +79,8 @@ def without_unseen(truth: Truth, seen: Flags) -> Truth:
     return Truth(
         tuple(truth.clients[place] for place in present),
         np.where(owner == NOBODY, NOBODY, np.searchsorted(present, owner)),
-        np.where(unseen, "unused", truth.role),
+        # A canary keeps its coin, or the bound would not hold.
+        np.where(unseen & (truth.role != "planted"), "unused", truth.role),
     )
 
 

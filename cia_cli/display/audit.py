@@ -1,12 +1,12 @@
 """An audit in the terminal. The verdict comes last, where the eye rests."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
 from cia_cli.display.console import table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
-from cia_cli.reports import wording
+from cia_cli.reports import sign_off, wording
 from cia_cli.reports.figures import percent
 from cia_cli.reports.summaries import summary
 from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, AuditDocument
@@ -28,25 +28,38 @@ def latest(so_far: TrainingProgress | Sequence[AnyAttack]) -> str:
 
 
 def audit_summary(document: AuditDocument) -> RenderableType:
+    declared = (f"Declared: {wording.defence(use)}" for use in document.declared_defences)
     return Group(
         *_attacks(document.attacks),
+        text("Brackets hold 95% intervals.", "dim"),
         *(part for adversary in document.adversaries for part in _adversary(adversary)),
-        *(text(f"\n{wording.custom(each)}") for each in document.custom),
+        *(text(f"\n{wording.custom(each)}") for each in document.custom if not each.leak),
         *_by_site(document),
         *_own_records(document),
-        text("\nBrackets hold 95% intervals. Epsilon is an estimate from below.", "dim"),
+        *_section("Covered", sign_off.covered(document)),
+        *_section("Not covered", sign_off.not_covered(document), "yellow"),
         *(text(line, "dim") for line in wording.not_applying(document.not_applicable)),
         *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
-        *(text(line, "yellow") for line in wording.skips(document.skipped)),
+        *map(text, declared),
         *warnings(document.warnings),
+        *_section("Next", document.next_steps),
         text(""),
         verdict(document),
     )
 
 
+def _section(title: str, lines: Iterable[str], style: str = "") -> list[RenderableType]:
+    shown = [text(line, style) for line in lines]
+    return [text(f"\n{title}", "bold"), *shown] if shown else []
+
+
 def verdict(document: AuditDocument) -> RenderableType:
     return Group(
         text(f"Verdict: {wording.verdict(document)}", _STYLES[document.verdict]),
+        text(
+            " ".join([f"Severity: {sign_off.severity(document)}.", *sign_off.worst_off(document)])
+        ),
+        *([text(sign_off.epsilon(document.epsilon))] if document.epsilon else []),
         *(
             text(wording.judgement(each), "" if each.outcome == "within" else "bold red")
             for each in document.gate
@@ -92,27 +105,24 @@ def _own_records(document: AuditDocument) -> Iterator[RenderableType]:
 
 
 def _adversary(adversary: AdversaryResult) -> Iterator[RenderableType]:
-    heading = f"\n{wording.TITLES[adversary.name]}: {wording.VERDICTS[adversary.verdict]}"
+    heading = f"\n{wording.TITLES[adversary.name]}: {wording.outcome(adversary)}"
     yield text(heading, _STYLES[adversary.verdict])
     yield text(wording.finding(adversary))
     if (trial := adversary.strongest) is None or adversary.counts is None:
         return
-    source = adversary.source if isinstance(adversary.source, str) else adversary.source.method
-    yield text(
-        f"Strongest: {trial.method}. Epsilon {trial.empirical_epsilon:.2f}. Source: {source}.",
-        "dim",
-    )
-    rows = (
-        [
-            wording.rate(at.fpr_target),
-            wording.at_rate(at, at.tpr),
-            wording.chained(adversary, at, at.chain_accuracy),
-            wording.chained(adversary, at, at.chain_recall),
-        ]
+    facts = [f"Strongest: {trial.method}."]
+    facts += [] if isinstance(adversary.source, str) else [f"Source: {adversary.source.method}."]
+    facts += [f"{wording.needed(adversary)}."] if trial.rates[0].tpr is None else []
+    yield text(" ".join(facts), "dim")
+    columns = ["FPR", "TPR", *(["Chain accuracy", "Chain recall"] * bool(adversary.sources_tried))]
+    rows = [
+        [wording.rate(at.fpr_target), *map(percent, (at.tpr, at.chain_accuracy, at.chain_recall))]
         for at in trial.rates
-    )
-    yield table(["FPR", "TPR", "Chain accuracy", "Chain recall"], rows)
-    if adversary.sources_tried:
+        if at.tpr
+    ]
+    if rows:
+        yield table(columns, (row[: len(columns)] for row in rows))
+    if rows and adversary.sources_tried:
         members, others = adversary.counts.members, adversary.counts.non_members
         share = wording.rate(members / (members + others))
         yield text(f"Chain accuracy: if {share} of candidates are members, as here.", "dim")

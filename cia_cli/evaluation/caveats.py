@@ -12,6 +12,8 @@ from cia_cli.training.shadows import shadow_size
 def about_run(case: RunCase, on_stored_rounds: Sequence[Spec]) -> Iterator[str]:
     """An attack that follows the whole training is not among `on_stored_rounds`."""
     yield from case.cautions
+    for problem in case.problems:
+        yield problem.words
     yield from about_data(case.profile, case.dataset, case.truth)
     yield from about_training(case.profile, case.architecture)
     yield from about_model(case.dataset, case.truth, case.final)

@@ -17,15 +17,18 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import overridden, validated
 from cia_cli.core.stream import Round, clients_of
 from cia_cli.core.truth import Truth
-from cia_cli.data.attached import Attachment, about_sites, require_alike, with_unknown
+from cia_cli.data.attached import Attachment, about_sites, require_alike, with_further
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding, input_columns, unchanged_inputs
 from cia_cli.data.labels import fit_labels, require_no_fractions
 from cia_cli.data.sources import locate
 from cia_cli.evaluation import fidelity
+from cia_cli.evaluation.handover.updates import checked_updates
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.plan import Plan
+from cia_cli.federation.train import run_named
 from cia_cli.models.architecture import as_in
+from cia_cli.models.layout import Layout
 from cia_cli.models.networks import NETWORKS
 from cia_cli.models.recorded import (
     conformed,
@@ -74,7 +77,7 @@ def open_case(
         case = _recorded(run, run.manifest.recording, settings)
     if is_reference(augment := case.profile.training.augment):
         load_reference(augment, AUGMENT_FLAG)
-    dataset, truth = with_unknown(case.dataset, case.truth, case.profile)
+    dataset, truth = with_further(case.dataset, case.truth, case.profile)
     for note in dataset.notes if case.profile.records.members else ():
         listener(Note(note))
     case = replace(case, dataset=dataset, truth=truth, listener=listener)
@@ -91,7 +94,11 @@ def open_after_training(
     movable = movable_keys(simulation.profile)
     later = {k: v for k, v in settings.items() if k in movable or not is_training_key(k)}
     return open_case(
-        run, None, later, listener, load_profile(profile, settings) if profile else None
+        run,
+        None,
+        later,
+        listener,
+        load_profile(profile, settings) if profile and not run_named(profile) else None,
     )
 
 
@@ -165,6 +172,7 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     rounds, runtime = conformed(run.rounds(), architecture), Runtime.create(profile.runtime)
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
     require_frozen(architecture, rounds)
+    rounds, corrections, faults = checked_updates(rounds, Layout.of(architecture))
     labels = fit_labels(attachment.labels, options, task, scaled=False)
     if profile.task is None and "records.members" in settings:
         require_no_fractions(labels.names, options.label)
@@ -180,18 +188,29 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     reported = reports[-1] if reports and task.quality_name == "accuracy" else None
     case = _attached(run, attachment, dataset, architecture, rounds, reported)
     kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
-    sources = {key: locate(kept["records"][key]) for key in ("members", "non_members")}
+    paths = kept["records"].keys() & {"members", "non_members", "canaries"}
+    sources = {key: locate(kept["records"][key]) for key in paths}
     kept["records"] |= sources | {"unknown": None}
     write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
     problems = list(recording.problems)
     problems += [] if run.manifest.rounds else [_NOT_CLOSED.format(run.last_round)]
     unfit = "the recording is incomplete" if problems else case.unfit_to_judge
-    return replace(case, cautions=[*problems, *case.cautions], unfit_to_judge=unfit)
+    return replace(
+        case,
+        cautions=[*problems, *corrections, *case.cautions],
+        unfit_to_judge=unfit,
+        problems=tuple(faults),
+    )
 
 
 def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Profile:
     """What was given with the records last time holds until other members are named."""
     for key in settings:
+        if key == "canaries":
+            raise InputError(
+                "A recorded run cannot be given new canaries.",
+                "Make them with `cia canaries`, train with them, and give that folder.",
+            )
         if key == "data.source":
             raise InputError(
                 f"{run.folder} was recorded, so it has no data of its own for --data to find.",

@@ -14,7 +14,10 @@ from cia_cli.core.records import Records
 from cia_cli.core.stream import Round
 from cia_cli.evaluation.case import TrainingCase
 from cia_cli.federation.stand_in import federate
+from cia_cli.models.architecture import skeleton
 from cia_cli.runs.reader import Run
+from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.documents.defences import DefenceUse
 from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.profile import FederationOptions
 from cia_cli.schema.specs import Spec, ViewName
@@ -22,6 +25,7 @@ from cia_cli.signals.cached import Signals
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.context import AttackContext
 from cia_cli.threat.views import View, as_weights, seen_rounds
+from cia_cli.training.privacy import voids_privacy
 from cia_cli.training.shadows import Imitation, ShadowTrainer
 
 _RECORDED = {"model": "only the final model", "aggregate": "no client's own update"}
@@ -41,6 +45,28 @@ class RunCase(TrainingCase):
     cautions: list[str] = field(default_factory=list)
     unfit_to_judge: str | None = None
     """Why the figures may be too low for a gate to pass on."""
+    problems: tuple[Problem, ...] = ()
+    coverage: dict[tuple[str, str], float] = field(default_factory=dict)
+    """For each attack that has run, by kind and name: the share of the parameters that it read."""
+
+    @cached_property
+    def privacy_flaw(self) -> str | None:
+        """Why an epsilon that is claimed for this model cannot hold."""
+        claims = (*self.run.manifest.defences, *self.declared_defences)
+        if not any(use.guarantee or use.options.get("epsilon") for use in claims):
+            return None
+        model, records = self.rounds[-1].result(), self.records("calibrate", "fit")
+        return voids_privacy(self.architecture, model, records, self.runtime)
+
+    @property
+    def defences(self) -> list[DefenceUse]:
+        """Those with which cia trained it, less a guarantee that does not hold."""
+        void = {"guarantee": None} if self.privacy_flaw else {}
+        return [use.model_copy(update=void) for use in self.run.manifest.defences]
+
+    @property
+    def declared_defences(self) -> tuple[DefenceUse, ...]:
+        return self.recipe.defences.uses if self.run.manifest.recording else ()
 
     @property
     def stored(self) -> list[int]:
@@ -102,7 +128,14 @@ class RunCase(TrainingCase):
         )
         view = self.view(spec.view, last_round)
         context = AttackContext(view, signals, seed, cache, scope, _grants=grants)
-        return self.call(spec, context, candidates)
+        answer = self.call(spec, context, candidates)
+        sizes = {
+            name: tensor.numel() for name, tensor in skeleton(self.architecture).named_parameters()
+        }
+        read = self.layout.trained if signals.tensors_read is None else signals.tensors_read
+        share = sum(sizes[name] for name in read) / sum(sizes[n] for n in self.layout.trained)
+        self.coverage.setdefault((spec.kind, spec.name), share)
+        return answer
 
     def view(self, name: ViewName, last_round: int) -> View:
         self.seen_by(name)

@@ -40,7 +40,10 @@ class SynchronisedSgd(Federation):
             if self.defences.safeguards:
                 sent = self.sent(_zeros(gradient), number, client, _scaled(gradient, -rate))
                 gradient = _scaled(sent, -1 / rate)
-            yield _Gradient(client, len(batch), held(gradient), "gradient", self.stage, buffers)
+            # The size of a Poisson batch tells who might be in it, and no accountant covers that.
+            private = client in self.defences.learners
+            count = self.recipe.options.batch_size if private else len(batch)
+            yield _Gradient(client, count, held(gradient), "gradient", self.stage, buffers)
 
     def aggregate(
         self, start: Weights, number: int, updates: Sequence[Update], before: Weights | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import require_disk, require_unused, runs_root, user_path
-from cia_cli.base.progress import Listener, Note
+from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import size_in_bytes
 from cia_cli.data.labels import require_no_fractions
@@ -35,9 +35,11 @@ from cia_cli.schema.profile import (
     amended,
     is_training_key,
     load_profile,
+    shipped_profiles,
     with_source,
 )
 from cia_cli.tasks.catalogue import task_named
+from cia_cli.training.privacy import voids_privacy
 
 _SPARE_BYTES = 10**7
 _HIGH_FOR_ADAM = 0.01
@@ -62,6 +64,8 @@ def train_watched(
     progress: Listener,
     watch: Watch | None = None,
 ) -> TrainingDocument:
+    if like := run_named(profile):
+        profile = _trained_like(like)
     if resume:
         folder = newest_unfinished_run() if out is None else find_run(out, progress)
         # A command killed before it wrote anything is resumed by running it.
@@ -78,6 +82,20 @@ def train_watched(
                 Note(f"The learning rate is {options.learning_rate:g}; Adam's usual is 0.001.")
             )
     return _start(resolved, None if out is None else user_path(out), progress, watch)
+
+
+def run_named(profile: object) -> Path | None:
+    """The run that --profile names, if it names one and no shipped profile."""
+    if not isinstance(profile, str | Path) or profile in shipped_profiles():
+        return None
+    return folder if ((folder := find_run(profile, silent)) / MANIFEST).exists() else None
+
+
+def _trained_like(run: Path) -> Profile:
+    """The code that it names stays untrusted."""
+    if (simulation := read_manifest(run).simulation) is None:
+        raise InputError(f"{run} was recorded, so it has no profile.", "Give a TOML file.")
+    return simulation.profile
 
 
 def _require_effect(settings: Mapping[str, Any], options: FederationOptions) -> None:
@@ -109,6 +127,13 @@ def _start(
     if profile.task is None:
         require_no_fractions(dataset.classes, profile.data.label)
     plan = Plan.draw(profile, dataset)
+    if any(use.guarantee for use in plan.defences.uses) and (
+        flaw := voids_privacy(plan.architecture, plan.start, plan.members, plan.runtime)
+    ):
+        raise InputError(
+            f"A defence promises an epsilon, and the model would void it: {flaw}.",
+            "Use GroupNorm or LayerNorm, track_running_stats=False, and no max_norm.",
+        )
     _require_room(plan, out or runs_root(), rounds_done=0)
     manifest = new_manifest(
         architecture=plan.architecture,

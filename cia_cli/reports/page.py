@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from cia_cli.reports import plots, wording
+from cia_cli.reports import plots, sign_off, wording
 from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.property_plots import score_over_time
 from cia_cli.reports.summaries import summary
@@ -24,9 +24,14 @@ def render(audit: AuditDocument) -> str:
     )
     environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate, svg=_svg)
     methods = list(dict.fromkeys(t.method for each in audit.adversaries for t in each.tried))
+    name = Path(audit.run).resolve().name
     page = environment.get_template("report.html").render(
         audit=audit,
-        name=Path(audit.run).resolve().name,
+        name=name,
+        level=sign_off.severity(audit),
+        # The page may be passed on, so it names no folder.
+        steps=sign_off.next_steps(audit, name),
+        sign_off=sign_off,
         methods=methods,
         plots=plots,
         say=wording,

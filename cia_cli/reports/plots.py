@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
 from cia_cli.reports import wording
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
@@ -23,6 +23,8 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
+# The page's plots are laid out by hand. Matplotlib's own layout took longer than a small audit.
+_PAGE_WIDE = (7.2, 3.8)
 _MARKERS = "osD^vP"
 COLOURS = matplotlib.color_sequences["tab10"]
 CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
@@ -33,8 +35,8 @@ def roc_curves(adversary: AdversaryResult, order: Sequence[str]) -> bytes:
     """SVG. An attack's colour follows from its place in `order`."""
     assert adversary.counts is not None
     with matplotlib.rc_context(STYLE):
-        canvas = Canvas(figsize=(7.2, 3.8), layout="constrained")
-        axes, lowest = canvas.subplots(), 1 / adversary.counts.non_members
+        canvas = Canvas(figsize=_PAGE_WIDE)
+        axes, lowest = canvas.add_axes((0.11, 0.13, 0.56, 0.84)), 1 / adversary.counts.non_members
         for trial in adversary.tried:
             colour = COLOURS[order.index(trial.method) % len(COLOURS)]
             width = 2.5 if trial == adversary.strongest else 1.1
@@ -46,16 +48,16 @@ def roc_curves(adversary: AdversaryResult, order: Sequence[str]) -> bytes:
         axes.set(xlabel="Outsiders wrongly accused (FPR)", ylabel="Members recognised (TPR)")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(FuncFormatter(lambda value, _: wording.rate(value)))
-            axis.set_minor_formatter("")
-        canvas.legend(loc="outside right upper", frameon=False)
+            axis.set_minor_locator(NullLocator())
+        canvas.legend(loc="upper left", bbox_to_anchor=(0.68, 1), frameon=False)
         return saved(canvas, "svg")
 
 
 def leak_by_round(adversaries: Sequence[AdversaryResult]) -> bytes:
     """SVG."""
     with matplotlib.rc_context(STYLE):
-        canvas = Canvas(figsize=(7.2, 3.8), layout="constrained")
-        axes = canvas.subplots()
+        canvas = Canvas(figsize=(7.2, 4.4))
+        axes = canvas.add_axes((0.11, 0.25, 0.86, 0.72))
         for adversary, marker in zip(adversaries, _MARKERS, strict=False):
             if adversary.breakdown is None:
                 continue
@@ -67,7 +69,7 @@ def leak_by_round(adversaries: Sequence[AdversaryResult]) -> bytes:
             _tpr_axis(axes, adversary.breakdown.fpr_target)
         axes.set(xlabel="Had training stopped after this round", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        canvas.legend(loc="outside lower center", ncols=2, frameon=False)
+        canvas.legend(loc="lower center", ncols=2, frameon=False)
         return saved(canvas, "svg")
 
 
@@ -108,7 +110,7 @@ def _leaks(findings: Findings, participants: bool) -> tuple[Figure | None, Figur
     if participants:
         of_texts = next((each.embedding.auc for each in findings.embeddings), None)
         return of_texts, next((each.property.auc for each in findings.properties), None)
-    trial = findings.server.strongest
+    trial = findings.widest.strongest
     return (trial.rates[0].tpr, trial.auc) if trial else (None, None)
 
 
@@ -119,7 +121,7 @@ def _point(axes: Axes, x: Figure, y: Figure, marker: str, colour: object) -> Art
 
 def _tpr_axis(axes: Axes, rate: float) -> None:
     axes.axhline(rate, **CHANCE)
-    axes.set_ylabel(f"Members recognised at {wording.rate(rate)} false alarms")
+    axes.set_ylabel(f"Recognised at {wording.rate(rate)} false alarms")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 

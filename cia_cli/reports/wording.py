@@ -35,6 +35,13 @@ _SUBJECTS = {
 
 
 def verdict(findings: Findings) -> str:
+    if findings.verdict == "not tested" and any(map(is_blind, findings.adversaries)):
+        return (
+            "The audit could not see: its attacks missed a leak that was put into a rehearsal on "
+            "this model. That they found none here says nothing."
+        )
+    if findings.verdict == "no evidence" and findings.problems:
+        return f"No leak was found, but that says little: {findings.problems[0].cause}."
     if findings.verdict == "not tested":
         return "No attack could be run, so this audit says nothing about the model."
     if findings.verdict == "no evidence":
@@ -56,6 +63,19 @@ def verdict(findings: Findings) -> str:
     also = any(name.startswith("property ") for name in shown_by)
     also_words = " A participant also learns a property of another's data." * also
     return f"This training gives away {what}, to {to}.{also_words}{others}"
+
+
+def is_blind(adversary: AdversaryResult) -> bool:
+    return adversary.verdict == "not tested" and adversary.control.outcome == "missed"
+
+
+def outcome(adversary: AdversaryResult) -> str:
+    return "could not see" if is_blind(adversary) else VERDICTS[adversary.verdict]
+
+
+def headline(findings: Findings) -> str:
+    blind = findings.verdict == "not tested" and any(map(is_blind, findings.adversaries))
+    return "could not see" if blind else VERDICTS[findings.verdict]
 
 
 def custom(document: CustomDocument) -> str:
@@ -153,6 +173,8 @@ def _about_property(auc: Figure) -> str:
 def _about_members(adversary: AdversaryResult) -> str:
     if (trial := adversary.strongest) is None:
         return f"Not tested: {adversary.reason}."
+    if is_blind(adversary):
+        return "Its attacks missed the leak in a rehearsal, so a low figure here says nothing."
     tried, at = [each.method for each in adversary.tried], trial.rates[0]
     if not (shown_by := _on_records(adversary)):
         auc = math.ceil(1000 * max(each.auc.high for each in adversary.tried)) / 1000
@@ -179,12 +201,20 @@ def _about_members(adversary: AdversaryResult) -> str:
     return words
 
 
+def needed(adversary: AdversaryResult) -> str | None:
+    """Of the first rate that too few records cannot set."""
+    assert adversary.strongest is not None
+    assert adversary.counts is not None
+    for at in (at for at in adversary.strongest.rates if at.tpr is None):
+        return (
+            f"{rate(at.fpr_target)} false alarms needs {at.calibration_needed:,} outsiders to set "
+            f"the threshold, and there are {adversary.counts.calibration:,}"
+        )
+    return None
+
+
 def at_rate(at: AtRate, figure: Figure | None) -> str:
     return f"needs {at.calibration_needed:,} records" if at.tpr is None else percent(figure)
-
-
-def chained(adversary: AdversaryResult, at: AtRate, figure: Figure | None) -> str:
-    return at_rate(at, figure) if adversary.sources_tried else "not tested"
 
 
 def judgement(judged: Judgement) -> str:
@@ -194,6 +224,12 @@ def judgement(judged: Judgement) -> str:
     )
     if judged.outcome == "not judged" or judged.upper_end is None:
         return f"Not judged against {limit}{reason}."
+    if judged.figure == "epsilon":
+        word = "Above" if judged.outcome == "above" else "Not shown to be above"
+        why = f", {judged.reason}" if judged.reason else ""
+        return f"{word} the limit {limit}: epsilon is at least {judged.upper_end:.3g}{why}."
+    if judged.outcome == "above" and judged.reason:
+        return f"Above the limit {limit}{reason}."
     if judged.outcome == "above":
         return f"Above the limit {limit}: the interval reaches {judged.upper_end:.4g}."
     without = f", {judged.reason}" if judged.reason else ""
@@ -201,13 +237,14 @@ def judgement(judged: Judgement) -> str:
 
 
 def skips(skipped: Sequence[Skipped]) -> Iterator[str]:
-    for reason, failed in dict.fromkeys((each.reason, each.failed) for each in skipped):
+    for reason, failed, gap in dict.fromkeys((s.reason, s.failed, s.gap) for s in skipped):
         names = (
             f"source {each.name}" if each.kind == "source" else each.name or "a plugin"
             for each in skipped
             if each.reason == reason
         )
-        yield f"{'Failed' if failed else 'Skipped'}: {', '.join(names)} ({reason.rstrip('.')})."
+        word = "Failed" if failed else "Gap, could not work" if gap else "Skipped"
+        yield f"{word}: {', '.join(names)} ({reason.rstrip('.')})."
 
 
 def not_applying(skipped: Sequence[Skipped]) -> Iterator[str]:
@@ -250,7 +287,7 @@ def defence(use: DefenceUse) -> str:
             f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}, "
             "if the seed is secret and the records' preprocessing is public."
         )
-    return f"{words} It comes with no epsilon."
+    return words if use.options.get("epsilon") else f"{words} It comes with no epsilon."
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ DEFAULT_PROFILE = "digits"
 MAX_ROUNDS = 100_000
 TRAINING_KEYS = (
     *("seed", "task", "data", "split", "model", "federation"),
-    *("training", "scenario", "defence", "storage"),
+    *("training", "scenario", "defence", "storage", "canaries"),
 )
 """What decides the content of a run. The other keys can change after training."""
 _MAIN_KEYS = (
@@ -156,6 +156,8 @@ class RecordsOptions(Options, coerce_numbers_to_str=True):
     members: str | None = None
     non_members: str | None = None
     unknown: str | None = None
+    canaries: str | None = added(None)
+    """A folder from `cia canaries`."""
     site: str | None = None
     accuracy: float | None = Field(None, le=1)
 
@@ -191,6 +193,8 @@ class Profile(Options):
     defence: PluginOptions = Field(default_factory=dict)
     """Each table switches one on. They act in this order."""
     storage: StorageOptions = StorageOptions()
+    canaries: int = added(0, ge=0)
+    """How many mislabelled records enter the training by a coin flip each."""
     records: RecordsOptions = RecordsOptions()
     runtime: RuntimeOptions = RuntimeOptions()
     attack: AttackOptions = AttackOptions()
@@ -212,6 +216,8 @@ def shipped_profiles() -> dict[str, Path]:
 
 def load_profile(name: str | Path | Profile, overrides: Mapping[str, Any]) -> Profile:
     """Reads a shipped profile by name, or a TOML file, and sets the dotted `overrides`."""
+    if "federation.rounds" in overrides:
+        overrides = {"federation.epochs": None, **overrides}
     if isinstance(name, Profile):
         return amended(name, overrides)
     path = shipped_profiles().get(str(name), user_path(name))
@@ -225,8 +231,6 @@ def load_profile(name: str | Path | Profile, overrides: Mapping[str, Any]) -> Pr
             f"The profile {path} is not TOML in UTF-8: {error}.",
             "Correct it, or start from a copy: cia profiles digits > mine.toml",
         ) from error
-    if "federation.rounds" in overrides:
-        overrides = {"federation.epochs": None, **overrides}
     tables = overridden(tables, overrides)
     profile = validated(Profile, overridden(tables, _code_named_in(tables)))
     _check_plugin_options(profile)

@@ -17,6 +17,7 @@ hookspec = pluggy.HookspecMarker("cia")
 hookimpl = pluggy.HookimplMarker("cia")
 
 ViewName = Literal["model", "participant", "aggregate", "server"]
+Mark = Literal["noisy", "sparse", "quantised"]
 Grant = Literal["own_records", "known_members", "training_recipe"]
 
 
@@ -164,6 +165,8 @@ class Defence(Spec):
 
     view: ViewName = "server"
     """The widest view that it leaves an attacker."""
+    marks: tuple[Mark, ...] = ()
+    """How it shows in the updates. A recording must bear that out for it to explain anything."""
 
 
 BUILT_IN_SPECS: tuple[type[Spec], ...] = (

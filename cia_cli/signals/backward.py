@@ -16,7 +16,7 @@ from torch import nn
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.signals.factors import Built, Gradients, added
-from cia_cli.signals.rules import rule_for
+from cia_cli.signals.rules.registry import rule_for
 from cia_cli.signals.tap import AS_STORED, Folding, Tap, Use
 from cia_cli.tasks.catalogue import task_of
 

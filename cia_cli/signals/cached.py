@@ -31,6 +31,8 @@ class Signals:
         self._architecture = architecture
         self._runtime = runtime
         self._cache = cache
+        self.tensors_read: set[str] | None = None
+        """Those that were singled out to be matched. None if nothing was: all then count."""
         self.task = task_named(architecture.task)
 
     @cached_property
@@ -72,6 +74,7 @@ class Signals:
 
         Only the largest are listed: those that hold that `share` of all, and every embedding.
         """
+        self.tensors_read = self.tensors_read or set()
         network = build(self._architecture, model, self._runtime)
         return matching.largest_tensors(network, own, self._runtime, model, ends, share)
 
@@ -84,7 +87,7 @@ class Signals:
             Records x views x metrics x tensors x ends: the product in that metric, over the
             gradient's length. And records x views: the size of the error at the model's outputs.
         """
-        start = round.start()
+        start, self.tensors_read = round.start(), {*(self.tensors_read or ()), *how.tensors}
         signal = partial(matching.matches, start=start, result=round.result, ends=ends, how=how)
         key = ("matches", [digest(load()) for load in (round.result, *ends)], how.identity)
         values = self._measure(signal, start, records, key).double().numpy()

@@ -17,11 +17,11 @@ def exactly(value: float) -> Figure:
     return Figure(value=value, low=value, high=value)
 
 
-def proportion(successes: int, trials: int) -> Figure:
+def proportion(successes: float, trials: float, tail: float = TAIL) -> Figure:
     """A share with its Clopper-Pearson interval. `trials` must be above 0."""
     failures = trials - successes
-    low = special.betaincinv(successes, failures + 1, TAIL) if successes else 0
-    high = special.betaincinv(successes + 1, failures, 1 - TAIL) if failures else 1
+    low = special.betaincinv(successes, failures + 1, tail) if successes else 0
+    high = special.betaincinv(successes + 1, failures, 1 - tail) if failures else 1
     return Figure(value=successes / trials, low=low, high=high)
 
 

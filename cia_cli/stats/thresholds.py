@@ -36,6 +36,11 @@ def calibration_needed(fpr: float) -> float:
     return float(np.ceil(1 / fpr - _ROUNDING) - 1)
 
 
+def calibration_to_settle(fpr: float) -> int:
+    """With fewer, the threshold's interval reaches past the highest of their scores."""
+    return math.ceil(math.log(TAIL) / math.log(1 - fpr))
+
+
 def p_values(scores: Floats, calibration: Floats) -> Floats:
     """(1 + the calibration non-members that score at least as high) / (their number + 1)."""
     below = np.searchsorted(np.sort(calibration), scores, side="left")

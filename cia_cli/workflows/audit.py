@@ -18,6 +18,7 @@ from cia_cli.evaluation.kinds.streaming import while_training
 from cia_cli.evaluation.opening import open_after_training, open_case
 from cia_cli.federation.train import train_watched
 from cia_cli.recording.weights import run_of_weights
+from cia_cli.reports.sign_off import next_steps, severity
 from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
 from cia_cli.schema.documents.audit import AuditDocument
@@ -43,6 +44,7 @@ def audit(
     members: str | Path | None = None,
     non_members: str | Path | None = None,
     records: str | Path | None = None,
+    canaries: int | str | Path | None = None,
     scores: str | Path | None = None,
     trust: bool = False,
     progress: Listener = silent,
@@ -66,6 +68,7 @@ def audit(
         members: Records that trained the model.
         non_members: Like ones that did not.
         records: Records of unknown membership, which get p-values.
+        canaries: How many to plant in a new run, or the folder that `canaries` wrote.
         scores: The CSV file for those p-values. None is p-values.csv in the run.
         trust: Whether to import the code that the run names.
         progress: Called with each event of the work. The events are internal.
@@ -73,7 +76,9 @@ def audit(
     Example:
         audit("runs/first", fail_above={"server.tpr": 0.05}).gate[0].outcome
     """
-    named = {"model.name": model, "data.preprocess": preprocess, "records.unknown": records}
+    named: dict[str, object] = {"model.name": model, "data.preprocess": preprocess}
+    named["records.unknown"] = records
+    named["canaries" if isinstance(canaries, int) else "records.canaries"] = canaries
     named |= {"records.members": members, "records.non_members": non_members}
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
     selection, limits = Selection.named(only, skip, quick), Limit.all_of(fail_above or {})
@@ -116,11 +121,12 @@ def audit(
         report=str(case.run.folder / REPORT),
         created=datetime.now(UTC),
         gate=[limit.judge(findings) for limit in limits],
+        severity=severity(findings),
+        next_steps=next_steps(findings, str(case.run.folder)),
         settings=provenance.settings(case),
         versions=provenance.versions(case),
     )
-    store_audit(case.run.folder, document)
-    return document
+    return store_audit(case.run.folder, document)
 
 
 def _require_fitting(

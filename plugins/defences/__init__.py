@@ -25,6 +25,10 @@ class SparseOptions(Options):
     keep: float = Field(0.1, gt=0, le=1, description="the share of an update that is sent")
 
 
+class QuantisationOptions(Options):
+    bits: int = Field(8, ge=2, le=16, description="for each entry, with its sign")
+
+
 class DropoutOptions(Options):
     rate: float = Field(0.5, ge=0, lt=1)
 
@@ -42,6 +46,7 @@ def register_defences() -> list[Defence]:
             summary="Each client clips its update and adds Gaussian noise.",
             paper="Wei et al., arXiv 1911.00222",
             code=f"{__name__}.noise:ClientNoise",
+            marks=("noisy",),
             options=NoiseOptions,
         ),
         Defence(
@@ -50,6 +55,7 @@ def register_defences() -> list[Defence]:
             summary="The server clips the updates that it sees, and adds noise to their mean.",
             paper="McMahan et al., arXiv 1710.06963",
             code=f"{__name__}.noise:ServerNoise",
+            marks=("noisy",),
             options=NoiseOptions,
         ),
         Defence(
@@ -58,6 +64,7 @@ def register_defences() -> list[Defence]:
             summary="Clients clip each record's gradient and add noise at every step.",
             paper="Abadi et al., arXiv 1607.00133",
             code=f"{__name__}.dp_sgd:DpSgd",
+            marks=("noisy",),
             options=DpSgdOptions,
         ),
         Defence(
@@ -66,6 +73,7 @@ def register_defences() -> list[Defence]:
             summary="Each client sends only the largest entries of its update.",
             paper="Shokri and Shmatikov, CCS 2015",
             code=f"{__name__}.sparsification:TopK",
+            marks=("sparse",),
             options=SparseOptions,
         ),
         Defence(
@@ -74,7 +82,17 @@ def register_defences() -> list[Defence]:
             summary="Each client sends a random share of its update.",
             paper="Melis et al., arXiv 1805.04049",
             code=f"{__name__}.sparsification:RandomK",
+            marks=("sparse",),
             options=SparseOptions,
+        ),
+        Defence(
+            name="quantisation",
+            version="1",
+            summary="Each client rounds its update at random to a few evenly spaced values.",
+            paper="Alistarh et al., arXiv 1610.02132",
+            code=f"{__name__}.quantisation:Quantisation",
+            marks=("quantised",),
+            options=QuantisationOptions,
         ),
         Defence(
             name="secure-aggregation",

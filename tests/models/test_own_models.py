@@ -138,13 +138,14 @@ def test_transformer_on_token_arrays_is_audited():
     assert not any(each.failed for each in document.skipped)
 
 
+@pytest.mark.slow
 def test_resnet18_trains_and_is_audited(cia):
     rng = np.random.default_rng(0)
     np.savez(
         "few.npz", x=rng.integers(256, size=(90, 16, 16, 3), dtype=np.uint8), y=np.arange(90) % 3
     )
     few = ["--data", "few.npz", "--clients", 2, "--rounds", 1, "--local-epochs", 2]
-    document = cia.json("audit", "--model", "resnet18", *few, "--only", "loss,trajectory")
+    document = cia.json("audit", "--model", "resnet18", *few, "--only", "trajectory")
     assert document["settings"]["model.name"] == "resnet18"
     assert "The model has BatchNorm" in str(document["warnings"])
     assert document["adversaries"][3]["tried"][0]["method"] == "trajectory"

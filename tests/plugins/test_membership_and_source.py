@@ -88,7 +88,7 @@ def test_order_and_batch_size_change_no_score(memorised_run, tmp_path, spec):
         # A copy without the cache, so that everything is computed again.
         shutil.copytree(memorised_run, tmp_path / name, ignore=shutil.ignore_patterns("cache"))
         case = open_case(tmp_path / name, None, {"runtime.batch_size": batch_size}, silent)
-        return scores_of(case, spec, case.rows("evaluate")[order])
+        return scores_of(case, spec, case.rows("evaluate")[order], last_round=3)
 
     order = np.random.default_rng(0).permutation(700)
     plain, shuffled = scores("a", 256, slice(None)), scores("b", 61, order)

@@ -37,6 +37,7 @@ class Case:
     """The case that makes its run or its model."""
     slack: float = 0.002
     """How far another processor may move a figure, besides carrying a record over a threshold."""
+    exit_code: int = 0
 
 
 def sets(*assignments):
@@ -72,8 +73,11 @@ CASES = {
     "mia-fedmia-sgd": Case(f"attack mia --method fedmia --run sgd {MODEL}", "train-sgd"),
     "sia-loss": on_fedavg(f"sia {MODEL}"),
     "chain": on_fedavg(f"chain --mia loss --sia fedmia --fpr 0.1 --round 2 {MODEL}"),
+    # With three clients fedmia misses the positive control, so the gate is not judged.
     "audit": Case(
-        f"audit fedavg --only loss --only fedmia --fail-above server.auc=1 {MODEL}", "train-fedavg"
+        f"audit fedavg --only loss --only fedmia --fail-above server.auc=1 {MODEL}",
+        "train-fedavg",
+        exit_code=3,
     ),
     "prediction": with_shadows("prediction", "membership.prediction.steps=20"),
     "lira": with_shadows("lira"),
@@ -127,7 +131,7 @@ class Bench:
             with chdir(self.folder):
                 words = [*shlex.split(case.command), "--json"]
                 result = CliRunner().invoke(app, words, catch_exceptions=False)
-            assert result.exit_code == 0, result.output
+            assert result.exit_code == case.exit_code, result.output
             relative = result.stdout.replace(f"{self.folder.resolve()}/", "")
             self.documents[name] = json.loads(relative)
         return self.documents[name]

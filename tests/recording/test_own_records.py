@@ -77,6 +77,7 @@ def test_one_site_needs_only_its_own_data(cia):
     assert document["adversaries"][3]["source"] == "not tested"
 
 
+@pytest.mark.slow
 def test_wrong_preprocessing_gets_no_verdict(cia):
     Path("wrong.py").write_text("def backwards(row): return list(row.values())[::-1]")
     asked = ["audit", "run", *MODEL, *SITED, "--preprocess", "wrong.py:backwards", *QUICK]
@@ -104,6 +105,7 @@ def test_sets_that_differ_in_source_and_copies_are_reported(cia):
     assert "are copies of members" in str(document["warnings"])
 
 
+@pytest.mark.slow
 def test_records_of_unknown_membership_get_p_values(cia):
     write("asked.csv", [*range(30), *range(1170, 1200)])
     asked = ["audit", "run", *MODEL, *SITED, *QUICK, "--records", "asked.csv"]

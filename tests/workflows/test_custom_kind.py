@@ -22,7 +22,7 @@ def test_it_finds_memorised_labels_and_is_at_chance_on_records_that_never_traine
 
 
 def test_the_audit_runs_it_and_counts_it_in_the_verdict(cia, memorised_run):
-    run = shutil.copytree(memorised_run, "run")
+    run = shutil.copytree(memorised_run, "run", ignore=shutil.ignore_patterns("*audit.json"))
     said = cia.ok("audit", run, "--only", "label", "--plugin", EXAMPLE).stdout
     assert "Verdict: This training leaks" in said
     assert "It names the label of" in said

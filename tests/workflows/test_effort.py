@@ -1,5 +1,4 @@
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from cia_cli.schema.documents.audit import AuditDocument
 
 def test_a_quick_audit_finds_the_leak_with_few_attacks_on_a_sample(cia, memorised_run, monkeypatch):
     monkeypatch.setitem(effort._SAMPLE, ("evaluate", True), 120)
-    found = AuditDocument(**cia.json("audit", shutil.copytree(memorised_run, "run"), "--quick"))
+    found = AuditDocument(**cia.json("audit", memorised_run, "--quick"))
     assert {trial.method for each in found.adversaries for trial in each.tried} == {
         *effort.QUICK_ATTACKS
     }
@@ -24,7 +23,7 @@ def test_a_quick_audit_finds_the_leak_with_few_attacks_on_a_sample(cia, memorise
 
 @pytest.mark.slow
 def test_a_quick_audit_is_at_chance_on_records_that_never_trained(unseen_run):
-    assert audit(shutil.copytree(unseen_run, "run"), quick=True).verdict == "no evidence"
+    assert audit(unseen_run, quick=True).verdict == "no evidence"
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def test_it_compares_the_upper_end_and_not_the_value(gate, unseen_run):
 
 def test_every_limit_must_hold(gate, memorised_run):
     assert gate(memorised_run, "model.auc=1", "server.source=1")[0] == 0
-    assert gate(memorised_run, "server.recall=1", only="fedmia")[0] == 0
+    assert gate(memorised_run, "server.recall=1", only="trajectory")[0] == 0
     assert gate(memorised_run, "model.auc=1", "server.source=0.3")[0] == 3
     assert gate(memorised_run, "model.auc=0.6", "model.auc=1")[0] == 3
 

@@ -72,7 +72,9 @@ def test_it_finds_a_property_that_has_nothing_to_do_with_the_task(small, setting
 def test_it_is_at_chance_over_shuffles(small):
     shuffled = (small | {"scenario.shuffle": True, "seed": seed} for seed in range(10))
     aucs = [
-        attack_property(settings=each | {"storage.keep_rounds": 1}).property.auc.value
+        attack_property(
+            settings=each | {"storage.keep_rounds": 1, "federation.rounds": 50}
+        ).property.auc.value
         for each in shuffled
     ]
     assert np.mean(aucs) == pytest.approx(0.5, abs=0.07)

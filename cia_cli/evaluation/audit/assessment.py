@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, cast
 
+import numpy as np
+
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.evaluation.audit.selection import Outcome
 from cia_cli.evaluation.kinds.chain import Chain
 from cia_cli.evaluation.kinds.membership import audit_verdicts, membership_document
@@ -14,15 +17,16 @@ from cia_cli.schema.documents.attacks import ChainDocument, ChainPoint, Membersh
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, AtRate, Trial
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MAY_USE, ChainAttack, MembershipAttack, ViewName
+from cia_cli.stats.clusters import auc_by_group, share_by_group
 from cia_cli.stats.strength import chance_of, empirical_epsilon, roc, strength, telling_threshold
-from cia_cli.stats.thresholds import calibration_needed
+from cia_cli.stats.thresholds import Threshold, calibration_needed
 
 _DELTA = 1e-5
 _LEVEL = 0.01
 
 
 def delta_for(case: RunCase) -> float:
-    guarantees = (defence.guarantee for defence in case.run.manifest.defences)
+    guarantees = (defence.guarantee for defence in case.defences)
     return next((each.delta for each in guarantees if each), _DELTA)
 
 
@@ -100,11 +104,18 @@ class Assessment:
         known, calibration = case.rows("select", member=True), case.rows("calibrate")
         at = telling_threshold(attack.answer[known], attack.answer[calibration], delta)
         scores, member = attack.answer[rows], case.truth.member[rows]
+        area, rates = document.mia.auc, [_at_rate(document, rate) for rate in RATES]
+        if case.dataset.groups is not None:
+            groups = np.unique(case.dataset.groups[rows], return_inverse=True)[1]
+            area = auc_by_group(scores, member, groups)
+            rates = [
+                _by_group(at, attack.answer[calibration], scores, member, groups) for at in rates
+            ]
         return Trial(
             method=attack.spec.name,
             view=attack.spec.view,
-            auc=document.mia.auc,
-            rates=[_at_rate(document, rate) for rate in RATES],
+            auc=area,
+            rates=rates,
             empirical_epsilon=empirical_epsilon(scores[member] > at, scores[~member] > at, delta),
             strength=self._strength(attack),
             roc=roc(scores, member),
@@ -118,3 +129,16 @@ def _at_rate(document: MembershipDocument | ChainDocument, rate: float) -> AtRat
         if isinstance(point, ChainPoint):
             figures |= {"chain_accuracy": point.chain.accuracy, "chain_recall": point.chain.recall}
     return AtRate(fpr_target=rate, calibration_needed=int(calibration_needed(rate)), **figures)
+
+
+def _by_group(
+    at: AtRate, calibration: Floats, scores: Floats, member: Flags, groups: Ints
+) -> AtRate:
+    if at.tpr is None:
+        return at
+    measure = Threshold.calibrated(calibration, at.fpr_target).measure
+    tpr, fpr = (
+        measure(scores[side], partial(share_by_group, groups=groups[side]))
+        for side in (member, ~member)
+    )
+    return at.model_copy(update={"tpr": tpr, "fpr": fpr})

@@ -33,19 +33,19 @@ def break_down(case: RunCase, attack: Outcome, rate: float, by_round: bool) -> B
                 tpr=threshold.measure(scores[inside], share),
                 fpr=threshold.measure(scores[outside], share) if _enough(outside) else None,
             )
-            for name, group in _groups(groups, names, member)
+            for name, group in large_groups(groups, names, member)
             for inside, outside in [(group & member, group & ~member)]
         ]
 
     return Breakdown(
         fpr_target=rate,
         by_round=list(_by_round(case, attack, rate)) if by_round else [],
-        by_client=by(*_clients(case, rows)),
+        by_client=by(*sites_of(case, rows)),
         by_class=by(case.dataset.label_groups[rows], case.dataset.group_names),
     )
 
 
-def _clients(case: RunCase, rows: Ints) -> tuple[Ints, Sequence[str]]:
+def sites_of(case: RunCase, rows: Ints) -> tuple[Ints, Sequence[str]]:
     """By site where the non-members have one too, which gives each its false-positive rate."""
     sites = case.dataset.sites
     if sites is None or len(sites) <= rows.max():
@@ -54,7 +54,7 @@ def _clients(case: RunCase, rows: Ints) -> tuple[Ints, Sequence[str]]:
     return places, names.tolist()
 
 
-def _groups(
+def large_groups(
     groups: Ints, names: Sequence[str], member: Flags
 ) -> Iterator[tuple[str | None, Flags]]:
     small = np.zeros(len(groups), dtype=bool)

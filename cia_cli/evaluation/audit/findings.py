@@ -1,16 +1,24 @@
 """From a run to its findings: the attacks, then each adversary in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from cia_cli.base.progress import Partial, track
 from cia_cli.data.caveats import copied
 from cia_cli.evaluation.audit.assessment import Assessment, delta_for
 from cia_cli.evaluation.audit.breakdown import break_down
+from cia_cli.evaluation.audit.canaries import bound_epsilon
+from cia_cli.evaluation.audit.control import control_of_model, control_of_rounds
 from cia_cli.evaluation.audit.selection import Attempts, Selection, audit_specs
 from cia_cli.evaluation.audit.unknown import judge_unknown
 from cia_cli.evaluation.audit.warnings import about_findings
+from cia_cli.evaluation.audit.worst_off import exposures_of
 from cia_cli.evaluation.blind import blind_control_of_records
 from cia_cli.evaluation.caveats import about_run
+from cia_cli.evaluation.handover.copies import near_copies
+from cia_cli.evaluation.handover.marks import Marks
+from cia_cli.evaluation.handover.owners import mixed_up_clients
+from cia_cli.evaluation.handover.shortfall import unexplained_shortfall
 from cia_cli.evaluation.kinds.membership import rates_for
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import (
@@ -18,12 +26,11 @@ from cia_cli.schema.documents.audit import (
     AnyAttack,
     BlindControl,
     Findings,
+    Problem,
     Verdict,
 )
 from cia_cli.schema.documents.participant import PropertyDocument
 from cia_cli.schema.specs import MAY_USE
-
-_WORST_FIRST: tuple[Verdict, ...] = ("leak", "no evidence", "not tested")
 
 
 def examine(
@@ -36,14 +43,14 @@ def examine(
 
     documents = attempts.documents
     adversaries, assessments = [], []
-    for name in MAY_USE:
+    for name in track(MAY_USE, "Controls and breakdowns", len(MAY_USE), case.listener):
         reason = case.obstacle(name)
         assessment = None if reason else Assessment.of(name, case, attempts.outcomes)
         if assessment is None or not assessment.membership:
             reason = reason or "no membership attack that it could use was run"
             adversaries.append(AdversaryResult(name=name, verdict="not tested", reason=reason))
             continue
-        adversary = assessment.adversary()
+        adversary = _controlled(assessment)
         if with_breakdowns:
             breakdown = break_down(
                 assessment.case, assessment.strongest, rates_for(case)[0], by_round
@@ -53,10 +60,11 @@ def examine(
         assessments.append(assessment)
         if name == "server" and assessment.sources:
             documents += assessment.documents
+    problems = [*case.problems, *_problems(case, assessments, adversaries)]
     adversaries = [_with_other_kinds(adversary, documents) for adversary in adversaries]
 
     findings = Findings(
-        verdict=min((each.verdict for each in adversaries), key=_WORST_FIRST.index),
+        verdict=_verdict(adversaries),
         adversaries=adversaries,
         attacks=documents,
         skipped=attempts.skipped,
@@ -65,7 +73,12 @@ def examine(
         train_accuracy=case.final.train_accuracy,
         test_accuracy=case.final.test_accuracy,
         quality=case.task.quality_name,
-        defences=list(case.run.manifest.defences),
+        defences=case.defences,
+        declared_defences=list(case.declared_defences),
+        problems=problems,
+        epsilon=bound_epsilon(case, assessments),
+        rows=None if case.profile.records.members else len(case.dataset.records),
+        rows_trained=int(case.truth.member.sum()),
         delta=delta_for(case),
         participant=case.participant,
         all_updates_stored=case.run.has_all_updates,
@@ -83,6 +96,50 @@ def examine(
     return findings.model_copy(update={"warnings": list(dict.fromkeys(warnings))})
 
 
+def _controlled(assessment: Assessment) -> AdversaryResult:
+    case, spec = assessment.case, assessment.strongest.spec
+    control = (
+        control_of_model(case) if assessment.name == "model" else control_of_rounds(assessment)
+    )
+    adversary = assessment.adversary()
+    found: dict[str, Any] = {
+        "control": control,
+        "coverage": case.coverage.get((spec.kind, spec.name)),
+    }
+    if control.outcome == "missed" and adversary.verdict != "leak":
+        reason = "its attacks missed the leak in a rehearsal, so the audit could not see"
+        found |= {"verdict": "not tested", "reason": reason}
+    return adversary.model_copy(update=found | exposures_of(assessment))
+
+
+def _verdict(adversaries: Sequence[AdversaryResult]) -> Verdict:
+    verdicts = {each.verdict for each in adversaries}
+    if "leak" in verdicts:
+        return "leak"
+    blind = any(each.control.outcome == "missed" for each in adversaries)
+    return "no evidence" if "no evidence" in verdicts and not blind else "not tested"
+
+
+def _problems(
+    case: RunCase, assessments: Sequence[Assessment], adversaries: Sequence[AdversaryResult]
+) -> Iterator[Problem]:
+    """A split that cia drew from one table, for a training of its own, has none of these."""
+    if case.profile.records.members or case.dataset.train_size < len(case.dataset.records):
+        yield from near_copies(case)
+    if not (case.profile.records.members and assessments and assessments[-1].name != "model"):
+        return
+    widest, explained = assessments[-1], bool(case.run.manifest.defences or case.problems)
+    if case.run.manifest.recording:
+        marks = Marks.of(case)
+        yield from (undeclared := list(marks.undeclared(case)))
+        explained = explained or marks.bear_out(case) or bool(undeclared)
+    if widest.sources:
+        yield from mixed_up_clients(widest)
+    result = next(each for each in adversaries if each.name == widest.name)
+    if result.control.outcome == "found" and case.run.has_all_rounds and not explained:
+        yield from unexplained_shortfall(widest, result)
+
+
 def _with_other_kinds(
     adversary: AdversaryResult, documents: Sequence[AnyAttack]
 ) -> AdversaryResult:
@@ -90,10 +147,11 @@ def _with_other_kinds(
     if not (judged := [shown for each in usable if (shown := each.shows_leak())]):
         return adversary
     shown_by = [*adversary.shown_by, *(name for name, leak in judged if leak)]
+    blind = adversary.control.outcome == "missed"
     aucs = [d.property.auc for d in usable if isinstance(d, PropertyDocument) and d.property.auc]
     return adversary.model_copy(
         update={
-            "verdict": "leak" if shown_by else "no evidence",
+            "verdict": "leak" if shown_by else "not tested" if blind else "no evidence",
             "shown_by": shown_by,
             "property_auc": max(aucs, key=lambda auc: auc.high, default=None),
         }

@@ -30,6 +30,7 @@ def settings(case: RunCase) -> dict[str, Any]:
         shown["columns"] = " ".join(case.dataset.notes)
     shown["model.name"] = case.architecture.name
     shown |= {f"records.{key}": value for key, value in profile.records if key != "unknown"}
+    shown["records.canaries"] = profile.records.canaries and Path(profile.records.canaries).name
     return {
         key: Path(value).name if key in CODE_KEYS else value
         for key, value in shown.items()

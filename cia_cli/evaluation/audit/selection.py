@@ -78,6 +78,7 @@ class Attempts:
 
     def attempt(self, spec: Spec) -> bool:
         case, kind, applies, failed = self.case, kinds()[spec.kind], False, False
+        gap = False
         try:
             kind.require(case, spec)
             applies, reason = True, self.selection.excludes(spec) or case.obstacle(spec.view)
@@ -87,7 +88,7 @@ class Attempts:
                 self.outcomes.append(Outcome(spec, answer, documents))
                 return True
         except NotApplicableError as error:
-            reason = error.cause
+            reason, gap = error.cause, applies
         except Exception as error:
             # A damaged run or a full disk is no fault of this attack's.
             if isinstance(error, InputError | OSError | WorkerError) and not isinstance(
@@ -97,7 +98,7 @@ class Attempts:
             reason, failed = str(error) if isinstance(error, CiaError) else repr(error), True
         about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
         listing = self.skipped if applies or failed else self.not_applicable
-        listing.append(Skipped(**about, reason=reason, failed=failed))
+        listing.append(Skipped(**about, reason=reason, failed=failed, gap=gap))
         return False
 
     @property

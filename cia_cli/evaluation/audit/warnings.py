@@ -1,14 +1,20 @@
 """What an audit's own findings say against taking them at face value."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from cia_cli.evaluation.run_case import RunCase
-from cia_cli.schema.documents.audit import AdversaryResult, Findings
+from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
+from cia_cli.stats.thresholds import calibration_to_settle
 
 
 def about_findings(case: RunCase, findings: Findings) -> Iterator[str]:
+    yield from (problem.words for problem in findings.problems)
+    if case.privacy_flaw:
+        yield f"The epsilon that is claimed does not hold for this model: {case.privacy_flaw}."
+    yield from _about_the_threshold(case, findings.adversaries)
     if findings.blind and findings.blind.sets_differ:
         yield (
             "The members and the non-members differ in source: without the model, they can be "
@@ -22,6 +28,20 @@ def about_findings(case: RunCase, findings: Findings) -> Iterator[str]:
         )
     yield from _about_the_choice(findings.adversaries)
     yield from _about_owners(case, findings.adversaries)
+
+
+def _about_the_threshold(case: RunCase, adversaries: Sequence[AdversaryResult]) -> Iterator[str]:
+    at = (each.strongest.rates[0] for each in adversaries if each.strongest)
+    have, needed = len(case.truth.rows("calibrate")), calibration_to_settle(RATES[0])
+    if have < needed and any(each.tpr and each.tpr.low < each.tpr.value / 2 > 0.05 for each in at):
+        given = len(case.truth.rows("evaluate", "calibrate", member=False))
+        if case.profile.records.members:
+            given = len(case.truth.rows("evaluate", "calibrate", "fit", "select", member=False))
+        yield (
+            f"A TPR's interval reaches far down because only {have:,} non-members set the "
+            f"threshold, so the true one could lie above them all. About "
+            f"{math.ceil(given * needed / have):,} non-members, in place of {given:,}, settle it."
+        )
 
 
 def _about_the_choice(adversaries: Sequence[AdversaryResult]) -> Iterator[str]:

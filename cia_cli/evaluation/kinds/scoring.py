@@ -5,14 +5,14 @@ from typing import cast
 import numpy as np
 
 from cia_cli.base.arrays import Floats, Ints
-from cia_cli.core.truth import Role
+from cia_cli.core.truth import CANARIES, Role
 from cia_cli.evaluation.case import TrainingCase
 from cia_cli.evaluation.kinds.base import BUILT_IN, Kind, SpecT
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.specs import Spec
 from cia_cli.threat.runner import checked
 
-CANDIDATES: tuple[Role, ...] = ("evaluate", "calibrate", "select", "unknown", "own")
+CANDIDATES: tuple[Role, ...] = ("evaluate", "calibrate", "select", "unknown", "own", *CANARIES)
 """An audit's attacks all score these, and so share their cached signals."""
 
 

@@ -1,7 +1,7 @@
 """The document of `cia audit` and `cia report`. It never holds the seed."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
@@ -20,6 +20,7 @@ from cia_cli.schema.specs import ViewName
 
 RATES = (0.01, 0.001)
 Verdict = Literal["leak", "no evidence", "not tested"]
+Severity = Literal["critical", "high", "moderate", "unknown", "none found"]
 AnyAttack = Annotated[
     MembershipDocument
     | SourceDocument
@@ -86,11 +87,47 @@ class Breakdown(Part):
     by_class: list[GroupLeak]
 
 
+class PositiveControl(Part):
+    """The adversary's attack on a rehearsal, where there is a leak to find."""
+
+    outcome: Literal["found", "missed", "not run"]
+    tpr: Figure | None = None
+    fpr_target: float | None = None
+    auc: Figure | None = None
+    method: str | None = None
+    reason: str | None = None
+    """Why it was not run."""
+
+
+class Exposure(Part):
+    """A site's or a label's TPR. The low end allows for all the groups and attacks compared."""
+
+    name: str | None
+    """Null for the groups that are too small to show singly, taken together."""
+    members: int
+    tpr: Figure
+
+    @property
+    def title(self) -> str:
+        return "the pool of small ones" if self.name is None else self.name
+
+
+class PersonLeak(Part):
+    """Whether a group of records, such as a person's, took part. Each group counts once."""
+
+    members: int
+    non_members: int
+    auc: Figure
+    fpr_target: float
+    tpr: Figure | None
+    fpr: Figure | None
+
+
 class AdversaryResult(Part):
     name: ViewName
     verdict: Verdict
     reason: str | None = None
-    """Why it was not tested."""
+    """Why it was not tested, or could not see."""
     counts: Counts | None = None
     strongest: Trial | None = None
     """Chosen on the select records."""
@@ -103,6 +140,15 @@ class AdversaryResult(Part):
     breakdown: Breakdown | None = None
     property_auc: Figure | None = None
     """The highest of the property attacks'."""
+    control: PositiveControl = PositiveControl(outcome="not run")
+    coverage: float | None = None
+    """The share of the trained parameters that its strongest attack reads."""
+    sites: list[Exposure] = Field(default_factory=list)
+    small_sites: int = 0
+    """How many have too few scored members for a figure of their own."""
+    worst_site: Exposure | None = None
+    worst_class: Exposure | None = None
+    person: PersonLeak | None = None
 
 
 class Skipped(Part):
@@ -112,6 +158,39 @@ class Skipped(Part):
     """Null for a plugin that did not load."""
     reason: str
     failed: bool
+    gap: bool = False
+    """Whether it was tried, and could not work on this run."""
+
+    @property
+    def by_choice(self) -> bool:
+        return self.reason.startswith(("left out by", "not among"))
+
+
+class Problem(Part):
+    """Something that was handed over and cannot be right. No gate passes on those views."""
+
+    cause: str
+    advice: str
+    views: tuple[ViewName, ...] = get_args(ViewName)
+
+    @property
+    def words(self) -> str:
+        return f"{self.cause[0].upper()}{self.cause[1:]}. {self.advice}"
+
+
+class EpsilonBound(Part):
+    """What the canaries prove. The true epsilon is at least `lower`, and may be far higher."""
+
+    lower: float
+    claimed: float | None
+    claim: Literal["accounted", "declared"] | None
+    delta: float
+    confidence: float
+    refuted: bool
+    canaries: int
+    from_records: float
+    from_gradients: float | None
+    """From a test of a simulated DP-SGD's single steps, composed over the training."""
 
 
 class BlindControl(Part):
@@ -169,6 +248,13 @@ class Findings(Part):
     """Why no gate can pass on these figures."""
     blind: BlindControl | None = None
     unknown: UnknownRecords | None = None
+    problems: list[Problem] = Field(default_factory=list)
+    epsilon: EpsilonBound | None = None
+    declared_defences: list[DefenceUse] = Field(default_factory=list)
+    """Those that the user says a recorded run had."""
+    rows: int | None = None
+    """Of the data, if cia split it. `rows_trained` of them are members."""
+    rows_trained: int | None = None
 
     @property
     def properties(self) -> list[PropertyDocument]:
@@ -179,8 +265,18 @@ class Findings(Part):
         return [each for each in self.attacks if isinstance(each, EmbeddingDocument)]
 
     @property
+    def claims_epsilon(self) -> bool:
+        declared = any(use.options.get("epsilon") for use in self.declared_defences)
+        return declared or any(use.guarantee for use in self.defences)
+
+    @property
     def custom(self) -> list[CustomDocument]:
         return [each for each in self.attacks if isinstance(each, CustomDocument)]
+
+    @property
+    def widest(self) -> AdversaryResult:
+        """The last that has a membership attack, or else the server."""
+        return next((each for each in self.adversaries[::-1] if each.strongest), self.server)
 
     @property
     def server(self) -> AdversaryResult:
@@ -195,7 +291,7 @@ class Judgement(Part):
     figure: str
     limit: float
     upper_end: float | None
-    """The highest among all of the adversary's attacks."""
+    """The highest among all of the adversary's attacks. For epsilon, its lower bound."""
     outcome: Literal["within", "above", "not judged"]
     reason: str | None = None
 
@@ -207,3 +303,7 @@ class AuditDocument(Findings, Document):
     gate: list[Judgement]
     settings: dict[str, Any]
     versions: dict[str, str]
+    severity: Severity | None = None
+    """Null in an audit that was stored without one."""
+    next_steps: list[str] = Field(default_factory=list)
+    """Shell commands, each with its reason as a comment."""

@@ -1,0 +1,76 @@
+"""The positive control: could an adversary's attacks have seen a leak in this model at all?"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from cia_cli.base.arrays import Floats
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.evaluation.audit.assessment import Assessment
+from cia_cli.evaluation.rehearsal import (
+    memorised_scores,
+    plausible_recipes,
+    rehearsed_scores,
+    spare_rows,
+)
+from cia_cli.evaluation.run_case import RunCase
+from cia_cli.schema.documents.audit import RATES, PositiveControl
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import MembershipAttack, Spec
+from cia_cli.stats.intervals import auc, share
+from cia_cli.stats.thresholds import Threshold
+from cia_cli.training.defences import Defences
+
+_CLIENTS, _RECORDS_EACH = 3, 32
+_FOUND_AUC = 0.7
+
+
+def control_of_model(case: RunCase) -> PositiveControl:
+    """A model of few parameters can memorise only a few records at a time."""
+    spec, most = installed().find(MembershipAttack, "loss"), len(spare_rows(case)) // 2
+    size = min(_RECORDS_EACH, most)
+    ways = ((1, size), (4, size // 4)) if most else ()
+    return _best((spec, partial(memorised_scores, case, spec, *way)) for way in ways)
+
+
+def control_of_rounds(assessment: Assessment) -> PositiveControl:
+    """Its attacks on its own view in turn, until one finds the rehearsal's members."""
+    case, size = assessment.case, min(_RECORDS_EACH, len(spare_rows(assessment.case)) // 9)
+    specs = [
+        each.spec
+        for each in assessment.membership
+        if each.spec.view == assessment.name and each.spec.kind == "membership"
+        if "training_recipe" not in each.spec.granted
+    ]
+    if not specs:
+        reason = f"no membership attack with the view '{assessment.name}' was run on stored rounds"
+        return PositiveControl(outcome="not run", reason=reason)
+    staging = _CLIENTS, size, plausible_recipes(case)[0], Defences()
+    return _best((s, partial(rehearsed_scores, case, s, *staging)) for s in specs if size)
+
+
+def _best(
+    attempts: Iterable[tuple[Spec, Callable[[], tuple[Floats, Floats] | None]]],
+) -> PositiveControl:
+    best = PositiveControl(outcome="not run", reason="there are too few non-members to rehearse on")
+    for spec, rehearse in attempts:
+        scores = None
+        with suppress(NotApplicableError):
+            scores = rehearse()
+        if scores is None:
+            failed = PositiveControl(outcome="not run", reason="the rehearsal could not be trained")
+            best = best if best.auc else failed
+            continue
+        members, outsiders = scores
+        area, rate = auc(members, outsiders), max(RATES[0], 1 / (len(outsiders) + 1))
+        found = area.value >= _FOUND_AUC and area.low > 0.5
+        if best.auc is None or found or area.value > best.auc.value:
+            tpr = share(Threshold.calibrated(outsiders, rate).flag(members))
+            outcome: Any = "found" if found else "missed"
+            best = PositiveControl(
+                outcome=outcome, tpr=tpr, fpr_target=rate, auc=area, method=spec.name
+            )
+        if found:
+            break
+    return best

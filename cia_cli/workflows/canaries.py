@@ -1,0 +1,79 @@
+"""`cia canaries`: mislabelled records for a training of the user's own."""
+
+import io
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import make_private_folder, require_unused, user_path, write_atomically
+from cia_cli.base.progress import Listener, silent
+from cia_cli.core.truth import Role
+from cia_cli.data.canaries import FILES, mislabelled
+from cia_cli.data.encoders.tensors import is_array
+from cia_cli.data.named import NAMES
+from cia_cli.data.sources import locate
+from cia_cli.data.table import read_parts
+from cia_cli.schema.documents.comparison import CanariesDocument
+from cia_cli.schema.profile import DataOptions
+
+
+def canaries(
+    data: str | Path,
+    count: int,
+    out: str | Path,
+    *,
+    label: str = "label",
+    seed: int | None = None,
+    progress: Listener = silent,
+) -> CanariesDocument:
+    """Writes canaries in two tables, by a coin flip each: one to train on, and one to keep out.
+
+    Args:
+        data: Records like those of the training, as a file or a folder of pictures.
+        count: How many to make. About half are to be trained on.
+        out: A new folder, which `audit` later takes as its `canaries`.
+        label: The column of labels, or several with commas between.
+        seed: For a repeatable draw. Training must not depend on it.
+        progress: Called with each event of the work. The events are internal.
+    """
+    source, folder, rng = locate(str(data)), user_path(out), np.random.default_rng(seed)
+    if source in NAMES:
+        raise InputError(
+            f"{source} is built in, so cia does the training too.",
+            f"Use cia audit --data {source} --canaries {count}.",
+        )
+    require_unused(folder, "Choose another --out.")
+    table = mislabelled(read_parts(source, DataOptions(label=label))[0], label, count, rng)
+    # Neither table may be empty. Redrawing so rare an outcome moves no bound that matters.
+    while not 0 < (planted := rng.random(count) < 0.5).sum() < count:
+        continue
+    suffix = Path(source).suffix.lower() if Path(source).suffix.lower() in _WRITERS else ".parquet"
+    make_private_folder(folder)
+    paths = {role: folder / f"{name}{suffix}" for role, name in FILES.items()}
+    for role, rows in (("planted", planted), ("withheld", ~planted)):
+        content = io.BytesIO()
+        _WRITERS[suffix](table.filter(rows), content)
+        write_atomically(paths[cast(Role, role)], content.getvalue())
+    return CanariesDocument(
+        folder=str(folder),
+        planted=str(paths["planted"]),
+        planted_count=int(planted.sum()),
+        withheld_count=int((~planted).sum()),
+    )
+
+
+def _write_npz(table: pa.Table, file: io.BytesIO) -> None:
+    cells = {name: table[name].combine_chunks() for name in table.column_names}
+    arrays: dict[str, Any] = {
+        name: each.to_numpy_ndarray() if is_array(each.type) else np.array(each.to_pylist())
+        for name, each in cells.items()
+    }
+    np.savez(file, **arrays)
+
+
+_WRITERS = {".csv": pyarrow.csv.write_csv, ".npz": _write_npz, ".parquet": pq.write_table}

@@ -1,0 +1,160 @@
+"""Small federations in a plain loop, recorded rightly or with a slip, and their audits."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+import cia_cli
+
+NAMES = np.array(["Ash", "Birch", "Cedar", "Elm"])
+MEMBERS = 450
+
+
+def dense(activation=nn.ReLU, width=160):
+    return nn.Sequential(nn.Linear(64, width), activation(), nn.Linear(width, 10))
+
+
+def with_tanh():
+    return dense(nn.Tanh)
+
+
+def with_sigmoid():
+    return dense(nn.Sigmoid)
+
+
+def wide():
+    return dense(nn.ELU, 400)
+
+
+def narrow():
+    return dense(width=16)
+
+
+def linear():
+    return nn.Linear(64, 10)
+
+
+def deep():
+    hidden = [nn.Linear(64, 96), nn.LayerNorm(96), nn.GELU(), nn.Linear(96, 96), nn.GELU()]
+    return nn.Sequential(*hidden, nn.Linear(96, 10))
+
+
+def with_dropout():
+    return nn.Sequential(*dense()[:2], nn.Dropout(0.3), nn.Linear(160, 10))
+
+
+def convolutional(norm=nn.Identity):
+    features = [nn.Conv2d(1, 12, 3), norm(12), nn.ReLU(), nn.Conv2d(12, 24, 3), nn.ReLU()]
+    return nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *features, nn.Flatten(), nn.Linear(384, 10))
+
+
+def with_batch_norm():
+    return convolutional(nn.BatchNorm2d)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.GRU(8, 32, batch_first=True), nn.Linear(32, 10)
+
+    def forward(self, inputs):
+        return self.head(self.rows(inputs.view(-1, 8, 8))[0].mean(dim=1))
+
+
+def noisy_digits(seed=0, noise=0.4):
+    """Blurred, so that a model has to learn some by heart."""
+    digits, rng = load_digits(), np.random.default_rng(seed)
+    order = rng.permutation(len(digits.target))
+    inputs = digits.data[order] / 16 + noise * rng.normal(size=digits.data.shape)
+    return inputs.astype(np.float32), digits.target[order]
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.08, momentum=0.9)
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, 0.003)
+
+
+def unchanged(start, local, client):
+    return local
+
+
+def changing(change):
+    """A step that works on the change of each tensor."""
+    return lambda start, local, client: {n: start[n] + change(local[n] - start[n]) for n in start}
+
+
+@dataclass
+class Loop:
+    factory: object = dense
+    data: tuple = None
+    owners: np.ndarray = None
+    optimiser: object = sgd
+    rounds: int = 3
+    epochs: int = 4
+    sent: object = unchanged
+    """What a client does to its model before the server gets it."""
+    recorded: object = unchanged
+    """What goes wrong between the server and the recorder."""
+    kind: str = "weights"
+    server_rate: float = 1.0
+
+    def __post_init__(self):
+        self.data = self.data or noisy_digits()
+        self.owners = np.arange(MEMBERS) % 3 if self.owners is None else self.owners
+
+    def train(self, local, inputs, labels):
+        steps = self.optimiser(local.parameters())
+        for rows in (b for _ in range(self.epochs) for b in torch.randperm(len(labels)).split(30)):
+            steps.zero_grad()
+            nn.functional.cross_entropy(local(inputs[rows]), labels[rows]).backward()
+            steps.step()
+        return local.state_dict()
+
+    def record(self, folder="run", seed=0):
+        torch.manual_seed(seed)
+        model, sizes = self.factory(), np.bincount(self.owners)
+        inputs, labels = (torch.tensor(each[: len(self.owners)]) for each in self.data)
+        with cia_cli.Recorder(folder) as recorder:
+            for _ in range(self.rounds):
+                start = copy.deepcopy(model.state_dict())
+                recorder.start_round(start)
+                result = {name: each.double() for name, each in start.items()}
+                for place, size in enumerate(sizes):
+                    own = torch.tensor(self.owners == place)
+                    local = self.train(copy.deepcopy(model).train(), inputs[own], labels[own])
+                    local = self.sent(start, local, place)
+                    seen = self.recorded(start, local, place)
+                    recorder.add_update(NAMES[place], seen, count=size, kind=self.kind)
+                    for name in start:
+                        share = self.server_rate * size / sizes.sum()
+                        result[name] += share * (local[name] - start[name])
+                model.load_state_dict(result)
+                recorder.end_round(model)
+        return recorder.folder
+
+    def audit(self, run, limits=None, *, data=None, clients=None, model=None, **more):
+        (inputs, labels), model = data or self.data, model or self.factory
+        clients = NAMES[self.owners] if clients is None else clients
+        files, count = (Path(run).parent / "in.npz", Path(run).parent / "out.npz"), len(clients)
+        np.savez(files[0], x=inputs[:count], y=labels[:count], client=clients)
+        np.savez(files[1], x=inputs[count:], y=labels[count:])
+        return cia_cli.audit(
+            run,
+            model=f"{inspect.getfile(model)}:{model.__name__}",
+            members=files[0],
+            non_members=files[1],
+            only=more.pop("only", "loss,trajectory"),
+            settings={"data.client_column": "client"} | more.pop("settings", {}),
+            fail_above=limits,
+            quick=True,
+            **more,
+        )
