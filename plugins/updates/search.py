@@ -18,7 +18,7 @@ from cia_cli.plugin import (
 
 from . import TrajectoryOptions
 from .decay import Weights, without_decay
-from .evidence import Evidence, of_round
+from .evidence import ClientScores, of_round
 from .null import standardised
 from .views import Views
 from .weighing import learnt_weights
@@ -40,7 +40,7 @@ class Sighting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class RoundSearch:
     context: AttackContext
     sightings: Sequence[Sighting]
     clients: int
@@ -58,7 +58,7 @@ class Search:
         options: TrajectoryOptions,
         sightings: Sequence[Sighting],
         clients: int,
-    ) -> "Search":
+    ) -> "RoundSearch":
         own, known, held = context.own_records, context.known_members, context.view.own_data
         if len(own) < _FEWEST_OWN:
             raise NotApplicableError(
@@ -84,19 +84,19 @@ class Search:
     def candidates(self) -> Flags:
         return ~(self.known | self.null)
 
-    def without_candidates(self) -> "Search":
+    def without_candidates(self) -> "RoundSearch":
         rows = np.flatnonzero(~self.candidates)
         return replace(
             self, records=self.records[rows], known=self.known[rows], null=self.null[rows]
         )
 
-    def evidence(self, metrics: Sequence[str], share: float, views: Views) -> Evidence:
+    def evidence(self, metrics: Sequence[str], share: float, views: Views) -> ClientScores:
         """Each client's z-scores over its rounds, in the tensors that hold that `share` of all."""
         context, first = self.context, self.sightings[0]
         later = [context.view.final_model, *first.ends]
         sizes = context.signals.matrix_sizes(first.round.start(), later, self.own, share)
         if not sizes:
-            return Evidence(np.zeros((len(self.records), 1, self.clients)), np.ones(1))
+            return ClientScores(np.zeros((len(self.records), 1, self.clients)), np.ones(1))
         how = Matching(own=self.own, tensors=tuple(sizes), metrics=tuple(metrics), views=views)
         expected = np.array(list(sizes.values())) ** _SIZE_POWER
         parts = len(metrics) * (len(sizes) + (len(views) > 1))
@@ -115,20 +115,20 @@ class Search:
                 sums[:, :, client] += weights * found.z[:, :, place]
                 squares[:, :, client] += weights**2
         totals = sums / np.sqrt(np.maximum(squares, np.finfo(float).tiny))
-        return Evidence(standardised(totals, self.null), found.expected)
+        return ClientScores(standardised(totals, self.null), found.expected)
 
-    def scores(self, evidence: Evidence) -> Floats:
+    def scores(self, evidence: ClientScores) -> Floats:
         """Records x clients."""
         weights = learnt_weights(evidence.z[self.known], evidence.z[self.null], evidence.expected)
         return standardised(weights @ evidence.z, self.null)
 
-    def found(self, evidence: Evidence) -> float:
+    def found(self, evidence: ClientScores) -> float:
         """The share of the known members that score above 99% of the null. With none, all."""
         best = self.scores(evidence).max(axis=1)
         above = best[self.known] > np.quantile(best[self.null], 0.99)
         return float(above.mean()) if len(above) else 1
 
-    def separation(self, evidence: Evidence) -> float:
+    def separation(self, evidence: ClientScores) -> float:
         """By how many standard errors the known members outrank the null."""
         tried = ~self.candidates
         ranks = rankdata(self.scores(evidence)[tried].max(axis=1)) / tried.sum()

@@ -18,7 +18,7 @@ from cia_cli.plugin import AttackContext, Floats, Records
 
 from . import TrajectoryOptions
 from .null import surprise
-from .search import Search, Sighting
+from .search import RoundSearch, Sighting
 from .views import guessed_views, mirrored, views_of
 
 # The first suits the optimiser. The others are for defences, and for a recipe that was misstated.
@@ -48,7 +48,7 @@ def source(context: AttackContext, candidates: Records, options: TrajectoryOptio
         for round in context.view.rounds
         if round.updates
     ]
-    search = Search.of(context, candidates, options, sightings, len(column_of))
+    search = RoundSearch.of(context, candidates, options, sightings, len(column_of))
     scores = _scores(search, options)
     return surprise(scores[search.candidates], scores[search.null])
 
@@ -71,12 +71,12 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
         )
         for round, columns in zip(view.rounds, took_part, strict=True)
     ]
-    search = Search.of(context, candidates, options, sightings, took_part.shape[1])
+    search = RoundSearch.of(context, candidates, options, sightings, took_part.shape[1])
     # Clients that shared rounds share evidence, so none is discounted by the others.
     return np.asarray(_scores(search, options)[search.candidates].max(axis=1))
 
 
-def _scores(search: Search, options: TrajectoryOptions) -> Floats:
+def _scores(search: RoundSearch, options: TrajectoryOptions) -> Floats:
     """Records x clients."""
     recipe, own = search.context.recipe, search.own
     likely, *others = _METRICS["sgd" if recipe.options.optimiser == "sgd" else "adam"]

@@ -24,8 +24,13 @@ def with_tanh():
     return dense(nn.Tanh)
 
 
-def with_sigmoid():
-    return dense(nn.Sigmoid)
+def pooling(pool=nn.MaxPool2d):
+    features = [nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 24, 3), nn.ReLU(), pool(2)]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(216, 10))
+
+
+def averaging():
+    return pooling(nn.AvgPool2d)
 
 
 def wide():

@@ -109,12 +109,17 @@ def test_members_that_never_trained(plain):
     assert audit.severity == "unknown"
 
 
-def test_a_model_that_is_not_the_one_that_trained(plain):
-    loop, run, right = plain
-    audit = loop.audit(
-        run, {"server.tpr": right.server.strongest.rates[0].tpr.value / 2}, model=made.with_tanh
-    )
-    assert audit.gate[0].outcome != "within"
+@pytest.mark.parametrize(
+    ("trained", "named", "words"),
+    [
+        (made.dense, made.with_tanh, "better than the model's tanh"),
+        (made.with_tanh, made.dense, "suit tanh better than the model's relu"),
+        (made.pooling, made.averaging, "suit max_pool2d better"),
+    ],
+)
+def test_a_model_that_is_not_the_one_that_trained(trained, named, words):
+    loop = Loop(trained)
+    assert words in refusal(loop.audit(loop.record(), {"model.tpr": 1}, model=named, only="loss"))
 
 
 DEFENCES = {

@@ -1,12 +1,11 @@
 """The positive control: could an adversary's attacks have seen a leak in this model at all?"""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from cia_cli.base.arrays import Floats
-from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.errors import WorkerError
 from cia_cli.evaluation.audit.assessment import Assessment
 from cia_cli.evaluation.rehearsal import (
     memorised_scores,
@@ -55,12 +54,16 @@ def _best(
 ) -> PositiveControl:
     best = PositiveControl(outcome="not run", reason="there are too few non-members to rehearse on")
     for spec, rehearse in attempts:
-        scores = None
-        with suppress(NotApplicableError):
+        scores, reason = None, "the rehearsal could not be trained"
+        try:
             scores = rehearse()
+        except (OSError, WorkerError):
+            raise
+        except Exception as error:
+            # The figures are sound without it, and no gate passes.
+            reason = f"the rehearsal failed ({getattr(error, 'cause', repr(error)).rstrip('.')})"
         if scores is None:
-            failed = PositiveControl(outcome="not run", reason="the rehearsal could not be trained")
-            best = best if best.auc else failed
+            best = best if best.auc else PositiveControl(outcome="not run", reason=reason)
             continue
         members, outsiders = scores
         area, rate = auc(members, outsiders), max(RATES[0], 1 / (len(outsiders) + 1))

@@ -1,6 +1,6 @@
 """From a run to its findings: the attacks, then each adversary in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cia_cli.base.progress import Partial, track
@@ -15,10 +15,7 @@ from cia_cli.evaluation.audit.warnings import about_findings
 from cia_cli.evaluation.audit.worst_off import exposures_of
 from cia_cli.evaluation.blind import blind_control_of_records
 from cia_cli.evaluation.caveats import about_run
-from cia_cli.evaluation.handover.copies import near_copies
-from cia_cli.evaluation.handover.marks import Marks
-from cia_cli.evaluation.handover.owners import mixed_up_clients
-from cia_cli.evaluation.handover.shortfall import unexplained_shortfall
+from cia_cli.evaluation.handover.problems import problems_of
 from cia_cli.evaluation.kinds.membership import rates_for
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import (
@@ -26,7 +23,6 @@ from cia_cli.schema.documents.audit import (
     AnyAttack,
     BlindControl,
     Findings,
-    Problem,
     Verdict,
 )
 from cia_cli.schema.documents.participant import PropertyDocument
@@ -60,7 +56,7 @@ def examine(
         assessments.append(assessment)
         if name == "server" and assessment.sources:
             documents += assessment.documents
-    problems = [*case.problems, *_problems(case, assessments, adversaries)]
+    problems = list(problems_of(case, assessments, adversaries))
     adversaries = [_with_other_kinds(adversary, documents) for adversary in adversaries]
 
     findings = Findings(
@@ -118,26 +114,6 @@ def _verdict(adversaries: Sequence[AdversaryResult]) -> Verdict:
         return "leak"
     blind = any(each.control.outcome == "missed" for each in adversaries)
     return "no evidence" if "no evidence" in verdicts and not blind else "not tested"
-
-
-def _problems(
-    case: RunCase, assessments: Sequence[Assessment], adversaries: Sequence[AdversaryResult]
-) -> Iterator[Problem]:
-    """A split that cia drew from one table, for a training of its own, has none of these."""
-    if case.profile.records.members or case.dataset.train_size < len(case.dataset.records):
-        yield from near_copies(case)
-    if not (case.profile.records.members and assessments and assessments[-1].name != "model"):
-        return
-    widest, explained = assessments[-1], bool(case.run.manifest.defences or case.problems)
-    if case.run.manifest.recording:
-        marks = Marks.of(case)
-        yield from (undeclared := list(marks.undeclared(case)))
-        explained = explained or marks.bear_out(case) or bool(undeclared)
-    if widest.sources:
-        yield from mixed_up_clients(widest)
-    result = next(each for each in adversaries if each.name == widest.name)
-    if result.control.outcome == "found" and case.run.has_all_rounds and not explained:
-        yield from unexplained_shortfall(widest, result)
 
 
 def _with_other_kinds(
