@@ -68,6 +68,9 @@ class MessagesNotTracebacks(TyperGroup):
         except KeyboardInterrupt as error:
             show_error("Interrupted.", "Finished work is kept. Training goes on with --resume.")
             raise typer.Exit(130) from error
+        except MemoryError as error:
+            show_error("Out of memory.", "Finished work is kept. Use fewer records or columns.")
+            raise typer.Exit(CiaError.exit_code) from error
         except BrokenPipeError:
             raise
         except OSError as error:

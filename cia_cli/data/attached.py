@@ -16,7 +16,7 @@ from cia_cli.core.truth import NOBODY, Role, Truth
 from cia_cli.data.canaries import FILES
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
-from cia_cli.data.labels import label_columns
+from cia_cli.data.labels import label_columns, require_one_spelling
 from cia_cli.data.sources import locate
 from cia_cli.data.split import MEMBER_ROLES, roles, shuffled
 from cia_cli.data.table import Table, joined, read_parts
@@ -54,6 +54,7 @@ class Attachment:
                     f"{flag} has {len(table)} records, and needs {_FEWEST[flag]} or more.",
                     "Give more. A 1% false-positive rate takes about 300 non-members.",
                 )
+        require_one_spelling(tables[0], tables[1], profile.data)
         return cls(profile, *tables)
 
     @property

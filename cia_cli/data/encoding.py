@@ -9,10 +9,11 @@ import torch
 from cia_cli.base.errors import InputError, listed
 from cia_cli.base.references import is_reference
 from cia_cli.core.records import Inputs, Records
-from cia_cli.data.encoders.features import Features, is_identifier
+from cia_cli.data.encoders.features import Features, is_identifier, is_measure
 from cia_cli.data.encoders.pictures import Pictures, is_picture
 from cia_cli.data.encoders.tensors import Arrays, Preprocessed, is_array
 from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose, is_string
+from cia_cli.data.identifiers import identifiers
 from cia_cli.data.labels import Labels, NamedFlags, label_columns
 from cia_cli.data.properties import property_column
 from cia_cli.data.table import Table
@@ -41,14 +42,26 @@ class Encoding:
             )
 
 
-def input_columns(table: Table, options: DataOptions) -> list[str]:
-    """The one column of pictures, arrays or prose. Failing that, all that have no other job."""
+def input_columns(table: Table, options: DataOptions, *, recorded: bool = False) -> list[str]:
+    """The one column of pictures, arrays or prose. Failing that, all that have no other job.
+
+    To a `recorded` model, dates and units are text like any other: its coding of them is unknown.
+    """
     if options.inputs:
         return list(dict.fromkeys(options.inputs))
     free = {name: table.column(name) for name in _free_columns(table, options)}
-    # A name or a date has a few words too, and a table of measurements may have a column of notes.
+    # The user's own preprocessing picks its columns by name.
+    if options.encoding > 1 and not options.preprocess:
+        for name in identifiers(free):
+            del free[name]
+    texts = {
+        name: column
+        for name, column in free.items()
+        if recorded or not _is_measure(column, options)
+    }
+    # A name has a few words too, and a table of measurements may have a column of notes.
     fewest = FEWEST_WORDS if len(free) == 1 else _FEWEST_WORDS_BESIDE_OTHERS
-    prose = [name for name, column in free.items() if is_prose(column, fewest)]
+    prose = [name for name, column in texts.items() if is_prose(column, fewest)]
     for kind, chosen in (
         ("pictures", [name for name, column in free.items() if is_picture(column.type)]),
         ("arrays", [name for name, column in free.items() if is_array(column.type)]),
@@ -61,7 +74,8 @@ def input_columns(table: Table, options: DataOptions) -> list[str]:
             )
         if chosen:
             return chosen
-    chosen = [name for name, column in free.items() if not (name in prose or is_identifier(column))]
+    unused = {*prose, *(name for name, column in texts.items() if is_identifier(column))}
+    chosen = [name for name in free if name not in unused]
     if not chosen:
         raise InputError(
             f"{table.where} has no column to learn from.",
@@ -77,8 +91,8 @@ def fit_inputs(
     first = table.column(columns[0])
     if options.preprocess:
         return _preprocessed(table, columns, options.preprocess)
-    if len(columns) > 1:
-        return Features.fit(table, columns)
+    if len(columns) > 1 or _is_measure(first, options):
+        return Features.fit(table, columns, options.encoding)
     if is_picture(first.type):
         return Pictures(columns[0], options.size)
     if is_array(first.type):
@@ -86,7 +100,7 @@ def fit_inputs(
         return Arrays(columns[0], standardise=not (tokens or is_reference(options.source)))
     if is_prose(first, FEWEST_WORDS) or (options.inputs and is_string(first.type)):
         return Text.fit(table, columns[0], options)
-    return Features.fit(table, columns)
+    return Features.fit(table, columns, options.encoding)
 
 
 def unchanged_inputs(
@@ -111,6 +125,10 @@ def _preprocessed(table: Table, columns: list[str], reference: str) -> Preproces
     first = table.column(columns[0])
     whole = is_picture(first.type) or is_array(first.type) or is_string(first.type)
     return Preprocessed(reference, columns, alone=whole and len(columns) == 1)
+
+
+def _is_measure(column: pa.ChunkedArray, options: DataOptions) -> bool:
+    return options.encoding > 1 and is_measure(column)
 
 
 def _free_columns(table: Table, options: DataOptions) -> list[str]:

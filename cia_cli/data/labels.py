@@ -18,6 +18,7 @@ from cia_cli.data.encoders.features import numbers
 from cia_cli.data.encoders.tensors import as_array, is_array
 from cia_cli.data.encoders.text import is_string
 from cia_cli.data.limits import MAX_CLASSES, require_bytes
+from cia_cli.data.readers.delimited import GAPS
 from cia_cli.data.table import Table
 from cia_cli.schema.profile import DataOptions
 
@@ -44,9 +45,10 @@ class Labels:
         places |= {_plain(name): place for name, place in places.items()}
         names = list(map(_plain, given))
         if stranger := next((name for name in names if name not in places), None):
+            nearest = sorted(self.names, key=lambda name: _bare(name) != _bare(stranger))
             raise InputError(
                 f"{table.where} has the label '{stranger}', which is not among the model's "
-                f"classes: {listed(self.names)}.",
+                f"classes: {listed([repr(name) for name in nearest])}.",
                 "Correct it. For a model of your own, list its classes in order with "
                 """--set 'data.classes=["a", "b"]'.""",
             )
@@ -58,7 +60,7 @@ class NamedFlags(Labels):
     """A cell lists the names of the record's labels."""
 
     def __call__(self, table: Table) -> torch.Tensor:
-        rows = _lists(table, self.column)
+        rows = _lists(table, self.column, self.names)
         require_bytes(4 * len(rows) * len(self.names), "The labels")
         flags = torch.zeros(len(rows), len(self.names))
         places = self._places(table, [name for row in rows for name in row])
@@ -102,7 +104,8 @@ def fit_labels(table: Table, options: DataOptions, task: Task, scaled: bool) -> 
             )
         return Labels(label, classes_of(table, options))
     if task.labels == "flags" and len(columns) == 1 and not _holds_flags(table, label):
-        found = {name for row in _lists(table, label) for name in row}
+        kept = options.classes if options.encoding > 1 else GAPS
+        found = {name for row in _lists(table, label, kept) for name in row}
         _require_names(found, label)
         in_order = sorted(found, key=lambda name: (len(name) if name.isdecimal() else 99, name))
         return NamedFlags(label, tuple(options.classes or in_order))
@@ -166,6 +169,9 @@ def classes_of(table: Table, options: DataOptions) -> tuple[str, ...]:
     column = table.filled(options.label, "--label")
     if options.classes:
         return tuple(options.classes)
+    if options.encoding > 1:
+        remedy = """If it names a class, list them all with --set 'data.classes=["a", "b"]'."""
+        _require_no_gap_marker(table, options.label, remedy)
     try:
         classes = pc.unique(column).sort()
     except pa.ArrowException as error:
@@ -174,6 +180,41 @@ def classes_of(table: Table, options: DataOptions) -> tuple[str, ...]:
             f"{_REMEDY} For lists, add --task multi-label.",
         ) from error
     return tuple(map(str, classes.to_pylist()))
+
+
+def require_one_spelling(first: Table, second: Table, options: DataOptions) -> None:
+    """Or the label alone would tell the two apart. Some files end each line with a full stop."""
+    label = options.label
+    if options.encoding == 1 or not all(label in each.names for each in (first, second)):
+        return
+    if not all(is_string(each.column(label).type) for each in (first, second)):
+        return
+    ours, theirs = (set(t.column(label).unique().drop_null().to_pylist()) for t in (first, second))
+    spellings = {_bare(name): name for name in sorted(ours - theirs)}
+    for name in sorted(theirs - ours):
+        if (other := spellings.get(_bare(name))) and max(len(ours), len(theirs)) <= MAX_CLASSES:
+            raise InputError(
+                f"{second.where} has the label '{name}' where {first.where} has '{other}'.",
+                "Spell each label in one way in both.",
+            )
+
+
+def _require_no_gap_marker(table: Table, column: str, remedy: str = "") -> None:
+    if not is_string((cells := table.column(column, "--label")).type):
+        return
+    row = pc.index(pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(GAPS)), True).as_py()
+    if row >= 0:
+        raise InputError(
+            f"The column '{column}' of {table.where} has a gap, '{cells[row]}', in row {row} "
+            "(counting from 0).",
+            f"Fill the gaps or drop those rows. {remedy}".strip(),
+        )
+
+
+def _bare(label: str) -> str:
+    """Single letters differ by their case in earnest."""
+    label = label.strip(". ")
+    return label.casefold() if len(label) > 1 else label
 
 
 def _plain(label: str) -> str:
@@ -197,12 +238,10 @@ def _entries(cell: object) -> list[str]:
     return [str(each).casefold() for each in (cell if isinstance(cell, list) else [cell])]
 
 
-def _lists(table: Table, column: str) -> list[list[str]]:
-    """An empty cell has no label. Brackets and quotes are those of a list that was printed."""
-    cells = (
-        () if cell in (None, "set()") else cell
-        for cell in table.column(column, "--label").to_pylist()
-    )
+def _lists(table: Table, column: str, kept: Container[str]) -> list[list[str]]:
+    """A gap has no label, unless its marker is `kept`. Brackets and quotes are a printed list's."""
+    gaps = (None, "set()", *(marker for marker in GAPS if marker not in kept))
+    cells = (() if cell in gaps else cell for cell in table.column(column, "--label").to_pylist())
     rows = (c if isinstance(c, list | tuple) else _SEPARATORS.split(str(c)) for c in cells)
     return [[n for each in row if (n := _plain(str(each).strip(" []{}()'\"")))] for row in rows]
 
@@ -216,6 +255,7 @@ def _values(table: Table, label: str) -> tuple[Floats, tuple[str, ...]]:
         elif is_string(cells.type) and _holds_flags(table, column):
             part = np.isin(list(map(_entries, cells.to_pylist())), list(_YES))
         else:
+            _require_no_gap_marker(table, column)
             part = numbers(table, column, "Write each record's label as a plain number.")[:, None]
         if not np.isfinite(part).all():
             raise InputError(f"The label '{column}' holds NaN or infinity.", "Drop those rows.")

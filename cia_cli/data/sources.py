@@ -15,7 +15,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
 from cia_cli.data.encoding import Encoding, fit_inputs, input_columns
 from cia_cli.data.generated import generated_text
-from cia_cli.data.labels import fit_labels, label_columns, require_learnable
+from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
 from cia_cli.data.properties import property_column, property_flags
 from cia_cli.data.table import Table, joined, read_parts
@@ -71,6 +71,8 @@ def _from_tables(
     needed = dict.fromkeys(label_columns(options.label, train.names), "--label")
     for name in needed:
         (train.column if task.labels == "flags" else train.filled)(name, "--label")
+    if test is not None:
+        require_one_spelling(train, test, options)
     columns = input_columns(train, options)
     needed = dict.fromkeys(columns, "--input") | needed
     if options.property:

@@ -1,6 +1,8 @@
 """A user's table, whatever it was read from, and checked access to its columns."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,11 +15,17 @@ from cia_cli.data.limits import require_rows
 from cia_cli.data.readers.arrays import read_npz, read_provided
 from cia_cli.data.readers.delimited import read_delimited
 from cia_cli.data.readers.folders import read_pictures
-from cia_cli.data.readers.parquet import read_parquet
+from cia_cli.data.readers.json_lines import read_json_lines
+from cia_cli.data.readers.parquet import is_parquet, read_parquet
+from cia_cli.data.readers.spreadsheet import read_spreadsheet
+from cia_cli.data.readers.text_files import format_of
 from cia_cli.schema.profile import DataOptions
 
-_DELIMITED = (".csv", ".tsv", ".txt")
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_NOT_READ = (".pkl", ".pickle", ".pt", ".pth", ".npy", ".arrow", ".feather", ".h5", ".tar", ".tgz")
 _IN_A_FOLDER = (".parquet", ".csv", ".npz")
+_ALSO_IN_A_FOLDER = (".jsonl", ".xlsx", ".tsv", ".data", ".csv.*", ".tsv.*", ".jsonl.*")
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,8 @@ class Table:
         if name not in self.arrow.column_names:
             error = unknown_name("column", name, self.arrow.column_names[:50])
             raise InputError(
-                f"{self.where} has no column '{name}'.", f"{error.remedy} {flag} names the column."
+                f"{self.where} has no column '{name}'.",
+                f"{error.remedy} {flag} names the column.{_header_hint(self.arrow.column_names)}",
             )
         column = self.arrow[name]
         if pa.types.is_dictionary(column.type):
@@ -102,18 +111,23 @@ def _with_text(table: pa.Table, names: set[str]) -> pa.Table:
 
 
 def _file_parts(path: Path, options: DataOptions) -> tuple[pa.Table, pa.Table | None]:
-    suffix = path.suffix.lower()
+    suffix, names = format_of(path), {options.client_column, options.group_column}
     if suffix == ".npz":
         return read_npz(path, options.label)
-    if suffix in (".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".pt", ".pth", ".npy"):
+    if suffix in _NOT_READ:
         raise InputError(f"{path} is in a format that is not read.", "Save it as CSV or Parquet.")
-    if suffix not in _DELIMITED:
+    if is_parquet(path):
         return read_parquet(path), None
-    return read_delimited(path, options.label, {options.client_column, options.group_column}), None
+    if suffix in _JSON_LINES:
+        return read_json_lines(path), None
+    read = read_spreadsheet if suffix in _SPREADSHEETS else read_delimited
+    return read(path, options.label, names), None
 
 
 def _folder_parts(folder: Path, options: DataOptions) -> tuple[list[pa.Table], list[pa.Table]]:
-    for suffix in _IN_A_FOLDER:
+    # Beside folders of pictures, a train.jsonl only describes them.
+    has_folders = any(each.is_dir() and each.name[0] != "." for each in folder.iterdir())
+    for suffix in _IN_A_FOLDER + (() if has_folders else _ALSO_IN_A_FOLDER):
         train, test = (sorted(folder.glob(f"{part}*{suffix}")) for part in ("train", "test"))
         if train:
             return [_file_parts(f, options)[0] for f in train], [
@@ -128,9 +142,18 @@ def _folder_parts(folder: Path, options: DataOptions) -> tuple[list[pa.Table], l
 def _checked(tables: list[pa.Table], where: str) -> Table:
     for table in tables:
         if repeated := [name for name, n in Counter(table.column_names).items() if n > 1]:
-            raise InputError(f"{where} has several columns named '{repeated[0]}'.", "Rename them.")
+            raise InputError(
+                f"{where} has several columns named '{repeated[0]}'.",
+                f"Rename them.{_header_hint(table.column_names)}",
+            )
     table = joined(tables, where)
     if not len(table):
         raise InputError(f"{where} has no rows.", "Give a file that holds records.")
     require_rows(len(table), where)
     return Table(table, where)
+
+
+def _header_hint(names: Sequence[str]) -> str:
+    if not any(re.fullmatch(r"-?[\d.,]+", name) for name in names):
+        return ""
+    return " If the first line is a record, add a header above it that names every column."

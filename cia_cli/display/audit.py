@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display.console import table, text, warnings
+from cia_cli.display.console import line, table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
 from cia_cli.reports import sign_off, wording
 from cia_cli.reports.figures import percent
@@ -38,7 +38,7 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         *_own_records(document),
         *_section("Covered", sign_off.covered(document)),
         *_section("Not covered", sign_off.not_covered(document), "yellow"),
-        *(text(line, "dim") for line in wording.not_applying(document.not_applicable)),
+        *(text(each, "dim") for each in wording.not_applying(document.not_applicable)),
         *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
         *map(text, declared),
         *warnings(document.warnings),
@@ -49,19 +49,19 @@ def audit_summary(document: AuditDocument) -> RenderableType:
 
 
 def _section(title: str, lines: Iterable[str], style: str = "") -> list[RenderableType]:
-    shown = [text(line, style) for line in lines]
+    shown = [line(each, style) for each in lines]
     return [text(f"\n{title}", "bold"), *shown] if shown else []
 
 
 def verdict(document: AuditDocument) -> RenderableType:
     return Group(
         text(f"Verdict: {wording.verdict(document)}", _STYLES[document.verdict]),
-        text(
+        line(
             " ".join([f"Severity: {sign_off.severity(document)}.", *sign_off.worst_off(document)])
         ),
         *([text(sign_off.epsilon(document.epsilon))] if document.epsilon else []),
         *(
-            text(wording.judgement(each), "" if each.outcome == "within" else "bold red")
+            line(wording.judgement(each), "" if each.outcome == "within" else "bold red")
             for each in document.gate
         ),
         text(f"Report: {document.report}", "bold"),

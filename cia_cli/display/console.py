@@ -8,6 +8,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from cia_cli.base.names import spelt_out
+
 _UNWRAPPED = 10_000
 
 
@@ -24,21 +26,26 @@ def text(words: str, style: str = "") -> Text:
     return Text("".join(shown), style=style)
 
 
+def line(words: str, style: str = "") -> Text:
+    """For words that may hold a name, in which a line break is spelt out too."""
+    return text(spelt_out(words), style)
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> Table:
     """A table whose first `left` columns are aligned left and the others right."""
     result = Table(box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, show_edge=False)
     result.pad_edge, result.collapse_padding = False, sys.stdout.isatty()
     for place, column in enumerate(columns):
         result.add_column(
-            text(column), justify="left" if place < left else "right", overflow="fold"
+            line(column), justify="left" if place < left else "right", overflow="fold"
         )
     for row in rows:
-        result.add_row(*map(text, row))
+        result.add_row(*map(line, row))
     return result
 
 
 def warnings(messages: Iterable[str]) -> list[Text]:
-    return [text(f"Warning: {message}", "yellow") for message in messages]
+    return [line(f"Warning: {message}", "yellow") for message in messages]
 
 
 def show(renderable: RenderableType) -> None:
@@ -46,7 +53,7 @@ def show(renderable: RenderableType) -> None:
 
 
 def show_error(cause: str, remedy: str) -> None:
-    message = Text.assemble(text("Error: ", "bold red"), text(f"{cause}\n{remedy}"))
+    message = Text.assemble(text("Error: ", "bold red"), line(cause), "\n", line(remedy))
     console(stderr=True).print(message, soft_wrap=True)
 
 
@@ -56,4 +63,4 @@ def show_warnings(messages: Iterable[str]) -> None:
 
 
 def show_note(words: str) -> None:
-    console(stderr=True).print(text(words, "dim"), soft_wrap=True)
+    console(stderr=True).print(line(words, "dim"), soft_wrap=True)

@@ -17,6 +17,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from cia_cli.base.names import spelt_out
 from cia_cli.base.progress import Event, Listener, Note, Step
 from cia_cli.display.console import console, text
 
@@ -55,7 +56,7 @@ class _Screen:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Note):
-            self.live.console.print(text(event.text, "dim"), soft_wrap=True)
+            self.live.console.print(text(spelt_out(event.text), "dim"), soft_wrap=True)
         elif isinstance(event, Step):
             self._advance(event)
         elif self.render:
@@ -77,7 +78,7 @@ class _Lines:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Note):
-            self._print(event.text)
+            self._print(spelt_out(event.text))
         elif isinstance(event, Step):
             if time.monotonic() - self.last_printed >= _SECONDS_BETWEEN_LINES:
                 self._print(f"{event.task}: {event.done} of {event.total}")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
+from cia_cli.base.names import spelt_out
 from cia_cli.display.console import table, text, warnings
 from cia_cli.reports import wording
 from cia_cli.reports.figures import decimal, percent
@@ -61,7 +62,7 @@ def property_tables(document: PropertyDocument) -> RenderableType:
     return Group(
         _by_epoch(figures.by_epoch),
         *_strip(figures),
-        text(f"\nProperty {figures.name}: AUC {decimal(figures.auc)}", "bold"),
+        text(f"\nProperty {spelt_out(figures.name)}: AUC {decimal(figures.auc)}", "bold"),
         text(wording.property_finding(figures)),
         text(""),
         table(["Beside it", ""], wording.property_facts(figures), left=2),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
@@ -43,6 +44,7 @@ from cia_cli.runs.truth_table import encode_truth, same_truth
 from cia_cli.schema.manifest import Architecture, Recording, Simulation
 from cia_cli.schema.profile import (
     Profile,
+    StoredProfile,
     amended,
     is_training_key,
     load_profile,
@@ -164,7 +166,7 @@ def _plan_again(run: Run, profile: Profile, dataset: Dataset, truth: Truth) -> P
 def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> RunCase:
     profile = amended(_remembered(run, recording, settings), settings)
     attachment, options = Attachment.read(profile), profile.data
-    columns = input_columns(attachment.members, options)
+    columns = input_columns(attachment.members, options, recorded=True)
     encode = unchanged_inputs(attachment.members, columns, options)
     inputs, weights = attachment.inputs(encode), run.rounds()[-1].result()
     task = task_named(profile.task)
@@ -190,6 +192,7 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
     paths = kept["records"].keys() & {"members", "non_members", "canaries"}
     sources = {key: locate(kept["records"][key]) for key in paths}
+    kept.setdefault("data", {})["encoding"] = options.encoding
     kept["records"] |= sources | {"unknown": None}
     write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
     problems = list(recording.problems)
@@ -225,7 +228,7 @@ def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> 
     if "records.members" in settings or not path.exists():
         return validated(Profile, overridden({}, named))
     try:
-        return Profile.model_validate_json(path.read_bytes())
+        return TypeAdapter(StoredProfile).validate_json(path.read_bytes())
     except ValueError as error:
         raise InputError(
             f"{path} is truncated or malformed.", "Give --members and --non-members again."

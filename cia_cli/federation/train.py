@@ -33,6 +33,7 @@ from cia_cli.schema.profile import (
     Profile,
     RecordsOptions,
     amended,
+    encoded_like,
     is_training_key,
     load_profile,
     shipped_profiles,
@@ -164,6 +165,7 @@ def _resume(
         )
     stored = manifest.simulation.profile
     profile = amended(stored, settings) if name is None else load_profile(name, settings)
+    profile = encoded_like(stored, profile)
     require_same_training(folder, stored, profile)
     require_sound(folder, manifest)
     if profile.data.source != stored.data.source:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from cia_cli.base.names import spelt_out
 from cia_cli.reports import plots, sign_off, wording
 from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.property_plots import score_over_time
@@ -18,6 +19,7 @@ def render(audit: AuditDocument) -> str:
     environment = Environment(
         loader=PackageLoader("cia_cli.reports", "."),
         autoescape=True,
+        finalize=lambda value: spelt_out(value) if type(value) is str else value,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

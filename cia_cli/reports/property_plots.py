@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import uniform_filter1d
 
 from cia_cli.base.arrays import Flags, Floats, Ints
+from cia_cli.base.names import spelt_out
 from cia_cli.reports.plots import CHANCE, COLOURS, STYLE, saved
 from cia_cli.schema.documents.participant import PropertyFigures
 
@@ -46,7 +47,7 @@ def score_over_time(figures: PropertyFigures, form: str) -> bytes:
             axes.scatter(x, y, s=9, c="grey", marker="x", lw=0.7, label="the control")
         axes.axhline(0.5, **CHANCE)
         axes.set(xlabel="Round", ylabel="The attacker's score", ylim=(-0.02, 1.02))
-        axes.set_title(f"Property: {figures.name[:_LONGEST_NAME]}", fontsize=11)
+        axes.set_title(f"Property: {spelt_out(figures.name)[:_LONGEST_NAME]}", fontsize=11)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         canvas.legend(loc="outside lower center", ncols=4, frameon=False, markerscale=2)
         return saved(canvas, form)

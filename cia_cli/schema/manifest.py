@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from cia_cli.base.settings import added
 from cia_cli.schema.documents.base import Figure, Part
 from cia_cli.schema.documents.defences import DefenceUse
-from cia_cli.schema.profile import Profile
+from cia_cli.schema.profile import StoredProfile
 from cia_cli.schema.specs import ViewName
 
 FORMAT_VERSION = 3
@@ -45,7 +45,7 @@ class StoredFile(Part):
 class Simulation(Part):
     """What a run knows only if `cia` trained it."""
 
-    profile: Profile
+    profile: StoredProfile
     data_fingerprint: str
     hardware: str
     rounds: int | None = None

@@ -78,6 +78,8 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     max_words: int = Field(100, ge=1, le=10_000)
     remove_words: list[str] = Field(default_factory=list)
     drop_repeats: bool = False
+    encoding: Literal[1, 2] = 2
+    """1 is that of cia 0.1.0, which knew no dates, units, numeric identifiers or gaps in labels."""
 
     @field_validator("label", mode="before")
     @classmethod
@@ -209,6 +211,16 @@ class Profile(Options):
     """Only `cia sweep` reads it, and no run stores it."""
 
 
+def _as_stored(tables: Any) -> Any:
+    """What was stored before there was a choice has the first encoding."""
+    if isinstance(tables, dict) and isinstance(data := tables.get("data", {}), dict):
+        return tables | {"data": {"encoding": 1} | data}
+    return tables
+
+
+StoredProfile = Annotated[Profile, BeforeValidator(_as_stored)]
+
+
 def shipped_profiles() -> dict[str, Path]:
     folder = Path(str(resources.files("cia_profiles")))
     return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
@@ -252,6 +264,14 @@ def amended(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
 
 def with_source(profile: Profile, source: str) -> Profile:
     return profile.model_copy(update={"data": profile.data.model_copy(update={"source": source})})
+
+
+def encoded_like(stored: Profile, profile: Profile) -> Profile:
+    """With the encoding that was `stored`, unless the `profile` asks for an earlier one."""
+    data = profile.data.model_copy(
+        update={"encoding": min(stored.data.encoding, profile.data.encoding)}
+    )
+    return profile.model_copy(update={"data": data})
 
 
 def is_training_key(key: str) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -30,10 +31,16 @@ from cia_cli.evaluation.opening import open_case
 from cia_cli.federation.train import train_watched
 from cia_cli.reports.plots import leakage_against_accuracy
 from cia_cli.reports.sweep_table import sweep_csv
-from cia_cli.runs.manifest import write_json
+from cia_cli.runs.manifest import MANIFEST, read_manifest, write_json
 from cia_cli.schema.documents.audit import Findings
 from cia_cli.schema.documents.sweep import Cell, SweepDocument
-from cia_cli.schema.profile import Profile, SweepOptions, load_profile, training_settings
+from cia_cli.schema.profile import (
+    Profile,
+    SweepOptions,
+    encoded_like,
+    load_profile,
+    training_settings,
+)
 
 _INDEX = "sweep.json"
 _MOST_CELLS = 1000
@@ -83,6 +90,7 @@ def sweep(
     runs = [planned.folder_in(folder) for planned in plan]
     if not (folder / _INDEX).exists():
         require_unused(folder, "Choose another folder with --out.")
+    plan = _encoded_as_stored(plan, folder)
     make_private_folder(folder)
     document = SweepDocument(
         csv=str(folder / "sweep.csv"),
@@ -135,6 +143,17 @@ def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> 
                 )
             settings[key] = value
         yield _Planned(variant or None, grid, settings, load_profile(name, settings))
+
+
+def _encoded_as_stored(plan: list[_Planned], folder: Path) -> list[_Planned]:
+    """New runs encode the data as the stored ones do, or their figures would not be alike."""
+    stored = []
+    for path in folder.glob(f"*/{MANIFEST}"):
+        with suppress(InputError):
+            if simulation := read_manifest(path.parent).simulation:
+                stored.append(simulation.profile)
+    latest = max(stored, key=lambda profile: profile.data.encoding, default=Profile())
+    return [replace(each, profile=encoded_like(latest, each.profile)) for each in plan]
 
 
 def _all_findings(

@@ -101,8 +101,9 @@ def test_ambiguous_or_broken_csv_is_refused_with_its_cause(content, words):
         read(content)
 
 
-def test_sites_keep_their_spelling_and_na_can_be_a_label():
-    dataset = read(b"x,site,label\n1,1.1,NA\n2,1.10,EU\n", client_column="site")
+def test_sites_keep_their_spelling_and_na_is_a_label_if_it_is_listed():
+    content = b"x,site,label\n1,1.1,NA\n2,1.10,EU\n"
+    dataset = read(content, client_column="site", classes=["EU", "NA"])
     assert (dataset.sites, dataset.classes) == (("1.1", "1.10"), ("EU", "NA"))
 
 

@@ -1,4 +1,4 @@
-"""Columns of numbers and of categories."""
+"""Columns of numbers, of dates and of categories."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ import pyarrow.compute as pc
 import torch
 
 from cia_cli.base.arrays import Floats
-from cia_cli.base.errors import InputError
+from cia_cli.base.errors import InputError, listed
+from cia_cli.data.encoders.dates import calendar, holds_dates, seconds
 from cia_cli.data.encoders.text import is_string
-from cia_cli.data.limits import MAX_FEATURES, require_bytes
+from cia_cli.data.encoders.units import quantities, unit_of
+from cia_cli.data.limits import MAX_FEATURES, require_memory
 from cia_cli.data.table import Table
 
 _MOST_CATEGORIES = 1000
@@ -30,25 +32,58 @@ class Number:
     mean: float
     spread: float
     has_gaps: bool
+    unit: str | None = None
 
     @classmethod
-    def fit(cls, table: Table, column: str) -> "Number":
-        values = numbers(table, column)
+    def fit(cls, column: str, values: Floats, unit: str | None = None) -> "Number":
         # Sorted, so that rounding does not depend on the order of the rows.
         known = np.sort(values[~np.isnan(values)])
         if not len(known):
             return cls(column, 0, 1, has_gaps=False)
-        return cls(column, known.mean(), known.std() or 1, has_gaps=len(known) < len(values))
+        return cls(column, known.mean(), known.std() or 1, len(known) < len(values), unit)
 
     @property
     def width(self) -> int:
         return 1 + self.has_gaps
 
     def __call__(self, table: Table) -> Iterator[Floats]:
-        values = numbers(table, self.column)
+        if self.unit and not _are_numbers(table.column(self.column)):
+            return self.scaled(quantities(table, self.column, self.unit))
+        return self.scaled(numbers(table, self.column))
+
+    def scaled(self, values: Floats) -> Iterator[Floats]:
         yield np.nan_to_num((values - self.mean) / self.spread)
         if self.has_gaps:
             yield np.isnan(values).astype(float)
+
+
+@dataclass(frozen=True)
+class Date:
+    """The moment as a number, and those parts of the calendar in which the records differ."""
+
+    column: str
+    format: str | None
+    moment: Number
+    cycles: dict[int, Number]
+    """By their place in `calendar`."""
+
+    @classmethod
+    def fit(cls, table: Table, column: str) -> "Date":
+        moments, format = seconds(table, column)
+        known = enumerate(calendar(moments[~np.isnan(moments)]))
+        cycles = {n: Number.fit(column, each) for n, each in known if len(np.unique(each)) > 1}
+        return cls(column, format, Number.fit(column, moments), cycles)
+
+    @property
+    def width(self) -> int:
+        return self.moment.width + len(self.cycles)
+
+    def __call__(self, table: Table) -> Iterator[Floats]:
+        moments, _ = seconds(table, self.column, self.format)
+        yield from self.moment.scaled(moments)
+        parts = calendar(moments)
+        for place, cycle in self.cycles.items():
+            yield from cycle.scaled(parts[place])
 
 
 @dataclass(frozen=True)
@@ -72,11 +107,12 @@ class Category:
 
 @dataclass(frozen=True)
 class Features:
-    parts: tuple[Number | Category, ...]
+    parts: tuple[Number | Date | Category, ...]
 
     @classmethod
-    def fit(cls, table: Table, columns: Sequence[str]) -> "Features":
-        features = cls(tuple(_part(table, column) for column in columns))
+    def fit(cls, table: Table, columns: Sequence[str], encoding: int) -> "Features":
+        """`encoding` is that of `DataOptions`."""
+        features = cls(tuple(_part(table, column, encoding) for column in columns))
         if features.width > MAX_FEATURES:
             raise InputError(
                 f"{table.where} gives {features.width:,} features, and the limit is "
@@ -103,13 +139,22 @@ class Features:
         return sum(part.width for part in self.parts)
 
     def __call__(self, table: Table) -> torch.Tensor:
-        require_bytes(
-            4 * len(table) * self.width, f"{len(table):,} rows of {self.width:,} features"
+        widest = sorted(self.parts, key=lambda part: -part.width)
+        require_memory(
+            4 * len(table) * self.width,
+            f"{len(table):,} rows of {self.width:,} features",
+            "Use fewer rows, merge rare categories, or choose fewer columns with --input. The "
+            f"widest are {listed([f'{part.column} ({part.width:,})' for part in widest], 3)}.",
         )
         features = np.empty((len(table), self.width), dtype=np.float32)
         for place, values in enumerate(each for part in self.parts for each in part(table)):
             features[:, place] = values
         return torch.from_numpy(features)
+
+
+def is_measure(column: pa.ChunkedArray) -> bool:
+    """Dates, or numbers with a unit: text that is neither prose, names nor categories."""
+    return holds_dates(column) or unit_of(column) is not None
 
 
 def is_identifier(column: pa.ChunkedArray) -> bool:
@@ -137,10 +182,14 @@ def numbers(table: Table, column: str, remedy: str = _PLAIN) -> Floats:
     return values
 
 
-def _part(table: Table, column: str) -> Number | Category:
+def _part(table: Table, column: str, encoding: int) -> Number | Date | Category:
     cells = table.column(column)
+    if encoding > 1 and holds_dates(cells):
+        return Date.fit(table, column)
+    if encoding > 1 and (unit := unit_of(cells)):
+        return Number.fit(column, quantities(table, column, unit), unit)
     if not is_string(cells.type) or _are_numbers(cells) or _mostly_numbers(cells):
-        return Number.fit(table, column)
+        return Number.fit(column, numbers(table, column))
     values = pc.unique(cells).drop_null().sort().to_pylist()
     if len(values) > _MOST_CATEGORIES:
         raise InputError(

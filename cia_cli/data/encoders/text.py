@@ -11,6 +11,7 @@ import torch
 
 from cia_cli.base.arrays import Flags
 from cia_cli.base.errors import InputError
+from cia_cli.data.limits import require_memory
 from cia_cli.data.table import Table
 from cia_cli.schema.profile import DataOptions
 
@@ -53,6 +54,10 @@ class Text:
 
     def __call__(self, table: Table) -> torch.Tensor:
         numbers = {word: number for number, word in enumerate(self.words)}
+        what = f"{len(table):,} texts of {self.length:,} words"
+        require_memory(
+            8 * len(table) * self.length, what, "Use fewer rows, or lower data.max_words."
+        )
         tokens = np.full((len(table), self.length), PADDING, dtype=np.int64)
         for row, text in enumerate(_split(table, self.column, self.options)):
             known = [numbers.get(word, UNKNOWN) for word in text[: self.length]] or [UNKNOWN]

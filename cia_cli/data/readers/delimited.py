@@ -1,6 +1,5 @@
 """CSV as spreadsheets save it. Arrow parses; this settles the separator and the decimal mark."""
 
-import codecs
 import csv
 import io
 import re
@@ -12,10 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from cia_cli.base.errors import InputError
-from cia_cli.data.limits import MAX_CSV_BYTES, require_bytes, require_rows
+from cia_cli.data.limits import require_rows
+from cia_cli.data.readers.text_files import read_utf8
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
+GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
 _BLOCK_BYTES = 2**24
 # Blank lines, and Excel's line that names the separator.
 _PREAMBLE = re.compile(rb"\A(?:(?: *|sep=.)[\r\n])+")
@@ -30,22 +30,19 @@ _CODE = r"^\d+$"
 
 def read_delimited(path: Path, label: str, names: Container[str | None]) -> pa.Table:
     """Columns of `names`, such as sites, keep their spelling. In those and `label`, NA is text."""
-    require_bytes(path.stat().st_size, f"The CSV file {path}", MAX_CSV_BYTES)
-    content = path.read_bytes()
-    try:
-        content.decode("utf-8")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path} is not UTF-8 text (line {line}).", "Save it as 'CSV UTF-8'."
-        ) from error
-    content = _PREAMBLE.sub(b"", content.removeprefix(codecs.BOM_UTF8))
-    if not content.strip():
-        raise InputError(f"{path} is empty.", "Give a file that holds records.")
+    remedy = "Save it as 'CSV UTF-8'. A file in another format needs that format's extension."
+    content = _PREAMBLE.sub(b"", read_utf8(path, remedy))
     separator = _separator(content, path)
     cells = _cells(content, separator, path)
     if any(pc.any(_matching(column, "[\r\n]")).as_py() for column in cells.columns):
         _require_closed_quotes(content, separator, path)
+    return typed_table(cells, path, label, names, separator)
+
+
+def typed_table(
+    cells: pa.Table, path: Path, label: str, names: Container[str | None], separator: str = ","
+) -> pa.Table:
+    """Named columns of numbers, flags and text, from `cells` of text with the header in row 0."""
     table = _without_empty_parts(cells, path, lambda name: name == label or name in names)
     require_rows(len(table), path)
     places = [place for place, name in enumerate(table.column_names) if name not in names]
@@ -80,6 +77,9 @@ def _separator(content: bytes, path: Path) -> str:
                 "Take the other marks out of the columns' names, or put the names in quotes.",
             )
         splitting = fitting or [max(splitting, key=lambda each: _width(header, each))]
+    # One word that heads rows of one cell names the only column, as in a file of texts.
+    if not splitting and len(header.split()) == 1 and _fits(content, ",", path):
+        return ","
     if not splitting:
         raise InputError(
             f"The first line of {path} is not a header with several columns.",
@@ -140,7 +140,7 @@ def _without_empty_parts(
     for place, column in enumerate(columns):
         name, values = column[0].as_py(), column[1:]
         values = pc.if_else(
-            pc.is_in(values, pa.array([""] if is_of_names(name) else _GAPS)), None, values
+            pc.is_in(values, pa.array([""] if is_of_names(name) else GAPS)), None, values
         )
         if name:
             names.append(name)

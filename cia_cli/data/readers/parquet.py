@@ -9,6 +9,11 @@ from cia_cli.base.errors import InputError
 from cia_cli.data.limits import require_bytes, require_rows
 
 
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".parquet", ".pq") or file.read(4) == b"PAR1"
+
+
 def read_parquet(path: Path) -> pa.Table:
     try:
         file = pq.ParquetFile(path)
@@ -19,7 +24,7 @@ def read_parquet(path: Path) -> pa.Table:
     except (pa.ArrowException, OSError) as error:
         raise InputError(
             f"{path} is not a whole Parquet file: {str(error).splitlines()[0]}",
-            "Give a sound copy. A CSV file must end in .csv, and NumPy's arrays in .npz.",
+            "Give a sound copy. A file in another format needs that format's extension.",
         ) from error
     # pandas saves its index as columns, and a row's number is no feature.
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])

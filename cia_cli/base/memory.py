@@ -1,0 +1,30 @@
+"""How much more memory this process can get."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def free_memory() -> int:
+    """In bytes: the least that the machine, a container and `ulimit` leave."""
+    return max(min(_bounds()), 0)
+
+
+def _bounds() -> Iterator[int]:
+    yield psutil.virtual_memory().available
+    if sys.platform != "linux":
+        return
+    process = psutil.Process()
+    used = process.memory_info()
+    for kind, taken in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            yield limit - taken
+    for file in _CONTAINER_LIMITS:
+        # With no limit, the file is missing or says "max".
+        with suppress(OSError, ValueError):
+            yield int(Path(file).read_text()) - used.rss

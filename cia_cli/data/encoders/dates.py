@@ -1,0 +1,114 @@
+"""Dates and times of day, however they are written, as seconds since 1970."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cia_cli.base.arrays import Floats
+from cia_cli.base.errors import InputError
+from cia_cli.data.encoders.text import is_string
+from cia_cli.data.table import Table
+
+_DAY = 86_400
+_PARTS = (
+    r"(?i)^(?P<date>.*?)(?:(?:^|T|,? +)(?P<hour>[0-2]?\d):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-6]\d(?:\.\d+)?))?\s*(?P<half>[AP]M)?"
+    r"\s*(?:Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?$"
+)
+# Each format with its shape, since strptime would take the 24 of 24-01-31 for the year 24.
+_FORMATS = {
+    "%Y %m %d": r"\d{4} \d\d? \d\d?",
+    "%d %m %Y": r"\d\d? \d\d? \d{4}",
+    "%m %d %Y": r"\d\d? \d\d? \d{4}",
+    "%d %m %y": r"\d\d? \d\d? \d\d",
+    "%m %d %y": r"\d\d? \d\d? \d\d",
+    "%d %b %Y": r"\d\d? \pL+ \d{4}",
+    "%d %b %y": r"\d\d? \pL+ \d\d",
+    "%b %d %Y": r"\pL+ \d\d? \d{4}",
+}
+_MONTH_ALONE = r"^((?:19|20)\d\d[-/]\d\d)$"
+# Such as 1.2.10 or 2 4 16. Excel writes a short date with slashes.
+_NO_DATE = r"^(\d\.\d+\.\d\d|\d+\.\d\.\d\d|[\d ]+)$"
+_REMEDY = "Write the dates as 2024-01-31, and leave gaps empty. Or choose columns with --input."
+
+
+def holds_dates(cells: pa.ChunkedArray) -> bool:
+    """Whether most of its values are dates. The others are then slips, and no categories."""
+    if not is_string(cells.type):
+        return bool(pa.types.is_temporal(cells.type))
+    sample = pc.unique(cells).drop_null()[:1000]
+    readable = np.any([~np.isnan(each) for _, each in _readings(sample)], axis=0)
+    return bool(2 * readable.sum() > len(sample))
+
+
+def seconds(table: Table, column: str, known: str | None = None) -> tuple[Floats, str | None]:
+    """With the format that was read. One `known` from another table settles day and month."""
+    cells = table.column(column)
+    if pa.types.is_duration(cells.type):
+        return _floats(cells.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6, None
+    if pa.types.is_timestamp(cells.type):
+        cells = cells.cast(pa.timestamp("us"), safe=False)
+    coded = cells.cast(pa.string()).combine_chunks().dictionary_encode()
+    texts, where = coded.dictionary, f"The column '{column}' of {table.where}"
+    readings = dict(_readings(texts))
+    whole = [name for name, each in readings.items() if not np.isnan(each).any()]
+    if not whole:
+        odd = np.isnan(min(readings.values(), key=lambda each: np.isnan(each).sum())).argmax()
+        row = pc.index(coded.indices, int(odd)).as_py()
+        raise InputError(
+            f"{where} holds dates, but '{texts[odd]}' in row {row} (counting from 0).", _REMEDY
+        )
+    chosen = known if known in whole else whole[0]
+    assert chosen is not None
+    if known not in whole and (unlike := readings[chosen] != readings[whole[-1]]).any():
+        raise InputError(
+            f"{where} has dates such as '{texts[unlike.argmax()]}', and none shows whether the "
+            "day or the month comes first.",
+            _REMEDY,
+        )
+    return np.append(readings[chosen], np.nan)[coded.indices.fill_null(-1).to_numpy()], chosen
+
+
+def calendar(moments: Floats) -> list[Floats]:
+    """The day of the year, the day of the week and the time of day. A gap stays NaN."""
+    days = np.floor(moments / _DAY)
+    dates = np.nan_to_num(days).astype(np.int64).astype("datetime64[D]")
+    in_year = (dates - dates.astype("datetime64[Y]")).astype(float)
+    # 1 January 1970 was a Thursday.
+    return [np.where(np.isnan(days), np.nan, in_year), (days + 3) % 7, moments % _DAY]
+
+
+def _readings(texts: pa.Array) -> Iterator[tuple[str, Floats]]:
+    """Under each format, the seconds of each text, or NaN where it does not fit."""
+    parts = pc.extract_regex(pc.utf8_trim_whitespace(texts), _PARTS)
+    date, clock = pc.struct_field(parts, "date"), _time_of_day(parts)
+    timed = pc.and_(pc.equal(date, ""), pc.not_equal(pc.struct_field(parts, "hour"), ""))
+    date = pc.if_else(timed, "1970-01-01", date)
+    date = pc.if_else(pc.match_substring_regex(date, _NO_DATE), None, date)
+    date = pc.replace_substring_regex(date, _MONTH_ALONE, r"\1-01")
+    date = pc.replace_substring_regex(date, r"[-/.,\s]+", " ")
+    for name, shape in _FORMATS.items():
+        shaped = pc.if_else(pc.match_substring_regex(date, f"^{shape}$"), date, None)
+        read = pc.strptime(shaped, name, "s", error_is_null=True)
+        yield name, _floats(read.cast(pa.int64())) + clock
+
+
+def _time_of_day(parts: pa.StructArray) -> Floats:
+    """In UTC, where a zone is given."""
+
+    def number(name: str) -> Floats:
+        return _floats(pc.utf8_lpad(pc.struct_field(parts, name), 1, "0"))
+
+    def says(name: str, word: str) -> Floats:
+        return _floats(pc.equal(pc.utf8_upper(pc.struct_field(parts, name)), word))
+
+    hour = number("hour")
+    hour = np.where(says("half", ""), hour, hour % 12 + 12 * says("half", "PM"))
+    ahead = (1 - 2 * says("sign", "-")) * (60 * number("hours") + number("minutes"))
+    return 60 * (60 * hour + number("minute") - ahead) + number("second")
+
+
+def _floats(values: pa.Array) -> Floats:
+    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))

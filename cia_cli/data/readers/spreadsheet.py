@@ -1,0 +1,62 @@
+"""Excel and OpenDocument workbooks. Their cells are then read as those of a CSV file are."""
+
+import zipfile
+from collections.abc import Container
+from datetime import timedelta
+from pathlib import Path
+
+import pyarrow as pa
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
+
+from cia_cli.base.errors import InputError, listed
+from cia_cli.data.limits import MAX_TEXT_BYTES, require_bytes
+from cia_cli.data.readers.delimited import typed_table
+
+
+def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa.Table:
+    """The one sheet with cells, or else the one that has the `label` in its first row."""
+    try:
+        sheets = _filled_sheets(path)
+    except (CalamineError, zipfile.error) as error:
+        raise InputError(
+            f"{path} is not a whole workbook, or has a password: {error}.",
+            "Save it again as .xlsx or as 'CSV UTF-8'.",
+        ) from error
+    if not sheets:
+        raise InputError(f"{path} is empty.", "Give a file that holds records.")
+    labelled = [sheet for sheet in sheets if label in map(_text, sheet.to_python(nrows=1)[0])]
+    if len(chosen := labelled or sheets) > 1:
+        raise InputError(
+            f"{path} has several sheets that could hold the records: "
+            f"{listed([sheet.name for sheet in chosen])}.",
+            "Name a column of the right one with --label, or save that sheet alone.",
+        )
+    columns = [pa.array(map(_text, cells)) for cells in zip(*chosen[0].to_python(), strict=True)]
+    cells = pa.table(columns, names=list(map(str, range(len(columns)))))
+    return typed_table(cells, path, label, names)
+
+
+def _filled_sheets(path: Path) -> list[CalamineSheet]:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+        require_bytes(size, f"The workbook {path}", MAX_TEXT_BYTES)
+    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        sheets = [
+            book.get_sheet_by_name(each.name)
+            for each in book.sheets_metadata
+            if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
+        ]
+    return [sheet for sheet in sheets if sheet.height]
+
+
+def _text(cell: object) -> str:
+    """A workbook has no whole numbers: it stores 1 as 1.0."""
+    cell = cell.total_seconds() if isinstance(cell, timedelta) else cell
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell).strip()
