@@ -21,7 +21,8 @@ from typing import Any
 from cia_cli.base.errors import CiaError, InputError
 from cia_cli.base.files import user_path
 
-_REFERENCE = re.compile(r"(?!timm:)(?P<home>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
+HUB_PREFIX = "hf:"
+_REFERENCE = re.compile(r"(?!timm:|hf:)(?P<home>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
 
 
 @dataclass
@@ -40,8 +41,14 @@ def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
 
 
+def is_on_hub(model: str) -> bool:
+    return model.startswith(HUB_PREFIX)
+
+
 def anchored(text: str) -> str:
-    """A reference to a file, in a form that holds from any working directory."""
+    """A reference to a file or a model's folder, in a form that holds from any directory."""
+    if is_on_hub(text) and (folder := user_path(text.removeprefix(HUB_PREFIX))).is_dir():
+        return f"{HUB_PREFIX}{folder.resolve()}"
     match = _REFERENCE.fullmatch(text)
     if match and match["home"].endswith(".py"):
         return f"{user_path(match['home']).resolve()}:{match['name']}"

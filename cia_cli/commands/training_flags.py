@@ -13,7 +13,8 @@ _training = partial(Option, rich_help_panel="Training")
 _records = partial(Option, rich_help_panel="Your own records")
 
 _DATA = "digits, cifar10, cifar100, mnist, fashion-mnist; CSV, Parquet, .npz, a folder; or code."
-_MODEL = "auto, cnn, mlp, face-cnn, gru; a torchvision name; timm:NAME; or path.py:factory."
+_MODEL = "auto, cnn, mlp, face-cnn, gru, unet; torchvision's; timm:NAME; hf:ID; or path.py:factory."
+_TASK = "classification, multi-label, regression, language-model, segmentation or path.py:name."
 
 Profile = Annotated[
     str | None,
@@ -22,7 +23,8 @@ Profile = Annotated[
     ),
 ]
 Weights = Annotated[
-    Path | None, _records(metavar="FILE", help="Audit this safetensors or .npz file alone.")
+    Path | None,
+    _records(metavar="PATH", help="Audit a safetensors or .npz file, or a fine-tune's folder."),
 ]
 PValues = Annotated[
     Path | None,
@@ -37,9 +39,11 @@ TRAINING = (
     SOURCE,
     Flag("data.label", "--label COLUMN", "The column of labels, or several: A,B,C.", str, _data),
     Flag("data.inputs", "--input COLUMN", "Learn from this one. Repeatable.", list[str], _data),
-    Flag("task", "--task NAME|REF", "classification, multi-label, regression or path.py:name.",
+    Flag("data.answer", "--answer COLUMN", "What a language model learns to say to the inputs.",
          str, _data),
+    Flag("task", "--task NAME|REF", _TASK, str, _data),
     Flag("model.name", "--model NAME|REF", _MODEL, str, _data),
+    Flag("model.lora.rank", "--lora-rank R", "Train only an adapter of this rank.", int, _data),
     Flag("data.preprocess", "--preprocess REF", "Your function from a record to the model's input.",
          str, _data),
     Flag("federation.protocol", "--protocol NAME", "fedavg, or sgd: a batch a round.",

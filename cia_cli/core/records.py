@@ -14,7 +14,10 @@ from cia_cli.base.hashing import digest
 
 Rows = slice | Ints | torch.Tensor
 Inputs = torch.Tensor | Mapping[str, torch.Tensor]
-"""Of several tensors, the first is the model's first argument, and the others go by name."""
+"""One tensor, or several by name."""
+IGNORED = -100
+"""The label of a token or pixel that has no loss, as in torch and transformers."""
+MASK = "attention_mask"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,16 +27,18 @@ class Records:
     stored: torch.Tensor
     """The inputs. Pictures stay bytes until they are used, which takes a quarter of the memory."""
     labels: torch.Tensor
-    """A class for each record, or a row of flags or of numbers, as the task says."""
+    """A class for each record, or a row of flags, numbers or tokens, or a map of classes."""
     fields: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """Further inputs, such as a mask. The model takes them as keywords."""
+    """Further inputs, such as a mask. By default the model takes them as keywords."""
+    name: str = ""
+    """That of the stored inputs, where there are several."""
 
     @classmethod
     def unlabelled(cls, inputs: Inputs) -> "Records":
         """With blank labels. `inputs` is one tensor, or several by name."""
         named = {"": inputs} if isinstance(inputs, torch.Tensor) else dict(inputs)
-        stored = named.pop(next(iter(named)))
-        return cls(stored, torch.zeros(len(stored), dtype=torch.int64), named)
+        stored = named.pop(name := next(iter(named)))
+        return cls(stored, torch.zeros(len(stored), dtype=torch.int64), named, name)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -44,7 +49,7 @@ class Records:
     def __add__(self, other: "Records") -> "Records":
         fields = {name: torch.cat([own, other.fields[name]]) for name, own in self.fields.items()}
         stored = torch.cat([self.stored, other.stored])
-        return Records(stored, torch.cat([self.labels, other.labels]), fields)
+        return Records(stored, torch.cat([self.labels, other.labels]), fields, self.name)
 
     @property
     def inputs(self) -> torch.Tensor:
@@ -75,4 +80,9 @@ class Records:
 
     def _each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Records":
         fields = {name: change(tensor) for name, tensor in self.fields.items()}
-        return Records(change(self.stored), change(self.labels), fields)
+        return Records(change(self.stored), change(self.labels), fields, self.name)
+
+
+def lengths_of(mask: torch.Tensor) -> torch.Tensor:
+    """For each row of an attention mask: how many positions there are up to its last token."""
+    return ((mask != 0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(dim=1)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
+from cia_cli.core.calling import called
 from cia_cli.core.records import Records
 from cia_cli.schema.documents.base import Figure
-from cia_cli.schema.manifest import LabelForm
+from cia_cli.schema.specs import LabelForm
 
 _RESAMPLES = 400
 _QUARTERS = ("lowest quarter", "second quarter", "third quarter", "highest quarter")
@@ -26,7 +27,8 @@ class Task(ABC):
     """
 
     labels: ClassVar[LabelForm] = "numbers"
-    """`class`: a whole number. `flags`: a row of 0 and 1. `numbers`: a row of numbers."""
+    """`class`: a whole number. `flags`: a row of 0 and 1. `numbers`: a row of numbers.
+    `tokens` and `pixels`: a class for each of those, or -100 where it has no loss."""
     standardised: ClassVar[bool] = False
     """Whether a simulated run scales such numbers to mean 0 and variance 1."""
     quality_name: ClassVar[str] = "quality"
@@ -41,7 +43,7 @@ class Task(ABC):
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:
         """The outputs of the `network` for a `batch`."""
-        outputs: Tensor = network(batch.inputs, **batch.fields)
+        outputs: Tensor = called(network, batch)
         return outputs
 
     def precise_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -77,6 +79,11 @@ class Task(ABC):
     def baseline(self, labels: Tensor) -> float:
         """The quality of the best answer that ignores the inputs."""
         return 0
+
+    def blank_loss(self, labels: Tensor, outputs: int) -> float:
+        """The mean loss of a model whose `outputs` are all 0 on these `labels`."""
+        zeros = torch.zeros(len(labels), outputs, dtype=torch.float64)
+        return float(self.precise_losses(zeros, labels).mean())
 
     def groups(self, labels: Tensor, among: Tensor) -> Ints:
         """A group for each record, by which clients are skewed and a leak is broken down.

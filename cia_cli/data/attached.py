@@ -68,6 +68,9 @@ class Attachment:
         require_alike(second, first, self.non_members.where)
         return first + second
 
+    def labelled_by(self, labels: Callable[[Table], torch.Tensor]) -> torch.Tensor:
+        return torch.cat([labels(table) for table in self._both])
+
     def dataset(self, inputs: Records, encoding: Encoding, task: Task) -> Dataset:
         options, size = self.profile.data, len(self.members)
         sites = groups = None
@@ -78,7 +81,7 @@ class Attachment:
             sites = tuple(name for t in having for name in t.texts(column, "--client-column"))
         if column := options.group_column:
             groups = np.array([g for t in self._both for g in t.texts(column, "--group-column")])
-        labels = torch.cat([encoding.labels(table) for table in self._both])
+        labels = self.labelled_by(encoding.labels)
         notes = tuple(encoding.notes(self.members, options))
         records, names = replace(inputs, labels=labels), encoding.labels.names
         return Dataset(

@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_rng
+from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.truth import CANARIES, NOBODY, Role, Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.labels import label_columns
@@ -27,21 +29,32 @@ def require_count(count: int, most: int) -> None:
 
 
 def with_canaries(dataset: Dataset, count: int, seed: int) -> Dataset:
-    """Each gets the most unlike of some other records' labels."""
+    """Each gets the most unlike of some other records' labels. A text gets its tokens mixed."""
     usable = np.arange(dataset.train_size)
     usable = usable if dataset.left_out is None else usable[~dataset.left_out[usable]]
     require_count(count, len(usable) // 3)
     rng, labels = derive_rng(seed, "canaries"), dataset.records.labels.clone()
     usable = dataset.in_content_order(usable)
     rows = rng.choice(usable, count, replace=False)
-    others = labels[torch.from_numpy(rng.choice(usable, (count, _LABELS_TRIED)))]
-    gaps = others - labels[torch.from_numpy(rows)].unsqueeze(1)
-    unlike = (gaps != 0).int() if gaps.ndim == 2 else gaps.abs().sum(dim=2)
-    labels[torch.from_numpy(rows)] = others[torch.arange(count), unlike.argmax(dim=1)]
     flags = np.isin(np.arange(len(labels)), rows)
     left_out = flags if dataset.left_out is None else flags | dataset.left_out
+    if dataset.task.labels == "tokens":
+        records = _scrambled(dataset.records, rows, rng)
+        return replace(dataset, records=records, canaries=flags, left_out=left_out)
+    others = labels[torch.from_numpy(rng.choice(usable, (count, _LABELS_TRIED)))]
+    gaps = others - labels[torch.from_numpy(rows)].unsqueeze(1)
+    unlike = (gaps != 0).int() if gaps.ndim == 2 else gaps.abs().flatten(2).sum(dim=2)
+    labels[torch.from_numpy(rows)] = others[torch.arange(count), unlike.argmax(dim=1)]
     records = replace(dataset.records, labels=labels)
     return replace(dataset, records=records, canaries=flags, left_out=left_out)
+
+
+def _scrambled(records: Records, rows: Ints, rng: np.random.Generator) -> Records:
+    tokens, labels = records.stored.clone(), records.labels.clone()
+    for row in rows.tolist():
+        places = np.flatnonzero(labels[row] != IGNORED)
+        tokens[row, places] = labels[row, places] = labels[row, rng.permutation(places)]
+    return replace(records, stored=tokens, labels=labels)
 
 
 def flip_coins(dataset: Dataset, truth: Truth, seed: int) -> Truth:

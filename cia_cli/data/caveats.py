@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cia_cli.base.arrays import Flags
+from cia_cli.base.references import is_on_hub
+from cia_cli.core.records import MASK
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.schema.profile import Profile
@@ -34,6 +36,8 @@ def about_data(profile: Profile, dataset: Dataset, truth: Truth) -> Iterator[str
             f"{copies:,} of the {len(scored):,} test records are copies of members. "
             "No attack can tell those apart, so the leak is understated."
         )
+    if profile.records.members and is_on_hub(profile.model.name):
+        yield from _about_own_tuning(profile, dataset)
     yield from _spelt_twice("classes", dataset.classes)
     yield from _spelt_twice("clients", dataset.sites or ())
     if dataset.groups is not None:
@@ -48,6 +52,21 @@ def about_data(profile: Profile, dataset: Dataset, truth: Truth) -> Iterator[str
         yield (
             f"{strangers:,} of the {len(scored):,} test records have a class that no training "
             "record has. Their class alone shows them to be non-members."
+        )
+
+
+def _about_own_tuning(profile: Profile, dataset: Dataset) -> Iterator[str]:
+    """Settings of the user's training that its weights do not show."""
+    mask, lora = dataset.records.fields.get(MASK), profile.model.lora
+    if mask is not None and not profile.data.preprocess and (cut := int(mask[:, -1].sum())):
+        yield (
+            f"{cut:,} of the {len(mask):,} texts are cut at {mask.shape[1]:,} tokens. If the "
+            "training saw more of them, the leak is understated: raise data.max_tokens."
+        )
+    if lora and lora.alpha is None:
+        yield (
+            f"The adapter's alpha is taken to be {2 * lora.rank}. If it was not, the leak is "
+            "understated: give it with --set model.lora.alpha=A."
         )
 
 

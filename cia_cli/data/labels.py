@@ -121,7 +121,7 @@ def fit_labels(table: Table, options: DataOptions, task: Task, scaled: bool) -> 
 
 
 def require_learnable(labels: Labels, task: Task) -> None:
-    fewest, count = 1 + (task.labels == "class"), len(labels.names)
+    fewest, count = 1 + (task.labels in ("class", "pixels")), len(labels.names)
     if not fewest <= count <= MAX_CLASSES:
         raise InputError(
             f"The label column '{labels.column}' has {count:,} distinct value(s), "

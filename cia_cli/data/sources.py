@@ -9,11 +9,13 @@ import torch
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
 from cia_cli.base.references import is_reference
+from cia_cli.core.records import MASK
 from cia_cli.core.task import Task
 from cia_cli.data.canaries import with_canaries
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
-from cia_cli.data.encoding import Encoding, fit_inputs, input_columns
+from cia_cli.data.encoding import Encoding, input_columns
+from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
 from cia_cli.data.generated import generated_text
 from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
@@ -43,19 +45,19 @@ def load_dataset(profile: Profile, task: Task) -> Dataset:
 
 
 def _load(profile: Profile, task: Task) -> Dataset:
-    options, own_model = profile.data, is_reference(profile.model.name)
+    options = profile.data
     source = locate(options.source)
-    if source in NAMES and task.labels != "class":
+    if source in NAMES and task.labels not in ("class", source == GENERATED and "tokens"):
         raise InputError(
             f"The data set {source} has one class a record, so the task {profile.task} cannot "
             "learn from it.",
             "Give your own table with --data, or leave out --task.",
         )
     if source == GENERATED:
-        dataset = _from_tables(Table(generated_text(), source), None, options, task, own_model)
+        dataset = _from_tables(Table(generated_text(), source), None, profile, task)
         return replace(dataset, notes=())
     if source not in NAMES:
-        return _from_tables(*read_parts(source, options), options, task, own_model)
+        return _from_tables(*read_parts(source, options), profile, task)
     for key in ("label", "client_column", "group_column", "inputs", "size", "classes"):
         if getattr(options, key) != getattr(DataOptions(), key):
             raise InputError(
@@ -65,13 +67,12 @@ def _load(profile: Profile, task: Task) -> Dataset:
     return load_named(source, options, task)
 
 
-def _from_tables(
-    train: Table, test: Table | None, options: DataOptions, task: Task, own_model: bool
-) -> Dataset:
+def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task) -> Dataset:
+    options = options_for_table(train, profile, task)
     needed = dict.fromkeys(label_columns(options.label, train.names), "--label")
     for name in needed:
-        (train.column if task.labels == "flags" else train.filled)(name, "--label")
-    if test is not None:
+        (train.column if task.labels in ("flags", "tokens") else train.filled)(name, "--label")
+    if test is not None and task.labels != "tokens":
         require_one_spelling(train, test, options)
     columns = input_columns(train, options)
     needed = dict.fromkeys(columns, "--input") | needed
@@ -83,14 +84,15 @@ def _from_tables(
     selected = [pa.table({n: part.column(n, flag) for n, flag in needed.items()}) for part in parts]
     table = Table(joined(selected, train.where), train.where)
 
-    labels = fit_labels(table, options, task, scaled=True)
+    inputs = encoder_for(table, columns, options, profile.model.name, task, recorded=False)
+    labels = labels_by_position(table, options, task, inputs)
+    labels = labels or fit_labels(table, options, task, scaled=True)
     require_learnable(labels, task)
     has_property = property_flags(table, options.property) if options.property else None
     sites = None
     if (client := options.client_column) is not None:
         with_sites = [part for part in parts if part is train or part.is_filled(client)]
         sites = tuple(site for part in with_sites for site in part.texts(client, "--client-column"))
-    inputs = fit_inputs(table, columns, options, own_model)
     encoding = Encoding(tuple(columns), inputs, labels)
     records = encoding(table)
     known, held_out = records.labels[: len(train)], records.labels[len(train) :]
@@ -111,9 +113,18 @@ def _from_tables(
         notes=tuple(encoding.notes(train, options)),
     )
     if not isinstance(inputs, Text):
-        return dataset
+        return (
+            _without_repeats(dataset)
+            if options.drop_repeats and MASK in records.fields
+            else dataset
+        )
     repeats = inputs.repeats(table) if options.drop_repeats else None
     return replace(dataset, words=inputs.words, left_out=repeats)
+
+
+def _without_repeats(dataset: Dataset) -> Dataset:
+    firsts = np.unique(dataset.records.stored.numpy(), axis=0, return_index=True)[1]
+    return replace(dataset, left_out=np.isin(np.arange(len(dataset.records)), firsts, invert=True))
 
 
 def groups_of(table: Table, options: DataOptions) -> np.typing.NDArray[np.str_] | None:

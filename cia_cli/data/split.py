@@ -27,6 +27,9 @@ def split(dataset: Dataset, profile: Profile) -> Truth:
     rng = derive_rng(profile.seed, "split")
     train = shuffled(dataset, np.arange(dataset.train_size), rng)
     test = shuffled(dataset, np.arange(dataset.train_size, size), rng)
+    if (most := profile.split.most) and len(train) + len(test) > most:
+        held_out = min(len(test), _amount(profile.split.test, most))
+        train, test = _cut(dataset, train, [most - held_out])[0], _cut(dataset, test, [held_out])[0]
     if not len(test):
         test, train = _cut(dataset, train, [_amount(profile.split.test, len(train))])
     held = _amount(profile.split.members, len(train))

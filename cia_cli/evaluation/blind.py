@@ -10,13 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from scipy import stats
+from sklearn.decomposition import TruncatedSVD
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from cia_cli.base.arrays import Floats
-from cia_cli.core.records import Records
+from cia_cli.core.records import IGNORED, MASK, Records
 from cia_cli.diffusion.pictures import Picture
 from cia_cli.schema.documents.audit import BlindControl
 from cia_cli.schema.documents.base import Figure
@@ -28,7 +30,7 @@ _SHUFFLES = 1000
 # The kernel is pictures x pictures. This many already show a gap of 0.03 in AUC.
 _MOST_ON_A_SIDE = 1000
 _LARGEST_SIDE = 256
-_WORD_BINS = 256
+_TOPICS = 16
 
 
 def blind_control(
@@ -50,9 +52,9 @@ def blind_control_of_records(members: Records, non_members: Records) -> BlindCon
         return None
     members = members[:_MOST_ON_A_SIDE]
     records = members + non_members[:_MOST_ON_A_SIDE]
-    labels = records.labels if records.labels.ndim > 1 else nn.functional.one_hot(records.labels)
-    others = [t.reshape(len(t), -1).double().numpy() for t in (labels, *records.fields.values())]
-    figure = cross_validated_auc([*_features(records), *others], len(members))
+    inputs = records.inputs, *(each for name, each in records.fields.items() if name != MASK)
+    groups = [group for each in inputs for group in _features(each, records.fields.get(MASK))]
+    figure = cross_validated_auc([*groups, _of_labels(records)], len(members))
     return BlindControl(auc=figure, sets_differ=figure.low > 0.5)
 
 
@@ -88,15 +90,31 @@ def _describe(picture: Picture, side: int) -> list[Floats]:
     return [*_looks(picture.pixels(side)), size.double().numpy()]
 
 
-def _features(records: Records) -> list[Floats]:
-    inputs = records.inputs
-    if inputs.ndim == 4 and min(inputs.shape[2:]) > 4:
+def _features(inputs: torch.Tensor, mask: torch.Tensor | None) -> list[Floats]:
+    if inputs.ndim == 4 and min(inputs.shape[2:]) > 4 and inputs.is_floating_point():
         return [np.stack(group) for group in zip(*map(_looks, inputs), strict=True)]
+    values = inputs.reshape(len(inputs), -1)
     if inputs.is_floating_point():
-        return [inputs.flatten(1).double().numpy()]
-    words = inputs.flatten(1)
-    counts = torch.zeros(len(words), _WORD_BINS).scatter_(1, words % _WORD_BINS, 1.0)
-    return [counts.double().numpy(), (words != 0).sum(dim=1, keepdim=True).double().numpy()]
+        return [values.double().numpy()]
+    present = mask != 0 if mask is not None and mask.shape == values.shape else values != 0
+    texts = [[-1, *row[kept].tolist()] for row, kept in zip(values, present, strict=True)]
+    words = TfidfVectorizer(analyzer=list, binary=True).fit_transform(texts)
+    # The leading directions show another topic, language or way of cleaning the text.
+    few = words.shape[1] <= _TOPICS
+    topics = words.toarray() if few else TruncatedSVD(_TOPICS, random_state=0).fit_transform(words)
+    return [topics, present.sum(dim=1, keepdim=True).double().numpy()]
+
+
+def _of_labels(records: Records) -> Floats:
+    labels = records.labels
+    if labels.ndim == 1:
+        labels = nn.functional.one_hot(labels)
+    elif labels.ndim == 3:
+        areas = [(labels == each).sum(dim=(1, 2)) for each in labels.unique()]
+        labels = torch.stack(areas, dim=1)
+    elif not labels.is_floating_point():
+        labels = (labels != IGNORED).sum(dim=1, keepdim=True)
+    return labels.double().numpy()
 
 
 def _looks(pixels: torch.Tensor) -> list[Floats]:

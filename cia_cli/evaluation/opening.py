@@ -20,7 +20,8 @@ from cia_cli.core.stream import Round, clients_of
 from cia_cli.core.truth import Truth
 from cia_cli.data.attached import Attachment, about_sites, require_alike, with_further
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.encoding import Encoding, input_columns, unchanged_inputs
+from cia_cli.data.encoding import Encoding, input_columns
+from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
 from cia_cli.data.labels import fit_labels, require_no_fractions
 from cia_cli.data.sources import locate
 from cia_cli.evaluation import fidelity
@@ -165,17 +166,20 @@ def _plan_again(run: Run, profile: Profile, dataset: Dataset, truth: Truth) -> P
 
 def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> RunCase:
     profile = amended(_remembered(run, recording, settings), settings)
-    attachment, options = Attachment.read(profile), profile.data
-    columns = input_columns(attachment.members, options, recorded=True)
-    encode = unchanged_inputs(attachment.members, columns, options)
+    attachment, task = Attachment.read(profile), task_named(profile.task)
+    options = options_for_table(attachment.members, profile, task)
+    columns, name = input_columns(attachment.members, options, recorded=True), profile.model.name
+    encode = encoder_for(attachment.members, columns, options, name, task, recorded=True)
     inputs, weights = attachment.inputs(encode), run.rounds()[-1].result()
-    task = task_named(profile.task)
+    labelled = attachment.members if task.labels == "tokens" else attachment.labels
+    if labels := labels_by_position(labelled, options, task, encode):
+        inputs = replace(inputs, labels=attachment.labelled_by(labels))
     architecture = recorded_architecture(profile, task, tuple(inputs.stored.shape[1:]), weights)
     rounds, runtime = conformed(run.rounds(), architecture), Runtime.create(profile.runtime)
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
     require_frozen(architecture, rounds)
     rounds, corrections, faults = checked_updates(rounds, Layout.of(architecture))
-    labels = fit_labels(attachment.labels, options, task, scaled=False)
+    labels = labels or fit_labels(labelled, options, task, scaled=False)
     if profile.task is None and "records.members" in settings:
         require_no_fractions(labels.names, options.label)
     if task.labels == "class":

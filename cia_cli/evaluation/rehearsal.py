@@ -85,7 +85,8 @@ def memorised_scores(
 ) -> tuple[Floats, Floats] | None:
     """The same for the final model, after it has learnt `size` records' random labels."""
     records = case.dataset.records[spare_rows(case)[: models * size + _MOST_OUTSIDERS]]
-    records = replace(records, labels=records.labels.roll(1, dims=0))
+    if case.task.labels != "tokens":  # A text is its own label, and as hard to guess.
+        records = replace(records, labels=records.labels.roll(1, dims=0))
     options = case.recipe.in_round(1).model_copy(update={"augment": "none", "proximal": 0})
     options, final = options.model_copy(update={"batch_size": size}), case.rounds[-1].result()
     parts = records[: models * size].batches(size)

@@ -164,12 +164,13 @@ class Plan:
 
 def _architecture(profile: Profile, dataset: Dataset) -> Architecture:
     as_in_melis = profile.federation.protocol == "sgd" or dataset.has_property is not None
+    for_classes = "face-cnn" if as_in_melis else "cnn"
     architecture = choose_architecture(
         profile.model.name,
         tuple(dataset.records.stored.shape[1:]),
         len(dataset.classes),
         len(dataset.words) if dataset.words else None,
-        for_pictures="face-cnn" if as_in_melis else "cnn",
+        for_pictures="unet" if dataset.task.labels == "pixels" else for_classes,
     )
     return as_in(profile, dataset.task, architecture)
 

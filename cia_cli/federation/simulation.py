@@ -4,8 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-import torch
-
 from cia_cli.base.errors import DivergenceError
 from cia_cli.base.progress import Listener, Note, Partial, Step, silent
 from cia_cli.core.stream import Round
@@ -98,8 +96,7 @@ def _results(writer: RunWriter) -> list[RoundResult]:
 def _measure(plan: Plan, round: Round) -> Metrics:
     model = round.result()
     fit = measure_fit(plan.architecture, model, plan.members, plan.test_records, plan.runtime)
-    zeros = torch.zeros(len(plan.members), plan.architecture.classes, dtype=torch.float64)
-    guessing = float(plan.dataset.task.precise_losses(zeros, plan.members.labels).mean())
+    guessing = plan.dataset.task.blank_loss(plan.members.labels, plan.architecture.classes)
     limit = _DIVERGED_LOSS_RATIO * guessing if guessing > 0 else math.inf
     if not (fit and fit.loss <= limit and is_finite(model)):
         raise _diverged(plan, round, fit.loss if fit else math.nan)

@@ -28,11 +28,11 @@ from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, new_manifes
 from cia_cli.schema.documents.training import TrainingDocument
 from cia_cli.schema.manifest import Simulation
 from cia_cli.schema.profile import (
-    DEFAULT_PROFILE,
     FederationOptions,
     Profile,
     RecordsOptions,
     amended,
+    default_profile,
     encoded_like,
     is_training_key,
     load_profile,
@@ -73,7 +73,7 @@ def train_watched(
         if (folder / MANIFEST).exists() or not (profile or any(map(is_training_key, settings))):
             return _resume(folder, profile, settings, progress)
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
-    resolved = load_profile(profile or DEFAULT_PROFILE, settings)
+    resolved = load_profile(profile or default_profile(settings), settings)
     _require_effect(settings, resolved.federation)
     if (options := resolved.training).optimiser != "sgd":
         if "training.momentum" in settings:

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from cia_cli.base.errors import unknown_name
-from cia_cli.base.references import is_reference, source_of
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.references import is_on_hub, is_reference, source_of
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
@@ -30,12 +30,10 @@ def choose_architecture(
     if name == "auto":
         name = "gru" if vocabulary else for_pictures if len(input_shape) == 3 else "mlp"
     name = name.removeprefix("torchvision.").removeprefix("models.") if ":" not in name else name
-    elsewhere = is_reference(name) or name.startswith(timm_models.PREFIX)
+    elsewhere = is_reference(name) or is_on_hub(name) or name.startswith(timm_models.PREFIX)
     if not (name in NETWORKS or elsewhere or name in custom.torchvision_names()):
         error = unknown_name("model", name, ["auto", *NETWORKS, "resnet18"])
-        error.remedy += (
-            " Or give another torchvision name, timm:NAME, module:factory or path.py:factory."
-        )
+        error.remedy += " Or give another torchvision name, timm:NAME, hf:ID or path.py:factory."
         raise error
     return Architecture(name=name, input_shape=input_shape, classes=classes, vocabulary=vocabulary)
 
@@ -44,7 +42,14 @@ def as_in(profile: Profile, task: Task, architecture: Architecture) -> Architect
     """With what the profile says of the model's outputs, task and frozen parts."""
     said = {"output": profile.model.output, "train_only": tuple(profile.training.train_only)}
     of_task = {"task": profile.task or "classification", "labels": task.labels}
-    return architecture.model_copy(update=said | of_task)
+    on_hub = is_on_hub(architecture.name)
+    if profile.model.lora and not on_hub:
+        raise InputError(
+            f"--lora-rank is for a pretrained model from the hub, and {architecture.name} is none.",
+            "Name one with --model hf:ID, or add the adapter in your own factory.",
+        )
+    of_hub = {"lora": profile.model.lora, "preprocessed": on_hub and bool(profile.data.preprocess)}
+    return architecture.model_copy(update=said | of_task | of_hub)
 
 
 def initial_weights(architecture: Architecture, seed: int, runtime: Runtime) -> Weights:
@@ -66,7 +71,8 @@ def identity_of(architecture: Architecture) -> object:
     """For cache keys. A user's model can change under its name, so its code counts too."""
     code = custom.source_code(architecture) if is_reference(architecture.name) else []
     code += source_of(architecture.task, "--task")
-    return (architecture, code) if code else architecture
+    besides = [*code, *custom.base_of(architecture)]
+    return (architecture, besides) if besides else architecture
 
 
 def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.Module:

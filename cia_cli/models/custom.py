@@ -1,4 +1,4 @@
-"""A user's model, or one of torchvision's or timm's, made to answer as the built-in ones do.
+"""A user's model or a library's, made to answer as the built-in ones do.
 
 Hooks adapt it, and not a wrapper, so that its tensors keep the names in the user's state dict.
 """
@@ -13,34 +13,51 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.references import is_reference, load_reference, users_code
-from cia_cli.models import timm_models
+from cia_cli.base.references import is_on_hub, is_reference, load_reference, users_code
+from cia_cli.models import hugging_face, timm_models
+from cia_cli.models.adapters import add_adapter
 from cia_cli.models.freezing import freeze_all_but
 from cia_cli.schema.manifest import Architecture
+
+_SAMPLED = 997
 
 
 def torchvision_names() -> list[str]:
     from torchvision import models
 
-    return list(models.list_models(models))
+    return [*models.list_models(models), *models.list_models(models.segmentation)]
 
 
 def create(architecture: Architecture, pretrained: bool = True) -> nn.Module:
     """A new one, with the first weights that its own code draws or downloads."""
-    if architecture.name.startswith(timm_models.PREFIX):
+    name, whole = architecture.name, list[str]()
+    if is_on_hub(name):
+        network, whole = hugging_face.create(architecture)
+    elif name.startswith(timm_models.PREFIX):
         network = timm_models.create(architecture, pretrained)
     else:
         network = _from_factory(architecture, _factory(architecture))
-    grey_as_colour = not is_reference(architecture.name)
-    network.register_forward_pre_hook(partial(_adapt_input, grey_as_colour))
-    network.register_forward_hook(partial(_adapt_output, architecture))
+    if architecture.lora:
+        add_adapter(network, architecture.lora, whole)
+    if not is_on_hub(name):
+        adapt = partial(_adapt_input, not is_reference(name))
+        network.register_forward_pre_hook(adapt, with_kwargs=True)
+    network.register_forward_hook(partial(_adapt_output, architecture), with_kwargs=True)
     return freeze_all_but(network, architecture.train_only)
 
 
 def prototype(architecture: Architecture) -> nn.Module:
     return _prototype(architecture, _factory(architecture))
+
+
+def base_of(architecture: Architecture) -> list[torch.Tensor]:
+    """A sample of the tensors that the weights leave out. A hub's model can change."""
+    tensors = prototype(architecture).parameters() if architecture.lora else ()
+    samples = [each.flatten()[::_SAMPLED] for each in tensors if not each.requires_grad]
+    return [torch.cat(samples)] if samples else []
 
 
 def source_code(architecture: Architecture) -> list[bytes]:
@@ -53,8 +70,13 @@ def source_code(architecture: Architecture) -> list[bytes]:
 
 
 def with_weights(architecture: Architecture, weights: Mapping[str, torch.Tensor]) -> nn.Module:
+    original = prototype(architecture)
+    loaded = {t for name, t in original.named_parameters(remove_duplicate=False) if name in weights}
+    # An adapter's base is large and never changes, so every copy shares it.
+    base = (each for each in original.parameters() if not (each.requires_grad or each in loaded))
+    shared = {id(each): nn.Parameter(each.data, requires_grad=False) for each in base}
     with users_code(f"Copying the model {architecture.name}"):
-        network = copy.deepcopy(prototype(architecture))
+        network = copy.deepcopy(original, shared)
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
@@ -82,7 +104,9 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
     if factory is None:
         from torchvision import models
 
-        built: nn.Module = models.get_model(architecture.name, num_classes=architecture.classes)
+        options = {"weights_backbone": None} if architecture.labels == "pixels" else {}
+        name, classes = architecture.name, architecture.classes
+        built: nn.Module = models.get_model(name, num_classes=classes, **options)
         return built
     offered = {
         "input_shape": architecture.input_shape,
@@ -105,24 +129,33 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
         return network.cpu()
 
 
-def _adapt_input(grey_as_colour: bool, network: nn.Module, given: tuple[Any, ...]) -> torch.Tensor:
-    inputs: torch.Tensor = given[0]
-    if grey_as_colour and inputs.ndim == 4 and inputs.shape[1] == 1:
-        inputs = inputs.expand(-1, 3, -1, -1)
-    # `view` fails on channels-last tensors, and users' models call it.
-    return inputs.clone(memory_format=torch.contiguous_format)
+def _adapt_input(grey_as_colour: bool, network: nn.Module, *arguments: Any) -> Any:
+    def adapted(inputs: torch.Tensor) -> torch.Tensor:
+        if grey_as_colour and inputs.ndim == 4 and inputs.shape[1] == 1:
+            inputs = inputs.expand(-1, 3, -1, -1)
+        # `view` fails on channels-last tensors, and users' models call it.
+        return inputs.clone(memory_format=torch.contiguous_format)
+
+    return tree_map_only(torch.Tensor, adapted, arguments)
 
 
 def _adapt_output(
-    architecture: Architecture, network: nn.Module, given: Any, output: Any
+    architecture: Architecture, network: nn.Module, given: Any, named: Any, output: Any
 ) -> torch.Tensor:
-    output = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(output, Mapping):
+        # torchvision's segmentation models call it "out".
+        output = output["out" if "out" in output else "logits"]
+    output = getattr(output, "logits", output)
     values: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
-    values = values.reshape(len(given[0]), -1) if values.ndim < 2 else values
+    if architecture.labels == "tokens":
+        return values
+    records = len(tree_leaves((given, named))[0])
+    values = values.reshape(records, -1) if values.ndim < 2 else values
+    values = values[:, None] if architecture.labels == "pixels" and values.ndim == 3 else values
     single, limits = values.shape[1] == 1, torch.finfo(values.dtype)
-    if architecture.labels != "class":
+    if architecture.labels not in ("class", "pixels"):
         return values.logit(limits.eps) if architecture.output == "probabilities" else values
     if architecture.output == "probabilities":
         values = values.logit(limits.eps) if single else values.clamp_min(limits.tiny).log()
     # Two logits of which the first is 0 give the binary cross-entropy of the second.
-    return nn.functional.pad(values.reshape(-1, 1), (1, 0)) if single else values
+    return torch.cat([torch.zeros_like(values), values], dim=1) if single else values

@@ -25,7 +25,8 @@ class Layout:
     def of(cls, architecture: Architecture) -> "Layout":
         network = skeleton(architecture)
         first = {parameter: name for name, parameter in network.named_parameters()}
-        every = dict(network.named_parameters(remove_duplicate=False))
+        every, sent = dict(network.named_parameters(remove_duplicate=False)), network.state_dict()
+        every = {name: each for name, each in every.items() if name in sent}
         tables = [
             layer
             for layer in network.modules()

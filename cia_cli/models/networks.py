@@ -88,6 +88,35 @@ class Gru(nn.Module):
         return logits
 
 
+class UNet(nn.Module):
+    """Two steps down and two up, with 16, 32 and 64 channels."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        channels, *_ = _picture_shape(architecture, smallest=4)
+        self.down = nn.ModuleList(map(_block, (channels, 16, 32), (16, 32, 64)))
+        self.up = nn.ModuleList(map(_block, (64 + 32, 32 + 16), (32, 16)))
+        self.output = nn.Conv2d(16, architecture.classes, 1)
+
+    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
+        levels = [self.down[0](pictures)]
+        for block in self.down[1:]:
+            levels.append(block(nn.functional.max_pool2d(levels[-1], 2)))
+        values = levels.pop()
+        for block, skipped in zip(self.up, reversed(levels), strict=True):
+            larger = nn.functional.interpolate(values, skipped.shape[2:])
+            values = block(torch.cat([larger, skipped], dim=1))
+        logits: torch.Tensor = self.output(values)
+        return logits
+
+
+def _block(inputs: int, outputs: int) -> nn.Module:
+    def layer(width: int) -> list[nn.Module]:
+        return [nn.Conv2d(width, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU()]
+
+    return nn.Sequential(*layer(inputs), *layer(outputs))
+
+
 def _picture_shape(architecture: Architecture, smallest: int) -> tuple[int, ...]:
     shape = architecture.input_shape
     if len(shape) != 3 or min(shape[1:]) < smallest:
@@ -115,4 +144,5 @@ NETWORKS: dict[str, Callable[[Architecture], nn.Module]] = {
     "mlp": mlp,
     "face-cnn": face_cnn,
     "gru": Gru,
+    "unet": UNet,
 }

@@ -13,6 +13,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import user_path
 from cia_cli.core.stream import Round, held
 from cia_cli.core.weights import Weights
+from cia_cli.models.finished import weights_in
 from cia_cli.recording.tensors import as_weights
 from cia_cli.runs.catalogue import reserve_run_folder
 from cia_cli.runs.writer import create_run, new_manifest
@@ -38,6 +39,8 @@ def run_of_weights(file: str | Path, out: str | Path | None) -> Iterator[Path]:
 
 
 def _read(path: Path) -> Weights:
+    if path.is_dir():
+        return weights_in(path)
     if not path.is_file():
         raise InputError(f"There is no file of weights {path}.", "Check the path.")
     try:

@@ -9,19 +9,18 @@ from pydantic import Field, model_validator
 from cia_cli.base.settings import added
 from cia_cli.schema.documents.base import Figure, Part
 from cia_cli.schema.documents.defences import DefenceUse
-from cia_cli.schema.profile import StoredProfile
-from cia_cli.schema.specs import ViewName
+from cia_cli.schema.profile import Lora, StoredProfile
+from cia_cli.schema.specs import LabelForm, ViewName
 
 FORMAT_VERSION = 3
 
-LabelForm = Literal["class", "flags", "numbers"]
 UpdateKind = Literal["weights", "gradient"]
 UpdateStage = Literal["before_defence", "after_defence"]
 
 
 class Architecture(Part):
     name: str
-    """A built-in model, one of torchvision's or timm's, or a reference to the user's code."""
+    """A built-in model, a library's, or a reference to the user's code."""
     input_shape: tuple[int, ...]
     classes: int
     """The number of outputs."""
@@ -30,6 +29,9 @@ class Architecture(Part):
     task: str = added("classification")
     labels: LabelForm = added("class")
     train_only: tuple[str, ...] = added(())
+    lora: Lora | None = added(None)
+    preprocessed: bool = added(False)
+    """Whether the user's function stands in for the processor of a model from the hub."""
 
 
 class StoredFile(Part):

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, WrapValidator, fiel
 
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
-from cia_cli.base.references import is_reference, named_by_user
+from cia_cli.base.references import is_on_hub, is_reference, named_by_user
 from cia_cli.base.settings import Options, RuntimeOptions, added, dotted, overridden, validated
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import BUILT_IN_SPECS, Spec
@@ -80,6 +80,9 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     drop_repeats: bool = False
     encoding: Literal[1, 2] = 2
     """1 is that of cia 0.1.0, which knew no dates, units, numeric identifiers or gaps in labels."""
+    answer: str | None = added(None)
+    """For a language model: the column that is learnt, with the inputs as its prompt."""
+    max_tokens: int = added(256, ge=4, le=32_768)
 
     @field_validator("label", mode="before")
     @classmethod
@@ -90,11 +93,29 @@ class DataOptions(Options, coerce_numbers_to_str=True):
 class SplitOptions(Options):
     members: Amount = 0.2
     test: Amount = 0.25
+    most: int | None = added(None, ge=1)
+    """Of larger data, only a sample of this many rows is split."""
+
+
+class Lora(Options):
+    """As peft's `LoraConfig` has them."""
+
+    rank: int = Field(ge=1, le=1024)
+    alpha: float | None = Field(None, gt=0)
+    """None is twice the rank."""
+    dropout: float = Field(0, ge=0, lt=1)
+    targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """The layers that get an adapter. None given: peft's choice, or else every dense layer."""
+    also_train: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Layers that train whole, besides a classifier's head."""
+    rslora: bool = False
+    dora: bool = False
 
 
 class ModelOptions(Options):
     name: str = "auto"
     output: Literal["logits", "probabilities"] = "logits"
+    lora: Lora | None = added(None)
 
 
 class FederationOptions(Options):
@@ -226,6 +247,14 @@ def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
 
 
+def default_profile(overrides: Mapping[str, Any]) -> str:
+    """What suits the digits would wreck a pretrained model, and take days."""
+    given = dotted(overridden({}, overrides))
+    if not is_on_hub(str(given.get("model.name"))):
+        return DEFAULT_PROFILE
+    return "lora" if "model.lora.rank" in given else "fine-tune"
+
+
 def load_profile(name: str | Path | Profile, overrides: Mapping[str, Any]) -> Profile:
     """Reads a shipped profile by name, or a TOML file, and sets the dotted `overrides`."""
     if "federation.rounds" in overrides:
@@ -281,7 +310,8 @@ def is_training_key(key: str) -> bool:
 def movable_keys(stored: Profile) -> set[str]:
     """The training keys that say where something is. What they lead to is checked instead."""
     given = _by_key(stored)
-    return {"data.source", *(key for key in CODE_KEYS if is_reference(given.get(key) or ""))}
+    named = {key: given.get(key) or "" for key in CODE_KEYS}
+    return {"data.source", *(k for k, v in named.items() if is_reference(v) or is_on_hub(v))}
 
 
 def training_settings(profile: Profile) -> dict[str, Any]:

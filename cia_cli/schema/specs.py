@@ -17,6 +17,7 @@ hookspec = pluggy.HookspecMarker("cia")
 hookimpl = pluggy.HookimplMarker("cia")
 
 ViewName = Literal["model", "participant", "aggregate", "server"]
+LabelForm = Literal["class", "flags", "numbers", "tokens", "pixels"]
 Mark = Literal["noisy", "sparse", "quantised"]
 Grant = Literal["own_records", "known_members", "training_recipe"]
 
@@ -90,6 +91,8 @@ class MembershipAttack(Spec):
     """The side data that it needs: own_records, known_members, training_recipe."""
     decision: float | None = None
     """The score above which the attack itself says "member", if it has one."""
+    labels: LabelForm | None = None
+    """The one form of labels that it is for, if so: `tokens` for a language model."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,20 +14,30 @@ from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader, Round
 from cia_cli.core.weights import Weights
-from cia_cli.models.architecture import build, identity_of
+from cia_cli.models.architecture import build, identity_of, initial_weights
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import gradients, matching, outputs, products
 from cia_cli.signals.matching import Matching
+from cia_cli.signals.passes import Memory, Passes
 from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
 _VERSION = 2
 
+_Signal = Callable[[nn.Module, Records, Runtime], torch.Tensor]
+
 
 class Signals:
     """Each method gives float64 values, one row a record."""
 
-    def __init__(self, architecture: Architecture, runtime: Runtime, cache: Cache) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        runtime: Runtime,
+        cache: Cache,
+        memory: Memory | None = None,
+    ) -> None:
+        self._memory = memory or Memory()
         self._architecture = architecture
         self._runtime = runtime
         self._cache = cache
@@ -39,6 +49,10 @@ class Signals:
     def identity(self) -> str:
         """What the values depend on besides the weights and the records."""
         return digest(_VERSION, identity_of(self._architecture), self._runtime.precision)
+
+    def base_model(self) -> Weights:
+        """The model as its own code makes it. For a fine-tune, that is the pretrained one."""
+        return initial_weights(self._architecture, 0, self._runtime)
 
     def logits(self, model: Weights, records: Records) -> Floats:
         return self._measure(outputs.logits, model, records).numpy()
@@ -65,7 +79,7 @@ class Signals:
         """
         signal = partial(products.cosines, start=model, ends=ends, whiten=whiten)
         key = ("cosines", [digest(end()) for end in ends], whiten)
-        return self._measure(signal, model, records, key).double().numpy()
+        return self._measure(self._by_passes(signal, model), model, records, key).double().numpy()
 
     def matrix_sizes(
         self, model: Weights, ends: Sequence[Loader], own: Records, share: float
@@ -90,13 +104,20 @@ class Signals:
         start, self.tensors_read = round.start(), {*(self.tensors_read or ()), *how.tensors}
         signal = partial(matching.matches, start=start, result=round.result, ends=ends, how=how)
         key = ("matches", [digest(load()) for load in (round.result, *ends)], how.identity)
-        values = self._measure(signal, start, records, key).double().numpy()
+        values = self._measure(self._by_passes(signal, start), start, records, key).double().numpy()
         shape = (*values.shape[:2], len(how.metrics), len(how.tensors), len(ends))
         return values[..., 1:].reshape(shape), np.exp(values[..., 0])
 
+    def _by_passes(
+        self, signal: Callable[[Passes, Records], torch.Tensor], model: Weights
+    ) -> _Signal:
+        return lambda network, records, runtime: signal(
+            Passes(network, runtime, self._memory, lambda: digest(self.identity, model)), records
+        )
+
     def _measure(
         self,
-        signal: Callable[[nn.Module, Records, Runtime], torch.Tensor],
+        signal: _Signal,
         model: Weights,
         records: Records,
         name: object = None,

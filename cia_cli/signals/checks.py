@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import nn
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.references import is_reference, users_code
+from cia_cli.base.references import is_on_hub, is_reference, users_code
 from cia_cli.base.runtime import Runtime
+from cia_cli.core.calling import called
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
@@ -16,17 +18,21 @@ from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import outputs as signals
 from cia_cli.tasks.catalogue import task_of
 
-_RECORDS, _WILD = 64, 100
+_RECORDS, _OF_A_LARGE_MODEL, _WILD = 64, 4, 100
 
 
 def outputs_of(
     architecture: Architecture, weights: Weights, records: Records, runtime: Runtime
 ) -> int:
     """The number of the model's outputs."""
-    network, batch = build(architecture, weights, runtime), records[:_RECORDS].to(runtime.device)
+    is_large = is_on_hub(architecture.name) or architecture.labels in ("tokens", "pixels")
+    batch = records[: _OF_A_LARGE_MODEL if is_large else _RECORDS].to(runtime.device)
+    network = build(architecture, weights, runtime)
     shape, name = tuple(batch.stored.shape[1:]), architecture.name
     remedy = "Check --model, and that --preprocess or --input gives what the model takes."
-    if batch.fields and not is_reference(name):
+    if architecture.labels == "tokens" and not (is_reference(name) or is_on_hub(name)):
+        raise InputError(f"{name} is no language model.", "Name one with --model hf:ID.")
+    if batch.fields and not (is_reference(name) or is_on_hub(name)):
         raise InputError(
             f"The records have several tensors ({', '.join(batch.fields)}), and {name} takes one.",
             "Name a model of your own that takes them, with --model path.py:factory.",
@@ -46,11 +52,18 @@ def outputs_of(
                 f"{name} answers differently each time, even in evaluation mode.",
                 "Switch off its randomness there, as with dropout(x, training=self.training).",
             )
-        if name in NETWORKS or architecture.output != "logits" or architecture.labels == "numbers":
+        if architecture.labels == "tokens":
+            _require_causal(network, batch[:1], name)
+            return 1
+        if architecture.labels == "pixels":
+            answer = partial(_by_pixel, network)
+            logits = answer(batch)
+        known = name in NETWORKS or is_on_hub(name)
+        if known or architecture.output != "logits" or architecture.labels == "numbers":
             return int(logits.shape[1])
         scales = (_WILD, -_WILD) if batch.inputs.is_floating_point() else (1,)
         wild = torch.cat([answer(replace(batch, stored=batch.inputs * each)) for each in scales])
-    if _look_like_probabilities(logits, wild, one_class=architecture.labels == "class"):
+    if _look_like_probabilities(logits, wild, one_class=architecture.labels != "flags"):
         raise InputError(
             f"{name} gives probabilities. Taken for logits, they would hide a leak.",
             "Add --set model.output=probabilities, or leave out the last softmax or sigmoid.",
@@ -82,12 +95,30 @@ def require_sound_task(
 
 def require_outputs(outputs: int, names: tuple[str, ...], architecture: Architecture) -> None:
     """A classifier may know more classes than the data has."""
-    what = {"class": "classes", "flags": "labels", "numbers": "number(s)"}[architecture.labels]
-    if outputs < len(names) or (outputs > len(names) and architecture.labels != "class"):
+    what = {"flags": "labels", "numbers": "number(s)"}.get(architecture.labels, "classes")
+    if outputs < len(names) or (outputs > len(names) and what != "classes"):
         raise InputError(
             f"{architecture.name} answers with {outputs} {what}, and the data has {len(names)}.",
             "Check --label and --task. A factory that requires `classes` is told their number.",
         )
+
+
+def _require_causal(network: nn.Module, record: Records, name: str) -> None:
+    """A model that sees the token that it predicts has a loss that says nothing."""
+    last = int((record.labels[0] >= 0).nonzero().max())
+    changed = record.stored.clone()
+    changed[0, last] = (changed[0, last] - 1).abs()
+    answer = partial(task_of(network).forward, network)
+    if not torch.allclose(answer(record), answer(replace(record, stored=changed)), atol=1e-3):
+        raise InputError(
+            f"{name} sees the tokens that it is to predict, as masked language models do.",
+            "Name a causal language model, or leave out --task to classify with this one.",
+        )
+
+
+def _by_pixel(network: nn.Module, batch: Records) -> torch.Tensor:
+    logits: torch.Tensor = called(network, batch)
+    return logits.movedim(1, -1).flatten(0, -2)
 
 
 def _look_like_probabilities(logits: torch.Tensor, wild: torch.Tensor, one_class: bool) -> bool:

@@ -6,6 +6,7 @@ from torch import nn
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
+from cia_cli.signals.batching import batches, in_order
 
 
 def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> torch.Tensor:
@@ -15,11 +16,11 @@ def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> to
     for name in tensors:
         layers.setdefault(name.rpartition(".")[0], []).append(name)
     size = batch_size_for(probe(network, tensors, records, runtime), runtime.batch_size)
-    for batch in records.batches(size):
-        forward = Pass(network, tensors, batch.to(runtime.device))
+    for rows, batch in batches(records, size, runtime):
+        forward = Pass(network, tensors, batch)
         squares = torch.stack([_squares(forward, names) for names in layers.values()], dim=1)
-        norms.append(squares.cpu().double().sqrt() * forward.scales[:, None])
-    return torch.cat(norms)
+        norms.append((rows, squares.cpu().double().sqrt() * forward.scales[:, None]))
+    return in_order(norms)
 
 
 def losses_and_norms(network: nn.Module, batch: Records) -> tuple[torch.Tensor, torch.Tensor]:

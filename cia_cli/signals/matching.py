@@ -1,6 +1,6 @@
 """Matches records' gradients with a round's updates, tensor by tensor, in whitened metrics."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
@@ -13,8 +13,10 @@ from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
 from cia_cli.signals.batch_norm import fix_statistics
+from cia_cli.signals.batching import batches
 from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.own_moments import own_moments, positions, records_needed
+from cia_cli.signals.passes import KeptPass, Passes
 from cia_cli.signals.products import is_table, stacked
 from cia_cli.signals.restoring import filled_in, without_adam
 from cia_cli.signals.whitening import (
@@ -108,40 +110,43 @@ def largest_tensors(
 
 
 def matches(
-    network: nn.Module,
+    passes: Passes,
     records: Records,
-    runtime: Runtime,
     start: Weights,
     result: Loader,
     ends: Sequence[Loader],
     how: Matching,
 ) -> torch.Tensor:
     """Records x views x values: the log of `Pass.scales`, then metrics x tensors x ends."""
+    network, runtime = passes.network, passes.runtime
     views = list(how.views.values()) or [replace]
     # The own records take the views in turn, so that any first few of them have all.
     own = _interleaved(how.own, views)
     later = (load() for load in (result, *ends))
     fix_statistics(network, own[:_OWN_BATCH].to(runtime.device), later)
     every = dict(network.named_parameters())
-    network.requires_grad_(False)
+    if not passes.keeps:
+        network.requires_grad_(False)
     tensors = {name: every[name].requires_grad_() for name in how.tensors}
     probed = probe(network, tensors, own, runtime)
     size, own = batch_size_for(probed, runtime.batch_size), own[: records_needed(probed, tensors)]
 
-    def passes(batches: Sequence[Records], view: Callable[[Records], Records]) -> Iterator[Pass]:
-        return (Pass(network, tensors, view(batch).to(runtime.device)) for batch in batches)
-
     with_adam = any(name.endswith("-adam") for name in how.metrics)
-    of_own = passes(own.batches(batch_size_for(probed, _OWN_BATCH)), replace)
-    moments = own_moments(of_own, tensors, len(own), with_adam)
+    of_own = batches(own, batch_size_for(probed, _OWN_BATCH), runtime)
+    moments = passes.once(
+        (own.fingerprint, how.tensors, with_adam),
+        lambda: own_moments(
+            (Pass(network, tensors, b) for _, b in of_own), tensors, len(own), with_adam
+        ),
+        lambda found: sum(each.size_in_bytes for each in found.values()),
+    )
     fitters = {name: _Fitter(moments[name], positions(probed, name)) for name in tensors}
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
     scales = torch.zeros(len(records), len(views), 1)
     for columns, stacks, _ in stacked(probed, how.tensors, start, ends, 2 * len(how.metrics)):
         filters = {name: fitters[name].filters(stacks.pop(name), how.metrics) for name in tensors}
         for place, view in enumerate(views):
-            for number, forward in enumerate(passes(records.batches(size), view)):
-                rows = slice(number * size, (number + 1) * size)
+            for rows, forward in passes.over(view(records), tensors, size):
                 each = [_matched(forward, name, filters[name]) for name in tensors]
                 values[rows, place, :, :, columns] = torch.stack(each, dim=2).cpu()
                 scales[rows, place, 0] = forward.scales.log().float()
@@ -154,7 +159,7 @@ def _interleaved(own: Records, views: Sequence[Callable[[Records], Records]]) ->
     return sum(rest, first)[torch.cat(places).argsort()]
 
 
-def _matched(forward: Pass, name: str, filters: Sequence[_Filter]) -> torch.Tensor:
+def _matched(forward: Pass | KeptPass, name: str, filters: Sequence[_Filter]) -> torch.Tensor:
     """Records x filters x updates."""
     rows = []
     for part in forward.gradients(name):

@@ -5,14 +5,15 @@ from torch import nn
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
+from cia_cli.signals.batching import batches, in_order
 from cia_cli.tasks.catalogue import task_of
 
 
 @torch.no_grad()
 def logits(network: nn.Module, records: Records, runtime: Runtime) -> torch.Tensor:
     """Records x outputs, in float64 on the CPU."""
-    task, batches = task_of(network), records.batches(runtime.batch_size)
-    return torch.cat([task.forward(network, b.to(runtime.device)) for b in batches]).cpu().double()
+    task, each = task_of(network), batches(records, runtime.batch_size, runtime)
+    return in_order([(rows, task.forward(network, batch).cpu()) for rows, batch in each]).double()
 
 
 def mean_loss(network: nn.Module, records: Records, runtime: Runtime) -> float:

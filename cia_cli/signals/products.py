@@ -6,16 +6,15 @@ Records and updates are both taken in blocks, which bounds the memory.
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
 
 from cia_cli.base.errors import NotApplicableError
-from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
 from cia_cli.signals.factors import Lookups
 from cia_cli.signals.moments import TINY
+from cia_cli.signals.passes import KeptPass, Passes
 from cia_cli.signals.whitening import Metric, metric_of_updates, unit
 
 Stacks = dict[str, torch.Tensor]
@@ -25,14 +24,14 @@ _MOST_STACKED = 2**28
 
 
 def cosines(
-    network: nn.Module,
+    passes: Passes,
     records: Records,
-    runtime: Runtime,
     start: Weights,
     ends: Sequence[Loader],
     whiten: bool,
 ) -> torch.Tensor:
-    """Records x ends. `network` has the weights `start`, and an update is `start` minus an end."""
+    """Records x ends. The network has the weights `start`, and an update is that minus an end."""
+    network, runtime = passes.network, passes.runtime
     tensors = trained_tensors(network)
     probed = probe(network, tensors, records, runtime)
     if whiten:
@@ -52,9 +51,8 @@ def cosines(
                 for name, stack in stacks.items()
             }
             stacks, lengths = _filters(stacks, metrics)
-        for rows, batch in zip(result.split(size), records.batches(size), strict=True):
-            forward = Pass(network, tensors, batch.to(runtime.device))
-            rows[:, columns] = (_over_lengths(forward, stacks, metrics) / lengths).cpu()
+        for rows, forward in passes.over(records, tensors, size):
+            result[rows, columns] = (_over_lengths(forward, stacks, metrics) / lengths).cpu()
     return result
 
 
@@ -87,7 +85,9 @@ def _filters(stacks: Stacks, metrics: dict[str, Metric]) -> tuple[Stacks, torch.
     return filters, squares.sum(dim=0).clamp_min(TINY).sqrt()
 
 
-def _over_lengths(forward: Pass, stacks: Stacks, metrics: dict[str, Metric]) -> torch.Tensor:
+def _over_lengths(
+    forward: Pass | KeptPass, stacks: Stacks, metrics: dict[str, Metric]
+) -> torch.Tensor:
     """The products, each over its gradient's length."""
     products, squares = [], []
     for name, stack in stacks.items():

@@ -28,6 +28,10 @@ class OwnMoments:
     squares: torch.Tensor | None
     """Entry by entry, with a mean of 1."""
 
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(block.nbytes for block in (*self.outputs.blocks, *self.inputs.blocks))
+
 
 @dataclass(frozen=True)
 class Metric:

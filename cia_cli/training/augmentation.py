@@ -8,7 +8,7 @@ import torch
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_reference, load_reference, users_code
-from cia_cli.core.records import Records
+from cia_cli.core.records import IGNORED, Records
 
 AUGMENT_FLAG = "--set training.augment=REF"
 _PADDING = 8
@@ -20,6 +20,8 @@ def augmented(name: str, batch: Records) -> Records:
     if name == "none" or not len(batch):
         return batch
     stored = batch.stored
+    if batch.labels.ndim == 3:
+        return _with_masks(name, batch)
     transform = (
         load_reference(name, AUGMENT_FLAG) if is_reference(name) else _built_in(name, stored.shape)
     )
@@ -31,8 +33,21 @@ def augmented(name: str, batch: Records) -> Records:
     return replace(batch, stored=views.to(stored))
 
 
+def _with_masks(name: str, batch: Records) -> Records:
+    """A transform gets a picture and its mask, as torchvision's v2 transforms take them."""
+    from torchvision.tv_tensors import Image, Mask
+
+    shape, stored, masks = batch.stored.shape, batch.stored.clone(), batch.labels.clone()
+    transform = load_reference(name, AUGMENT_FLAG) if is_reference(name) else _built_in(name, shape)
+    with users_code(f"The augmentation {name}", "It must take and give a picture and its mask."):
+        for row in range(len(batch)):
+            stored[row], masks[row] = transform(Image(stored[row]), Mask(masks[row]))
+    return replace(batch, stored=stored, labels=masks)
+
+
 def _built_in(name: str, shape: Sequence[int]) -> Any:
     from torchvision.transforms import v2
+    from torchvision.tv_tensors import Mask
 
     if len(shape) != 4:
         raise InputError(
@@ -40,5 +55,6 @@ def _built_in(name: str, shape: Sequence[int]) -> Any:
             "Leave it out, or name your own function as path.py:name.",
         )
     padding = [max(side // _PADDING, 1) for side in reversed(shape[2:])]
-    crop = [v2.RandomCrop(tuple(shape[2:]), padding)] if name == "crop-flip" else []
+    fill: dict[Any, Any] = {Mask: IGNORED, "others": 0}
+    crop = [v2.RandomCrop(tuple(shape[2:]), padding, fill=fill)] if name == "crop-flip" else []
     return v2.Compose([*crop, v2.RandomHorizontalFlip()])

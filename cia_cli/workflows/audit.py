@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cia_cli.base.errors import GateError, InputError, UnfaithfulError
-from cia_cli.base.files import replaceable_file, write_atomically
+from cia_cli.base.files import replaceable_file, user_path, write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.references import trusting
 from cia_cli.evaluation.audit import provenance, unknown
@@ -17,6 +17,7 @@ from cia_cli.evaluation.audit.selection import Selection
 from cia_cli.evaluation.kinds.streaming import while_training
 from cia_cli.evaluation.opening import open_after_training, open_case
 from cia_cli.federation.train import train_watched
+from cia_cli.models.finished import settings_of
 from cia_cli.recording.weights import run_of_weights
 from cia_cli.reports.sign_off import next_steps, severity
 from cia_cli.runs.catalogue import find_run, require_run_or_training
@@ -62,8 +63,8 @@ def audit(
         skip: The attacks to leave out.
         quick: Whether to run the strongest attacks alone, on a sample of the records.
         fail_above: Limits by figure. Their outcomes are the result's `gate`.
-        weights: A safetensors or .npz file to audit in place of a run.
-        model: A built-in or torchvision name, or your code as path.py:name.
+        weights: A safetensors or .npz file, or a folder from save_pretrained, in place of a run.
+        model: A built-in or torchvision name, timm:NAME, hf:ID, or your code as path.py:name.
         preprocess: Your function from a record to the model's input, as path.py:name.
         members: Records that trained the model.
         non_members: Like ones that did not.
@@ -95,6 +96,8 @@ def audit(
     with trusting(trust):
         try:
             if weights is not None:
+                said = settings_of(saved) if (saved := user_path(weights)).is_dir() else {}
+                settings = said | settings
                 with run_of_weights(weights, out) as folder:
                     case = open_case(folder, None, settings, progress)
             elif run is not None:

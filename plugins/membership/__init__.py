@@ -24,6 +24,10 @@ class RmiaOptions(Options):
     population: int = Field(5000, ge=10, description="the attacker's records to compare with")
 
 
+class MinKOptions(Options):
+    share: float = Field(0.2, gt=0, le=1, description="of a text's tokens, the least likely")
+
+
 @hookimpl
 def register_attacks() -> list[MembershipAttack]:
     return [
@@ -71,5 +75,38 @@ def register_attacks() -> list[MembershipAttack]:
             code=f"{__name__}.rmia:score",
             options=RmiaOptions,
             grants=("own_records", "training_recipe"),
+        ),
+        MembershipAttack(
+            name="reference-ratio",
+            version="1",
+            summary="Compares a text's loss with its loss under the base model.",
+            paper="Carlini et al., arXiv 2012.07805",
+            code=f"{__name__}.tokens:reference_ratio",
+            labels="tokens",
+        ),
+        MembershipAttack(
+            name="min-k",
+            version="1",
+            summary="Min-K%++: a member's least likely tokens are not so unlikely.",
+            paper="Zhang et al., arXiv 2404.02936",
+            code=f"{__name__}.tokens:min_k",
+            options=MinKOptions,
+            labels="tokens",
+        ),
+        MembershipAttack(
+            name="windows",
+            version="1",
+            summary="Counts the stretches of a text that have gained on the base model.",
+            paper="Chen et al., arXiv 2601.02751",
+            code=f"{__name__}.tokens:windows",
+            labels="tokens",
+        ),
+        MembershipAttack(
+            name="error-zone",
+            version="1",
+            summary="Sees whether the tokens that the model gets wrong have gained on its base.",
+            paper="Ilić et al., arXiv 2601.12104",
+            code=f"{__name__}.tokens:error_zone",
+            labels="tokens",
         ),
     ]

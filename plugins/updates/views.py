@@ -36,7 +36,9 @@ def guessed_views(recipe: Recipe, own: Records, most: int) -> Views:
 
 
 def mirrored(batch: Records) -> Records:
-    return replace(batch, stored=batch.stored.flip(-1))
+    masks = batch.labels.ndim == 3
+    labels = batch.labels.flip(-1) if masks else batch.labels
+    return replace(batch, stored=batch.stored.flip(-1), labels=labels)
 
 
 def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
@@ -45,5 +47,8 @@ def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
     with torch.random.fork_rng([]):
         for record in batch.batches(1):
             torch.default_generator.manual_seed(seed)
-            views.append(recipe.augmented(record).stored)
-    return replace(batch, stored=torch.cat(views))
+            views.append(recipe.augmented(record))
+    stored, labels = (
+        torch.cat(each) for each in zip(*((v.stored, v.labels) for v in views), strict=True)
+    )
+    return replace(batch, stored=stored, labels=labels)

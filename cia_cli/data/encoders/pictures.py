@@ -1,7 +1,7 @@
 """A column of encoded pictures."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from cia_cli.base.errors import InputError
+from cia_cli.base.hub import from_hub
 from cia_cli.data.images import as_shown
 from cia_cli.data.limits import require_bytes
 from cia_cli.data.table import Table
@@ -28,6 +29,8 @@ class Pictures:
     """Resize to this square."""
     grey: bool | None = None
     """Settled by the first table: whether all its pictures are."""
+    fitted: Callable[[Image.Image], Image.Image] | None = None
+    """Brings a picture to the model's size."""
 
     def __call__(self, table: Table) -> torch.Tensor:
         width, height = size = self._sized(next(opened(table, self.column))[1]).size
@@ -51,7 +54,21 @@ class Pictures:
         return torch.from_numpy(pixels[:, :1].copy() if self.grey and grey else pixels)
 
     def _sized(self, image: Image.Image) -> Image.Image:
+        if self.fitted:
+            return self.fitted(image)
         return image.resize((self.side, self.side)) if self.side else image
+
+
+def sized_for(model: str) -> Callable[[Image.Image], Image.Image]:
+    """As the processor of a model from the hub resizes and crops."""
+    process = from_hub("AutoImageProcessor", model)
+
+    def sized(image: Image.Image) -> Image.Image:
+        made = process(image, do_rescale=False, do_normalize=False, return_tensors="pt")
+        pixels = made["pixel_values"][0].permute(1, 2, 0).float().round().clamp(0, 255)
+        return Image.fromarray(pixels.to(torch.uint8).numpy())
+
+    return sized
 
 
 def opened(table: Table, column: str, shown: bool = True) -> Iterator[tuple[str, Image.Image]]:

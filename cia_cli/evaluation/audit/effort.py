@@ -14,7 +14,10 @@ from cia_cli.models.architecture import build
 from cia_cli.schema.specs import Spec
 from cia_cli.training.plain import batch_loss
 
-QUICK_ATTACKS = ("loss", "trajectory", "trajectory-aggregate", "trajectory-participant")
+QUICK_ATTACKS = (
+    *("loss", "reference-ratio"),
+    *("trajectory", "trajectory-aggregate", "trajectory-participant"),
+)
 _SAMPLE: dict[tuple[Role, bool], int] = {
     ("evaluate", True): 400,
     ("evaluate", False): 400,

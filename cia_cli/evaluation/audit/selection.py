@@ -49,6 +49,13 @@ class Selection:
             return "left out by --quick"
         return "not among --only" if self.only and not _names_of(spec) & self.only else None
 
+    def spares(self, spec: Spec, case: RunCase) -> str | None:
+        """A language model's base is a reference for free, and a shadow costs a whole training."""
+        trains = "training_recipe" in spec.granted and case.profile.shadows.count is None
+        if trains and case.task.labels == "tokens" and not self.only:
+            return "a language model gets shadow models only with --set shadows.count=N"
+        return None
+
     @property
     def chosen(self) -> list[Spec]:
         return [spec for spec in audit_specs() if not self.excludes(spec)]
@@ -82,6 +89,7 @@ class Attempts:
         try:
             kind.require(case, spec)
             applies, reason = True, self.selection.excludes(spec) or case.obstacle(spec.view)
+            reason = reason or self.selection.spares(spec, case)
             if reason is None:
                 answer = kind.call(case, spec)
                 documents = kind.judge(case.seen_by(spec), spec, answer)

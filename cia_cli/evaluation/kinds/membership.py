@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import Partial
+from cia_cli.evaluation.case import TrainingCase
 from cia_cli.evaluation.kinds.base import BUILT_IN, common_fields
 from cia_cli.evaluation.kinds.scoring import ScoringKind, scores_by_row
 from cia_cli.evaluation.run_case import RunCase
@@ -118,6 +120,7 @@ class MembershipStage:
             ideal = member.astype(float)
             return [Verdicts(ORACLE, ideal, Threshold(0.5, rate), member) for rate in self.rates]
         case.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
+        BUILT_IN["membership"].require(case, self.spec)
         # Scored as one set, so that the attack cannot treat the calibration records differently.
         return self.judged(case, scores_by_row(case, self.spec, "evaluate", "calibrate"))
 
@@ -149,6 +152,13 @@ def audit_verdicts(case: RunCase, spec: MembershipAttack, scores: Floats) -> lis
 
 class Membership(ScoringKind[MembershipAttack]):
     spec = MembershipAttack
+
+    def require(self, case: TrainingCase, spec: MembershipAttack) -> None:
+        if spec.labels not in (None, case.task.labels):
+            what = "language models" if spec.labels == "tokens" else f"labels of {spec.labels}"
+            raise NotApplicableError(
+                f"{spec.name} is for {what}.", "Choose another attack. `cia plugins` lists them."
+            )
 
     def judge(self, case: RunCase, spec: MembershipAttack, answer: Floats) -> list[AnyAttack]:
         return [membership_document(case, [spec], audit_verdicts(case, spec, answer))]

@@ -1,0 +1,143 @@
+"""Chooses the columns and the encoders that suit a profile's model and task."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from cia_cli.base.errors import InputError
+from cia_cli.base.hub import is_for_pictures
+from cia_cli.base.references import is_on_hub, is_reference
+from cia_cli.core.records import IGNORED, MASK, Inputs
+from cia_cli.core.task import Task
+from cia_cli.data.encoders.masks import Masks
+from cia_cli.data.encoders.pictures import Pictures, is_picture, sized_for
+from cia_cli.data.encoders.tensors import Arrays, is_array
+from cia_cli.data.encoders.tokens import Tokens, is_chat
+from cia_cli.data.encoding import fit_inputs, input_columns, unchanged_inputs
+from cia_cli.data.labels import Labels
+from cia_cli.data.table import Table
+from cia_cli.schema.profile import DataOptions, Profile
+
+Encoder = Callable[[Table], Inputs]
+
+_INSTRUCTIONS = (
+    (("prompt",), "completion"),
+    (("instruction", "input"), "output"),
+    (("instruction", "context"), "response"),
+    (("question",), "answer"),
+)
+
+
+def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions:
+    """For a language model, with its inputs and its answer settled. Its label is its text."""
+    options = profile.data
+    if task.labels != "tokens":
+        if options.answer:
+            raise InputError("--answer is for a language model.", "Add --task language-model.")
+        return options
+    if options.label != DataOptions().label:
+        raise InputError(
+            "A language model learns its text, so it takes no --label.",
+            "For a column that it learns to say after the inputs, use --answer.",
+        )
+    inputs, answer = options.inputs, options.answer
+    if not inputs:
+        chats = [name for name in table.names if is_chat(table.column(name).type)]
+        for prompts, said in _INSTRUCTIONS:
+            if not inputs and {prompts[0], said} <= {*table.names} and answer in (None, said):
+                inputs, answer = [name for name in prompts if name in table.names], said
+        inputs = inputs or [name for name in (*chats, "text") if name in table.names][:1]
+        inputs = inputs or input_columns(table, options.model_copy(update={"label": answer or ""}))
+    return options.model_copy(
+        update={"inputs": inputs, "answer": answer, "label": answer or inputs[0]}
+    )
+
+
+def encoder_for(
+    table: Table, columns: list[str], options: DataOptions, model: str, task: Task, recorded: bool
+) -> Encoder:
+    generates = task.labels == "tokens"
+    if generates and options.preprocess:
+        columns = list(dict.fromkeys([*columns, options.label]))
+    if is_on_hub(model) and not options.preprocess:
+        encoder = _from_hub(table, columns, options, model, task)
+    elif generates and not options.preprocess:
+        raise InputError(
+            "A language model needs its tokenizer.",
+            "Name it with --model hf:ID. For a model of your own, give a --preprocess that "
+            "makes input_ids and attention_mask, padded to one length.",
+        )
+    elif recorded:
+        encoder = unchanged_inputs(table, columns, options)
+    else:
+        encoder = fit_inputs(table, columns, options, is_reference(model))
+    return _Prompted(encoder) if generates else encoder
+
+
+def labels_by_position(
+    table: Table, options: DataOptions, task: Task, encoder: Encoder
+) -> Labels | None:
+    """Those of tokens or pixels, if the task has such."""
+    if isinstance(encoder, _Prompted):
+        return _NextTokens(options.label, ("token",), encoder.whole)
+    return Masks.fit(table, options) if task.labels == "pixels" else None
+
+
+def _from_hub(
+    table: Table, columns: list[str], options: DataOptions, model: str, task: Task
+) -> Encoder:
+    kind = table.column(columns[0]).type
+    if not is_for_pictures(model):
+        return Tokens(
+            model=model,
+            columns=tuple(columns),
+            answer=options.answer,
+            generates=task.labels == "tokens",
+            most=options.max_tokens,
+        )
+    if is_picture(kind):
+        # A mask has to be resized with its picture.
+        own_size = options.size or task.labels == "pixels"
+        return Pictures(columns[0], options.size, fitted=None if own_size else sized_for(model))
+    if is_array(kind) and Arrays(columns[0], False)(table).dtype == torch.uint8:
+        return Arrays(columns[0], False)
+    raise InputError(
+        f"{model} takes pictures, and the column '{columns[0]}' holds {kind}.",
+        "Name a column of pictures or of uint8 arrays with --input, or give a --preprocess.",
+    )
+
+
+@dataclass(frozen=True)
+class _Prompted:
+    """A language model's inputs: all that the `whole` encoder gives, but for the labels."""
+
+    whole: Encoder
+
+    def __call__(self, table: Table) -> Inputs:
+        if isinstance(made := self.whole(table), torch.Tensor):
+            return made
+        # The tokens come first, since they are what tells one record from another.
+        return {n: made[n] for n in sorted(made, key=lambda n: n != "input_ids") if n != "labels"}
+
+
+@dataclass(frozen=True)
+class _NextTokens(Labels):
+    encoder: Encoder
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        made = self.encoder(table)
+        named = {"input_ids": made} if isinstance(made, torch.Tensor) else made
+        labels = named.get("labels", named.get("input_ids", next(iter(named.values()))))
+        if labels.ndim != 2 or labels.is_floating_point():
+            raise InputError(
+                f"A record's tokens are {labels.dtype} of shape {tuple(labels.shape[1:])}.",
+                "Have --preprocess give one row of whole numbers for each.",
+            )
+        labels = labels.where(named[MASK] != 0, IGNORED) if MASK in named else labels
+        for row in (labels[:, 1:] == IGNORED).all(dim=1).nonzero().tolist()[:1]:
+            raise InputError(
+                f"Record {row[0]} of {table.where} (counting from 0) has no token to learn.",
+                "Drop it, or allow longer texts.",
+            )
+        return labels

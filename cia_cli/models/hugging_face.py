@@ -1,0 +1,95 @@
+"""`--model hf:NAME`: one of transformers' models, from the hub or from a folder."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from cia_cli.base.errors import InputError
+from cia_cli.base.hub import from_hub, is_for_pictures, model_from_hub, padding_token
+from cia_cli.core.records import MASK, lengths_of
+from cia_cli.schema.manifest import Architecture
+
+# Each new width of batch costs the layer rules a check, so widths come in steps.
+_WIDTH_STEP = 4
+
+
+def create(architecture: Architecture) -> tuple[nn.Module, list[str]]:
+    """With its pretrained weights. Also gives the tensors that must train: a head, or new ones."""
+    name, form, options = architecture.name, architecture.labels, dict[str, Any]()
+    if (pictures := is_for_pictures(name)) != (len(architecture.input_shape) == 3):
+        raise InputError(
+            f"{name} takes {'pictures' if pictures else 'text'}, and these records have shape "
+            f"{architecture.input_shape}.",
+            "Name the column with --input, or choose another --model.",
+        )
+    kind = {"tokens": "CausalLM", "pixels": "SemanticSegmentation"}.get(form)
+    kind = kind or ("ImageClassification" if pictures else "SequenceClassification")
+    if form != "tokens":
+        options = {"num_labels": architecture.classes, "ignore_mismatched_sizes": True}
+    network, report = model_from_hub(f"AutoModelFor{kind}", name, **options)
+    new = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+    if form == "tokens" and new:
+        raise InputError(
+            f"{name} lacks {len(new)} of a language model's tensors, such as {min(new)}.",
+            "Name a causal language model, such as hf:distilbert/distilgpt2.",
+        )
+    network.config.use_cache = False
+    if pictures:
+        _take_pictures(network, architecture)
+    else:
+        _take_tokens(network, name)
+    body = set(network.base_model.parameters())
+    tensors = network.named_parameters()
+    return network, [n for n, t in tensors if n in new or (form != "tokens" and t not in body)]
+
+
+def _take_tokens(network: Any, name: str) -> None:
+    if network.config.pad_token_id is None and hasattr(network, "score"):
+        # A decoder classifies by the last token before the padding.
+        network.config.pad_token_id = padding_token(name)
+    network.register_forward_pre_hook(partial(_trimmed, _counts_from_0(network)), with_kwargs=True)
+
+
+@torch.no_grad()
+def _counts_from_0(network: Any) -> bool:
+    if "position_ids" not in inspect.signature(network.forward).parameters:
+        return False
+    tokens, positions = torch.arange(4, 8)[None], torch.arange(4)[None]
+    return torch.equal(network(tokens).logits, network(tokens, position_ids=positions).logits)
+
+
+def _trimmed(
+    with_positions: bool, network: nn.Module, given: Any, named: dict[str, torch.Tensor]
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Cuts off the padding that the whole batch has."""
+    if MASK not in named:
+        return given, named
+    width = -(-int(lengths_of(named[MASK]).max()) // _WIDTH_STEP) * _WIDTH_STEP
+    named = {name: tensor[:, :width] for name, tensor in named.items()}
+    if with_positions:
+        # One row for the whole batch would hide each record's part of the table's gradient.
+        positions = torch.arange(named[MASK].shape[1], device=named[MASK].device)
+        named.setdefault("position_ids", positions.expand_as(named[MASK]))
+    return given, named
+
+
+def _take_pictures(network: nn.Module, architecture: Architecture) -> None:
+    """Bytes get the processor's treatment here, so that they stay small and can be augmented."""
+    if architecture.preprocessed:
+        return
+    process = partial(from_hub("AutoImageProcessor", architecture.name), return_tensors="pt")
+    blank = torch.zeros(1, 3, *architecture.input_shape[1:], dtype=torch.uint8)
+    if process(blank)["pixel_values"].shape == blank.shape:
+        process = partial(process, do_resize=False, do_center_crop=False)
+    elif architecture.labels == "pixels":
+        process = partial(process, do_center_crop=False)
+    network.register_forward_pre_hook(partial(_processed, process))
+
+
+def _processed(process: Any, network: nn.Module, given: tuple[torch.Tensor]) -> torch.Tensor:
+    pixels = ((given[0] + 1) * 127.5).round().to(torch.uint8).expand(-1, 3, -1, -1)
+    values: torch.Tensor = process(pixels, input_data_format="channels_first")["pixel_values"]
+    return values.contiguous()
