@@ -27,7 +27,9 @@ _SAMPLE: dict[tuple[Role, bool], int] = {
 }
 _TIMED_RECORDS, _WORTH_SAYING = 32, 120
 # In steps of training on one record: a forward pass, and matching its gradient with updates.
-_FORWARD, _MATCHING = 0.3, 2.0
+_FORWARD, _MATCHING = 0.3, 1.5
+# In such matchings: `trajectory` under augmentation, and where its first metric finds little.
+_VIEWS, _FURTHER_METRICS = 8, 3
 _OWN_RECORDS_SCORED = 2000
 
 
@@ -49,7 +51,7 @@ def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     on_rounds = {s.name for s in possible if s.view != "model" and s.kind == "membership"}
     scored = len(case.rows(*CANDIDATES)) + min(len(case.rows("fit")), _OWN_RECORDS_SCORED)
     step = _seconds_a_record(case)
-    attacks = step * scored * _MATCHING * len(on_rounds) * len(case.rounds)
+    attacks = step * scored * _matching(case) * len(on_rounds) * len(case.rounds)
     shadows = 0.0
     for spec in [spec for spec in possible if "training_recipe" in spec.granted][:1]:
         if trainer := case.grants(spec).shadows:
@@ -60,6 +62,13 @@ def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     words = f"Estimated time: about {roughly(attacks)} for the attacks, less where they are cached"
     words += f", and up to {roughly(shadows)} for shadow models" if shadows else ""
     return f"{words}. --quick takes much less."
+
+
+def _matching(case: RunCase) -> float:
+    recipe = case.recipe
+    passes = 1 if recipe.options.augment == "none" else _VIEWS
+    is_plain = recipe.declared and not recipe.defences.uses
+    return _MATCHING * (passes + (0 if is_plain else _FURTHER_METRICS))
 
 
 def _seconds_a_record(case: RunCase) -> float:
