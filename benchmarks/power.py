@@ -18,6 +18,7 @@ from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, SourceAttack
 from cia_cli.stats.intervals import auc, share
+from cia_cli.stats.strength import empirical_epsilon, telling_threshold
 from cia_cli.stats.thresholds import Threshold
 
 NETWORKS = Path(__file__).with_name("networks.py")
@@ -40,6 +41,8 @@ ROWS = {
     "paper": ("cifar10", {}),
 }
 COLUMNS = ["Row", "Attack", "Test accuracy", "TPR at 1%", "FPR", "TPR at 0.1%", "AUC", "Source"]
+COLUMNS += ["Empirical epsilon"]
+DELTA = 1e-5
 
 
 def sample(case: RunCase, records: int) -> RunCase:
@@ -66,7 +69,10 @@ def figures(case: RunCase, spec: MembershipAttack) -> list[str]:
         guesses = scores_of(case, installed().find(SourceAttack, spec.name), rows).argmax(axis=1)
         source = percent(share(guesses == case.truth.owner[rows]).model_dump())
     rates = flagged(members, 0.01), flagged(others, 0.01), flagged(members, 0.001)
-    return [*rates, decimal(auc(members, others).model_dump()), source]
+    # The calibration records and half of the members choose the threshold for the other half.
+    at = telling_threshold(members[::2], calibration, DELTA)
+    epsilon = empirical_epsilon(members[1::2] > at, others > at, DELTA)
+    return [*rates, decimal(auc(members, others).model_dump()), source, f"{epsilon:.2f}"]
 
 
 def measure(row: str, options: argparse.Namespace) -> None:
