@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from cia_cli import CiaError
 from tests.handover import recordings as made
 
 MODELS = [
@@ -38,7 +39,12 @@ if __name__ == "__main__":
         data = made.noisy_digits(seed, noise=0.4 * (seed % 3 > 0))
         loop = made.Loop(model, data, **WAYS[way](data[1]))
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            audit = loop.audit(loop.record(seed=seed))
+            try:
+                audit = loop.audit(loop.record(seed=seed))
+            except CiaError as refusal:
+                complaints += 1
+                print(f"{model.__name__}, {way}: {refusal.cause}")
+                continue
         said = [problem.cause for problem in audit.problems]
         said += [each for each in audit.warnings if "Correct the recording" in each]
         complaints += bool(said)

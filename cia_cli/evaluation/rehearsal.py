@@ -22,7 +22,6 @@ from cia_cli.training.trainer import train_many
 
 _FEWEST_SPARE, _MOST_OUTSIDERS, _MOST_OWN = 30, 150, 400
 _TRIES, _USUAL_FOR_ADAM = 6, 1e-3
-_STEPS_TO_MEMORISE = 40
 
 
 def spare_rows(case: RunCase) -> Ints:
@@ -81,7 +80,7 @@ def rehearsed_scores(
 
 
 def memorised_scores(
-    case: RunCase, spec: Spec, models: int, size: int
+    case: RunCase, spec: Spec, models: int, size: int, steps: int
 ) -> tuple[Floats, Floats] | None:
     """The same for the final model, after it has learnt `size` records' random labels."""
     records = case.dataset.records[spare_rows(case)[: models * size + _MOST_OUTSIDERS]]
@@ -90,7 +89,7 @@ def memorised_scores(
     options = case.recipe.in_round(1).model_copy(update={"augment": "none", "proximal": 0})
     options, final = options.model_copy(update={"batch_size": size}), case.rounds[-1].result()
     parts = records[: models * size].batches(size)
-    trained = _trained(case, [Job(final, part, options, _STEPS_TO_MEMORISE, 0) for part in parts])
+    trained = _trained(case, [Job(final, part, options, steps, 0) for part in parts])
     if trained is None:
         return None
     members, outsiders = [], []

@@ -110,7 +110,9 @@ def audit(
             raise GateError(error.cause, error.remedy) if limits else error from None
         if quick:
             case = sampled(case)
-        elif wait := estimate(case, selection.chosen):
+        elif wait := estimate(
+            case, [s for s in selection.chosen if not selection.excludes(s, case)]
+        ):
             progress(Note(wait))
         findings = examine(case, selection, by_round=not quick)
     if findings.unknown:

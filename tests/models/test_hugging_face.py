@@ -44,7 +44,7 @@ def test_a_text_is_classified_as_it_would_be_alone(make, tmp_path):
     assert probe(network, tensors, records, case.runtime).by_rule == list(tensors)
 
 
-@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 4, "training.learning_rate": 0.003}])
+@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 8, "model.lora.targets": "all-linear"}])
 def test_the_server_finds_the_members_of_a_text_classifier(lora, tmp_path):
     source = str(save(texts(500), Path("texts.parquet")))
     settings = {"model.name": hub_models.bert(tmp_path / "bert"), "data.source": source}

@@ -41,7 +41,7 @@ def adapted(gpt, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapted")
     settings = {
         "model.name": gpt,
-        "model.lora.rank": 4,
+        "model.lora.rank": 6,
         "task": "language-model",
         "data.source": str(save(texts(800), folder / "texts.parquet")),
         "split.members": 120,
@@ -129,7 +129,13 @@ def test_every_view_of_the_rounds_finds_an_adapters_members(adapted):
     assert all(found[name].low > 0.6 for name in ON_ROUNDS)
     assert server.source.accuracy.low > 0.6
     assert [each.control.outcome for each in document.adversaries] == ["found"] * 4
-    assert {each.name for each in document.skipped} == {"prediction", "lira", "rmia"}
+    assert {each.name for each in document.skipped} == {
+        "prediction",
+        "lira",
+        "rmia",
+        "grad",
+        "loss",
+    }
 
 
 def test_records_that_never_trained_are_at_chance(adapted):

@@ -13,7 +13,6 @@ from cia_cli.evaluation.rehearsal import (
     rehearsed_scores,
     spare_rows,
 )
-from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import RATES, PositiveControl
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, Spec
@@ -22,15 +21,18 @@ from cia_cli.stats.thresholds import Threshold
 from cia_cli.training.defences import Defences
 
 _CLIENTS, _RECORDS_EACH = 3, 32
-_FOUND_AUC = 0.7
+_STEPS_TO_MEMORISE, _FOUND_AUC = 40, 0.7
 
 
-def control_of_model(case: RunCase) -> PositiveControl:
+def control_of_model(assessment: Assessment) -> PositiveControl:
     """A model of few parameters can memorise only a few records at a time."""
-    spec, most = installed().find(MembershipAttack, "loss"), len(spare_rows(case)) // 2
-    size = min(_RECORDS_EACH, most)
-    ways = ((1, size), (4, size // 4)) if most else ()
-    return _best((spec, partial(memorised_scores, case, spec, *way)) for way in ways)
+    case, loss = assessment.case, installed().find(MembershipAttack, "loss")
+    size = min(_RECORDS_EACH, len(spare_rows(case)) // 2)
+    # Beside its base, a language model shows its members after a few steps.
+    ratios = [each.spec for each in assessment.membership if each.spec.name == "reference-ratio"]
+    ways = [(spec, 1, size // 2, _STEPS_TO_MEMORISE // 4) for spec in ratios]
+    ways += [(loss, 1, size, _STEPS_TO_MEMORISE), (loss, 4, size // 4, _STEPS_TO_MEMORISE)]
+    return _best((way[0], partial(memorised_scores, case, *way)) for way in ways if size)
 
 
 def control_of_rounds(assessment: Assessment) -> PositiveControl:

@@ -12,12 +12,14 @@ from cia_cli.evaluation.kinds.scoring import CANDIDATES
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.models.architecture import build
 from cia_cli.schema.specs import Spec
+from cia_cli.signals.batching import batches
 from cia_cli.training.plain import batch_loss
 
 QUICK_ATTACKS = (
     *("loss", "reference-ratio"),
     *("trajectory", "trajectory-aggregate", "trajectory-participant"),
 )
+_FURTHER_PASSES = (("membership", "grad"), ("source", "loss"))
 _SAMPLE: dict[tuple[Role, bool], int] = {
     ("evaluate", True): 400,
     ("evaluate", False): 400,
@@ -45,13 +47,21 @@ def sampled(case: RunCase) -> RunCase:
     return replace(case, truth=replace(case.truth, role=role), cautions=[*case.cautions, caution])
 
 
+def is_too_dear(spec: Spec, case: RunCase) -> bool:
+    """A language model's base is a reference for free, while a shadow costs a whole training."""
+    trains = "training_recipe" in spec.granted and case.profile.shadows.count is None
+    return case.task.labels == "tokens" and (trains or (spec.kind, spec.name) in _FURTHER_PASSES)
+
+
 def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     """From a timed step of training. None where the wait is short."""
     possible = [spec for spec in specs if case.obstacle(spec.view) is None]
     on_rounds = {s.name for s in possible if s.view != "model" and s.kind == "membership"}
     scored = len(case.rows(*CANDIDATES)) + min(len(case.rows("fit")), _OWN_RECORDS_SCORED)
     step = _seconds_a_record(case)
-    attacks = step * scored * _matching(case) * len(on_rounds) * len(case.rounds)
+    # An adapter's gradients are taken once for all attacks, and matching them costs little.
+    passes = min(len(on_rounds), 1) if case.architecture.lora else _matching(case) * len(on_rounds)
+    attacks = step * scored * passes * len(case.rounds)
     shadows = 0.0
     for spec in [spec for spec in possible if "training_recipe" in spec.granted][:1]:
         if trainer := case.grants(spec).shadows:
@@ -74,7 +84,7 @@ def _matching(case: RunCase) -> float:
 def _seconds_a_record(case: RunCase) -> float:
     network = build(case.architecture, case.rounds[-1].result(), case.runtime).train()
     rows, seconds = case.rows("evaluate")[:_TIMED_RECORDS], []
-    batch = case.dataset.records[rows].to(case.runtime.device)
+    _, batch = next(batches(case.dataset.records[rows], len(rows), case.runtime))
     # The first step also allocates memory and picks kernels.
     for _ in range(2):
         started = time.perf_counter()

@@ -48,8 +48,10 @@ def examine(
             continue
         adversary = _controlled(assessment)
         if with_breakdowns:
+            # For a language model, each earlier global model would take a pass of its own.
+            is_cheap = case.task.labels != "tokens" or assessment.strongest.spec.view != "model"
             breakdown = break_down(
-                assessment.case, assessment.strongest, rates_for(case)[0], by_round
+                assessment.case, assessment.strongest, rates_for(case)[0], by_round and is_cheap
             )
             adversary = adversary.model_copy(update={"breakdown": breakdown})
         adversaries.append(adversary)
@@ -95,7 +97,9 @@ def examine(
 def _controlled(assessment: Assessment) -> AdversaryResult:
     case, spec = assessment.case, assessment.strongest.spec
     control = (
-        control_of_model(case) if assessment.name == "model" else control_of_rounds(assessment)
+        control_of_model(assessment)
+        if assessment.name == "model"
+        else control_of_rounds(assessment)
     )
     adversary = assessment.adversary()
     found: dict[str, Any] = {

@@ -12,7 +12,7 @@ from cia_cli.base.errors import (
     WorkerError,
     unknown_name,
 )
-from cia_cli.evaluation.audit.effort import QUICK_ATTACKS
+from cia_cli.evaluation.audit.effort import QUICK_ATTACKS, is_too_dear
 from cia_cli.evaluation.kinds.base import kinds
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
@@ -42,19 +42,14 @@ class Selection:
             raise InputError("No membership attack is left to run.", "Change --only or --skip.")
         return selection
 
-    def excludes(self, spec: Spec) -> str | None:
+    def excludes(self, spec: Spec, case: RunCase | None = None) -> str | None:
+        if case and not self.only and is_too_dear(spec, case):
+            return "left out for a language model, to save time (--only runs it)"
         if _names_of(spec) & self.skip:
             return "left out by --skip"
         if self.quick and not self.only and spec.name not in QUICK_ATTACKS:
             return "left out by --quick"
         return "not among --only" if self.only and not _names_of(spec) & self.only else None
-
-    def spares(self, spec: Spec, case: RunCase) -> str | None:
-        """A language model's base is a reference for free, and a shadow costs a whole training."""
-        trains = "training_recipe" in spec.granted and case.profile.shadows.count is None
-        if trains and case.task.labels == "tokens" and not self.only:
-            return "a language model gets shadow models only with --set shadows.count=N"
-        return None
 
     @property
     def chosen(self) -> list[Spec]:
@@ -88,8 +83,7 @@ class Attempts:
         gap = False
         try:
             kind.require(case, spec)
-            applies, reason = True, self.selection.excludes(spec) or case.obstacle(spec.view)
-            reason = reason or self.selection.spares(spec, case)
+            applies, reason = True, self.selection.excludes(spec, case) or case.obstacle(spec.view)
             if reason is None:
                 answer = kind.call(case, spec)
                 documents = kind.judge(case.seen_by(spec), spec, answer)
