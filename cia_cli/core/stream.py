@@ -15,8 +15,8 @@ class Update:
     """What one client sent in one round."""
 
     client: str
-    count: int
-    """The number of records behind it."""
+    count: float
+    """Its weight in the server's mean, which is mostly the number of records behind it."""
     load: Loader
     kind: UpdateKind = "weights"
     """`weights` is the client's whole local model; `gradient` is taken at the round's start."""

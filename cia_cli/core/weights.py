@@ -13,3 +13,23 @@ def size_in_bytes(weights: Weights) -> int:
 def is_finite(weights: Weights) -> bool:
     # An attention mask of minus infinity is a buffer like any other.
     return not any((tensor.isnan() | tensor.isposinf()).any() for tensor in weights.values())
+
+
+def unchanged(before: Weights, after: Weights) -> Weights:
+    """The tensors of `before` that `after` has too, with the same type and values."""
+    return {
+        name: tensor
+        for name, tensor in before.items()
+        if name in after and tensor.dtype == after[name].dtype and tensor.equal(after[name])
+    }
+
+
+def half_type(tensor: torch.Tensor) -> torch.dtype | None:
+    """The 16-bit type to which its values were rounded, even if it was widened again."""
+    for half in (torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():
+        # A few values rule out most tensors at no cost.
+        if all(
+            each.to(half).to(each.dtype).equal(each) for each in (tensor.flatten()[:64], tensor)
+        ):
+            return half
+    return None

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.files import write_atomically
+from cia_cli.base.files import user_path, write_atomically
 from cia_cli.base.progress import Listener, Note
 from cia_cli.base.references import is_reference, load_reference
 from cia_cli.base.runtime import Runtime
@@ -25,19 +25,15 @@ from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_ta
 from cia_cli.data.labels import fit_labels, require_no_fractions
 from cia_cli.data.sources import locate
 from cia_cli.evaluation import fidelity
-from cia_cli.evaluation.handover.updates import checked_updates
+from cia_cli.evaluation.handover.rounds import CheckedRounds
+from cia_cli.evaluation.handover.statistics import LOCAL_STATISTICS, with_own_statistics
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.train import run_named
 from cia_cli.models.architecture import as_in
-from cia_cli.models.layout import Layout
 from cia_cli.models.networks import NETWORKS
-from cia_cli.models.recorded import (
-    conformed,
-    recorded_architecture,
-    recorded_classes,
-    require_frozen,
-)
+from cia_cli.models.recorded import recorded_architecture, recorded_classes
+from cia_cli.recording.weights import read_weights
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.manifest import read_manifest
 from cia_cli.runs.reader import Run, training_data
@@ -174,11 +170,12 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     labelled = attachment.members if task.labels == "tokens" else attachment.labels
     if labels := labels_by_position(labelled, options, task, encode):
         inputs = replace(inputs, labels=attachment.labelled_by(labels))
-    architecture = recorded_architecture(profile, task, tuple(inputs.stored.shape[1:]), weights)
-    rounds, runtime = conformed(run.rounds(), architecture), Runtime.create(profile.runtime)
+    base = read_weights(user_path(profile.model.base)) if profile.model.base else {}
+    shape = tuple(inputs.stored.shape[1:])
+    architecture = recorded_architecture(profile, task, shape, weights, base)
+    checked = CheckedRounds.of(run, architecture, base)
+    rounds, runtime = checked.rounds, Runtime.create(profile.runtime)
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
-    require_frozen(architecture, rounds)
-    rounds, corrections, faults = checked_updates(rounds, Layout.of(architecture))
     labels = labels or fit_labels(labelled, options, task, scaled=False)
     if profile.task is None and "records.members" in settings:
         require_no_fractions(labels.names, options.label)
@@ -187,9 +184,12 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     require_outputs(outputs, labels.names, architecture)
     dataset = attachment.dataset(inputs, Encoding(tuple(columns), encode, labels), task)
     require_sound_task(architecture, rounds[-1].result(), dataset.records, runtime)
-    reports = [
-        (r, m.accuracy) for r, m in zip(rounds, run.markers, strict=True) if m.accuracy is not None
-    ]
+    accuracies = {m.number: m.accuracy for m in run.markers if m.accuracy is not None}
+    reports = [(r, accuracies[r.number]) for r in rounds if r.number in accuracies]
+    faults = checked.problems
+    if estimated := with_own_statistics(rounds, architecture, dataset, runtime):
+        # The accuracy that was reported is that of other statistics.
+        rounds, reports, faults = estimated, [], [LOCAL_STATISTICS, *faults]
     # What another task's training calls its accuracy may be any figure.
     reported = reports[-1] if reports and task.quality_name == "accuracy" else None
     case = _attached(run, attachment, dataset, architecture, rounds, reported)
@@ -198,13 +198,15 @@ def _recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Ru
     sources = {key: locate(kept["records"][key]) for key in paths}
     kept.setdefault("data", {})["encoding"] = options.encoding
     kept["records"] |= sources | {"unknown": None}
+    if profile.model.base:
+        kept["model"]["base"] = str(user_path(profile.model.base).absolute())
     write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
     problems = list(recording.problems)
     problems += [] if run.manifest.rounds else [_NOT_CLOSED.format(run.last_round)]
     unfit = "the recording is incomplete" if problems else case.unfit_to_judge
     return replace(
         case,
-        cautions=[*problems, *corrections, *case.cautions],
+        cautions=[*problems, *checked.cautions, *case.cautions],
         unfit_to_judge=unfit,
         problems=tuple(faults),
     )

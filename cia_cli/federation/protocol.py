@@ -92,7 +92,7 @@ class Federation(ABC):
             return self.defences.send(start, model, self.layout.trained)
 
     def defended_mean(
-        self, start: Weights, number: int, models: Iterable[Weights], counts: Sequence[int]
+        self, start: Weights, number: int, models: Iterable[Weights], counts: Sequence[float]
     ) -> Weights:
         names = self.layout.trained
         with self.runtime.seeded(derive_seed(self.seed, "server defences", number)):
@@ -100,7 +100,7 @@ class Federation(ABC):
             return self.defences.release(start, mean, names, max(counts) / sum(counts))
 
 
-def weighted_mean(models: Iterable[Weights], counts: Sequence[int]) -> Weights:
+def weighted_mean(models: Iterable[Weights], counts: Sequence[float]) -> Weights:
     """A tensor of whole numbers, such as BatchNorm's count of batches, takes the largest."""
     total = sum(counts)
     mean: Weights = {}

@@ -9,7 +9,6 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import require_disk, require_unused, runs_root, user_path
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
-from cia_cli.core.weights import size_in_bytes
 from cia_cli.data.labels import require_no_fractions
 from cia_cli.data.sources import load_dataset, locate
 from cia_cli.federation.plan import Plan
@@ -20,10 +19,12 @@ from cia_cli.federation.resumption import (
     warn_about_platform,
 )
 from cia_cli.federation.simulation import simulate
+from cia_cli.models.layout import Layout
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
 from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, require_sound
 from cia_cli.runs.reader import training_data
 from cia_cli.runs.stored import is_intact
+from cia_cli.runs.tensor_files import bytes_to_store
 from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, new_manifest, reopen_run
 from cia_cli.schema.documents.training import TrainingDocument
 from cia_cli.schema.manifest import Simulation
@@ -122,6 +123,11 @@ def _start(
             Note(f"Using the data set {source}. For the one at ./{local}, give --data ./{local}")
         )
     profile = with_source(profile, source)
+    if profile.model.base:
+        raise InputError(
+            "model.base completes a recording, and has no effect on a training.",
+            "Leave it out, and have the model's factory load those weights.",
+        )
     if out:
         require_unused(out, TAKEN_REMEDY)
     dataset = load_dataset(profile, task_named(profile.task))
@@ -198,7 +204,7 @@ def _require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
     if models:
         require_disk(
             folder,
-            models * size_in_bytes(plan.start) + _SPARE_BYTES,
+            bytes_to_store(models, plan.start, Layout.of(plan.architecture).frozen) + _SPARE_BYTES,
             "Free some space. A new run can also go to another disk with --out, or keep only "
             "each client's last update with --set storage.keep_updates=1.",
         )

@@ -20,6 +20,7 @@ from cia_cli.base.references import is_on_hub, is_reference, load_reference, use
 from cia_cli.models import hugging_face, timm_models
 from cia_cli.models.adapters import add_adapter
 from cia_cli.models.freezing import freeze_all_but
+from cia_cli.models.wrappers import unwrapped
 from cia_cli.schema.manifest import Architecture
 
 _SAMPLED = 997
@@ -120,13 +121,13 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
     )
     with users_code(f"Making the model {architecture.name}", remedy):
         if isinstance(factory, nn.Module):
-            return copy.deepcopy(factory).cpu()
+            return unwrapped(copy.deepcopy(factory).cpu())
         parameters = inspect.signature(factory).parameters.values()
         required = (each.name for each in parameters if each.default is each.empty)
         network = factory(**{name: offered[name] for name in required if name in offered})
         if not isinstance(network, nn.Module):
             raise TypeError(f"it gave {type(network).__name__}")
-        return network.cpu()
+        return unwrapped(network.cpu())
 
 
 def _adapt_input(grey_as_colour: bool, network: nn.Module, *arguments: Any) -> Any:

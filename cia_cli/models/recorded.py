@@ -1,32 +1,32 @@
 """Fits weights that were recorded elsewhere to the model that the user names."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 import pyarrow as pa
 
 from cia_cli.base.errors import InputError
-from cia_cli.core.stream import Loader, Round
+from cia_cli.core.stream import Round
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
 from cia_cli.data.labels import classes_of
 from cia_cli.data.table import Table
 from cia_cli.models.architecture import as_in, choose_architecture, skeleton
+from cia_cli.models.conforming import model_names
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import DataOptions, Profile
 
-# DataParallel, Opacus and torch.compile each put a name in front.
-_WRAPPERS = ("module.", "_module.", "_orig_mod.")
 _UNLIKELY_COUNT = 1009
 _ROUNDING = 1e-5
 
 
 def recorded_architecture(
-    profile: Profile, task: Task, shape: tuple[int, ...], weights: Weights
+    profile: Profile, task: Task, shape: tuple[int, ...], weights: Weights, base: Weights
 ) -> Architecture:
-    """If the model has to be told its number of classes, that is read off the weights."""
+    """If the model has to be told its number of classes, that is read off the weights.
+
+    A frozen head may be in the `base` alone.
+    """
     if profile.model.name == "auto":
         raise InputError(
             "The run holds weights, and does not say what model they belong to.",
@@ -34,7 +34,11 @@ def recorded_architecture(
         )
     trial = as_in(profile, task, choose_architecture(profile.model.name, shape, _UNLIKELY_COUNT))
     wanted = skeleton(trial).state_dict()
-    given = _renamed(weights, list(wanted))
+    given = {
+        name: tensors[own]
+        for tensors in (base, weights)
+        for own, name in model_names(tensors, skeleton(trial), _UNLIKELY_COUNT).items()
+    }
     counts = (
         len(given[name])
         for name, tensor in wanted.items()
@@ -60,30 +64,6 @@ def recorded_classes(labels: Table, options: DataOptions, outputs: int) -> tuple
     return classes
 
 
-def conformed(rounds: Sequence[Round], architecture: Architecture) -> tuple[Round, ...]:
-    """The rounds, with the model's own names and types. Server optimisers may give float64."""
-    types = {name: tensor.dtype for name, tensor in skeleton(architecture).state_dict().items()}
-    aliases = Layout.of(architecture).aliases
-
-    def load(loader: Loader) -> Weights:
-        weights = _renamed(loader(), list(types))
-        # safetensors keeps a tied tensor under only one of its names.
-        for pair in aliases.items():
-            if len(kept := [name for name in pair if name in weights]) == 1:
-                weights = dict.fromkeys(pair, weights[kept[0]]) | weights
-        return {name: each.to(types.get(name, each.dtype)) for name, each in weights.items()}
-
-    return tuple(
-        replace(
-            round,
-            start=partial(load, round.start),
-            result=partial(load, round.result),
-            updates=tuple(replace(u, load=partial(load, u.load)) for u in round.updates),
-        )
-        for round in rounds
-    )
-
-
 def require_frozen(architecture: Architecture, rounds: Sequence[Round]) -> None:
     """Attacks pass over what is said to be frozen, so a wrong word would hide a leak."""
     if not architecture.train_only:
@@ -95,13 +75,3 @@ def require_frozen(architecture: Architecture, rounds: Sequence[Round]) -> None:
                 f"training.train_only leaves out {name}, and the recording shows that it changed.",
                 "Name all that trained, or leave that setting out: --set 'training.train_only=[]'.",
             )
-
-
-def _renamed(weights: Weights, names: list[str]) -> Weights:
-    # A list of arrays is stored under its places, which are those of the state dict.
-    if weights.keys() == set(map(str, range(len(names)))):
-        return {name: weights[str(place)] for place, name in enumerate(names)}
-    for prefix in _WRAPPERS:
-        if all(name.startswith(prefix) and name not in names for name in weights):
-            weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
-    return weights

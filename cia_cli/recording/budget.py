@@ -35,7 +35,7 @@ def rewrite(writer: RunWriter, place: int, **changes: object) -> None:
 def _remove(writer: RunWriter, marker: RoundMarker) -> None:
     """Its result may be the next round's start, and then outlives it by one removal."""
     (writer.folder / round_folder(marker.number) / MARKER).unlink()
-    for file in {marker.start, marker.result} - {*writer.markers[0].files()}:
+    for file in {*marker.files()} - {file for later in writer.markers for file in later.files()}:
         path = writer.folder / file.path
         path.unlink()
         if not any(path.parent.iterdir()):

@@ -1,6 +1,7 @@
 """`Recorder`: writes a run folder from any training loop."""
 
 import logging
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,7 @@ from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
 from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.weights import Weights, size_in_bytes
-from cia_cli.recording import budget
+from cia_cli.recording import budget, parts
 from cia_cli.recording.tensors import ModelLike, as_weights
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
 from cia_cli.runs.manifest import round_folder
@@ -60,6 +61,8 @@ class Recorder:
         self._number, self._resources = 0, ExitStack()
         self._writer: RunWriter | None = None
         self._round: _OpenRound | None = None
+        self._latest: Weights = {}
+        self._steady: Weights = {}
         with self._guarded("Nothing is recorded"):
             self._budget = int(budget_gb * 1e9)
             code = [each and anchored(each) for each in (model, preprocess)]
@@ -78,21 +81,23 @@ class Recorder:
             if self.folder and not self._writer:
                 self._reopen(self.folder)
             if self._writer:
-                self._round = _OpenRound(as_weights(model))
+                self._round = _OpenRound(parts.completed(self._latest, as_weights(model)))
 
     def add_update(
         self,
         client: str | int,
         model: ModelLike | None = None,
         *,
-        count: int = 1,
+        count: float = 1,
         kind: UpdateKind = "weights",
         stage: UpdateStage = "after_defence",
     ) -> None:
-        """What the server got from the `client` that trained on `count` records.
+        """What the server got from the `client`, whose weight in the mean is `count`.
 
-        `model` is its whole local model, or with `kind="gradient"` its gradients by name. Leave it
-        out if the server never sees it. `stage="before_defence"`: the server will clip it.
+        `model` is its local model, with `kind="difference"` that minus the global one, and with
+        `kind="gradient"` its gradients. It may hold only some of the tensors. Leave it out if the
+        server never sees it. `count` is mostly a number of records, and may be a fraction.
+        `stage="before_defence"`: the server will clip it.
         """
         with self._guarded(f"An update of round {self._number} is not recorded"):
             if not (round := self._open_round()):
@@ -104,12 +109,15 @@ class Recorder:
                 return
             if kind not in get_args(UpdateKind) or stage not in get_args(UpdateStage):
                 raise ValueError(f"kind={kind!r} or stage={stage!r} is not known")
-            weights = as_weights(model)
-            _require_fit(weights, round.start, partly=kind == "gradient")
+            if not 0 <= (count := float(count)) < math.inf:
+                raise ValueError(f"its count is {count}")
+            weights = parts.named_as(round.start, as_weights(model))
+            weights = parts.changes_only(round.start, weights, kind)
             round.size += _file_size(weights)
             # Past the budget it will not be stored, so it need not be held.
             load = held(weights if round.size <= self._budget else {})
-            round.updates.append(Update(name, max(int(count), 1), load, kind, stage))
+            count = int(count) if count.is_integer() else count
+            round.updates.append(Update(name, count, load, kind, stage))
 
     def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
         """`model` is the new global model, as the clients will get it. `accuracy` is reported."""
@@ -152,6 +160,7 @@ class Recorder:
                     )
                 self._amend(rounds=last)
         self._writer = self._round = None
+        self._steady = {}
 
     def __enter__(self) -> Self:
         return self
@@ -171,14 +180,24 @@ class Recorder:
 
     def _store(self, round: _OpenRound, result: Weights) -> None:
         assert self._writer is not None
-        _require_fit(result, round.start, partly=False)
-        models = _file_size(round.start) + _file_size(result)
+        start, result = (
+            round.start,
+            parts.completed(round.start, parts.named_as(round.start, result)),
+        )
+        all_seen = len(round.updates) == len(round.participants) and round.size <= self._budget
+        seen = round.updates if all_seen else ()
+        steady = self._steady = parts.steady_tensors(self._steady, start, result, seen)
+        start, result = start | steady, result | steady
+        self._latest = result
+        if not any(update.count for update in round.updates):
+            round.updates = [replace(update, count=1) for update in round.updates]
+        models = _file_size(start) + _file_size(result)
         if models > self._budget:
             raise ValueError(f"two models take {models / 1e9:.2g} GB, more than budget_gb")
         # A stored round's two models stay until the new round's are in place.
         fits = 2 * models + round.size <= self._budget
         budget.shrink(self._writer, self._budget - models - fits * round.size)
-        stored = Round(self._number, held(round.start), held(result), tuple(round.participants), ())
+        stored = Round(self._number, held(start), held(result), tuple(round.participants), ())
         keep = round.participants if fits else ()
         try:
             self._writer.append(replace(stored, updates=tuple(round.updates)), None, keep)
@@ -199,12 +218,6 @@ class Recorder:
             yield
         except Exception as error:
             self.note_problem(f"{consequence}: {str(error).rstrip('.') or type(error).__name__}.")
-
-
-def _require_fit(weights: Weights, start: Weights, partly: bool) -> None:
-    for name in weights.keys() | (() if partly else start.keys()):
-        if name not in weights or name not in start or weights[name].shape != start[name].shape:
-            raise ValueError(f"its tensor '{name}' does not match the round's starting model")
 
 
 def _file_size(weights: Weights) -> int:

@@ -10,7 +10,10 @@ from torch import nn
 from cia_cli.core.weights import Weights
 
 ModelLike = nn.Module | Mapping[str, Any] | Iterable[Any]
-"""A module, a state dict of tensors or arrays, or a list of them in the state dict's order."""
+"""A module, a state dict of tensors or arrays, or a list of them in the state dict's order.
+
+A dict or a list may hold only the part that is federated.
+"""
 
 
 def as_weights(model: ModelLike) -> Weights:
@@ -25,4 +28,7 @@ def as_weights(model: ModelLike) -> Weights:
 def _copy(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach().to_dense().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return torch.from_numpy(np.array(value, order="C"))
+    array = np.array(value, order="C")
+    if array.dtype.name == "bfloat16":  # From ml_dtypes, which torch does not know.
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -24,7 +24,7 @@ from cia_cli.schema.manifest import Recording
 def run_of_weights(file: str | Path, out: str | Path | None) -> Iterator[Path]:
     """The folder is removed if the block fails, so that the command can be repeated."""
     path = user_path(file)
-    model = held(_read(path))
+    model = held(read_weights(path))
     folder = reserve_run_folder(str(path)) if out is None else user_path(out)
     recording = Recording(source=f"the weights in {path.name}", view="model")
     manifest = new_manifest(recording=recording)
@@ -38,7 +38,7 @@ def run_of_weights(file: str | Path, out: str | Path | None) -> Iterator[Path]:
         raise
 
 
-def _read(path: Path) -> Weights:
+def read_weights(path: Path) -> Weights:
     if path.is_dir():
         return weights_in(path)
     if not path.is_file():

@@ -31,7 +31,7 @@ def read_manifest(folder: Path) -> Manifest:
             + (f"it has no {MANIFEST}." if folder.exists() else "it does not exist."),
             "`cia runs` lists the runs, and `cia fl train` makes one.",
         )
-    remedy = "Restore that file from a copy, or train a new run."
+    remedy = "Restore that file from a copy, or train or record a new run."
     return read_versioned(path, "format_version", FORMAT_VERSION, remedy, Manifest)
 
 

@@ -4,20 +4,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import safetensors.torch
-
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_reference, load_reference
 from cia_cli.core.cache import Cache
 from cia_cli.core.stream import Round, Update, clients_of
 from cia_cli.core.truth import Truth
-from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.sources import load_dataset
 from cia_cli.runs.manifest import last_number, read_manifest, read_markers, require_sound
 from cia_cli.runs.stored import damaged, fetch, require_all_rounds, resume_command
+from cia_cli.runs.tensor_files import load_weights
 from cia_cli.runs.truth_table import decode_truth
-from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation, StoredFile
+from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation
 from cia_cli.schema.profile import Profile
 from cia_cli.tasks.catalogue import task_named
 
@@ -78,7 +76,7 @@ class Run:
 
 
 def stored_round(folder: Path, marker: RoundMarker) -> Round:
-    load = partial(_load_weights, folder)
+    load = partial(load_weights, folder)
     updates = tuple(
         Update(update.client, update.count, partial(load, update.file), update.kind, update.stage)
         for update in marker.updates
@@ -109,7 +107,3 @@ def training_data(folder: Path, simulation: Simulation, profile: Profile) -> Dat
     if dataset.fingerprint != simulation.data_fingerprint:
         raise InputError(changed, remedy)
     return dataset
-
-
-def _load_weights(folder: Path, file: StoredFile) -> Weights:
-    return safetensors.torch.load(fetch(folder, file))

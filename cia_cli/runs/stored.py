@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
-from cia_cli.runs.manifest import MARKER, last_number, round_folder
+from cia_cli.runs.manifest import MARKER, last_number, read_manifest, round_folder
 from cia_cli.schema.manifest import RoundMarker, StoredFile
 
 
@@ -57,7 +57,9 @@ def resume_command(folder: Path) -> str:
 
 
 def damaged(folder: Path, problem: str) -> InputError:
+    again = f"train the damaged part again: {resume_command(folder)}"
+    if read_manifest(folder).recording:
+        again = "record the training again."
     return InputError(
-        f"The run {folder} is damaged: {problem}.",
-        f"Restore it from a copy, or train the damaged part again: {resume_command(folder)}",
+        f"The run {folder} is damaged: {problem}.", f"Restore it from a copy, or {again}"
     )

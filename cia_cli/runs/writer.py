@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import Any
 
 from cia_cli.base.files import UNFINISHED_PREFIX, make_private_folder, require_unused, sole_writer
 from cia_cli.base.version import __version__
-from cia_cli.core.cache import serialised
 from cia_cli.core.stream import Round
 from cia_cli.core.truth import Truth
+from cia_cli.core.weights import Weights
 from cia_cli.runs.manifest import (
     MANIFEST,
     MARKER,
@@ -25,6 +26,7 @@ from cia_cli.runs.manifest import (
     write_json,
 )
 from cia_cli.runs.stored import is_intact, store
+from cia_cli.runs.tensor_files import Base, store_weights
 from cia_cli.runs.truth_table import encode_truth
 from cia_cli.schema.manifest import (
     FORMAT_VERSION,
@@ -62,8 +64,13 @@ class RunWriter:
             shutil.rmtree(self.folder / prefix)
         (self.folder / prefix).mkdir(parents=True)
 
-        def put(name: str, content: bytes) -> StoredFile:
-            return store(self.folder, f"{prefix}/{name}.safetensors", content)
+        start, result = round.start(), round.result()
+        previous = self.markers[-1].result if self.markers else None
+        base = Base.for_round(self.folder, f"{prefix}/base.safetensors", start, result, previous)
+
+        def put(name: str, weights: Weights, previous: StoredFile | None = None) -> StoredFile:
+            path = f"{prefix}/{name}.safetensors"
+            return store_weights(self.folder, path, weights, base, previous)
 
         # Files are named by place, since a client's name may be any text.
         updates = tuple(
@@ -72,19 +79,15 @@ class RunWriter:
                 count=update.count,
                 kind=update.kind,
                 stage=update.stage,
-                file=put(f"update-{place:04d}", serialised(update.load()))
-                if update.client in keep
-                else None,
+                file=put(f"update-{place:04d}", update.load()) if update.client in keep else None,
             )
             for place, update in enumerate(round.updates)
         )
-        start = serialised(round.start())
-        previous = self.markers[-1].result if self.markers else None
         marker = RoundMarker(
             number=round.number,
             previous=last_number(self.markers),
-            start=previous if previous and previous.holds(start) else put("start", start),
-            result=put("result", serialised(round.result())),
+            start=put("start", start, previous),
+            result=put("result", result),
             participants=round.participants,
             updates=updates,
             metrics=metrics,
@@ -131,8 +134,6 @@ def reopen_run(folder: Path) -> Iterator[RunWriter]:
         if read_manifest(folder).rounds is None:
             for leftover in folder.glob(f"{UNFINISHED_PREFIX}*"):
                 leftover.unlink()
-        sound = takewhile(
-            lambda marker: all(is_intact(folder, file) for file in marker.files()),
-            read_markers(folder),
-        )
+        intact = cache(partial(is_intact, folder))
+        sound = takewhile(lambda marker: all(map(intact, marker.files())), read_markers(folder))
         yield RunWriter(folder, read_manifest(folder), list(sound))

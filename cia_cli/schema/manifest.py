@@ -14,7 +14,7 @@ from cia_cli.schema.specs import LabelForm, ViewName
 
 FORMAT_VERSION = 3
 
-UpdateKind = Literal["weights", "gradient"]
+UpdateKind = Literal["weights", "gradient", "difference"]
 UpdateStage = Literal["before_defence", "after_defence"]
 
 
@@ -39,6 +39,8 @@ class StoredFile(Part):
     """Relative to the run folder, which the pattern keeps it from leaving."""
     size: int
     sha256: str
+    base: "StoredFile | None" = added(None)
+    """The file with the tensors that this one leaves out, since they do not change."""
 
     def holds(self, content: bytes) -> bool:
         return hashlib.sha256(content).hexdigest() == self.sha256
@@ -103,7 +105,8 @@ class Metrics(Part):
 
 class StoredUpdate(Part):
     client: str
-    count: int
+    count: int | float
+    """Its weight in the server's mean, which is mostly its number of records."""
     kind: UpdateKind
     stage: UpdateStage
     file: StoredFile | None
@@ -126,4 +129,5 @@ class RoundMarker(Part):
     """That of the result on held-out records, as a recorded training reported it."""
 
     def files(self) -> list[StoredFile]:
-        return [self.start, self.result, *(update.file for update in self.updates if update.file)]
+        own = [self.start, self.result, *(update.file for update in self.updates if update.file)]
+        return [*own, *{file.base: None for file in own if file.base}]

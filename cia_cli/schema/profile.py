@@ -116,6 +116,8 @@ class ModelOptions(Options):
     name: str = "auto"
     output: Literal["logits", "probabilities"] = "logits"
     lora: Lora | None = added(None)
+    base: str | None = added(None)
+    """A file with the tensors that a recording lacks, such as those under an adapter."""
 
 
 class FederationOptions(Options):

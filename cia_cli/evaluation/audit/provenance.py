@@ -32,7 +32,7 @@ def settings(case: RunCase) -> dict[str, Any]:
     shown |= {f"records.{key}": value for key, value in profile.records if key != "unknown"}
     shown["records.canaries"] = profile.records.canaries and Path(profile.records.canaries).name
     return {
-        key: Path(value).name if key in CODE_KEYS else value
+        key: Path(value).name if key in (*CODE_KEYS, "model.base") else value
         for key, value in shown.items()
         if value is not None and not key.startswith("defence.")
     }

@@ -58,7 +58,7 @@ def _crowd(case: RunCase, view: ViewName) -> int:
     counts = [[update.count for update in marker.updates] for marker in case.run.markers]
     members, present = int(case.truth.member.sum()), len(case.run.markers[-1].participants)
     if view != "server":
-        return max(members * present // max(len(case.truth.clients), 1), *map(sum, counts), 2)
+        return int(max(members * present // max(len(case.truth.clients), 1), *map(sum, counts), 2))
     holders = len(np.unique(case.truth.owner[case.truth.member]))
     holders = holders if case.truth.owners_known else len(case.truth.clients)
     # A member is likelier to be in a large client.

@@ -1,9 +1,10 @@
 """Are the updates what their kind says? Their mean must point along the round's result."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import get_args
 
 import numpy as np
 import torch
@@ -14,10 +15,11 @@ from cia_cli.core.stream import Loader, Round, Update
 from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
 from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.manifest import UpdateKind
 from cia_cli.schema.specs import ViewName
 
 _ROUNDS, _CLIENTS, _ENTRIES = 3, 50, 20_000
-_ALONG, _CERTAIN = 0.1, 0.98
+_ALONG, _CERTAIN, _ROUNDING = 0.1, 0.98, 1e-4
 # Under a server's noise, a true direction still stands out by this many standard errors.
 _ABOVE_NOISE = 4
 _VIEWS: tuple[ViewName, ...] = ("participant", "aggregate", "server")
@@ -36,7 +38,7 @@ _LOCAL = Reading("local models", -1, 1)
 _DIFFERENCE = Reading("local models minus the global one", 0, 1)
 _GRADIENT = Reading("gradients, or the global model minus the local ones", 0, -1)
 _REVERSED = Reading("local models whose change has the wrong sign", 1, -1)
-_SAID = {"weights": _LOCAL, "gradient": _GRADIENT}
+_SAID = {"weights": _LOCAL, "gradient": _GRADIENT, "difference": _DIFFERENCE}
 
 
 @dataclass(frozen=True)
@@ -46,28 +48,48 @@ class _Sample:
     start: Tensor
     moved: Tensor
     updates: Tensor
+    sent: Tensor
+    """1 in the entries of the tensors that each client sent, and 0 in the rest."""
     shares: Tensor
     clients: tuple[str, ...]
+    unsent: list[str]
+    """The tensors that the result changes and no client does."""
 
     @classmethod
     def of(cls, round: Round, layout: Layout) -> "_Sample":
-        updates = round.updates[:_CLIENTS]
-        names = [name for name in updates[0].load() if name in layout.trained]
+        updates, first = round.updates[:_CLIENTS], round.start()
+
+        def entries(weights: Weights) -> Weights:
+            # A prime stride does not keep to one column.
+            parts = {name: weights[name].flatten() for name in layout.trained if name in weights}
+            return {
+                name: part[:: 1 if len(part) < _ENTRIES else 13][:_ENTRIES].double()
+                for name, part in parts.items()
+            }
+
+        start, result = entries(first), entries(round.result())
+        each_sent = [entries(_without_idle(first, update.load())) for update in updates]
+        names = [name for name in start if any(name in each for each in each_sent)]
+        unsent = [
+            name
+            for name in start
+            if name not in names and not torch.allclose(start[name], result[name], _ROUNDING)
+        ]
 
         def vector(weights: Weights) -> Tensor:
-            # A prime stride does not keep to one column.
-            parts = (weights[name].flatten() for name in names if name in weights)
-            return torch.cat(
-                [p[:: 1 if len(p) < _ENTRIES else 13][:_ENTRIES] for p in parts]
-            ).double()
+            parts = [weights.get(name, 0 * start[name]) for name in names]
+            return torch.cat(parts) if parts else torch.zeros(1).double()
 
-        start, counts = vector(round.start()), torch.tensor([u.count for u in updates]).double()
-        sent = torch.stack([vector(update.load()) for update in updates])
-        clients = tuple(update.client for update in updates)
-        return cls(start, vector(round.result()) - start, sent, counts / counts.sum(), clients)
+        values = torch.stack([vector(each) for each in each_sent])
+        sent = torch.stack([vector({n: t**0 for n, t in each.items()}) for each in each_sent])
+        counts = torch.tensor([update.count for update in updates]).double()
+        shares, clients = counts / counts.sum().clamp_min(1e-300), tuple(u.client for u in updates)
+        everyone = len(updates) == len(round.participants)
+        moved = vector(result) - vector(start)
+        return cls(vector(start), moved, values, sent, shares, clients, unsent if everyone else [])
 
     def changes(self, reading: Reading) -> Tensor:
-        return reading.of_start * self.start + reading.of_update * self.updates
+        return self.sent * (reading.of_start * self.start + reading.of_update * self.updates)
 
     def agreement(self, reading: Reading) -> float:
         mean = self.shares @ self.changes(reading)
@@ -89,12 +111,9 @@ def checked_updates(
     """The rounds, corrected where that is certain; a word on the correction; and what is wrong."""
     stored = [round for round in rounds if round.updates]
     places = np.unique(np.linspace(0, len(stored) - 1, _ROUNDS).round().astype(int))
-    if not stored or not {*stored[0].updates[0].load()} & {*layout.trained}:
+    if not stored:
         return rounds, [], []
-    try:
-        samples = [_Sample.of(stored[place], layout) for place in places]
-    except RuntimeError:
-        return rounds, [], []  # The clients send different tensors, so there is no mean.
+    samples = [_Sample.of(stored[place], layout) for place in places]
     said = _SAID[stored[0].updates[0].kind]
     agreement = {
         reading: float(np.median([sample.agreement(reading) for sample in samples]))
@@ -106,12 +125,22 @@ def checked_updates(
             f"The updates were recorded as {said.words.partition(',')[0]}, and the rounds' results "
             f"show them to be {best.words}. They are read so here. Correct the recording."
         )
-        return _reread(rounds, best, samples[0]), [note], list(_problems(samples, best, 1))
+        sample = samples[0]
+        ratio = float(sample.moved.norm() / (sample.shares @ sample.changes(best)).norm())
+        corrected = _reread(rounds, get_args(UpdateKind), best, 1 if best.of_start else ratio)
+        return corrected, [note], list(_problems(samples, best, 1))
     along = agreement[said] if best is said or agreement[said] > 2 * _ALONG else 0
+    rounds = _reread(rounds, ("difference",), _DIFFERENCE, 1)
     return rounds, [], list(_problems(samples, said, along))
 
 
 def _problems(samples: Sequence[_Sample], reading: Reading, along: float) -> Iterator[Problem]:
+    if unsent := sorted(set.intersection(*({*each.unsent} for each in samples))):
+        yield Problem(
+            cause=f"the global model changes in {listed(unsent, 3)}, and no update does",
+            advice="Record all that the server gets from each client.",
+            views=("server",),
+        )
     twins = [len(each.updates) > 1 and len(each.updates.unique(dim=0)) == 1 for each in samples]
     if 2 * sum(twins) > len(samples):
         cause = "the clients' updates are all the same"
@@ -127,19 +156,27 @@ def _problems(samples: Sequence[_Sample], reading: Reading, along: float) -> Ite
     yield Problem(cause=cause, advice=advice, views=_VIEWS)
 
 
-def _reread(rounds: tuple[Round, ...], reading: Reading, sample: _Sample) -> tuple[Round, ...]:
-    ratio = float(sample.moved.norm() / (sample.shares @ sample.changes(reading)).norm())
-    scale = 1 if reading.of_start else ratio
+def _without_idle(start: Weights, sent: Weights) -> Weights:
+    """Those that are as in the start were filled in from it, or say nothing."""
+    return {n: t for n, t in sent.items() if t.is_floating_point() and not t.equal(start[n])}
+
+
+def _reread(
+    rounds: tuple[Round, ...], kinds: Container[str], reading: Reading, scale: float
+) -> tuple[Round, ...]:
+    """With the updates of those `kinds` as local models."""
 
     def local(start: Loader, sent: Loader) -> Weights:
         first = start()
-        floats = {n: t for n, t in sent().items() if n in first and t.is_floating_point()}
+        floats = _without_idle(first, sent())
         changes = {
             n: reading.of_start * first[n] + reading.of_update * t for n, t in floats.items()
         }
         return first | {name: first[name] + scale * change for name, change in changes.items()}
 
     def reread(round: Round, update: Update) -> Update:
+        if update.kind not in kinds:
+            return update
         return replace(update, load=partial(local, round.start, update.load), kind="weights")
 
     return tuple(replace(r, updates=tuple(reread(r, u) for u in r.updates)) for r in rounds)
