@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 
+import torch
 from torch import Tensor, nn
 
 from cia_cli.base.errors import InputError, listed
@@ -11,16 +12,18 @@ from cia_cli.core.stream import Round, Update
 from cia_cli.core.weights import Weights, half_type
 from cia_cli.models.architecture import skeleton
 from cia_cli.models.layout import Layout
-from cia_cli.models.lists import names_of_list
-from cia_cli.models.names import is_list, matched
+from cia_cli.models.lists import every_tensor, names_of_list
+from cia_cli.models.names import UNUSED, is_list, matched
 from cia_cli.models.unsent import unsent_tensors
 from cia_cli.schema.manifest import Architecture
+
+_ROUNDING = 1e-4
 
 
 def model_names(weights: Weights, network: nn.Module, any_size: int = -1) -> dict[str, str]:
     """The `network`'s name for each of the recorded tensors. `any_size` is `names_of_list`'s."""
     if not is_list(weights):
-        return matched(weights, network.state_dict())
+        return matched(weights, every_tensor(network))
     places = sorted(weights, key=lambda place: int(place.partition(" ")[0]))
     names = names_of_list([weights[place] for place in places], network, any_size)
     return dict(zip(places, names, strict=True))
@@ -36,9 +39,12 @@ class Conformed:
     def __init__(self, rounds: Sequence[Round], architecture: Architecture, base: Weights) -> None:
         self._architecture, self._network = architecture, skeleton(architecture)
         self._types = {name: each.dtype for name, each in self._network.state_dict().items()}
+        # Under --lora-rank the base is no part of the weights, though a recording may hold it.
+        self._fixed = {n: t for n, t in every_tensor(self._network).items() if n not in self._types}
         self._aliases = Layout.of(architecture).aliases
         self._known: dict[object, dict[str, str]] = {}
         self._first: Weights = {}
+        self._require_same_base(rounds[-1].result())
         first = self._named(rounds[0].start())
         self.unsent = [name for name in self._types if name not in first]
         if self.unsent:
@@ -80,11 +86,13 @@ class Conformed:
         key = frozenset((name, tensor.shape) for name, tensor in weights.items())
         if key not in self._known:
             names = model_names(weights, self._network)
-            if unknown := sorted(name for name in names.values() if name not in self._types):
+            known = self._types.keys() | self._fixed
+            if unknown := sorted(n for n in names.values() if n not in known and UNUSED not in n):
                 raise InputError(
                     f"The weights do not fit the model {self._architecture.name}: it has no "
                     f"{listed(unknown, 4)}.",
-                    "Name the model that was trained with --model, with its adapter if it had one.",
+                    "Name the model that was trained with --model, and an adapter on a model from "
+                    "the hub with --lora-rank and --set model.lora.targets.",
                 )
             self._known[key] = names
         return self._known[key]
@@ -92,12 +100,26 @@ class Conformed:
     def _named(self, weights: Weights, names: dict[str, str] | None = None) -> Weights:
         names = names or self._names(weights)
         # Server optimisers may give float64, and a mean makes a fraction of a count.
-        named = {names[own]: each.to(self._types[names[own]]) for own, each in weights.items()}
+        named = {names[own]: each for own, each in weights.items() if names[own] in self._types}
+        named = {name: each.to(self._types[name]) for name, each in named.items()}
         for name in set(self._aliases.values()):
             tied = [name, *(alias for alias, first in self._aliases.items() if first == name)]
             if kept := [named[each] for each in tied if each in named]:
                 named |= dict.fromkeys(tied, self._newest(name, kept))
         return named
+
+    def _require_same_base(self, weights: Weights) -> None:
+        for own, name in self._names(weights).items():
+            if (fixed := self._fixed.get(name)) is None:
+                continue
+            given = weights[own]
+            fixed = fixed.to(half_type(given) or given.dtype).to(given.dtype)
+            if given.shape != fixed.shape or not torch.allclose(given, fixed, _ROUNDING, 1e-7):
+                raise InputError(
+                    f"The recording's {name} is not that of {self._architecture.name}.",
+                    "Name the base that was trained on with --model. If that layer trained too, "
+                    "add it to model.lora.also_train.",
+                )
 
     def _newest(self, name: str, versions: list[Tensor]) -> Tensor:
         """A tied tensor may be sent under one of its names, and keep its first value elsewhere."""

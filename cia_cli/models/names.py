@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
+UNUSED = ".original_module."
+"""peft keeps the head from before training beside the one that it trains."""
 _WRAPPER = re.compile(
     r"(?<![^.])(module|_module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )

@@ -8,12 +8,9 @@ from cia_cli.base.errors import InputError, listed
 from cia_cli.core.weights import Weights, unchanged
 from cia_cli.models import custom
 from cia_cli.models.architecture import skeleton, weights_of
-from cia_cli.models.names import matched
+from cia_cli.models.names import UNUSED, matched
 from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.manifest import Architecture
-
-# peft keeps the head from before training beside the one that it trains, and does not use it.
-_UNUSED = ".original_module."
 
 
 def unsent_tensors(architecture: Architecture, names: Collection[str], base: Weights) -> Weights:
@@ -31,7 +28,7 @@ def unsent_tensors(architecture: Architecture, names: Collection[str], base: Wei
     if rest := [name for name in names if name not in found]:
         first, second = (_made(architecture, seed) for seed in (0, 1))
         same = unchanged({name: first[name] for name in rest}, second)
-        if drawn := [name for name in rest if name not in same and _UNUSED not in name]:
+        if drawn := [name for name in rest if name not in same and UNUSED not in name]:
             raise InputError(
                 f"The weights do not fit the model {architecture.name}: they lack "
                 f"{listed(drawn, 4)}, which it draws at random.",

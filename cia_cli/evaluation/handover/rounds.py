@@ -40,6 +40,13 @@ class CheckedRounds:
                     "frozen, name the rest with --set 'training.train_only=[\"NAME\"]'.",
                 )
             )
+        if architecture.lora and architecture.lora.alpha is None:
+            problems.append(
+                Problem(
+                    cause="the adapter's alpha is guessed, since weights do not hold it",
+                    advice="Give the job's lora_alpha with --set model.lora.alpha=ALPHA.",
+                )
+            )
         rounds, left_out, lost = without_diverged(run, whole.rounds, layout)
         require_frozen(architecture, rounds)
         rounds, corrections, faults = checked_updates(rounds, layout)
