@@ -41,6 +41,7 @@ def audit(
         ),
     ] = None,
     weights: flags.Weights = None,
+    predictions: flags.Predictions = None,
     scores: flags.PValues = None,
     profile: flags.Profile = None,
 ) -> None:

@@ -82,7 +82,7 @@ def _settings(flags: tuple[Flag, ...], given: dict[str, Any]) -> dict[str, Any]:
 
     values = {flag.key: given.pop(flag.parameter.name) for flag in flags if flag.key}
     named = {k: v for k, v in values.items() if v is not False and v not in (None, (), [])}
-    if "data.client_column" in named and not (given.get("run") or given.get("weights")):
+    if "data.client_column" in named and not any(map(given.get, ("run", "weights", "predictions"))):
         named["federation.partition"] = "column"
     if not named.get("canaries", "0").isdecimal():
         named["records.canaries"] = named.pop("canaries")

@@ -26,6 +26,10 @@ Weights = Annotated[
     Path | None,
     _records(metavar="PATH", help="Audit a safetensors or .npz file, or a fine-tune's folder."),
 ]
+Predictions = Annotated[
+    Path | None,
+    _records(metavar="FILE", help="Audit a table of any model's outputs, with a member column."),
+]
 PValues = Annotated[
     Path | None,
     _records(metavar="FILE.csv", help="Where the p-values go.", show_default="RUN/p-values.csv"),

@@ -28,7 +28,7 @@ _NON_MEMBER_ROLES: dict[Role, float] = {
     "fit": 0.25,
     "select": 0.05,
 }
-_FEWEST = {"--members": 20, "--non-members": 40}
+FEWEST = {"--members": 20, "--non-members": 40}
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class Attachment:
                     "Give both: cia audit RUN --members PATH --non-members PATH.",
                 )
             tables.append(table := _read(source, flag, profile))
-            if len(table) < _FEWEST[flag]:
+            if len(table) < FEWEST[flag]:
                 raise InputError(
-                    f"{flag} has {len(table)} records, and needs {_FEWEST[flag]} or more.",
+                    f"{flag} has {len(table)} records, and needs {FEWEST[flag]} or more.",
                     "Give more. A 1% false-positive rate takes about 300 non-members.",
                 )
         require_one_spelling(tables[0], tables[1], profile.data)

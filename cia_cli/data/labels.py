@@ -42,8 +42,8 @@ class Labels:
 
     def _places(self, table: Table, given: Sequence[str]) -> list[int]:
         places = {name: place for place, name in enumerate(self.names)}
-        places |= {_plain(name): place for name, place in places.items()}
-        names = list(map(_plain, given))
+        places |= {plain_label(name): place for name, place in places.items()}
+        names = list(map(plain_label, given))
         if stranger := next((name for name in names if name not in places), None):
             nearest = sorted(self.names, key=lambda name: _bare(name) != _bare(stranger))
             raise InputError(
@@ -217,7 +217,7 @@ def _bare(label: str) -> str:
     return label.casefold() if len(label) > 1 else label
 
 
-def _plain(label: str) -> str:
+def plain_label(label: str) -> str:
     """One file's 1 is another's 1.0."""
     return label[:-2] if label.endswith(".0") and label[:-2].lstrip("-").isdigit() else label
 
@@ -243,7 +243,9 @@ def _lists(table: Table, column: str, kept: Container[str]) -> list[list[str]]:
     gaps = (None, "set()", *(marker for marker in GAPS if marker not in kept))
     cells = (() if cell in gaps else cell for cell in table.column(column, "--label").to_pylist())
     rows = (c if isinstance(c, list | tuple) else _SEPARATORS.split(str(c)) for c in cells)
-    return [[n for each in row if (n := _plain(str(each).strip(" []{}()'\"")))] for row in rows]
+    return [
+        [n for each in row if (n := plain_label(str(each).strip(" []{}()'\"")))] for row in rows
+    ]
 
 
 def _values(table: Table, label: str) -> tuple[Floats, tuple[str, ...]]:

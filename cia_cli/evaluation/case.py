@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -53,6 +53,8 @@ class TrainingCase(Case):
     plan: Callable[[], Plan] | None
     """Draws a simulated run's plan."""
     listener: Listener = field(default=silent, kw_only=True)
+    has_model: ClassVar[bool] = True
+    """Whether the model can be run, or only its outputs on these records are known."""
 
     @staticmethod
     def of_plan(plan: Plan) -> "TrainingCase":

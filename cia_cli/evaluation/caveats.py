@@ -25,7 +25,7 @@ def about_run(case: RunCase, on_stored_rounds: Sequence[Spec]) -> Iterator[str]:
             f"The run stores {sum(kept):,} of the {len(kept):,} updates (storage.keep_updates). "
             "A server that keeps them all may learn more."
         )
-    if any("training_recipe" in spec.granted for spec in on_stored_rounds):
+    if case.has_model and any("training_recipe" in spec.granted for spec in on_stored_rounds):
         yield from _about_shadows(case)
 
 

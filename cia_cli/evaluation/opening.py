@@ -27,6 +27,7 @@ from cia_cli.data.sources import locate
 from cia_cli.evaluation import fidelity
 from cia_cli.evaluation.handover.rounds import CheckedRounds
 from cia_cli.evaluation.handover.statistics import LOCAL_STATISTICS, with_own_statistics
+from cia_cli.evaluation.opening_predictions import open_predictions
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.train import run_named
@@ -71,6 +72,8 @@ def open_case(
     settings = {**(settings or {}), **({} if data is None else {"data.source": str(data)})}
     if run.manifest.simulation:
         case = _simulated(run, run.manifest.simulation, settings, profile)
+    elif run.manifest.recording and run.manifest.recording.predictions:
+        case = open_predictions(run, run.manifest.recording.predictions, settings)
     else:
         assert run.manifest.recording is not None
         case = _recorded(run, run.manifest.recording, settings)

@@ -9,6 +9,7 @@ from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.truth import NOBODY, Truth
 from cia_cli.core.weights import Weights, is_finite
 from cia_cli.evaluation.kinds.scoring import scores_of
+from cia_cli.evaluation.predictions_case import PredictionsCase
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.protocol import weighted_mean
 from cia_cli.models.architecture import build
@@ -100,6 +101,13 @@ def memorised_scores(
         members.append(scores[:size])
         outsiders.append(scores[size:])
     return np.concatenate(members), np.concatenate(outsiders)
+
+
+def planted_scores(case: PredictionsCase, spec: Spec) -> tuple[Floats, Floats]:
+    """With no model to train, some non-members get the outputs of records learnt by heart."""
+    planted, outsiders = np.array_split(spare_rows(case)[: 2 * _MOST_OWN], 2)
+    scores = case.attack(spec, case.as_if_memorised(planted) + case.dataset.records[outsiders])
+    return scores[: len(planted)], scores[len(planted) :]
 
 
 def _trained(case: RunCase, jobs: list[Job]) -> list[Weights] | None:

@@ -139,6 +139,10 @@ class RunCase(TrainingCase):
         self.coverage.setdefault((spec.kind, spec.name), share)
         return answer
 
+    def without_model(self, records: Records) -> Records:
+        """What is known of those records apart from the model, for the blind control."""
+        return records
+
     def view(self, name: ViewName, last_round: int) -> View:
         self.seen_by(name)
         rounds = [round for round in self.rounds if round.number <= last_round]

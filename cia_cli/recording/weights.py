@@ -11,7 +11,7 @@ import safetensors.torch
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import user_path
-from cia_cli.core.stream import Round, held
+from cia_cli.core.stream import Loader, Round, held
 from cia_cli.core.weights import Weights
 from cia_cli.models.finished import weights_in
 from cia_cli.recording.tensors import as_weights
@@ -25,8 +25,17 @@ def run_of_weights(file: str | Path, out: str | Path | None) -> Iterator[Path]:
     """The folder is removed if the block fails, so that the command can be repeated."""
     path = user_path(file)
     model = held(read_weights(path))
-    folder = reserve_run_folder(str(path)) if out is None else user_path(out)
     recording = Recording(source=f"the weights in {path.name}", view="model")
+    with run_of_model(model, recording, path, out) as folder:
+        yield folder
+
+
+@contextmanager
+def run_of_model(
+    model: Loader, recording: Recording, path: Path, out: str | Path | None
+) -> Iterator[Path]:
+    """The same, for a `model` that came from `path` in any way."""
+    folder = reserve_run_folder(str(path)) if out is None else user_path(out)
     manifest = new_manifest(recording=recording)
     with create_run(folder, manifest) as writer:
         writer.append(Round(1, model, model, (), ()), None, ())

@@ -12,6 +12,7 @@ from cia_cli.schema.documents.audit import RATES, EpsilonBound, Findings, Severi
 # The least share of members recognised at 1% FPR. Where that rate cannot be set, the least AUC.
 _LEVELS: dict[Severity, tuple[float, float]] = {"critical": (0.5, 0.9), "high": (0.1, 0.75)}
 _FEW_TRAINED = 0.5
+_FROM_A_TABLE = "cia audit --predictions FILE"
 RULE = (
     "Critical: half of the members, overall or at one site, are recognised at 1% false alarms, or "
     "a claimed epsilon is refuted. High: a tenth are. Moderate: any other leak. Where that rate "
@@ -78,7 +79,10 @@ def covered(findings: Findings) -> Iterator[str]:
             f"{len(methods)} membership attack(s), on {counts.members:,} members and "
             f"{counts.non_members:,} outsiders."
         )
-    if found := [each for each in tested if each.control.outcome == "found"]:
+    found = [each for each in tested if each.control.outcome == "found"]
+    if found and findings.from_predictions:
+        yield "The outputs are fine enough to show records that were learnt by heart."
+    elif found:
         least = min(each.coverage or 0 for each in found)
         yield (
             f"{len(found)} of the {len(tested)} attackers found the leak in a rehearsal on this "
@@ -100,7 +104,16 @@ def not_covered(findings: Findings) -> Iterator[str]:
     if not any(each.sources_tried for each in findings.adversaries):
         yield "Naming a record's client (source inference): not tested."
     yield from skips(findings.skipped)
-    if findings.recorded and not any(each.strongest for each in findings.adversaries[1:]):
+    if findings.from_predictions:
+        yield (
+            "Only these outputs were attacked. The model itself may give away far more: a forest's "
+            "leaves, support vectors and nearest neighbours hold training records."
+        )
+        yield (
+            "Nothing checks that the members trained the model, that their outputs are its own and "
+            "not out-of-fold, or that the non-members' inputs are like theirs and no copies."
+        )
+    elif findings.recorded and not any(each.strongest for each in findings.adversaries[1:]):
         yield "With the final model alone, nothing checks that the members really trained it."
     if findings.claims_epsilon and findings.epsilon is None:
         yield "The claimed epsilon was not tested, for lack of canaries."
@@ -113,19 +126,24 @@ def next_steps(findings: Findings, run: str) -> list[str]:
     def again(suffix: str, flags: str) -> str:
         return f"cia audit --profile {name} {flags} --out {shlex.quote(f'{run}-{suffix}')}"
 
-    if findings.problems:
+    if findings.from_predictions:
+        if findings.problems or findings.unfit_to_judge:
+            steps.append((_FROM_A_TABLE, "after mending what the warnings name"))
+        elif all(t.method != "lira" for a in findings.adversaries for t in a.tried):
+            steps.append((_FROM_A_TABLE, "with ref1_ columns from a model of other records"))
+    elif findings.problems:
         given = "--members PATH --non-members PATH"
         steps.append((f"cia audit {name} {given}", "after mending what the warnings name"))
     if any(each.by_choice for each in findings.skipped):
         steps.append((f"cia audit {name}", "run the attacks that were left out"))
     blind = any(each.control.outcome == "missed" for each in findings.adversaries)
-    if blind and findings.recorded:
+    if blind and findings.recorded and not findings.from_predictions:
         steps.append((f"cia audit {name} --set training.KEY=VALUE", "say how the clients trained"))
     if findings.claims_epsilon and findings.epsilon is None:
         own = "cia canaries --data PATH --count 400 --out canaries"
         simulated = again("canaries", "--canaries 100")
         steps.append((own if findings.recorded else simulated, "test the claimed epsilon"))
-    elif findings.verdict == "leak" and not findings.claims_epsilon:
+    elif findings.verdict == "leak" and not (findings.claims_epsilon or findings.from_predictions):
         if findings.recorded:
             steps.append(("cia sweep --profile defences --data PATH", "see which defence holds"))
         else:
@@ -135,7 +153,7 @@ def next_steps(findings: Findings, run: str) -> list[str]:
         more = again("larger", "--set split.members=0.8")
         steps.append((more, "train on more of the rows"))
     if severity(findings) == "none found":
-        steps.append((f"cia audit {name} --fail-above {findings.server.name}.tpr=0.05", "gate it"))
+        steps.append((f"cia audit {name} --fail-above {findings.widest.name}.tpr=0.05", "gate it"))
     return [f"{command}  # {why}" for command, why in steps]
 
 

@@ -35,6 +35,11 @@ _SUBJECTS = {
 
 
 def verdict(findings: Findings) -> str:
+    if findings.verdict == "not tested" and findings.from_predictions and is_blind(findings.widest):
+        return (
+            "The audit could not see: in outputs as coarse as these, even records that were learnt "
+            "by heart would not stand out. That it found no leak says nothing."
+        )
     if findings.verdict == "not tested" and any(map(is_blind, findings.adversaries)):
         return (
             "The audit could not see: its attacks missed a leak that was put into a rehearsal on "
@@ -42,6 +47,8 @@ def verdict(findings: Findings) -> str:
         )
     if findings.verdict == "no evidence" and findings.problems:
         return f"No leak was found, but that says little: {findings.problems[0].cause}."
+    if findings.verdict == "no evidence" and findings.from_predictions and findings.unfit_to_judge:
+        return f"No leak was found, but that says little: {findings.unfit_to_judge}."
     if findings.verdict == "not tested":
         return "No attack could be run, so this audit says nothing about the model."
     if findings.verdict == "no evidence":

@@ -70,6 +70,8 @@ class Recording(Part):
     """`model` for a file of weights. A recording with no updates has no server's view either."""
     problems: tuple[str, ...] = ()
     """What the recorder could not do. Every audit repeats these."""
+    predictions: StoredProfile | None = added(None)
+    """Where a table of predictions stands in for the model: the settings that read it."""
 
 
 class Manifest(Part):

@@ -187,6 +187,13 @@ class RecordsOptions(Options, coerce_numbers_to_str=True):
     accuracy: float | None = Field(None, le=1)
 
 
+class PredictionsOptions(Options):
+    member: str = "member"
+    """The column that says whether a record trained the model."""
+    exact: bool = False
+    """Whether the outputs are as fine as the model's own, so that their ties hide nothing."""
+
+
 class AttackOptions(Options, coerce_numbers_to_str=True):
     seed: int = 0
     participant: str | None = None
@@ -221,6 +228,7 @@ class Profile(Options):
     canaries: int = added(0, ge=0)
     """How many mislabelled records enter the training by a coin flip each."""
     records: RecordsOptions = RecordsOptions()
+    predictions: PredictionsOptions = added(PredictionsOptions())
     runtime: RuntimeOptions = RuntimeOptions()
     attack: AttackOptions = AttackOptions()
     shadows: ShadowOptions = ShadowOptions()

@@ -93,6 +93,8 @@ class MembershipAttack(Spec):
     """The score above which the attack itself says "member", if it has one."""
     labels: LabelForm | None = None
     """The one form of labels that it is for, if so: `tokens` for a language model."""
+    for_predictions: bool = False
+    """Whether it is only for a table of predictions, in which `shadows` are its references."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from cia_cli.evaluation.audit.gate import Limit
 from cia_cli.evaluation.audit.selection import Selection
 from cia_cli.evaluation.kinds.streaming import while_training
 from cia_cli.evaluation.opening import open_after_training, open_case
+from cia_cli.evaluation.opening_predictions import run_of_predictions
 from cia_cli.federation.train import train_watched
 from cia_cli.models.finished import settings_of
 from cia_cli.recording.weights import run_of_weights
@@ -40,6 +41,7 @@ def audit(
     quick: bool = False,
     fail_above: Mapping[str, float] | None = None,
     weights: str | Path | None = None,
+    predictions: str | Path | None = None,
     model: str | None = None,
     preprocess: str | None = None,
     members: str | Path | None = None,
@@ -53,7 +55,7 @@ def audit(
     """Runs every attack that applies, gives a verdict and writes the report.
 
     Args:
-        run: The run to audit. Without it or `weights`, one is trained as `train` does.
+        run: The run to audit. Without it, `weights` or `predictions`, one is trained.
         profile: A shipped profile's name, or the path of a TOML file, to train by.
         settings: Overrides by dotted key, as --set gives them. With a run, data.source says where
             its data has moved to.
@@ -64,6 +66,7 @@ def audit(
         quick: Whether to run the strongest attacks alone, on a sample of the records.
         fail_above: Limits by figure. Their outcomes are the result's `gate`.
         weights: A safetensors or .npz file, or a folder from save_pretrained, in place of a run.
+        predictions: A table of a model's outputs, with a member column, in place of a run.
         model: A built-in or torchvision name, timm:NAME, hf:ID, or your code as path.py:name.
         preprocess: Your function from a record to the model's input, as path.py:name.
         members: Records that trained the model.
@@ -84,10 +87,18 @@ def audit(
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
     selection, limits = Selection.named(only, skip, quick), Limit.all_of(fail_above or {})
     require_run_or_training(run, profile, out, resume)
-    _require_fitting(run, weights, bool(profile or resume), scores, settings)
+    if predictions is not None and (run or weights or profile or resume):
+        raise InputError(
+            "--predictions stands in for a run, and a run, weights or a training is given too.",
+            "Keep one.",
+        )
+    _require_fitting(run or predictions, weights, bool(profile or resume), scores, settings)
     scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
     if limits and not (
-        run or weights or _is_named(profile or settings.get("data.source"), out, resume)
+        run
+        or weights
+        or predictions
+        or _is_named(profile or settings.get("data.source"), out, resume)
     ):
         raise GateError(
             "--fail-above does not judge a run that was picked by default.",
@@ -100,6 +111,9 @@ def audit(
                 settings = said | settings
                 with run_of_weights(weights, out) as folder:
                     case = open_case(folder, None, settings, progress)
+            elif predictions is not None:
+                with run_of_predictions(predictions, out, settings) as folder:
+                    case = open_case(folder, None, None, progress)
             elif run is not None:
                 case = open_case(run, None, settings, progress)
             else:

@@ -77,6 +77,15 @@ def register_attacks() -> list[MembershipAttack]:
             grants=("own_records", "training_recipe"),
         ),
         MembershipAttack(
+            name="outputs",
+            version="1",
+            summary="Learns from known members how their rows in a table of predictions look.",
+            paper="Nasr et al., arXiv 1812.00910",
+            code=f"{__name__}.outputs:score",
+            grants=("known_members", "own_records"),
+            for_predictions=True,
+        ),
+        MembershipAttack(
             name="reference-ratio",
             version="1",
             summary="Compares a text's loss with its loss under the base model.",

@@ -18,7 +18,7 @@ from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier
 
-from cia_cli.plugin import AttackContext, Floats, Ints, Records
+from cia_cli.plugin import AttackContext, Floats, Ints, NotApplicableError, Records
 
 from . import PredictionOptions
 from .references import unit_of_margins
@@ -58,6 +58,10 @@ def _shadow_answers(
     vectors, labels, is_in = [], [], []
     for shadow in context.shadows():
         size = min(len(shadow.members), len(shadow.non_members), options.examples)
+        if not size:
+            raise NotApplicableError(
+                "It needs shadow models whose members are known.", "Audit the model with --weights."
+            )
         rows = np.concatenate([shadow.members[:size], shadow.non_members[:size]])
         answers, groups = _answers(context, shadow.model, context.own_records[rows])
         vectors.append(answers)

@@ -14,6 +14,7 @@ from cia_cli.schema.specs import SourceAttack
 from tests.samples import MEMORISING, noisy_table, save
 
 SPECS = [spec for spec in installed().specs if spec.kind in ("membership", "source")]
+SPECS = [spec for spec in SPECS if not getattr(spec, "for_predictions", False)]
 MEMBERSHIP = sorted(spec.name for spec in SPECS if spec.kind == "membership")
 SOURCE = sorted(installed().of_kind(SourceAttack))
 

@@ -23,9 +23,9 @@ def read_json_lines(path: Path) -> pa.Table:
         table = pyarrow.json.read_json(pa.BufferReader(content), options)
     except pa.ArrowException as error:
         raise InputError(
-            f"{path} is not a table in JSON Lines: {str(error)[:200]}",
-            "Write one object a line, of at most 1 MB, with one type for each key and null for a "
-            "gap. Rows count from 0.",
+            f"{path} is not a table in JSON Lines: {str(error)[:200].rstrip('.')}.",
+            "Write one object a line, of at most 1 MB, with one type for each key. Write a gap as "
+            "null, since JSON has no NaN. Rows count from 0.",
         ) from error
     require_rows(len(table), path)
     return table

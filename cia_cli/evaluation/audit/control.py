@@ -7,8 +7,10 @@ from typing import Any
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import WorkerError
 from cia_cli.evaluation.audit.assessment import Assessment
+from cia_cli.evaluation.predictions_case import PredictionsCase
 from cia_cli.evaluation.rehearsal import (
     memorised_scores,
+    planted_scores,
     plausible_recipes,
     rehearsed_scores,
     spare_rows,
@@ -28,6 +30,8 @@ def control_of_model(assessment: Assessment) -> PositiveControl:
     """A model of few parameters can memorise only a few records at a time."""
     case, loss = assessment.case, installed().find(MembershipAttack, "loss")
     size = min(_RECORDS_EACH, len(spare_rows(case)) // 2)
+    if isinstance(case, PredictionsCase):
+        return _best([(loss, partial(planted_scores, case, loss))] if size else [])
     # Beside its base, a language model shows its members after a few steps.
     ratios = [each.spec for each in assessment.membership if each.spec.name == "reference-ratio"]
     ways = [(spec, 1, size // 2, _STEPS_TO_MEMORISE // 4) for spec in ratios]

@@ -16,7 +16,7 @@ from cia_cli.signals.batching import batches
 from cia_cli.training.plain import batch_loss
 
 QUICK_ATTACKS = (
-    *("loss", "reference-ratio"),
+    *("loss", "reference-ratio", "outputs"),
     *("trajectory", "trajectory-aggregate", "trajectory-participant"),
 )
 _FURTHER_PASSES = (("membership", "grad"), ("source", "loss"))
@@ -55,6 +55,8 @@ def is_too_dear(spec: Spec, case: RunCase) -> bool:
 
 def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     """From a timed step of training. None where the wait is short."""
+    if not case.has_model:
+        return None
     possible = [spec for spec in specs if case.obstacle(spec.view) is None]
     on_rounds = {s.name for s in possible if s.view != "model" and s.kind == "membership"}
     scored = len(case.rows(*CANDIDATES)) + min(len(case.rows("fit")), _OWN_RECORDS_SCORED)

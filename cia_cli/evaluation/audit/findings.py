@@ -85,6 +85,7 @@ def examine(
         has_batch_norm=case.layout.has_statistics,
         augmented=case.profile.training.augment != "none",
         recorded=case.run.manifest.recording is not None,
+        from_predictions=not case.has_model,
         copied_share=float(copied(case.dataset, case.truth).mean()),
         blind=_blind_control(case),
         unknown=judge_unknown(case, assessments),
@@ -143,4 +144,4 @@ def _blind_control(case: RunCase) -> BlindControl | None:
     if not case.profile.records.members:
         return None
     sides = (case.records("evaluate", "calibrate", "fit", member=m) for m in (True, False))
-    return blind_control_of_records(*sides)
+    return blind_control_of_records(*map(case.without_model, sides))

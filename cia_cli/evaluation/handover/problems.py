@@ -16,6 +16,8 @@ def problems_of(
     case: RunCase, assessments: Sequence[Assessment], adversaries: Sequence[AdversaryResult]
 ) -> Iterator[Problem]:
     yield from case.problems
+    if not case.has_model:
+        return
     if case.profile.records.members or case.dataset.train_size < len(case.dataset.records):
         yield from near_copies(case)
     if case.run.manifest.recording:

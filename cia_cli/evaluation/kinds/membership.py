@@ -154,6 +154,10 @@ class Membership(ScoringKind[MembershipAttack]):
     spec = MembershipAttack
 
     def require(self, case: TrainingCase, spec: MembershipAttack) -> None:
+        if spec.for_predictions and case.has_model:
+            raise NotApplicableError(
+                f"{spec.name} is for a table of predictions.", "Use `cia audit --predictions FILE`."
+            )
         if spec.labels not in (None, case.task.labels):
             what = "language models" if spec.labels == "tokens" else f"labels of {spec.labels}"
             raise NotApplicableError(

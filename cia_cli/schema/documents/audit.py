@@ -244,6 +244,8 @@ class Findings(Part):
     augmented: bool = False
     """Whether the clients are known to train on changed views of their records."""
     recorded: bool = False
+    from_predictions: bool = False
+    """Whether the attacks had a table of the model's outputs, and not the model."""
     unfit_to_judge: str | None = None
     """Why no gate can pass on these figures."""
     blind: BlindControl | None = None

@@ -1,0 +1,138 @@
+"""A table of predictions as records: each holds what the models said of it, and its label."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from cia_cli.base.arrays import Flags, Floats, Ints
+from cia_cli.base.errors import InputError, listed
+from cia_cli.base.hashing import derive_rng
+from cia_cli.core.records import Records
+from cia_cli.core.task import Task
+from cia_cli.core.truth import Truth
+from cia_cli.data.attached import FEWEST, Attachment
+from cia_cli.data.dataset import Dataset
+from cia_cli.data.encoding import Encoding
+from cia_cli.data.labels import (
+    Labels,
+    fit_labels,
+    label_columns,
+    plain_label,
+    require_learnable,
+    require_no_fractions,
+)
+from cia_cli.data.limits import require_memory
+from cia_cli.data.outputs import (
+    AUDITED,
+    Outputs,
+    class_outputs,
+    classes_in,
+    columns_by_model,
+    number_outputs,
+)
+from cia_cli.data.table import Table, joined, read_parts
+from cia_cli.schema.profile import Profile
+
+LOT = "lot"
+"""A field with a random number for each record. Equal outputs do not make two records copies."""
+_MEMBER = ("true", "1", "yes", "y", "member", "in", "train", "training")
+_OTHER = ("false", "0", "no", "n", "non-member", "nonmember", "out", "test", "val", "validation")
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    dataset: Dataset
+    """Its inputs are records x models x outputs, with the audited model first."""
+    truth: Truth
+    outputs: Outputs
+    """The audited model's, in the order of the data set."""
+    references: tuple[str, ...]
+
+    @classmethod
+    def read(cls, source: str, profile: Profile, task: Task) -> "Predictions":
+        train, test = read_parts(source, profile.data, "--predictions")
+        table = (
+            Table(joined([train.arrow, test.arrow], train.where), train.where) if test else train
+        )
+        member, options = _member_flags(table, profile.predictions.member), profile.data
+        jobs = {profile.predictions.member, options.client_column, options.group_column}
+        jobs |= set(label_columns(options.label, table.names))
+        free = [name for name in table.names if name not in jobs]
+        labels, outputs = _labels_and_outputs(table, free, profile, task)
+        size = 8 * outputs[AUDITED].given.size * len(outputs)
+        require_memory(size, "The outputs", "Give fewer rows or reference models.")
+
+        sides = np.flatnonzero(member), np.flatnonzero(~member)
+        rows = np.concatenate(sides)
+        values = np.stack([each.values[rows] for each in outputs.values()], axis=1)
+        lots = _lots(values, labels(table)[rows], profile.seed)
+        inputs = Records.unlabelled({"": torch.from_numpy(values), LOT: torch.from_numpy(lots)})
+        both = Attachment(profile, *(Table(table.arrow.take(each), table.where) for each in sides))
+        used = [name for each in outputs.values() for name in each.columns]
+        dataset = both.dataset(inputs, Encoding(tuple(used), _not_encoded, labels), task)
+        dataset = replace(dataset, notes=(_note(outputs, [n for n in free if n not in used]),))
+        audited = outputs.pop(AUDITED)
+        audited = replace(audited, given=audited.given[rows])
+        return cls(dataset, both.truth(dataset, ()), audited, tuple(outputs))
+
+    def margins(self, model: int, rows: Ints) -> Floats:
+        """The audited model is 0, and the reference models follow."""
+        records = self.dataset.records[rows]
+        return self.dataset.task.margins(records.stored[:, model], records.labels).numpy()
+
+
+def _member_flags(table: Table, column: str) -> Flags:
+    flag = "--set predictions.member=COLUMN"
+    cells = np.array([plain_label(cell).strip().casefold() for cell in table.texts(column, flag)])
+    if (odd := ~np.isin(cells, _MEMBER + _OTHER)).any():
+        raise InputError(
+            f"The column '{column}' of {table.where} has '{cells[odd.argmax()]}' in row "
+            f"{odd.argmax()} (counting from 0).",
+            "Write 1 for a record that trained the model, and 0 for one that did not.",
+        )
+    member, fewest = np.isin(cells, _MEMBER), (FEWEST["--members"], FEWEST["--non-members"])
+    if member.sum() < fewest[0] or (~member).sum() < fewest[1]:
+        raise InputError(
+            f"{table.where} has {member.sum():,} members and {(~member).sum():,} non-members, and "
+            f"needs {fewest[0]} and {fewest[1]} or more.",
+            "Give more. A 1% false-positive rate takes about 300 non-members.",
+        )
+    return member
+
+
+def _labels_and_outputs(
+    table: Table, free: list[str], profile: Profile, task: Task
+) -> tuple[Labels, dict[str, Outputs]]:
+    if task.labels not in ("class", "numbers"):
+        raise InputError(
+            f"--predictions is not for the task {profile.task}.",
+            "Give classification or regression. Audit one label of several at a time.",
+        )
+    labels, models = fit_labels(table, profile.data, task, scaled=False), columns_by_model(free)
+    if profile.task is None:
+        require_no_fractions(labels.names, labels.column)
+    if task.labels == "class":
+        labels = replace(labels, names=classes_in(table, models[AUDITED], labels.names))
+    require_learnable(labels, task)
+    read = class_outputs if task.labels == "class" else number_outputs
+    return labels, {name: read(table, each, labels.names, name) for name, each in models.items()}
+
+
+def _lots(values: Floats, labels: torch.Tensor, seed: int) -> Floats:
+    """Drawn in the order of the content, so that the order of the rows does not matter."""
+    order = np.argsort(Records(torch.from_numpy(values), labels).hashes, kind="stable")
+    lots = np.empty(len(order))
+    lots[order] = derive_rng(seed, "lots").random(len(order))
+    return lots
+
+
+def _not_encoded(table: Table) -> torch.Tensor:
+    raise InputError(f"There is no model to score {table.where}.", "Give only --predictions.")
+
+
+def _note(outputs: dict[str, Outputs], unused: list[str]) -> str:
+    audited, references = outputs[AUDITED], [name for name in outputs if name != AUDITED]
+    words = f"The outputs are {listed(audited.columns)}, read as {audited.form}."
+    words += f" Reference models: {listed(references)}." if references else ""
+    return f"{words} Not used: {listed(unused)}." if unused else words
