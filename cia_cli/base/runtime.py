@@ -5,18 +5,52 @@ import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
 from accelerate import PartialState
 
+from cia_cli.base.errors import InputError
 from cia_cli.base.parallel import forks
 from cia_cli.base.settings import RuntimeOptions
+
+# CUDA's words, and those of torch's check of cuDNN.
+_UNSUPPORTED = ("no kernel image is available", "is not compatible with devices")
 
 
 def process_state() -> PartialState:
     """With no GPU, Accelerate joins the processes of a launch only if it is told so."""
     return PartialState(**({} if torch.accelerator.is_available() else {"cpu": True}))
+
+
+def differentiable(network: torch.nn.Module) -> AbstractContextManager[object]:
+    """For a forward pass that will be sent back, in training or in evaluation mode.
+
+    cuDNN's recurrent layers refuse that in evaluation mode, and the forward pass picks the kernel.
+    """
+    refusing = (
+        isinstance(each, torch.nn.RNNBase) and not each.training for each in network.modules()
+    )
+    return torch.backends.cudnn.flags(enabled=False) if any(refusing) else nullcontext()
+
+
+@cache
+def _require_supported(device: torch.device) -> None:
+    """torch counts a GPU as available though it has no kernels for it, and fails on first use."""
+    try:
+        torch.ones(1, device=device).add_(1).item()
+        torch.backends.cudnn.version()
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _UNSUPPORTED):
+            raise
+        major, minor = torch.cuda.get_device_capability(device)
+        raise InputError(
+            f"torch {torch.__version__} does not support the GPU "
+            f"{torch.cuda.get_device_name(device)}, of compute capability {major}.{minor}.",
+            "Install a build of torch for a CUDA version that has it (12.6 for a GTX 10, P100 or "
+            "V100), or use the CPU with --set runtime.device=cpu.",
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -30,6 +64,7 @@ class Runtime:
         options = options or RuntimeOptions()
         device = torch.device("cpu") if options.device == "cpu" else process_state().device
         if device.type == "cuda":
+            _require_supported(device)
             # A resumed run must repeat its kernels, and TF32 would blur small losses.
             torch.backends.cudnn.deterministic = True
             torch.backends.cudnn.allow_tf32 = False

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from cia_cli.base.runtime import Runtime
+from cia_cli.base.runtime import Runtime, differentiable
 from cia_cli.core.records import Records
 from cia_cli.signals.factors import Built, Gradients, added
 from cia_cli.signals.rules.registry import rule_for
@@ -42,7 +42,7 @@ class Pass:
     def __init__(self, network: nn.Module, tensors: Tensors, batch: Records) -> None:
         self._network, self._tensors, self._batch, self._count = network, tensors, batch, len(batch)
         self.task, tap = task_of(network), Tap(tensors.values())
-        with _ruled(network, tap), torch.enable_grad():
+        with _ruled(network, tap), torch.enable_grad(), differentiable(network):
             self.outputs = self.task.forward(network, batch)
         errors = self.task.loss_gradients(self.outputs.detach().cpu().double(), batch.labels.cpu())
         self.scales = errors.flatten(1).abs().amax(dim=1).clamp_min(torch.finfo(torch.float64).tiny)
@@ -150,8 +150,7 @@ class Pass:
         used = [name for name in rest if name in self.used]
         for place in range(self._count if used else 0):
             rows = slice(place, place + 1)
-            # cuDNN's recurrent layers refuse a backward pass in evaluation mode.
-            with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+            with torch.enable_grad(), differentiable(self._network):
                 # In training, a second pass would draw other dropout than the one being clipped.
                 again = partial(self.task.forward, self._network, self._batch[rows])
                 outputs = self.outputs[rows] if self._network.training else again()
