@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from cia_cli.schema.documents.audit import AuditDocument
+from tests import hub_models
+from tests.samples import save
 
 ROOT = Path(__file__).parents[1]
 # tests/test_install.py covers installing.
@@ -21,7 +23,9 @@ def blocks(page, language):
 
 @pytest.mark.slow
 def test_the_readmes_commands(cia, monkeypatch):
-    lines = "".join(blocks("README.md", "sh")).splitlines()
+    save(hub_models.texts(120), Path("tweets.parquet"))
+    text = "".join(blocks("README.md", "sh"))
+    lines = text.replace("hf:distilbert/distilgpt2", hub_models.gpt(Path("gpt"))).splitlines()
     commands = [words for line in lines if (words := shlex.split(line, comments=True))]
     said = {}
     for program, *arguments in (each for each in commands if each not in NOT_RUN):
@@ -32,6 +36,7 @@ def test_the_readmes_commands(cia, monkeypatch):
             monkeypatch.setattr(sys, "argv", arguments)
             said[arguments[0]] = runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
 
+    assert said["audit --model"]["quality"] == "token accuracy"
     digits = AuditDocument(**said["audit"])
     assert (digits.verdict, digits.skipped, digits.warnings) == ("leak", [], [])
     assert digits.server.strongest.auc.low > 0.5

@@ -22,17 +22,21 @@ _UPRIGHT: dict[object, Image.Transpose] = {
 }
 
 
+def upright(image: Image.Image) -> Image.Image:
+    # Loading turns a TIFF upright, and drops its tag.
+    image.load()
+    # `exif_transpose` also writes the other tags out again, and crashes on a mistyped one.
+    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+    return image if turn is None else image.transpose(turn)
+
+
 def as_shown(image: Image.Image) -> Image.Image:
     """8-bit RGB, turned upright, with transparency over white.
 
     `convert("RGB")` alone ignores the rotation, shows colour hidden under alpha and clips
     16-bit grey to white.
     """
-    # Loading turns a TIFF upright, and drops its tag.
-    image.load()
-    # `exif_transpose` also writes the other tags out again, and crashes on a mistyped one.
-    if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
-        image = image.transpose(turn)
+    image = upright(image)
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:

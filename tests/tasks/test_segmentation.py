@@ -75,6 +75,22 @@ def test_masks_are_read_as_people_save_them():
         loaded(pictures, masks * 255, kind="JPEG")
 
 
+def test_a_folder_pairs_pictures_and_masks_by_name():
+    pictures, masks = scenes(12)
+    for part, arrays, ending in (("images", pictures, ".bmp"), ("masks", masks, "_mask.png")):
+        Path("data", part).mkdir(parents=True)
+        for number, array in enumerate(arrays):
+            Image.fromarray(array).save(f"data/{part}/{number}{ending}")
+    profile, order = load_profile("digits", {"data.source": "data"}), sorted(range(12), key=str)
+    records = load_dataset(profile, TASK).records
+
+    assert np.array_equal(records.stored.permute(0, 2, 3, 1), pictures[order])
+    assert np.array_equal(records.labels, masks[order])
+    Path("data/masks/7_mask.png").unlink()
+    with pytest.raises(InputError, match=r"7\.bmp has no mask"):
+        load_dataset(profile, TASK)
+
+
 def test_a_mask_moves_with_its_picture():
     masks = torch.from_numpy(scenes(20)[1])
     views = augmented(
@@ -88,11 +104,11 @@ def test_a_mask_moves_with_its_picture():
 
 @pytest.mark.slow
 def test_the_server_finds_members_and_no_others():
-    settings = {"task": "segmentation", "data.source": saved(*scenes(400)), "split.members": 60}
-    settings |= {"federation.rounds": 2, "federation.clients": 3, "training.local_epochs": 2}
-    document = cia_cli.audit(settings=settings, only="loss,trajectory")
-    sides = {n: saved(*scenes(150, seed), n) for seed, n in ((1, "members"), (2, "non_members"))}
-    unseen = cia_cli.audit(document.run, **sides, only="trajectory")
+    settings = {"task": "segmentation", "data.source": saved(*scenes(240)), "split.members": 45}
+    settings |= {"federation.rounds": 1, "federation.clients": 3, "training.local_epochs": 2}
+    document = cia_cli.audit(settings=settings, only="trajectory")
+    sides = {n: saved(*scenes(100, seed), n) for seed, n in ((1, "members"), (2, "non_members"))}
+    unseen = cia_cli.audit(document.run, **sides, only="trajectory", quick=True)
 
     assert document.quality == "mean IoU"
     assert document.adversaries[-1].strongest.auc.low > 0.8

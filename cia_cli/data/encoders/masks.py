@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
 from cia_cli.core.records import IGNORED
 from cia_cli.data.encoders.pictures import is_picture, opened
 from cia_cli.data.encoders.tensors import as_array, is_array
+from cia_cli.data.images import upright
 from cia_cli.data.labels import Labels
 from cia_cli.data.limits import require_bytes
 from cia_cli.data.table import Table
@@ -79,7 +80,7 @@ class Masks(Labels):
 
 def _values(mask: Image.Image) -> Ints:
     """A palette's index, a shade of grey, or a colour as a number above those."""
-    mask = ImageOps.exif_transpose(mask)
+    mask = upright(mask)
     if len(mask.getbands()) == 1:
         return np.asarray(mask).astype(np.int64)
     channels = np.asarray(mask.convert("RGB")).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Folders of pictures, with a folder for each class."""
+"""Folders of pictures, with a folder for each class or one of masks."""
 
 from pathlib import Path
 
@@ -27,12 +27,35 @@ def read_pictures(folder: Path) -> pa.Table:
         )
     require_rows(len(files), folder)
     require_bytes(sum((folder / path).stat().st_size for path in files), str(folder))
-    pictures = pa.array(
+    if {path.parts[0] for path in files} == {"images", "masks"}:
+        return _with_masks(folder, files)
+    pictures = _column(folder, files)
+    clients = {"client": [path.parts[0] for path in files]} if depths == {3} else {}
+    return pa.table({"image": pictures, "label": [path.parent.name for path in files], **clients})
+
+
+def _with_masks(folder: Path, files: list[Path]) -> pa.Table:
+    """A mask has its picture's name, with any extension, and perhaps _mask at the end."""
+
+    def by_name(part: str) -> dict[str, Path]:
+        inside = (path for path in files if path.parts[0] == part)
+        return {str(p.relative_to(part).with_suffix("")).removesuffix("_mask"): p for p in inside}
+
+    pictures, masks = by_name("images"), by_name("masks")
+    for name in sorted(pictures.keys() ^ masks.keys())[:1]:
+        raise InputError(
+            f"{folder / (pictures | masks)[name]} has no {'mask' if name in pictures else 'picture'}.",
+            "Give each picture in images/ a file of the same name in masks/.",
+        )
+    pairs = {"image": list(pictures.values()), "label": [masks[name] for name in pictures]}
+    return pa.table({name: _column(folder, paths) for name, paths in pairs.items()})
+
+
+def _column(folder: Path, files: list[Path]) -> pa.Array:
+    return pa.array(
         ({"bytes": (folder / path).read_bytes(), "path": ascii(str(path))[1:-1]} for path in files),
         pa.struct({"bytes": pa.large_binary(), "path": pa.string()}),
     )
-    clients = {"client": [path.parts[0] for path in files]} if depths == {3} else {}
-    return pa.table({"image": pictures, "label": [path.parent.name for path in files], **clients})
 
 
 def _is_picture(path: Path) -> bool:
