@@ -20,9 +20,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 test: $(INSTALLED)
 	$(PYTEST) --numprocesses 2 -m 'not slow'
 
-# A third process works while another waits for Flower's servers.
 test-slow: $(INSTALLED)
-	$(PYTEST) --numprocesses 3 -m slow
+	$(PYTEST) --numprocesses 2 -m slow
 
 test-all: test test-slow
 

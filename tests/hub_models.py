@@ -50,7 +50,7 @@ def gpt(folder, **options):
 
 
 SMALL = {
-    "hidden_size": 32,
+    "hidden_size": 96,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "intermediate_size": 64,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import linalg, stats
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics.pairwise import rbf_kernel
@@ -72,8 +72,8 @@ def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
     for fold in range(FOLDS):
         held, kept = folds == fold, folds != fold
         centred = labels[kept] - labels[kept].mean(axis=0)
-        weights = np.linalg.solve(kernel[kept][:, kept] + np.eye(kept.sum()), centred)
-        predicted[held] = kernel[held][:, kept] @ weights
+        factor = linalg.cho_factor(kernel[np.ix_(kept, kept)] + np.eye(kept.sum()))
+        predicted[held] = linalg.cho_solve(factor, kernel[np.ix_(kept, held)]).T @ centred
     figure = auc(predicted[:members, 0], predicted[members:, 0])
     # Cross-validated scores depend on each other, so DeLong's interval alone is too narrow.
     rank_sums = (stats.rankdata(predicted, axis=0) * labels).sum(axis=0)[1:]

@@ -91,7 +91,7 @@ def test_the_loss_and_min_k_are_those_of_the_whole_logits(gpt, adapted):
 def test_a_run_holds_the_adapter_and_not_its_base(adapted):
     weights = Run.open(Path(adapted)).rounds()[-1].result()
 
-    assert [name.split(".")[-3] for name in weights] == ["lora_A", "lora_B"]
+    assert [name.split(".")[-3] for name in sorted(weights)] == ["lora_A", "lora_B"]
 
 
 def test_kept_gradients_give_what_autograd_gives(adapted, tmp_path):

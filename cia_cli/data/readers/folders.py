@@ -43,8 +43,9 @@ def _with_masks(folder: Path, files: list[Path]) -> pa.Table:
 
     pictures, masks = by_name("images"), by_name("masks")
     for name in sorted(pictures.keys() ^ masks.keys())[:1]:
+        lacking = "mask" if name in pictures else "picture"
         raise InputError(
-            f"{folder / (pictures | masks)[name]} has no {'mask' if name in pictures else 'picture'}.",
+            f"{folder / (pictures | masks)[name]} has no {lacking}.",
             "Give each picture in images/ a file of the same name in masks/.",
         )
     pairs = {"image": list(pictures.values()), "label": [masks[name] for name in pictures]}
