@@ -41,6 +41,8 @@ def loading(what: str, remedy: str) -> Iterator[None]:
     quieten_transformers()
     # Otherwise transformers asks a service to convert the pickles of a repository.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
+    # With threads, the tokenizer would print a warning in each forked worker.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from cia_cli.base.references import is_on_hub
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.models.architecture import build
 from cia_cli.schema.documents.audit import Problem
@@ -48,6 +49,8 @@ def wrong_model(case: RunCase) -> Iterator[Problem]:
     """Training made the weights for one function, so no other should suit the members better."""
     if case.declared_defences:
         return  # Under noise they suit none well.
+    if is_on_hub(case.architecture.name):
+        return  # Its own config says what it computes.
     records = case.records("evaluate", "fit", "select", member=True)[:_RECORDS]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
 
