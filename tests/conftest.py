@@ -109,5 +109,5 @@ def install(monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no process is left alone with one at the end."""
-    longest = ("test_readme.py", "test_flower_federation.py", "test_property.py")
+    longest = ("test_readme.py", "test_real_servers.py", "test_property.py")
     items.sort(key=lambda item: item.path.name not in longest)

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import product
 
 UNUSED = ".original_module."
 """peft keeps the head from before training beside the one that it trains."""
@@ -23,6 +24,9 @@ def matched(given: Iterable[str], wanted: Collection[str]) -> dict[str, str]:
     A layer may itself be called `module`, so a looser form counts only where it leaves no doubt.
     """
     given, found = list(given), dict[str, str]()
+    for inner, own in product(_peeled(given), _peeled(wanted)):
+        if inner.keys() <= own.keys():
+            return {name: own[key] for key, name in inner.items()}
     for form in (str, _unwrapped, _plain):
         taken = set(found.values())
         free = _by_form((name for name in wanted if name not in taken), form)
@@ -34,6 +38,16 @@ def matched(given: Iterable[str], wanted: Collection[str]) -> dict[str, str]:
 def is_list(names: Collection[str]) -> bool:
     """Whether the tensors came without names, and are known by their places."""
     return bool(names) and all(name.partition(" of ")[0].isdecimal() for name in names)
+
+
+def _peeled(names: Iterable[str]) -> Iterator[dict[str, str]]:
+    """The names by what is left of them, as one wrapper after another comes off them all."""
+    inner = {name: name for name in names}
+    yield inner
+    while inner and (outer := _WRAPPER.match(min(inner))):
+        if not all(key.startswith(outer[0]) for key in inner):
+            return
+        yield (inner := {key.removeprefix(outer[0]): name for key, name in inner.items()})
 
 
 def _unwrapped(name: str) -> str:

@@ -17,10 +17,17 @@ from flwr.serverapp.strategy import (
     Strategy,
 )
 
+from cia_cli.recording.flower_strategy import (
+    NAME_KEYS,
+    NOT_OUTERMOST,
+    RecordedFitStrategy,
+    layers_of,
+    source_of,
+)
 from cia_cli.recording.recorder import Recorder
+from cia_cli.recording.servers import looking_on, note_accuracy
 from cia_cli.schema.manifest import UpdateStage
 
-_NAME_KEYS = ("client-name", "partition-id")
 _CLIPPING_AT_THE_SERVER = (
     DifferentialPrivacyServerSideAdaptiveClipping,
     DifferentialPrivacyServerSideFixedClipping,
@@ -29,26 +36,32 @@ _WATCHED = ("configure_train", "aggregate_train", "aggregate_evaluate")
 
 
 class RecordedStrategy(Strategy):
-    """Wraps any `strategy` of the Message API. Put it outermost, around DP wrappers too.
+    """Wraps any `strategy`, of the Message API or of the `Strategy` API. Put it outermost.
 
-    A client's name is `client-name` or `partition-id` in a ConfigRecord of its reply, or else its
-    node's id, which changes when the node registers again. `out`, `model`, `preprocess` and
-    `budget_gb` are as for `Recorder`, and the methods' arguments are Flower's.
+    A client's name is `client-name` or `partition-id` in a ConfigRecord of its reply or in its
+    `fit`'s metrics, or else its node's id, which changes when the node registers again. `out`,
+    `model`, `preprocess` and `budget_gb` are as for `Recorder`, and the methods' arguments are
+    Flower's.
     """
+
+    def __new__(cls, strategy: Any = None, *arguments: Any, **named: Any) -> Any:
+        if hasattr(strategy, "configure_fit"):
+            return RecordedFitStrategy(strategy, *arguments, **named)
+        return super().__new__(cls)
 
     def __init__(
         self,
-        strategy: Strategy,
+        strategy: Any,
         out: str | Path | None = None,
         *,
         model: str | None = None,
         preprocess: str | None = None,
         budget_gb: float = 10,
     ) -> None:
-        self.strategy, layers = strategy, list(_layers(strategy))
-        source = f"Flower {version('flwr')}, " + " around ".join(type(s).__name__ for s in layers)
+        self.strategy: Strategy = strategy
+        layers = list(layers_of(strategy, Strategy))
         self.recorder = Recorder(
-            out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source
+            out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source_of(layers)
         )
         clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
         self._stage: UpdateStage = "before_defence" if clips else "after_defence"
@@ -72,10 +85,7 @@ class RecordedStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         if not self._started:
-            self.recorder.note_problem(
-                "RecordedStrategy was not the outermost strategy. If one around it clips or adds "
-                "noise, the recording lacks the updates as sent and the models as released."
-            )
+            self.recorder.note_problem(NOT_OUTERMOST)
         self._arrays = arrays
         self.recorder.start_round(_Tensors(arrays))
         messages: Iterable[Message] = self._own["configure_train"](
@@ -88,7 +98,7 @@ class RecordedStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies = list(replies)
         # Now, since clipping at the server overwrites the replies.
-        with _looking_on(self.recorder):
+        with looking_on(self.recorder):
             answered = [reply for reply in replies if not reply.has_error()]
             for reply in sorted(answered, key=self._name):
                 self._add(reply)
@@ -133,11 +143,11 @@ class RecordedStrategy(Strategy):
         counts = (each.get(self._count_key) for each in reply.content.metric_records.values())
         count = next((each for each in counts if isinstance(each, int | float)), 1)
         records = list(reply.content.array_records.values())
-        model = next((each for each in records if each.keys() == self._arrays.keys()), None)
-        if model is None and records:
-            self.recorder.note_problem("Replies whose arrays are not the model's are not recorded.")
+        # Beside the model or a part of it, a reply may hold others, such as control variates.
+        known = [each for each in records if each.keys() <= self._arrays.keys()]
+        model = max(known or records, key=len, default=None)
         tensors = None if model is None else _Tensors(model)
-        self.recorder.add_update(self._name(reply), tensors, count=int(count), stage=self._stage)
+        self.recorder.add_update(self._name(reply), tensors, count=count, stage=self._stage)
 
     @staticmethod
     def _name(reply: Message) -> str:
@@ -146,17 +156,11 @@ class RecordedStrategy(Strategy):
             *content.config_records.values(),
             *content.metric_records.values(),
         ]
-        names = (record[key] for key in _NAME_KEYS for record in records if key in record)
+        names = (record[key] for key in NAME_KEYS for record in records if key in record)
         return str(next(names, reply.metadata.src_node_id))
 
     def _noting_accuracy(self, metrics: MetricRecord | None) -> MetricRecord | None:
-        with _looking_on(self.recorder):
-            named = {key.lower(): value for key, value in (metrics or {}).items()}
-            found = [
-                v for k, v in named.items() if k.endswith(("acc", "accuracy")) and "train" not in k
-            ]
-            if len(found) == 1 and isinstance(found[0], int | float):
-                self.recorder.report_accuracy(found[0] / 100 if found[0] > 1 else found[0])
+        note_accuracy(self.recorder, metrics)
         return metrics
 
 
@@ -184,10 +188,10 @@ class RecordedWorkflow:
         )
 
     def __call__(self, grid: Grid, context: Context) -> None:
-        with _looking_on(self.recorder):
+        with looking_on(self.recorder):
             self.recorder.start_round(_parameters(context))
         self.workflow(grid, context)
-        with _looking_on(self.recorder):
+        with looking_on(self.recorder):
             self.recorder.end_round(_parameters(context))
 
     def __enter__(self) -> Self:
@@ -219,17 +223,3 @@ def _parameters(context: Context) -> list[Any]:
 
     record = context.state.array_records[MAIN_PARAMS_RECORD]
     return list(parameters_to_ndarrays(arrayrecord_to_parameters(record, keep_input=True)))
-
-
-def _layers(strategy: object) -> Iterator[object]:
-    yield strategy
-    if isinstance(inner := getattr(strategy, "strategy", None), Strategy):
-        yield from _layers(inner)
-
-
-@contextmanager
-def _looking_on(recorder: Recorder) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        recorder.note_problem(f"Part of a round is not recorded: {error!r}.")

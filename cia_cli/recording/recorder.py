@@ -16,7 +16,7 @@ from cia_cli.core.weights import Weights, size_in_bytes
 from cia_cli.recording import budget, parts
 from cia_cli.recording.tensors import ModelLike, as_weights
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
-from cia_cli.runs.manifest import round_folder
+from cia_cli.runs.manifest import last_number, round_folder
 from cia_cli.runs.writer import RunWriter, create_run, new_manifest, reopen_run
 from cia_cli.schema.manifest import Recording, UpdateKind, UpdateStage
 
@@ -218,6 +218,21 @@ class Recorder:
             yield
         except Exception as error:
             self.note_problem(f"{consequence}: {str(error).rstrip('.') or type(error).__name__}.")
+
+
+class OpenEndedRecorder(Recorder):
+    """For a server that never says that it has ended. Between rounds, the run is complete."""
+
+    def start_round(self, model: ModelLike) -> None:
+        with self._guarded("The recording is not marked as under way"):
+            self._amend(rounds=None)
+        super().start_round(model)
+
+    def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
+        super().end_round(model, accuracy=accuracy)
+        with self._guarded("The recording is not closed"):
+            if self._writer and last_number(self._writer.markers) == self._number:
+                self._amend(rounds=self._number)
 
 
 def _file_size(weights: Weights) -> int:

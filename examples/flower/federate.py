@@ -1,6 +1,6 @@
 """Runs a Flower app on this machine: a SuperLink and three SuperNodes on loopback, no telemetry.
 
-    python examples/flower/federate.py OUT
+    python examples/flower/federate.py OUT [APP]
     cd examples/flower
     cia audit OUT/run --model digits_app.task:Net --client-column client \\
         --members digits_app.task:training_data --non-members digits_app.task:test_data
@@ -69,4 +69,5 @@ def wait_for(port):
 
 if __name__ == "__main__":
     with federation() as run:
-        run(Path(__file__).absolute().parent, Path(sys.argv[1]))
+        app = Path(sys.argv[2]) if sys.argv[2:] else Path(__file__).parent
+        run(app.absolute(), Path(sys.argv[1]))

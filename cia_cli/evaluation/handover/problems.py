@@ -7,6 +7,7 @@ from cia_cli.evaluation.handover.copies import near_copies
 from cia_cli.evaluation.handover.marks import Marks
 from cia_cli.evaluation.handover.model import wrong_model
 from cia_cli.evaluation.handover.owners import mixed_up_clients
+from cia_cli.evaluation.handover.rounding import ROUNDED_AWAY
 from cia_cli.evaluation.handover.shortfall import unexplained_shortfall
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import AdversaryResult, Problem
@@ -25,7 +26,9 @@ def problems_of(
     if not (case.profile.records.members and assessments and assessments[-1].name != "model"):
         return
     widest, marks = assessments[-1], Marks.of(case)
-    undeclared = list(marks.undeclared(case)) if case.run.manifest.recording else []
+    # Rounding leaves the same marks as sparsification or quantisation.
+    readable = case.run.manifest.recording and ROUNDED_AWAY not in case.problems
+    undeclared = list(marks.undeclared(case)) if readable else []
     yield from undeclared
     if widest.sources:
         yield from mixed_up_clients(widest)

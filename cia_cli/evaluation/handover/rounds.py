@@ -6,6 +6,7 @@ from cia_cli.base.errors import listed
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import Weights
 from cia_cli.evaluation.handover.diverged import without_diverged
+from cia_cli.evaluation.handover.rounding import ROUNDED_AWAY, is_rounded_away
 from cia_cli.evaluation.handover.updates import checked_updates
 from cia_cli.models.conforming import Conformed
 from cia_cli.models.layout import Layout
@@ -50,4 +51,5 @@ class CheckedRounds:
         rounds, left_out, lost = without_diverged(run, whole.rounds, layout)
         require_frozen(architecture, rounds)
         rounds, corrections, faults = checked_updates(rounds, layout)
+        faults += [ROUNDED_AWAY] * is_rounded_away(run.rounds(), rounds, layout)
         return cls(rounds, [*cautions, *left_out, *corrections], [*problems, *lost, *faults])

@@ -1,0 +1,121 @@
+"""Recording through Flower's `Strategy` API, whose models are lists of arrays without names."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from flwr.common import FitIns, FitRes, Parameters, bytes_to_ndarray
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import (
+    DifferentialPrivacyServerSideAdaptiveClipping,
+    DifferentialPrivacyServerSideFixedClipping,
+    Strategy,
+)
+
+from cia_cli.recording.recorder import OpenEndedRecorder
+from cia_cli.recording.servers import looking_on, note_accuracy
+from cia_cli.schema.manifest import UpdateStage
+
+NAME_KEYS = ("client-name", "partition-id")
+NOT_OUTERMOST = (
+    "RecordedStrategy was not the outermost strategy. If one around it clips or adds noise, the "
+    "recording lacks the updates as sent and the models as released."
+)
+_CLIPPING_AT_THE_SERVER = (
+    DifferentialPrivacyServerSideAdaptiveClipping,
+    DifferentialPrivacyServerSideFixedClipping,
+)
+
+
+class RecordedFitStrategy(Strategy):
+    """What `RecordedStrategy` makes of a strategy with `configure_fit` and `aggregate_fit`."""
+
+    def __init__(self, strategy: Strategy, out: str | Path | None = None, **options: Any) -> None:
+        self.strategy, layers = strategy, list(layers_of(strategy, Strategy))
+        self.recorder = OpenEndedRecorder(out, source=source_of(layers), **options)
+        clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
+        self._stage: UpdateStage = "before_defence" if clips else "after_defence"
+        self._global: list[bytes] = []
+        self._evaluated = 0
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        return self.strategy.initialize_parameters(client_manager)
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        self._require_released(parameters)
+        self._global = list(parameters.tensors)
+        instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
+        with looking_on(self.recorder):
+            if any(each.parameters.tensors != self._global for _, each in instructions):
+                self.recorder.note_problem(
+                    "Clients were sent other arrays than the global model, which are not recorded."
+                )
+        if instructions:
+            self.recorder.start_round(map(bytes_to_ndarray, self._global))
+        return instructions
+
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
+    ) -> tuple[Parameters | None, dict[str, Any]]:
+        # Now, since clipping at the server overwrites the results.
+        with looking_on(self.recorder):
+            for client, result in sorted(results, key=lambda pair: _name(*pair)):
+                name, arrays = (
+                    _name(client, result),
+                    map(bytes_to_ndarray, result.parameters.tensors),
+                )
+                self.recorder.add_update(name, arrays, count=result.num_examples, stage=self._stage)
+        parameters, metrics = self.strategy.aggregate_fit(server_round, results, failures)
+        self._global = list(parameters.tensors) if parameters else self._global
+        self.recorder.end_round(map(bytes_to_ndarray, self._global))
+        return parameters, metrics
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> Any:
+        self._require_released(parameters)
+        result = self.strategy.evaluate(server_round, parameters)
+        if result and note_accuracy(self.recorder, result[1]):
+            self._evaluated = server_round
+        return result
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> Any:
+        return self.strategy.configure_evaluate(server_round, parameters, client_manager)
+
+    def aggregate_evaluate(self, server_round: int, results: Any, failures: Any) -> Any:
+        loss, metrics = self.strategy.aggregate_evaluate(server_round, results, failures)
+        if self._evaluated != server_round:
+            note_accuracy(self.recorder, metrics)
+        return loss, metrics
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "strategy"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = name in ("strategy", "recorder") or name.startswith("_")
+        object.__setattr__(self if ours else self.strategy, name, value)
+
+    def _require_released(self, parameters: Parameters) -> None:
+        if self._global and parameters.tensors != self._global:
+            self.recorder.note_problem(NOT_OUTERMOST)
+
+
+def layers_of(strategy: object, kind: type) -> Iterator[object]:
+    """A strategy, and those of that `kind` that it wraps."""
+    yield strategy
+    if isinstance(inner := getattr(strategy, "strategy", None), kind):
+        yield from layers_of(inner, kind)
+
+
+def source_of(layers: list[object]) -> str:
+    return f"Flower {version('flwr')}, " + " around ".join(type(each).__name__ for each in layers)
+
+
+def _name(client: ClientProxy, result: FitRes) -> str:
+    return str(
+        next((result.metrics[key] for key in NAME_KEYS if key in result.metrics), client.cid)
+    )
