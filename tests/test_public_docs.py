@@ -1,10 +1,12 @@
 import inspect
 import re
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
-MODULES = [import_module(f"cia_cli{part}") for part in ("", ".plugin", ".flower", ".t2i")]
+PARTS = ["", ".plugin", ".flower", ".t2i", *([".nvflare"] if find_spec("nvflare") else [])]
+MODULES = [import_module(f"cia_cli{part}") for part in PARTS]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 OURS = {n: o for n, o in PUBLIC.items() if getattr(o, "__module__", "").startswith("cia_cli")}
 

@@ -44,9 +44,19 @@ class RecordedStrategy(Strategy):
     Flower's.
     """
 
-    def __new__(cls, strategy: Any = None, *arguments: Any, **named: Any) -> Any:
-        if hasattr(strategy, "configure_fit"):
-            return RecordedFitStrategy(strategy, *arguments, **named)
+    def __new__(
+        cls,
+        strategy: Any = None,
+        out: str | Path | None = None,
+        *,
+        model: str | None = None,
+        preprocess: str | None = None,
+        budget_gb: float = 10,
+    ) -> Any:
+        if hasattr(strategy, "configure_fit") and not isinstance(strategy, Strategy):
+            return RecordedFitStrategy(
+                strategy, out, model=model, preprocess=preprocess, budget_gb=budget_gb
+            )
         return super().__new__(cls)
 
     def __init__(

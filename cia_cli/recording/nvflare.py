@@ -1,7 +1,7 @@
 """Recording in NVFlare, from its server's events. It changes no message and draws no number."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -58,12 +58,12 @@ class RecordingFilter(Filter):  # type: ignore[misc]
         job.add_component(ctx.comp_id or "cia", self, ctx)
 
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
-        handle = {
+        handle: Callable[[Recorder, Any], None] | None = {
             AppEventType.BEFORE_TRAIN_TASK: self._sending,
             EventType.BEFORE_TASK_RESULT_FILTER: self._received,
             EventType.AFTER_TASK_RESULT_FILTER: self._filtered,
             AppEventType.AFTER_SHAREABLE_TO_LEARNABLE: self._aggregated,
-            EventType.END_RUN: lambda recorder, _: recorder.close(),
+            EventType.END_RUN: self._ending,
         }.get(event_type)
         if handle is None:
             return
@@ -98,7 +98,7 @@ class RecordingFilter(Filter):  # type: ignore[misc]
         if self._task is None or reply.get_return_code(ReturnCode.OK) != ReturnCode.OK:
             return True
         if context.get_prop(FLContextKey.TASK_NAME) == AppConstants.TASK_SUBMIT_MODEL:
-            return True
+            return True  # For the evaluation across sites, after the training.
         sent, (number, start) = from_shareable(reply), self._task
         if sent.data_kind == DataKind.METRICS or not sent.data:
             return True
@@ -124,6 +124,9 @@ class RecordingFilter(Filter):  # type: ignore[misc]
             self._training = False
             model = context.get_prop(AppConstants.GLOBAL_MODEL)
             recorder.end_round(_Tensors(model[ModelLearnableKey.WEIGHTS]))
+
+    def _ending(self, recorder: Recorder, context: Any) -> None:
+        recorder.close()
 
 
 class _Tensors(Mapping[str, Any]):
