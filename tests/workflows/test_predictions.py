@@ -177,7 +177,7 @@ def test_one_number_serves_two_classes(columns):
     ("columns", "words"),
     [
         (lambda: each("prob_", forest(0)[:, [1, 0, 2]]), "in another order"),
-        (lambda: each("prob_", np.roll(forest(0), 1, axis=0)), "say nothing of their labels"),
+        (lambda: each("prob_", np.roll(forest(0), 1, axis=0)), "nothing of their labels"),
         (lambda: each("prob_", forest(0)) | {"member": ~MEMBER}, "fits the members worse"),
         (lambda: each("p_", forest(SIZE)) | each("ref1_p_", forest(400)), "ref1 tell members from"),
     ],

@@ -30,7 +30,10 @@ def mismatched_outputs(table: Predictions) -> Iterator[Problem]:
     if gain > _SLACK * len(labels) + 3 * np.sqrt(counts.sum() - counts.trace()):
         yield Problem(cause="the outputs suit the classes better in another order", advice=_REMEDY)
     elif min(chances) * len(chances) > _LEVEL:
-        yield Problem(cause="the members' outputs say nothing of their labels", advice=_REMEDY)
+        yield Problem(
+            cause="the members' outputs say next to nothing of their labels",
+            advice=f"{_REMEDY} Or else the model has learnt too little to judge.",
+        )
 
 
 def reversed_members(table: Predictions) -> Iterator[Problem]:
