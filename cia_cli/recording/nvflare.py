@@ -16,7 +16,7 @@ from nvflare.app_common.app_event_type import AppEventType
 
 from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
-from cia_cli.recording.recorder import Recorder
+from cia_cli.recording.recorder import Recorder, SortingRecorder
 from cia_cli.recording.servers import looking_on
 from cia_cli.schema.manifest import UpdateKind
 
@@ -68,7 +68,7 @@ class RecordingFilter(Filter):  # type: ignore[misc]
         if handle is None:
             return
         with self._lock:
-            self._recorder = self._recorder or Recorder(
+            self._recorder = self._recorder or SortingRecorder(
                 self.out,
                 model=self.model,
                 preprocess=self.preprocess,

@@ -235,5 +235,14 @@ class OpenEndedRecorder(Recorder):
                 self._amend(rounds=self._number)
 
 
+class SortingRecorder(Recorder):
+    """For updates that come as they arrive. Who is the first client must not depend on chance."""
+
+    def _store(self, round: _OpenRound, result: Weights) -> None:
+        round.participants = dict.fromkeys(sorted(round.participants))
+        round.updates.sort(key=lambda update: update.client)
+        super()._store(round, result)
+
+
 def _file_size(weights: Weights) -> int:
     return size_in_bytes(weights) + _HEADER_BYTES * len(weights)

@@ -79,13 +79,14 @@ def test_it_records_what_the_sites_sent_and_no_validation():
     server.send(2, 1)
     quantised = message(DataKind.WEIGHT_DIFF, 77, 1, **{MetaKey.PROCESSED_ALGORITHM: "blockwise8"})
     server.receive("b", quantised, message(DataKind.WEIGHT_DIFF, 3, 1))
+    server.receive("a", message(DataKind.WEIGHT_DIFF, 4, 1))
     server.aggregate(5)
     server.send(5, 2)
     server.receive("a", message(DataKind.METRICS, 0.5, 2))
     run = server.end()
     assert list(map(contents, run.rounds())) == [
         (1, [("a", 30, "weights", 2)], 2),
-        (2, [("b", 1, "difference", 3)], 5),
+        (2, [("a", 1, "difference", 4), ("b", 1, "difference", 3)], 5),
     ]
     assert (run.manifest.rounds, run.manifest.recording.problems) == (2, ())
 
