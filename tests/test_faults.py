@@ -79,6 +79,8 @@ def start(cia, command, moment=None, fault=None):
 
     code = 99
     try:
+        # A shell starts its background jobs deaf to Ctrl-C.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.addaudithook(strike)
         result = cia(*command)
         os.write(writing, json.dumps({"moments": moments, "errors": result.stderr}).encode())

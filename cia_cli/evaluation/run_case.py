@@ -22,7 +22,6 @@ from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.profile import FederationOptions
 from cia_cli.schema.specs import Spec, ViewName
 from cia_cli.signals.cached import Signals
-from cia_cli.signals.passes import Memory
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.context import AttackContext
 from cia_cli.threat.views import View, as_weights, seen_rounds
@@ -49,7 +48,6 @@ class RunCase(TrainingCase):
     problems: tuple[Problem, ...] = ()
     coverage: dict[tuple[str, str], float] = field(default_factory=dict)
     """For each attack that has run, by kind and name: the share of the parameters that it read."""
-    memory: Memory = field(default_factory=Memory)
 
     @cached_property
     def privacy_flaw(self) -> str | None:
@@ -118,7 +116,7 @@ class RunCase(TrainingCase):
         """What `spec.code(context, candidates, options)` returns, seeing up to `last_round`."""
         last_round, grants = last_round or self.run.last_round, self.grants(spec)
         seed, cache = self.profile.attack.seed, self.run.cache
-        signals = Signals(self.architecture, self.runtime, cache, self.memory)
+        signals = Signals(self.architecture, self.runtime, cache, self.run.scratch)
         # A digest, since the checksums and the counts are not the attack's to see.
         scope = digest(
             (spec.kind, spec.name, spec.version, spec.view, self.options(spec), seed),

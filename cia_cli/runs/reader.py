@@ -1,7 +1,7 @@
 """Opens a complete run."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from cia_cli.base.errors import InputError
@@ -17,6 +17,7 @@ from cia_cli.runs.tensor_files import load_weights
 from cia_cli.runs.truth_table import decode_truth
 from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation
 from cia_cli.schema.profile import Profile
+from cia_cli.signals.scratch import Scratch
 from cia_cli.tasks.catalogue import task_named
 
 
@@ -65,6 +66,10 @@ class Run:
     @property
     def cache(self) -> Cache:
         return Cache(self.folder / "cache")
+
+    @cached_property
+    def scratch(self) -> Scratch:
+        return Scratch(self.cache.folder)
 
     def rounds(self) -> tuple[Round, ...]:
         return tuple(stored_round(self.folder, marker) for marker in self.markers)

@@ -14,11 +14,13 @@ from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader, Round
 from cia_cli.core.weights import Weights
-from cia_cli.models.architecture import build, identity_of, initial_weights
+from cia_cli.models.architecture import build, identity_of, initial_weights, skeleton
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import gradients, matching, outputs, products
 from cia_cli.signals.matching import Matching
-from cia_cli.signals.passes import Memory, Passes
+from cia_cli.signals.passes import Passes, is_adapted
+from cia_cli.signals.scratch import Scratch
+from cia_cli.signals.whitening import OwnMoments
 from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
@@ -35,9 +37,9 @@ class Signals:
         architecture: Architecture,
         runtime: Runtime,
         cache: Cache,
-        memory: Memory | None = None,
+        scratch: Scratch | None = None,
     ) -> None:
-        self._memory = memory or Memory()
+        self._scratch = scratch or Scratch(cache.folder)
         self._architecture = architecture
         self._runtime = runtime
         self._cache = cache
@@ -49,6 +51,11 @@ class Signals:
     def identity(self) -> str:
         """What the values depend on besides the weights and the records."""
         return digest(_VERSION, identity_of(self._architecture), self._runtime.precision)
+
+    @cached_property
+    def is_adapted(self) -> bool:
+        """Whether only an adapter or a head trains. Gradients are then taken once, and kept."""
+        return is_adapted(skeleton(self._architecture))
 
     def base_model(self) -> Weights:
         """The model as its own code makes it. For a fine-tune, that is the pretrained one."""
@@ -102,18 +109,29 @@ class Signals:
             gradient's length. And records x views: the size of the error at the model's outputs.
         """
         start, self.tensors_read = round.start(), {*(self.tensors_read or ()), *how.tensors}
-        signal = partial(matching.matches, start=start, result=round.result, ends=ends, how=how)
+
+        def signal(passes: Passes, lacking: Records) -> torch.Tensor:
+            moments = how.fitted_at and self._moments_at(how.fitted_at(), how)
+            return matching.matches(passes, lacking, start, round.result, ends, how, moments)
+
         key = ("matches", [digest(load()) for load in (round.result, *ends)], how.identity)
         values = self._measure(self._by_passes(signal, start), start, records, key).double().numpy()
         shape = (*values.shape[:2], len(how.metrics), len(how.tensors), len(ends))
         return values[..., 1:].reshape(shape), np.exp(values[..., 0])
 
+    def _moments_at(self, model: Weights, how: Matching) -> dict[str, OwnMoments]:
+        def compute() -> dict[str, OwnMoments]:
+            network = build(self._architecture, model, self._runtime)
+            return matching.lasting_moments(network, how, self._runtime)
+
+        key = digest(self.identity, model, how.own.fingerprint, how.tensors, list(how.views))
+        return self._scratch.once(key, compute)
+
     def _by_passes(
         self, signal: Callable[[Passes, Records], torch.Tensor], model: Weights
     ) -> _Signal:
-        return lambda network, records, runtime: signal(
-            Passes(network, runtime, self._memory, lambda: digest(self.identity, model)), records
-        )
+        kept = (self._scratch, digest(self.identity, model)) if self.is_adapted else (None, "")
+        return lambda network, records, runtime: signal(Passes(network, runtime, *kept), records)
 
     def _measure(
         self,

@@ -7,11 +7,12 @@ from itertools import accumulate
 import torch
 from torch import nn
 
+from cia_cli.base.hashing import digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
-from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
+from cia_cli.signals.backward import Pass, Tensors, batch_size_for, probe, trained_tensors
 from cia_cli.signals.batch_norm import fix_statistics
 from cia_cli.signals.batching import batches
 from cia_cli.signals.moments import TINY, AxisMap
@@ -23,13 +24,20 @@ from cia_cli.signals.whitening import (
     Metric,
     OwnMoments,
     banded_metric,
+    own_metric,
     pooled_metric,
     scaled_metric,
 )
 
-_METRICS = {"pooled": pooled_metric, "banded": banded_metric, "scaled": scaled_metric}
+_METRICS = {
+    "own": own_metric,
+    "pooled": pooled_metric,
+    "banded": banded_metric,
+    "scaled": scaled_metric,
+}
 # Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
 _OWN_BATCH = 128
+_MOST_READ_ONCE = 1000
 # A gradient of many positions is many rows, so fewer numbers for each give its length as well.
 _WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
 
@@ -43,7 +51,12 @@ class Matching:
     tensors: tuple[str, ...]
     """Their names in the state dict."""
     metrics: tuple[str, ...] = ("pooled",)
-    """`pooled`, or for noisy updates `banded` or `scaled`. Add `-adam` to undo Adam's scaling."""
+    """`pooled`, `own` for an adapter, or for noisy updates `banded` or `scaled`.
+
+    Add `-adam` to undo Adam's scaling.
+    """
+    fitted_at: Loader | None = None
+    """One model at which the own records are read for all rounds. None is each round's start."""
     views: Mapping[str, Callable[[Records], Records]] = field(default_factory=dict)
     """The forms in which clients may have seen a record, under names that tell them apart in the
     cache. What one makes of a record must not depend on the batch. With none, it is taken as it is.
@@ -51,7 +64,8 @@ class Matching:
 
     @property
     def identity(self) -> object:
-        return self.own.fingerprint, self.tensors, self.metrics, list(self.views)
+        at = [digest(self.fitted_at())] if self.fitted_at else []
+        return self.own.fingerprint, self.tensors, self.metrics, list(self.views), *at
 
 
 @dataclass(frozen=True)
@@ -116,12 +130,11 @@ def matches(
     result: Loader,
     ends: Sequence[Loader],
     how: Matching,
+    moments: Mapping[str, OwnMoments] | None,
 ) -> torch.Tensor:
     """Records x views x values: the log of `Pass.scales`, then metrics x tensors x ends."""
     network, runtime = passes.network, passes.runtime
-    views = list(how.views.values()) or [replace]
-    # The own records take the views in turn, so that any first few of them have all.
-    own = _interleaved(how.own, views)
+    views, own = _views(how), _interleaved(how)
     later = (load() for load in (result, *ends))
     fix_statistics(network, own[:_OWN_BATCH].to(runtime.device), later)
     every = dict(network.named_parameters())
@@ -129,31 +142,45 @@ def matches(
         network.requires_grad_(False)
     tensors = {name: every[name].requires_grad_() for name in how.tensors}
     probed = probe(network, tensors, own, runtime)
-    size, own = batch_size_for(probed, runtime.batch_size), own[: records_needed(probed, tensors)]
-
-    with_adam = any(name.endswith("-adam") for name in how.metrics)
-    of_own = batches(own, batch_size_for(probed, _OWN_BATCH), runtime)
-    moments = passes.once(
-        (own.fingerprint, how.tensors, with_adam),
-        lambda: own_moments(
-            (Pass(network, tensors, b) for _, b in of_own), tensors, len(own), with_adam
-        ),
-        lambda found: sum(each.size_in_bytes for each in found.values()),
-    )
+    size = batch_size_for(probed, runtime.batch_size)
+    if moments is None:
+        with_adam = any(name.endswith("-adam") for name in how.metrics)
+        needed = own[: records_needed(probed, tensors)]
+        moments = _moments(network, tensors, probed, needed, runtime, with_adam)
     fitters = {name: _Fitter(moments[name], positions(probed, name)) for name in tensors}
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
     scales = torch.zeros(len(records), len(views), 1)
     for columns, stacks, _ in stacked(probed, how.tensors, start, ends, 2 * len(how.metrics)):
         filters = {name: fitters[name].filters(stacks.pop(name), how.metrics) for name in tensors}
         for place, view in enumerate(views):
-            for rows, forward in passes.over(view(records), tensors, size):
+            for rows, forward in passes.over(view(records), probed, tensors, size):
                 each = [_matched(forward, name, filters[name]) for name in tensors]
                 values[rows, place, :, :, columns] = torch.stack(each, dim=2).cpu()
                 scales[rows, place, 0] = forward.scales.log().float()
     return torch.cat([scales, values.flatten(2)], dim=2)
 
 
-def _interleaved(own: Records, views: Sequence[Callable[[Records], Records]]) -> Records:
+def lasting_moments(network: nn.Module, how: Matching, runtime: Runtime) -> dict[str, OwnMoments]:
+    """For every round and metric. Taken once, they can afford more records."""
+    own, every = _interleaved(how)[:_MOST_READ_ONCE], dict(network.named_parameters())
+    tensors = {name: every[name] for name in how.tensors}
+    return _moments(network, tensors, probe(network, tensors, own, runtime), own, runtime, True)
+
+
+def _moments(
+    network: nn.Module, tensors: Tensors, probed: Pass, own: Records, runtime: Runtime, adam: bool
+) -> dict[str, OwnMoments]:
+    each = batches(own, batch_size_for(probed, _OWN_BATCH), runtime)
+    return own_moments((Pass(network, tensors, b) for _, b in each), tensors, len(own), adam)
+
+
+def _views(how: Matching) -> list[Callable[[Records], Records]]:
+    return list(how.views.values()) or [replace]
+
+
+def _interleaved(how: Matching) -> Records:
+    """The own records take the views in turn, so that any first few of them have all."""
+    own, views = how.own, _views(how)
     places = [torch.arange(len(own))[first :: len(views)] for first in range(len(views))]
     first, *rest = (view(own[rows]) for view, rows in zip(views, places, strict=True) if len(rows))
     return sum(rest, first)[torch.cat(places).argsort()]

@@ -1,8 +1,7 @@
 """Gives each record's gradient. An adapter's is small and dear, so it is kept for other attacks."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,99 +13,84 @@ from cia_cli.models.layout import mixes_records
 from cia_cli.signals.backward import Pass, Tensors, trained_tensors
 from cia_cli.signals.batching import batches
 from cia_cli.signals.factors import Built
+from cia_cli.signals.scratch import Scratch
 
-T = TypeVar("T")
-
-_MOST_BYTES, _MOST_OF_THE_MODEL = 5 * 2**29, 0.02
+_MOST_OF_THE_MODEL = 0.02
 _READ_AT_ONCE = 2**24
-
-
-@dataclass
-class Memory:
-    """What was computed from a global model and records alone, until it is full."""
-
-    entries: dict[object, Any] = field(default_factory=dict)
-    room: int = _MOST_BYTES
-
-    def keep(self, key: object, value: object, size: int) -> None:
-        if size <= self.room:
-            self.entries[key], self.room = value, self.room - size
 
 
 @dataclass(frozen=True)
 class KeptPass:
-    """In half precision, whether or not it was kept, so that no result depends on that."""
+    """Gradients in half precision, kept or not, so that no result depends on which."""
 
-    matrices: dict[str, tuple[torch.Tensor, torch.Tensor]]
-    """For each tensor: records x outputs x inputs, and what each record's was divided by."""
-    scales: torch.Tensor
+    rows: torch.Tensor
+    """For each record: the entries of each tensor, over that tensor's power of two."""
+    shapes: dict[str, torch.Size]
     device: torch.device
 
     @classmethod
-    def of(cls, forward: Pass, names: list[str]) -> "KeptPass":
-        matrices = {}
-        for name in names:
-            built = torch.cat([part.built() for part in forward.gradients(name)])
-            sizes = built.abs().amax(dim=(1, 2), keepdim=True).clamp_min(1e-30)
-            matrices[name] = (built / sizes).half().cpu(), sizes.cpu()
-        return cls(matrices, forward.scales, forward.outputs.device)
+    def of(cls, forward: Pass, shapes: dict[str, torch.Size]) -> "KeptPass":
+        parts = [forward.scales.float().reshape(-1, 1).view(torch.float16)]
+        for name in shapes:
+            built = torch.cat([part.built() for part in forward.gradients(name)]).flatten(1).cpu()
+            power = torch.frexp(built.abs().amax(dim=1, keepdim=True)).exponent.clamp_min(-100)
+            parts += [power.half(), torch.ldexp(built, -power).half()]
+        return cls(torch.cat(parts, dim=1), shapes, forward.outputs.device)
+
+    @property
+    def scales(self) -> torch.Tensor:
+        """As `Pass.scales`."""
+        packed = self.rows[:, :2].flatten().clone()
+        return packed.view(torch.float32).double().clamp_min(torch.finfo(torch.float32).tiny)
 
     def gradients(self, name: str) -> Iterator[Built]:
-        values, sizes = (each.to(self.device) for each in self.matrices[name])
-        yield Built(values.float() * sizes)
+        parts = self.rows[:, 2:].split([1 + shape.numel() for shape in self.shapes.values()], dim=1)
+        part = parts[list(self.shapes).index(name)].to(self.device, torch.float32)
+        yield Built((part[:, 1:] * part[:, :1].exp2()).unflatten(1, self.shapes[name]))
+
+
+def is_adapted(network: nn.Module) -> bool:
+    """Whether only an adapter or a head trains, on a large model that stays as it is."""
+    trained = trained_tensors(network).values()
+    tables = (layer for layer in network.modules() if isinstance(layer, nn.Embedding))
+    entries = sum(each.numel() for each in network.parameters())
+    return not (
+        sum(each.numel() for each in trained) > _MOST_OF_THE_MODEL * entries
+        or any(table.weight.requires_grad for table in tables)
+        or any(each.ndim > 2 for each in trained)
+        or mixes_records(network)
+    )
 
 
 class Passes:
-    """The passes of one network. `key` tells it from others in the `memory`."""
+    """The passes of one network. They are kept in `scratch`, where `key` tells it from others."""
 
     def __init__(
-        self, network: nn.Module, runtime: Runtime, memory: Memory, key: Callable[[], str]
+        self, network: nn.Module, runtime: Runtime, scratch: Scratch | None = None, key: str = ""
     ) -> None:
-        self.network, self.runtime, self._memory = network, runtime, memory
-        self._trained = trained_tensors(network)
-        self._entries = sum(each.numel() for each in self._trained.values())
-        tables = (layer for layer in network.modules() if isinstance(layer, nn.Embedding))
-        self.keeps = not (
-            self._entries > _MOST_OF_THE_MODEL * sum(each.numel() for each in network.parameters())
-            or any(table.weight.requires_grad for table in tables)
-            or mixes_records(network)
-        )
-        self._key = key() if self.keeps else None
+        self.network, self.runtime, self._scratch, self._key = network, runtime, scratch, key
+        self._trained, self.keeps = trained_tensors(network), scratch is not None
 
     def over(
-        self, records: Records, tensors: Tensors, size: int
+        self, records: Records, probed: Pass, tensors: Tensors, size: int
     ) -> Iterator[tuple[Rows, Pass | KeptPass]]:
         """With their rows, in any order. `size` is the most records that go through at once."""
-        if not self.keeps:
+        if self._scratch is None:
             for rows, batch in batches(records, size, self.runtime):
                 yield rows, Pass(self.network, tensors, batch)
             return
+        shapes = {name: probed.shape(name) for name in self._trained}
+        width = 2 + sum(1 + shape.numel() for shape in shapes.values())
         keys = [(self._key, each) for each in records.hashes.tolist()]
-        is_kept = np.array([key in self._memory.entries for key in keys])
+        is_kept = np.array([key in self._scratch for key in keys])
         kept, lacking = (torch.from_numpy(np.flatnonzero(each)) for each in (is_kept, ~is_kept))
-        for some in kept.split(max(_READ_AT_ONCE // self._entries, 1)) if len(kept) else ():
-            yield some, _joined([self._memory.entries[keys[row]] for row in some.tolist()])
+        for some in kept.split(max(_READ_AT_ONCE // width, 1)) if len(kept) else ():
+            read = torch.empty(len(some), width, dtype=torch.float16)
+            for row, into in zip(some.tolist(), read, strict=True):
+                self._scratch.read(keys[row], into)
+            yield some, KeptPass(read, shapes, self.runtime.device)
         for rows, batch in batches(records[lacking], size, self.runtime):
-            made = KeptPass.of(Pass(self.network, self._trained, batch), list(self._trained))
-            for place, row in enumerate(lacking[rows].tolist()):
-                self._memory.keep(keys[row], (made, place), 2 * self._entries)
+            made = KeptPass.of(Pass(self.network, self._trained, batch), shapes)
+            for row, values in zip(lacking[rows].tolist(), made.rows, strict=True):
+                self._scratch.put(keys[row], values)
             yield lacking[rows], made
-
-    def once(self, key: object, compute: Callable[[], T], size: Callable[[T], int]) -> T:
-        """`compute()`, which is kept too where gradients are."""
-        if (self._key, key) in self._memory.entries:
-            return cast(T, self._memory.entries[self._key, key])
-        value = compute()
-        if self.keeps:
-            self._memory.keep((self._key, key), value, size(value))
-        return value
-
-
-def _joined(rows: list[tuple[KeptPass, int]]) -> KeptPass:
-    def stacked(name: str, part: int) -> torch.Tensor:
-        return torch.stack([made.matrices[name][part][place] for made, place in rows])
-
-    first, scales = rows[0][0], torch.stack([made.scales[place] for made, place in rows])
-    return KeptPass(
-        {n: (stacked(n, 0), stacked(n, 1)) for n in first.matrices}, scales, first.device
-    )

@@ -51,7 +51,7 @@ def cosines(
                 for name, stack in stacks.items()
             }
             stacks, lengths = _filters(stacks, metrics)
-        for rows, forward in passes.over(records, tensors, size):
+        for rows, forward in passes.over(records, probed, tensors, size):
             result[rows, columns] = (_over_lengths(forward, stacks, metrics) / lengths).cpu()
     return result
 

@@ -28,10 +28,6 @@ class OwnMoments:
     squares: torch.Tensor | None
     """Entry by entry, with a mean of 1."""
 
-    @property
-    def size_in_bytes(self) -> int:
-        return sum(block.nbytes for block in (*self.outputs.blocks, *self.inputs.blocks))
-
 
 @dataclass(frozen=True)
 class Metric:
@@ -80,6 +76,11 @@ def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     rows = own.outputs.whitener(_OUTPUT_DAMPING)(updates.mT).mT
     inputs = _pooled(rows, own.inputs).whitener(_INPUT_DAMPING / 2)
     return Metric(_pooled(inputs(updates).mT, own.outputs).whitener(_OUTPUT_DAMPING / 2), inputs)
+
+
+def own_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
+    """Whitens each axis by the own records alone. An adapter's updates have too few rows to add."""
+    return Metric(own.outputs.whitener(_OUTPUT_DAMPING), own.inputs.whitener(_OUTPUT_DAMPING))
 
 
 def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:

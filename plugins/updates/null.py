@@ -4,9 +4,15 @@ import numpy as np
 from scipy.linalg import pinvh
 from sklearn.covariance import ledoit_wolf
 
-from cia_cli.plugin import Flags, Floats
+from cia_cli.plugin import AttackContext, Flags, Floats
 
 _TINY = 1e-12
+_MOST_FOR_ADAPTERS = 200
+
+
+def null_size(context: AttackContext, wanted: int, at_hand: int) -> int:
+    """On a large model each record of the null costs a pass in every round, and few will do."""
+    return min(wanted, at_hand, _MOST_FOR_ADAPTERS if context.signals.is_adapted else wanted)
 
 
 def standardised(values: Floats, null: Flags) -> Floats:

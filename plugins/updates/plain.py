@@ -9,7 +9,7 @@ import numpy as np
 from cia_cli.plugin import AttackContext, Floats, Records
 
 from . import PlainOptions
-from .null import surprise
+from .null import null_size, surprise
 
 _FEWEST_OF_A_CLASS = 30
 
@@ -19,7 +19,8 @@ def membership(context: AttackContext, candidates: Records, options: PlainOption
 
 
 def source(context: AttackContext, candidates: Records, options: PlainOptions) -> Floats:
-    records = candidates + context.own_records[: options.null_records]
+    size = null_size(context, options.null_records, len(context.own_records))
+    records = candidates + context.own_records[:size]
     own = np.arange(len(records)) >= len(candidates)
     groups = context.task.groups(records.labels, context.own_records.labels)
     column_of = {client: column for column, client in enumerate(context.view.clients)}

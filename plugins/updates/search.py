@@ -19,7 +19,7 @@ from cia_cli.plugin import (
 from . import TrajectoryOptions
 from .decay import Weights, without_decay
 from .evidence import ClientScores, of_round
-from .null import standardised
+from .null import null_size, standardised
 from .views import Views
 from .weighing import learnt_weights
 
@@ -68,7 +68,10 @@ class RoundSearch:
         if held is not None:
             # A participant takes its own update out, and its own records with it.
             known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
-        known, cut = known[: options.known_members], min(options.null_records, len(own) // 2)
+        known, cut = (
+            known[: options.known_members],
+            null_size(context, options.null_records, len(own) // 2),
+        )
         role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
         return cls(
             context=context,
@@ -94,10 +97,14 @@ class RoundSearch:
         """Each client's z-scores over its rounds, in the tensors that hold that `share` of all."""
         context, first = self.context, self.sightings[0]
         later = [context.view.final_model, *first.ends]
+        # What an adapter learns hardly changes what flows through it: one metric serves all rounds.
+        share, at = (1, first.round.result) if context.signals.is_adapted else (share, None)
         sizes = context.signals.matrix_sizes(first.round.start(), later, self.own, share)
         if not sizes:
             return ClientScores(np.zeros((len(self.records), 1, self.clients)), np.ones(1))
-        how = Matching(own=self.own, tensors=tuple(sizes), metrics=tuple(metrics), views=views)
+        how = Matching(
+            own=self.own, tensors=tuple(sizes), metrics=tuple(metrics), views=views, fitted_at=at
+        )
         expected = np.array(list(sizes.values())) ** _SIZE_POWER
         parts = len(metrics) * (len(sizes) + (len(views) > 1))
         sums, squares = (np.zeros((len(self.records), n, self.clients)) for n in (parts, 1))

@@ -25,6 +25,7 @@ from .views import guessed_views, mirrored, views_of
 _METRICS = {
     "sgd": ("pooled", "banded", "scaled", "pooled-adam"),
     "adam": ("pooled-adam", "banded-adam", "scaled-adam", "pooled"),
+    "adapter": ("own", "pooled", "banded", "own-adam"),
 }
 # Of the trained entries, in the largest tensors. Defences spare the small ones more.
 _FIRST_SHARE, _SECOND_SHARE = 0.9, 0.95
@@ -79,7 +80,8 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
 def _scores(search: RoundSearch, options: TrajectoryOptions) -> Floats:
     """Records x clients."""
     recipe, own = search.context.recipe, search.own
-    likely, *others = _METRICS["sgd" if recipe.options.optimiser == "sgd" else "adam"]
+    optimiser = "sgd" if recipe.options.optimiser == "sgd" else "adam"
+    likely, *others = _METRICS["adapter" if search.context.signals.is_adapted else optimiser]
     evidence = search.evidence([likely], _FIRST_SHARE, views_of(recipe, own, options.views))
     enough = _ENOUGH_IF_PLAIN if recipe.declared and not recipe.defences.uses else _ENOUGH
     if search.found(evidence) < enough:

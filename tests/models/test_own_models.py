@@ -14,6 +14,7 @@ from cia_cli.models.architecture import build, choose_architecture, initial_weig
 from cia_cli.runs.reader import Run
 from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.signals.gradients import gradient_norms, losses_and_norms
+from cia_cli.signals.passes import Passes
 from cia_cli.signals.products import cosines
 from tests import user_models
 from tests.samples import CPU, QUICK, flags, noisy_table, random_records, save
@@ -67,7 +68,7 @@ def test_gradient_signals_equal_plain_autograd(case):
 
     measured = gradient_norms(network, records, CPU)
     torch.testing.assert_close(measured, torch.stack(norms), rtol=2e-3, atol=1e-6)
-    measured = cosines(network, records, CPU, start, list(map(held, ends)), whiten=False)
+    measured = cosines(Passes(network, CPU), records, start, list(map(held, ends)), whiten=False)
     torch.testing.assert_close(measured.double(), torch.stack(angles), rtol=2e-3, atol=1e-6)
 
 

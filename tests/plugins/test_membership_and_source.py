@@ -14,7 +14,8 @@ from cia_cli.schema.specs import SourceAttack
 from tests.samples import MEMORISING, noisy_table, save
 
 SPECS = [spec for spec in installed().specs if spec.kind in ("membership", "source")]
-SPECS = [spec for spec in SPECS if not getattr(spec, "for_predictions", False)]
+# Those for language models and for tables of predictions have tests of their own.
+SPECS = [s for s in SPECS if s.kind == "source" or not (s.labels or s.for_predictions)]
 MEMBERSHIP = sorted(spec.name for spec in SPECS if spec.kind == "membership")
 SOURCE = sorted(installed().of_kind(SourceAttack))
 

@@ -9,6 +9,7 @@ from cia_cli.core.stream import held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals import moments, products
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.passes import Passes
 from cia_cli.signals.products import cosines
 from tests.samples import CPU, random_records
 
@@ -39,7 +40,8 @@ def angles(gradients, updates):
 
 def fast(architecture, start, ends, records, whiten, batch_size=2):
     network, runtime = build(architecture, start, CPU), Runtime(CPU.device, batch_size)
-    return cosines(network, records, runtime, start, [held(end) for end in ends], whiten).double()
+    passes = Passes(network, runtime)
+    return cosines(passes, records, start, [held(end) for end in ends], whiten).double()
 
 
 @settings(max_examples=10)

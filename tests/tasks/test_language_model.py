@@ -19,9 +19,8 @@ from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build
 from cia_cli.runs.reader import Run
 from cia_cli.schema.profile import load_profile
-from cia_cli.signals import outputs
+from cia_cli.signals import outputs, scratch
 from cia_cli.signals.cached import Signals
-from cia_cli.signals.passes import Memory
 from cia_cli.tasks.catalogue import task_named
 from tests import hub_models
 from tests.hub_models import texts
@@ -94,17 +93,17 @@ def test_a_run_holds_the_adapter_and_not_its_base(adapted):
     assert [name.split(".")[-3] for name in sorted(weights)] == ["lora_A", "lora_B"]
 
 
-def test_kept_gradients_give_what_autograd_gives(adapted, tmp_path):
+def test_kept_gradients_give_what_autograd_gives(adapted, tmp_path, monkeypatch):
     case = open_case(adapted, None, None, lambda event: None)
     round, records = case.rounds[1], case.dataset.records[:12]
-    start, memory = round.start(), Memory()
+    start, kept = round.start(), scratch.Scratch(tmp_path)
 
-    def cosines(name, records, memory):
+    def cosines(name, records, kept):
         cache = type(case.run.cache)(tmp_path / name)
-        signals = Signals(case.architecture, case.runtime, cache, memory)
+        signals = Signals(case.architecture, case.runtime, cache, kept)
         return signals.cosines(start, [round.result], records)[:, 0]
 
-    cosines("some", records[::2], memory)
+    cosines("some", records[::2], kept)
     network, expected = build(case.architecture, start, case.runtime), []
     update = torch.cat([(start[name] - round.result()[name]).flatten() for name in start])
     for record in records.batches(1):
@@ -114,10 +113,12 @@ def test_kept_gradients_give_what_autograd_gives(adapted, tmp_path):
             float(torch.cosine_similarity(torch.cat([p.flatten() for p in parts]), update, 0))
         )
 
-    assert len(memory.entries) == 6
-    assert cosines("all", records, memory) == pytest.approx(expected, abs=2e-4)
-    assert cosines("none", records, full := Memory(room=0)) == pytest.approx(expected, abs=2e-4)
-    assert not full.entries
+    assert len(kept._places) == 6
+    assert cosines("all", records, kept) == pytest.approx(expected, abs=2e-4)
+    monkeypatch.setattr(scratch, "_MOST_OF_THE_DISK", 0)
+    full = scratch.Scratch(tmp_path)
+    assert cosines("none", records, full) == pytest.approx(expected, abs=2e-4)
+    assert not full._places
 
 
 @pytest.mark.slow
