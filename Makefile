@@ -15,7 +15,9 @@ demo: $(INSTALLED)
 	$(BIN)/cia audit
 
 # Small models gain nothing from threads, so the cores go to test processes.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+# glibc keeps the memory that it has, which spares them page faults.
+PYTEST := OMP_NUM_THREADS=1 MALLOC_TOP_PAD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432 \
+	$(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
 test: $(INSTALLED)
 	$(PYTEST) --numprocesses 2 -m 'not slow'

@@ -12,6 +12,7 @@ from scipy import stats
 
 from cia_cli import t2i
 from cia_cli.base.hashing import digest
+from cia_cli.diffusion.prompts import TEMPLATE
 from cia_cli.diffusion.testbed.parts import NAMES
 from cia_cli.diffusion.testbed.pictures import embedded_pictures
 from cia_cli.diffusion.testbed.roles import TestbedOptions, deal
@@ -27,7 +28,10 @@ def write_unseen(testbed: Path, folder: Path, each: int) -> None:
     unused = deal(len(pictures), TestbedOptions(**made["testbed"]), made["seed"])["unused"]
     assert len(unused) >= 2 * each
     for name, rows in (("members", unused[:each]), ("non-members", unused[each : 2 * each])):
-        write_pictures(folder / name, {NAMES[-1 - row]: pictures[row] for row in rows})
+        names = {NAMES[-1 - row]: row for row in rows}
+        write_pictures(
+            folder / name, {n: (pictures[r], f"{TEMPLATE} {n}") for n, r in names.items()}
+        )
 
 
 def chance_of(auc: float, each: int) -> float:

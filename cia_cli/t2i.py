@@ -2,6 +2,7 @@
 
 from cia_cli.diffusion.generation import generate
 from cia_cli.diffusion.inversion import invert
+from cia_cli.diffusion.reference import Reference
 from cia_cli.diffusion.target import Target
 from cia_cli.threat.pictures import Context, Evidence, Query, Status
 from cia_cli.workflows.t2i.calibrate import calibrate
@@ -13,6 +14,7 @@ __all__ = [
     "Context",
     "Evidence",
     "Query",
+    "Reference",
     "Status",
     "Target",
     "calibrate",

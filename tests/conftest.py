@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -109,5 +110,7 @@ def install(monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no process is left alone with one at the end."""
-    longest = ("test_readme.py", "test_real_servers.py", "test_property.py")
+    longest = ("test_readme.py", "test_real_servers.py", "test_attacks.py", "test_property.py")
     items.sort(key=lambda item: item.path.name not in longest)
+    # The libraries are a million objects, which each full collection would walk again.
+    gc.freeze()

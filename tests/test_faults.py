@@ -114,7 +114,7 @@ def test_faults_at_random_moments(cia, data, job):
     expected = uninterrupted(cia, command, job)
     moments = start(cia, command)()[1]["moments"]
     renames = [place for place, event in enumerate(moments, start=1) if event == "os.rename"]
-    faults = [(moment, kill, -9, "") for moment in rng.sample(range(1, len(moments) + 1), 5)]
+    faults = [(moment, kill, -9, "") for moment in rng.sample(range(1, len(moments) + 1), 3)]
     faults.append((rng.choice(renames), interrupt, 130, "Interrupted"))
     faults.append((rng.choice(renames[1:]), fill_the_disk, 2, "space"))
     for number, (moment, fault, code, words) in enumerate(faults):

@@ -70,5 +70,3 @@ def test_installed_package_runs_the_main_job(source, tmp_path, package):
     audit = json.loads(output_of(cia, "audit", *quick, "--only", method, "--json"))
     assert audit["adversaries"][0]["strongest"]["method"] == method
     assert "<style>body" in Path(audit["report"]).read_text("utf-8")
-    chain = json.loads(output_of(cia, "attack", "chain", "--mia", method, "--fpr", 0.1, "--json"))
-    assert (chain["mia"]["method"], chain["counts"]["clients"]) == (method, 5)

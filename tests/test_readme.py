@@ -15,6 +15,11 @@ from tests.samples import save
 ROOT = Path(__file__).parents[1]
 # tests/test_install.py covers installing.
 NOT_RUN = [["pip", "install", "."], ["make", "test"]]
+# The same commands, with less of what only takes time.
+SHORTER = {
+    "audit": ["--rounds", 6, "--set", "shadows.count=2"],
+    "attack property": ["--rounds", 200],
+}
 
 
 def blocks(page, language):
@@ -30,7 +35,8 @@ def test_the_readmes_commands(cia, monkeypatch):
     said = {}
     for program, *arguments in (each for each in commands if each not in NOT_RUN):
         if program == "cia":
-            said[" ".join(arguments[:2])] = cia.json(*arguments)
+            name = " ".join(arguments[:2])
+            said[name] = cia.json(*arguments, *SHORTER.get(name, ()))
         else:
             assert program == "python"
             monkeypatch.setattr(sys, "argv", arguments)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cia_cli.commands.invocation import Invocation, takes
+from cia_cli.commands.invocation import Flag, Invocation, takes
 from cia_cli.diffusion import DEFAULT_MODEL
 
 app = typer.Typer(help="Ask whether pictures trained a text-to-image model.", no_args_is_help=True)
@@ -21,8 +21,26 @@ Model = Annotated[
     ),
 ]
 Lora = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A .safetensors LoRA to put on the model.")
+    Path | None,
+    typer.Option(metavar="PATH", help="A LoRA to put on it: a .safetensors file, or its folder."),
 ]
+Base = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ID|PATH", help="What the fine-tuning started from. With --lora: the model."
+    ),
+]
+Shadow = Annotated[
+    str | None,
+    typer.Option(metavar="ID|PATH", help="A model or LoRA tuned from the base on other pictures."),
+]
+ShadowPictures = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Train a shadow on so many of the non-members."),
+]
+MINUTES = Flag(
+    "minutes", "--minutes M", "The most that ti-ga takes for a picture. Default: 10.", float
+)
 Calibration = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="From `cia t2i calibrate`. Default: the newest that matches."),
@@ -43,16 +61,26 @@ Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder to w
 
 
 @app.command()
-@takes()
+@takes(MINUTES)
 def infer(
     invoke: Invocation,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Files and folders.")],
     model: Model = None,
     lora: Lora = None,
+    base: Base = None,
+    shadow: Shadow = None,
     calibration: Calibration = None,
+    non_members: Annotated[
+        Path | None, typer.Option(metavar="DIR", help=f"{_NON_MEMBERS} Calibrates on them first.")
+    ] = None,
+    shadow_pictures: ShadowPictures = None,
     method: Annotated[
-        str, typer.Option(metavar="NAME", help="The attack. `cia plugins` lists them.")
-    ] = "ti-ga",
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The attack. Default: the calibration's, weight-change with a base, or ti-ga.",
+        ),
+    ] = None,
     fpr: Fpr = 0.05,
     embedder: Embedder = None,
     caption: Annotated[
@@ -69,13 +97,16 @@ def infer(
 
 
 @app.command()
-@takes()
+@takes(MINUTES)
 def calibrate(
     invoke: Invocation,
     model: Annotated[str, typer.Option(metavar="ID|PATH", help=_MODEL)],
     non_members: NonMembers,
     members: Annotated[Path | None, typer.Option(metavar="DIR", help=_MEMBERS)] = None,
     lora: Lora = None,
+    base: Base = None,
+    shadow: Shadow = None,
+    shadow_pictures: ShadowPictures = None,
     methods: Methods = None,
     embedder: Embedder = None,
     out: Out = None,
@@ -88,7 +119,7 @@ def calibrate(
 
 
 @app.command()
-@takes()
+@takes(MINUTES)
 def evaluate(
     invoke: Invocation,
     members: Annotated[Path, typer.Option(metavar="DIR", help=_MEMBERS)],
@@ -96,9 +127,12 @@ def evaluate(
     calibration: Calibration = None,
     model: Model = None,
     lora: Lora = None,
+    base: Base = None,
+    shadow: Shadow = None,
     methods: Methods = None,
     fpr: Fpr = 0.05,
     embedder: Embedder = None,
+    out: Out = None,
 ) -> None:
     """Compare the attacks on labelled pictures, beside a control that never sees the model."""
     from cia_cli.display import t2i as display
@@ -108,7 +142,7 @@ def evaluate(
 
 
 @app.command("testbed")
-@takes()
+@takes(Flag("testbed.fine_tune", "--fine-tune", "Train a base, and tune it lightly.", bool))
 def make_testbed(
     invoke: Invocation,
     images: Annotated[

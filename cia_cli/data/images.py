@@ -30,13 +30,13 @@ def upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def as_shown(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image, turned: bool = True) -> Image.Image:
     """8-bit RGB, turned upright, with transparency over white.
 
     `convert("RGB")` alone ignores the rotation, shows colour hidden under alpha and clips
     16-bit grey to white.
     """
-    image = upright(image)
+    image = upright(image) if turned else image
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -45,8 +45,11 @@ def as_shown(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def read_image(path: Path) -> Image.Image:
-    """The picture in a file as a viewer shows it, or an error that names the file."""
+def read_image(path: Path, turned: bool = True) -> Image.Image:
+    """The picture in a file as a viewer shows it, or an error that names the file.
+
+    Not `turned`, it ignores the rotation that its EXIF tag asks for.
+    """
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -56,7 +59,7 @@ def read_image(path: Path) -> Image.Image:
                 raise Image.DecompressionBombError
             if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
                 raise ValueError("its samples are signed or 32 bits wide, so white is undefined")
-            return as_shown(image)
+            return as_shown(image, turned)
     except FileNotFoundError as error:
         raise InputError(f"There is no image {path}.", "Check the path.") from error
     except Image.DecompressionBombError as error:

@@ -1,6 +1,8 @@
-"""Runs work in batches that shrink when memory runs out."""
+"""Fits work into memory: batches shrink when it runs out, and idle parts leave the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
@@ -31,7 +33,8 @@ class Batcher:
                 if size == 1:
                     raise CiaError(
                         f"Memory ran out in {work}, even with one picture at a time.",
-                        "Free some memory, or lower --set model.resolution.",
+                        "Free some memory, or --set model.precision=float16, model.offload=true "
+                        "or model.checkpointing=true.",
                     ) from error
                 self._limits[work] = size // 2
             else:
@@ -40,3 +43,14 @@ class Batcher:
             # Outside the handler, whose traceback keeps the failed batch's tensors alive.
             clear_device_cache(garbage_collection=True)
         return torch.cat(results)
+
+
+@contextmanager
+def on_device(device: torch.device, *parts: Any) -> Iterator[None]:
+    """Brings in the parts that are offloaded. They stay if a backward pass will need them."""
+    away = [part for part in parts if part.device.type != device.type]
+    for part in away:
+        part.to(device)
+    yield
+    for part in () if torch.is_grad_enabled() else away:
+        part.to("cpu")

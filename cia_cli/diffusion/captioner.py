@@ -24,6 +24,6 @@ class Captioner:
 
     @torch.no_grad()
     def __call__(self, picture: Picture) -> str:
-        inputs = self._processor(read_image(picture.path), return_tensors="pt")
+        inputs = self._processor(read_image(picture.path, picture.turned), return_tensors="pt")
         words = self._model.generate(**inputs.to(self._model.device), max_new_tokens=_MOST_TOKENS)
         return str(self._processor.decode(words[0], skip_special_tokens=True))

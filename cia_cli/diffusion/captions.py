@@ -1,4 +1,4 @@
-"""Finds a picture's caption in `metadata.jsonl`, or in a `.txt` file beside it."""
+"""Finds a picture's captions in `metadata.jsonl`, or in a text file beside it."""
 
 import json
 import unicodedata
@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from cia_cli.base.errors import InputError
 
 METADATA = "metadata.jsonl"
+SUFFIXES = (".txt", ".caption")
 _CAPTION_KEYS = ("text", "caption", "prompt")
 _LINE_FORM = 'Write one object a line, as in {"file_name": "cat.png", "text": "a cat"}.'
 
@@ -18,16 +19,22 @@ class Captions:
     def __init__(self) -> None:
         self._tables: dict[Path, dict[str, str]] = {}
 
-    def of(self, image: Path, top: Path) -> str | None:
+    def of(self, image: Path, top: Path) -> tuple[str, ...]:
         """The nearest metadata, in the image's folder or above it up to `top`, comes first."""
         for folder in image.parents[: len(image.relative_to(top).parts)]:
             if folder not in self._tables:
                 file = folder / METADATA
                 self._tables[folder] = _read_metadata(file) if file.is_file() else {}
             if caption := self._tables[folder].get(_key(image.relative_to(folder).as_posix())):
-                return caption
-        beside = (image.with_suffix(suffix) for suffix in (".txt", ".TXT", f"{image.suffix}.txt"))
-        return next((tidy(_read_text(file)) or None for file in beside if file.is_file()), None)
+                return (caption,)
+        endings = (
+            e for suffix in SUFFIXES for e in (suffix, suffix.upper(), image.suffix + suffix)
+        )
+        for file in filter(Path.is_file, map(image.with_suffix, endings)):
+            # A trainer takes one of the lines at each step.
+            if lines := dict.fromkeys(filter(None, map(tidy, _read_text(file).split("\n")))):
+                return tuple(lines)
+        return ()
 
 
 def tidy(caption: str) -> str:

@@ -22,10 +22,10 @@ def loading(what: str, remedy: str) -> AbstractContextManager[None]:
     return hub.loading(what, remedy)
 
 
-def complete_model(kind: Any, name: str, **where: str | None) -> Any:
+def complete_model(kind: Any, name: str, dtype: str = "float32", **where: str | None) -> Any:
     """A transformers model, which the library would otherwise fill up with random weights."""
     model, report = kind.from_pretrained(
-        name, use_safetensors=True, output_loading_info=True, dtype=torch.float32, **where
+        name, use_safetensors=True, output_loading_info=True, dtype=dtype, **where
     )
     if report["missing_keys"]:
         raise ValueError(f"its file lacks {len(report['missing_keys'])} of the weights")

@@ -12,8 +12,9 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import complete_model, loading
 from cia_cli.diffusion.lora import add_lora
 from cia_cli.diffusion.options import PipelineOptions, read_hints
-from cia_cli.diffusion.single_file import load_single_file
+from cia_cli.diffusion.single_file import load_single_file, require_betas, require_safetensors
 from cia_cli.diffusion.target import Target
+from cia_cli.diffusion.weights import DENOISER, tuned_parts
 
 # Each pipeline's own default guidance.
 _SUPPORTED = {
@@ -29,42 +30,57 @@ _TEXT_ENCODERS = {
 _FEWEST_TOKENS = 16
 _REMEDY = (
     "Give --model a hub id that this machine can download, a diffusers folder with safetensors "
-    "weights, or a .safetensors checkpoint. `cia t2i testbed` trains a small model to try."
+    "weights, or a .safetensors checkpoint. A hub model that has only fp16 files needs "
+    "--set model.variant=fp16. `cia t2i testbed` trains a small model to try."
 )
 
 
 def load_target(model: str, lora: str | None, options: PipelineOptions, runtime: Runtime) -> Target:
     with loading(f"the model {model}", _REMEDY):
-        pipeline = _read(model, options)
-        scheduler = _scheduler(pipeline.scheduler.config, options)
-        if lora is not None:
-            add_lora(pipeline, lora)
+        pipeline = read_pipeline(model, options)
+        scheduler = scheduler_of(pipeline, options)
+        former = {} if lora is None else add_lora(pipeline, lora)
         for name, part in pipeline.components.items():
-            # Without its files a tokenizer still loads, and reads every caption as the same.
-            if name.startswith("tokenizer") and len(part) < _FEWEST_TOKENS:
-                raise ValueError(f"its {name} has no vocabulary")
             if isinstance(part, torch.nn.Module):
-                if any(weights.is_meta for weights in part.parameters()):
-                    raise ValueError(f"its {name} lacks some of the weights")
-                part.to(runtime.device, torch.float32).eval().requires_grad_(False)
+                # XL's autoencoder overflows in half precision, and is small.
+                dtype = options.precision if name in tuned_parts(pipeline) else "float32"
+                rests = options.offload and name != DENOISER
+                part.to("cpu" if rests else runtime.device, getattr(torch, dtype))
+                part.eval().requires_grad_(False)
+        if options.checkpointing:
+            pipeline.unet.enable_gradient_checkpointing()
         resolution = options.resolution or _resolution(pipeline)
     guidance = options.guidance or read_hints(model).guidance or _SUPPORTED[type(pipeline).__name__]
-    return Target(pipeline, scheduler, runtime, resolution, guidance)
+    return Target(pipeline, scheduler, runtime, resolution, guidance, former)
+
+
+def read_pipeline(model: str, options: PipelineOptions) -> Any:
+    """On the CPU, with all its weights."""
+    pipeline = _read(model, options)
+    for name, part in pipeline.components.items():
+        # Without its files a tokenizer still loads, and reads every caption as the same.
+        if name.startswith("tokenizer") and len(part) < _FEWEST_TOKENS:
+            raise ValueError(f"its {name} has no vocabulary")
+        if isinstance(part, torch.nn.Module) and any(each.is_meta for each in part.parameters()):
+            raise ValueError(f"its {name} lacks some of the weights")
+    return pipeline
 
 
 def _read(model: str, options: PipelineOptions) -> Any:
-    path = Path(model)
+    path, parts = Path(model), {"vae": _autoencoder(options.vae)} if options.vae else {}
     if path.is_file():
-        return load_single_file(path, options)
+        return load_single_file(path, options, parts)
     if not path.exists() and (path.suffix == ".safetensors" or model.count("/") != 1):
         raise FileNotFoundError("there is no such file or folder, and it is not a hub id")
     index = diffusers.DiffusionPipeline.load_config(model)
     kind = index.get("_class_name")
     if str(kind) not in _SUPPORTED:
         raise ValueError(f"it is a {kind}, not Stable Diffusion 1.x, 2.x or XL, or a DDPM")
-    reading = {"use_safetensors": True, "variant": options.variant, "dtype": torch.float32}
+    variant = options.variant or _only_variant(path)
+    dtypes = {"vae": torch.float32, "default": getattr(torch, options.precision)}
+    reading = {"use_safetensors": True, "variant": variant, "dtype": dtypes, **parts}
     encoders = {
-        name: complete_model(encoder, model, subfolder=name, variant=options.variant)
+        name: complete_model(encoder, model, options.precision, subfolder=name, variant=variant)
         for name, encoder in _TEXT_ENCODERS.items()
         if index.get(name, [None])[0]
     }
@@ -77,10 +93,24 @@ def _read(model: str, options: PipelineOptions) -> Any:
     return pipeline
 
 
-def _scheduler(config: Any, options: PipelineOptions) -> Any:
+def _only_variant(folder: Path) -> str | None:
+    """A download of `--variant fp16` has no other weights."""
+    files = (folder / DENOISER).glob("*.safetensors")
+    variants = {file.stem.partition(".")[2].partition("-")[0] for file in files}
+    return (variants.pop() or None) if len(variants) == 1 else None
+
+
+def _autoencoder(name: str) -> Any:
+    if Path(name).is_file():
+        require_safetensors(Path(name))
+        return diffusers.AutoencoderKL.from_single_file(name)
+    return diffusers.AutoencoderKL.from_pretrained(name, use_safetensors=True)
+
+
+def scheduler_of(pipeline: Any, options: PipelineOptions) -> Any:
     """DDIM on the model's own noise schedule, whichever sampler the model ships with."""
-    if "beta_schedule" not in config:
-        raise ValueError("its scheduler has no betas")
+    require_betas(pipeline.scheduler)
+    config = pipeline.scheduler.config
     return diffusers.DDIMScheduler.from_config(
         config,
         prediction_type=options.prediction or config.get("prediction_type", "epsilon"),

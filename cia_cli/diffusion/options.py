@@ -22,6 +22,14 @@ class PipelineOptions(Options):
     guidance: float | None = Field(None, ge=1, description="the guidance scale; 1 is none")
     variant: str | None = Field(None, description="the weights' variant, such as fp16")
     config: str | None = Field(None, description="for a single file: a pipeline of its layout")
+    vae: str | None = Field(None, description="an autoencoder in place of the model's")
+    precision: Literal["float32", "float16", "bfloat16"] = Field(
+        "float32", description="of the denoiser's and the text encoders' weights"
+    )
+    offload: bool = Field(False, description="keeps all but the denoiser off the GPU when idle")
+    checkpointing: bool = Field(
+        False, description="saves memory in inversion, for a third more time"
+    )
 
 
 class Hints(Options):

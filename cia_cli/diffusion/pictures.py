@@ -1,7 +1,7 @@
 """Finds the pictures that a user names, and checks every one before any model loads."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,10 @@ from cia_cli.base.files import runs_root
 from cia_cli.base.hashing import digest
 from cia_cli.base.progress import Listener, Note, track
 from cia_cli.data.images import read_image
-from cia_cli.diffusion.captions import METADATA, Captions, tidy
+from cia_cli.diffusion.captions import METADATA, SUFFIXES, Captions, tidy
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff"}
-_NAMED_IN_A_NOTE = 3
+_NAMED_IN_A_NOTE, _MOST_CAPTIONS = 3, 8
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,32 @@ class Picture:
     """Of the decoded pixels, so that it outlives a new name or a lossless conversion."""
     size: tuple[int, int]
     caption: str | None
+    other_captions: tuple[str, ...] = ()
+    unturned_digest: str | None = None
+    """Of the pixels as they are stored, where an EXIF tag turns them."""
+    turned: bool = True
 
     @property
     def name(self) -> str:
         return printable(self.path)
 
+    @property
+    def orientations(self) -> list["Picture"]:
+        """Many trainers ignore the EXIF tag."""
+        if self.unturned_digest is None:
+            return [self]
+        return [self, replace(self, digest=self.unturned_digest, turned=False)]
+
+    @property
+    def ways(self) -> list["Picture"]:
+        """Each way in which a trainer may have read it."""
+        captions = (self.caption, *self.other_captions)
+        return [replace(each, caption=words) for each in self.orientations for words in captions]
+
     def pixels(self, side: int) -> torch.Tensor:
         """The centre square, as training scripts take it: 3 x side x side, from 0 to 1."""
-        square = ImageOps.fit(read_image(self.path), (side, side), Image.Resampling.LANCZOS)
+        image = read_image(self.path, self.turned)
+        square = ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS)
         return torch.from_numpy(np.array(square)).permute(2, 0, 1) / 255
 
 
@@ -49,9 +67,15 @@ def find_pictures(
         raise InputError("No picture is named.", "Give at least one file or folder.")
     captions, pictures = Captions(), []
     for file, top in track(found.items(), "Reading pictures", len(found), progress):
-        image = read_image(file)
-        words = captions.of(file, top) if caption is None else tidy(caption)
-        pictures.append(Picture(file, digest(image.size, image.tobytes()), image.size, words))
+        image, stored = read_image(file), read_image(file, turned=False)
+        own, unturned = (digest(each.size, each.tobytes()) for each in (image, stored))
+        lines = captions.of(file, top) if caption is None else (tidy(caption),)
+        if len(lines) > _MOST_CAPTIONS:
+            progress(Note(f"Taking the first {_MOST_CAPTIONS} captions of {printable(file)}."))
+        first, others = next(iter(lines), None), lines[1:_MOST_CAPTIONS]
+        pictures.append(
+            Picture(file, own, image.size, first, others, None if unturned == own else unturned)
+        )
     return pictures
 
 
@@ -89,6 +113,11 @@ def printable(path: Path) -> str:
     return bytes(path).decode(errors="backslashreplace")
 
 
+def from_anywhere(name: str | None) -> str | None:
+    """A path made absolute. A hub id stays as it is."""
+    return printable(Path(name).absolute()) if name and Path(name).exists() else name
+
+
 def some(paths: Sequence[Path]) -> str:
     named = ", ".join(map(printable, paths[:_NAMED_IN_A_NOTE]))
     more = len(paths) - _NAMED_IN_A_NOTE
@@ -101,7 +130,7 @@ def _pictures_in(folder: Path, progress: Listener) -> list[Path]:
     stray = [
         file
         for file in files
-        if file.suffix.lower() not in {*_SUFFIXES, ".txt"} and file.name != METADATA
+        if file.suffix.lower() not in {*_SUFFIXES, *SUFFIXES} and file.name != METADATA
     ]
     if stray:
         progress(Note(f"Skipping what is not JPEG, PNG, WebP or TIFF: {some(stray)}."))

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from cia_cli.diffusion.batching import on_device
+
 TEMPLATE = "a photo of a"
 TOKEN = "<query>"
 
@@ -17,16 +19,17 @@ Conditioning = dict[str, Any]
 class Prompter:
     """A learnt token is one vector. For XL it is those of both text encoders, end to end."""
 
-    def __init__(self, pipeline: Any, resolution: int) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Any, resolution: int, device: torch.device) -> None:
+        self._pipeline, self._device = pipeline, device
         self._resolution = resolution
         self._is_xl = hasattr(pipeline, "text_encoder_2")
         suffixes = ("", "_2") if self._is_xl else ("",)
         self._tokenizers = [getattr(pipeline, f"tokenizer{suffix}") for suffix in suffixes]
-        self._tables = [
-            getattr(pipeline, f"text_encoder{suffix}").get_input_embeddings() for suffix in suffixes
+        self._encoders = [getattr(pipeline, f"text_encoder{suffix}") for suffix in suffixes]
+        self._tables = [encoder.get_input_embeddings() for encoder in self._encoders]
+        self._word_lengths = [
+            float(table.weight.float().norm(dim=1).mean()) for table in self._tables
         ]
-        self._word_lengths = [float(table.weight.norm(dim=1).mean()) for table in self._tables]
 
     def texts(self, prompts: Sequence[str]) -> Conditioning:
         states, _, *pooled = self._encode(prompts, guided=False)
@@ -44,7 +47,9 @@ class Prompter:
 
     def first_guess(self) -> torch.Tensor:
         """The mean of all words, since nothing is known of what a query shows."""
-        return torch.cat([table.weight.mean(dim=0) for table in self._tables])
+        return torch.cat([table.weight.float().mean(dim=0) for table in self._tables]).to(
+            self._device
+        )
 
     def no_longer_than_words(self, tokens: torch.Tensor) -> torch.Tensor:
         parts = zip(self._per_encoder(tokens), self._word_lengths, strict=True)
@@ -57,12 +62,13 @@ class Prompter:
         return {name: part.clone() for name, part in zip(names, parts, strict=True)}
 
     def _encode(self, prompts: Sequence[str], guided: bool) -> Any:
-        return self._pipeline.encode_prompt(
-            prompt=list(prompts),
-            device=self._tables[0].weight.device,
-            num_images_per_prompt=1,
-            do_classifier_free_guidance=guided,
-        )
+        with on_device(self._device, *self._encoders):
+            return self._pipeline.encode_prompt(
+                prompt=list(prompts),
+                device=self._device,
+                num_images_per_prompt=1,
+                do_classifier_free_guidance=guided,
+            )
 
     def _conditioning(self, states: torch.Tensor, pooled: list[torch.Tensor]) -> Conditioning:
         conditioning: Conditioning = {"encoder_hidden_states": states}

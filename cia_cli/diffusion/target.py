@@ -10,9 +10,10 @@ import torch
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.runtime import Runtime
-from cia_cli.diffusion.batching import Batcher
+from cia_cli.diffusion.batching import Batcher, on_device
 from cia_cli.diffusion.hub import weights_digest
 from cia_cli.diffusion.prompts import Conditioning, Prompter
+from cia_cli.diffusion.weights import Weights, is_lora
 
 _SMALL_SIDE = 32
 # The schedule by its recipe: the last digits of its computed values depend on the processor.
@@ -34,6 +35,7 @@ class Target:
         runtime: The device and the batch size.
         resolution: The pictures' side.
         guidance: The scale of classifier-free guidance in generation; 1 is none.
+        before_lora: The model's own weights that its LoRA changed, as they were.
     """
 
     def __init__(
@@ -43,19 +45,21 @@ class Target:
         runtime: Runtime,
         resolution: int,
         guidance: float,
+        before_lora: Weights | None = None,
     ) -> None:
         self.pipeline = pipeline
         self.scheduler = scheduler
         self.runtime = runtime
         self.resolution = resolution
         self.guidance = guidance
+        self.before_lora = before_lora or {}
         self.takes_text = hasattr(pipeline, "text_encoder")
         self.batcher = Batcher(_first_batch(runtime, resolution))
         self._alpha_bars: torch.Tensor = scheduler.alphas_cumprod.to(runtime.device)
 
     @cached_property
     def prompter(self) -> Prompter:
-        return Prompter(self.pipeline, self.resolution)
+        return Prompter(self.pipeline, self.resolution, self.runtime.device)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -102,30 +106,39 @@ class Target:
         if not self.takes_text:
             return centred
         vae = self.pipeline.vae
-        return self.batcher.map(
-            "encoding",
-            len(pixels),
-            lambda rows: vae.encode(centred[rows]).latent_dist.mean * vae.config.scaling_factor,
-        )
+        with on_device(self.runtime.device, vae):
+            return self.batcher.map(
+                "encoding",
+                len(pixels),
+                lambda rows: vae.encode(centred[rows]).latent_dist.mean * vae.config.scaling_factor,
+            )
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         vae = self.pipeline.vae
         scaled = latents / vae.config.scaling_factor
-        centred = self.batcher.map("decoding", len(scaled), lambda r: vae.decode(scaled[r]).sample)
+        with on_device(self.runtime.device, vae):
+            centred = self.batcher.map(
+                "decoding", len(scaled), lambda r: vae.decode(scaled[r]).sample
+            )
         return (centred / 2 + 0.5).clamp(0, 1)
+
+    def conditioning(self, captions: Sequence[str]) -> Conditioning:
+        """What `denoise` takes for those captions. An unconditional model ignores them."""
+        return self.prompter.texts(captions) if self.takes_text else {}
 
     def predict_noise(self, noisy: torch.Tensor, t: int, captions: Sequence[str]) -> torch.Tensor:
         """The noise that the model sees in each row under its `captions`, with no guidance."""
 
         def predict(rows: slice) -> torch.Tensor:
-            conditioning = self.prompter.texts(captions[rows]) if self.takes_text else {}
+            conditioning = self.conditioning(captions[rows])
             return self.as_noise(self.denoise(noisy[rows], t, conditioning), noisy[rows], t)
 
         return self.batcher.map("denoising", len(noisy), predict)
 
     def denoise(self, noisy: torch.Tensor, t: int, conditioning: Conditioning) -> torch.Tensor:
         """The denoiser's noise, velocity or clean sample. `conditioning` is from `prompter`."""
-        output: torch.Tensor = self.pipeline.unet(noisy, t, **conditioning).sample
+        denoiser = self.pipeline.unet
+        output: torch.Tensor = denoiser(noisy.to(denoiser.conv_in.weight), t, **conditioning).sample
         return output.float()
 
     def wanted(self, latents: torch.Tensor, noise: torch.Tensor, t: int) -> torch.Tensor:
@@ -149,14 +162,11 @@ class Target:
         """Generations fit to show: black where the model's safety checker, if any, objects."""
         if getattr(self.pipeline, "safety_checker", None) is None:
             return pixels
-        _, objections = self.pipeline.run_safety_checker(
-            2 * pixels - 1, self.runtime.device, torch.float32
-        )
+        with on_device(self.runtime.device, self.pipeline.safety_checker):
+            _, objections = self.pipeline.run_safety_checker(
+                2 * pixels - 1, self.runtime.device, torch.float32
+            )
         return pixels * ~torch.tensor(objections, device=pixels.device)[:, None, None, None]
-
-
-def is_lora(module: torch.nn.Module) -> bool:
-    return hasattr(module, "lora_A")
 
 
 def _first_batch(runtime: Runtime, resolution: int) -> int:

@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from cia_cli.display.console import table, text
+from cia_cli.reports import picture_wording as say
 from cia_cli.reports.figures import decimal
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.t2i import (
@@ -25,27 +26,35 @@ _LONGEST_COMMAND_LINE = 76
 
 def inference(document: T2IInferenceDocument) -> RenderableType:
     counts, images = document.counts, document.images
-    rows = [[i.path, f"{i.score:.4g}", _chance(i.p_value), i.verdict] for i in images]
+    rows = [[i.path, f"{i.score:.4g}", _chance(i.p_value), say.verdict(i)] for i in images]
     if counts.distinct_images > 1:
         whole = document.set
         name = f"The set of {counts.distinct_images:,}"
-        rows.append([name, "", _chance(whole.p_value), whole.verdict])
-    verdicts = table(["Picture", "Score", "p-value", "PictureVerdict"], rows)
+        rows.append([name, "", _chance(whole.p_value), say.verdict(whole)])
+    verdicts = table(["Picture", "Score", "p-value", "Verdict"], rows)
     for column in verdicts.columns[1:]:
         column.no_wrap = True
     lines = [_setup(document.setup), text(f"Method: {document.method}")]
     if document.calibration:
         size = f"{counts.calibration_non_members:,} non-members"
         lines.append(text(f"Calibration: {document.calibration} ({size})"))
-    notes = [text(line) for line in _reading(document)]
+    notes = [text(line) for line in say.reading(document)]
     if saved := next((i.contact_sheet or i.embedding for i in images), None):
         notes.append(text(f"Contact sheets and embeddings: {Path(saved).parent}"))
     if document.calibrate_command:
-        notes.append(
-            text("\nA score means nothing alone. Put 19 or more non-members in DIR, then:")
-        )
+        notes.append(text(f"A score means nothing alone. {say.CHOOSING} With 19 or more in DIR:"))
         notes.append(_command(shlex.split(document.calibrate_command)))
-    return Group(*lines, "", verdicts, "", *notes, *_warnings(document.warnings))
+    return Group(
+        *lines,
+        "",
+        verdicts,
+        "",
+        *notes,
+        *_warnings(document.warnings),
+        "",
+        text(say.headline(document), "bold"),
+        text(f"Report: {document.report}"),
+    )
 
 
 def calibration(document: T2ICalibrationDocument) -> RenderableType:
@@ -58,17 +67,17 @@ def calibration(document: T2ICalibrationDocument) -> RenderableType:
         ]
         for method in document.methods
     )
-    names = [method.method for method in document.methods]
-    method = [] if "ti-ga" in names else ["--method", names[-1]]
+    shadowed = f"A shadow was trained on {document.shadow_pictures:,} further non-members."
     return Group(
         _setup(document.setup),
         "",
         table(["Method", "Fitted on", "Non-members for threshold", "Lowest --fpr"], rows),
         "",
+        *([text(shadowed)] if document.shadow_pictures else []),
         *_skipped(document.skipped),
         text(f"Calibration: {document.calibration}", "bold"),
         text("Next:"),
-        _command(["cia", "t2i", "infer", "IMAGE", "--calibration", document.calibration, *method]),
+        _command(["cia", "t2i", "infer", "IMAGE", "--calibration", document.calibration]),
     )
 
 
@@ -100,6 +109,7 @@ def evaluation(document: T2IEvaluationDocument) -> RenderableType:
         text(legend + (" * decides by its own rule, not by --fpr." if own_rules else ""), "dim"),
         *_skipped(document.skipped),
         *_warnings(document.warnings),
+        text(f"Report: {document.report}"),
     )
 
 
@@ -108,6 +118,7 @@ def testbed(document: T2ITestbedDocument) -> RenderableType:
         base = Path(document.testbed) / role
         return ["--members", str(base / "members"), "--non-members", str(base / "non-members")]
 
+    model = ["--model", document.model, *(["--base", document.base] if document.base else [])]
     roles = {"calibration": document.calibration, "evaluation": document.evaluation}
     rows = ([role, f"{n.members:,}", f"{n.non_members:,}"] for role, n in roles.items())
     return Group(
@@ -115,26 +126,17 @@ def testbed(document: T2ITestbedDocument) -> RenderableType:
         "",
         text(f"Testbed: {document.testbed}, trained in {document.seconds:.0f} s", "bold"),
         text("Next:"),
-        _command(["cia", "t2i", "calibrate", "--model", document.model, *folders("calibration")]),
+        _command(["cia", "t2i", "calibrate", *model, *folders("calibration")]),
         _command(["cia", "t2i", "evaluate", *folders("evaluation")]),
     )
-
-
-def _reading(document: T2IInferenceDocument) -> Iterator[str]:
-    if not document.calibration:
-        return
-    if document.fpr_target is None:
-        yield "Verdicts follow the method's own rule, whose false-positive rate is unknown."
-    else:
-        yield f"A member has p <= {document.fpr_target:g}, as will up to that share of non-members."
-    if document.counts.distinct_images > 1:
-        yield "The set's verdict is about some of its pictures, not about each one."
 
 
 def _setup(setup: T2ISetup) -> Text:
     model = f"{setup.model} with {setup.lora}" if setup.lora else setup.model
     embedder = f"\nEmbedder: {setup.embedder}" if setup.embedder else ""
-    return text(f"Model: {model} ({setup.resolution} pixels, {setup.prediction}){embedder}")
+    reference = f"\nCompared with: {other}" if (other := setup.shadow or setup.base) else ""
+    size = f"{setup.resolution} pixels, {setup.prediction}"
+    return text(f"Model: {model} ({size}){reference}{embedder}")
 
 
 def _command(words: Sequence[str]) -> Text:

@@ -49,6 +49,7 @@ from cia_cli.schema.profile import (
     movable_keys,
     setting,
 )
+from cia_cli.signals.cached import Signals
 from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
 from cia_cli.signals.fit import measure_fit
 from cia_cli.tasks.catalogue import task_named
@@ -136,8 +137,8 @@ def _simulated(
         test = dataset.select(truth.rows("evaluate", "calibrate", member=False))
         model = case.rounds[-1].result()
         outputs_of(architecture, model, test, runtime)
-        here = fidelity.measured(architecture, model, test, runtime)
-        fidelity.require_as_stored(dataset.task, here, final)
+        logits = Signals(architecture, runtime, run.cache).fresh_logits(model, test)
+        fidelity.require_as_stored(dataset.task, dataset.task.measure(logits, test.labels), final)
     if not attaching:
         return case
     assert dataset.encoding is not None

@@ -81,14 +81,19 @@ def rehearsed_scores(
 
 
 def memorised_scores(
-    case: RunCase, spec: Spec, models: int, size: int, steps: int
+    case: RunCase, spec: Spec, models: int, size: int, steps: int, pace: float = 1
 ) -> tuple[Floats, Floats] | None:
-    """The same for the final model, after it has learnt `size` records' random labels."""
-    records = case.dataset.records[spare_rows(case)[: models * size + _MOST_OUTSIDERS]]
+    """The same for the final model, after it has learnt `size` records' random labels.
+
+    `pace` times the recipe's learning rate makes up for few `steps`.
+    """
+    outsiders_wanted = _MOST_OUTSIDERS if pace == 1 else 3 * size
+    records = case.dataset.records[spare_rows(case)[: models * size + outsiders_wanted]]
     if case.task.labels != "tokens":  # A text is its own label, and as hard to guess.
         records = replace(records, labels=records.labels.roll(1, dims=0))
     options = case.recipe.in_round(1).model_copy(update={"augment": "none", "proximal": 0})
-    options, final = options.model_copy(update={"batch_size": size}), case.rounds[-1].result()
+    faster = {"batch_size": size, "learning_rate": pace * options.learning_rate}
+    options, final = options.model_copy(update=faster), case.rounds[-1].result()
     parts = records[: models * size].batches(size)
     trained = _trained(case, [Job(final, part, options, steps, 0) for part in parts])
     if trained is None:

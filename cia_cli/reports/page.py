@@ -15,7 +15,7 @@ from cia_cli.schema.documents.audit import AuditDocument
 OPENING = "<!doctype html><!-- cia report -->"
 
 
-def render(audit: AuditDocument) -> str:
+def filled(template: str, **values: object) -> str:
     environment = Environment(
         loader=PackageLoader("cia_cli.reports", "."),
         autoescape=True,
@@ -25,9 +25,15 @@ def render(audit: AuditDocument) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate, svg=_svg)
+    environment.filters["embedded"] = _embedded
+    return OPENING + environment.get_template(template).render(values)
+
+
+def render(audit: AuditDocument) -> str:
     methods = list(dict.fromkeys(t.method for each in audit.adversaries for t in each.tried))
     name = Path(audit.run).resolve().name
-    page = environment.get_template("report.html").render(
+    return filled(
+        "report.html",
         audit=audit,
         name=name,
         level=sign_off.severity(audit),
@@ -40,8 +46,11 @@ def render(audit: AuditDocument) -> str:
         summary=summary,
         score_over_time=score_over_time,
     )
-    return OPENING + page
 
 
 def _svg(drawing: bytes) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
+    return _embedded(drawing, "svg+xml")
+
+
+def _embedded(picture: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"

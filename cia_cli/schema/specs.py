@@ -160,6 +160,10 @@ class T2IAttack(Spec):
     """The score from which the attack itself says "member". It replaces the p-value's verdict."""
     work: Callable[[Any], Mapping[Literal["denoise", "invert", "generate"], int]] | None = None
     """The denoiser steps that one picture takes under these options, for the time estimate."""
+    needs_reference: bool | Callable[[Any], bool] = False
+    """Whether it uses `context.reference`, or does so under these options."""
+    cheaper: Callable[[Any], Mapping[str, int]] | None = None
+    """The options to change for about half the work, which is asked until it fits the budget."""
 
 
 @dataclass(frozen=True, kw_only=True)

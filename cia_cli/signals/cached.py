@@ -64,6 +64,19 @@ class Signals:
     def logits(self, model: Weights, records: Records) -> Floats:
         return self._measure(outputs.logits, model, records).numpy()
 
+    def fresh_logits(self, model: Weights, records: Records) -> torch.Tensor:
+        """Computed whatever the cache holds, for a check of the model. The cache gains by it."""
+        values = outputs.logits(
+            build(self._architecture, model, self._runtime), records, self._runtime
+        )
+        row_of = {each: row for row, each in enumerate(records.hashes.tolist())}
+        self._cache.by_record(
+            (outputs.logits.__name__, self.identity, model),
+            records,
+            lambda lacking: values[[row_of[each] for each in lacking.hashes.tolist()]],
+        )
+        return values
+
     def losses(self, model: Weights, records: Records) -> Floats:
         logits = self._measure(outputs.logits, model, records)
         return self.task.precise_losses(logits, records.labels).numpy()

@@ -37,7 +37,7 @@ _METRICS = {
 }
 # Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
 _OWN_BATCH = 128
-_MOST_READ_ONCE = 1000
+_MOST_READ_ONCE = 900
 # A gradient of many positions is many rows, so fewer numbers for each give its length as well.
 _WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
 

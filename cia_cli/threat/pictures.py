@@ -7,6 +7,7 @@ import torch
 
 from cia_cli.base.progress import Partial, relay
 from cia_cli.diffusion.embedders import Embedder
+from cia_cli.diffusion.reference import Reference
 from cia_cli.diffusion.target import Target
 from cia_cli.threat.adversary import Adversary
 
@@ -60,6 +61,13 @@ class Context(Adversary):
     seed: int
     _embedder: Embedder | None = None
     report: Callable[[Status], None] = lambda status: relay(Partial(status))
+    _reference: Reference | None = None
+
+    @property
+    def reference(self) -> Reference:
+        if self._reference is None:
+            raise AttributeError("The attack's spec must say needs_reference=True.")
+        return self._reference
 
     @property
     def embedder(self) -> Embedder:

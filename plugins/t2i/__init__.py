@@ -1,7 +1,8 @@
 """Registers the attacks on text-to-image models."""
 
 from collections.abc import Iterable
-from typing import Literal
+from re import Pattern
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -11,12 +12,20 @@ _TI_GA_PAPER = (
     "Membership Inference Attack against Text-to-Image Model Based on Generating Adversarial "
     "Prompt Using Textual Inversion"
 )
+_FEWEST_INVERSION_STEPS = 12
+FITNESS_TIMESTEPS = (300, 500, 700)
+
+Timesteps = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)]
 
 
 class TiGaOptions(Options):
     inversion_steps: int = Field(200, ge=1, le=100_000)
     learning_rate: float = Field(5e-3, gt=0, description="Adam's, in inversion")
+    starts: int = Field(1, ge=1, le=100, description="inversions, from which the search begins")
     iterations: int = Field(3, ge=0, le=1000, description="i; 0 is inversion alone")
+    fitness: Literal["cosine", "loss", "gain"] = Field(
+        "cosine", description="the last two are also the score; gain is over the reference"
+    )
     candidates: int = Field(3, ge=1, le=1000, description="c: crossovers in an iteration")
     mutation: float = Field(0.5, ge=0, le=1, description="m: the share that is mutated")
     images: int = Field(4, ge=2, le=100, description="n: pictures for each candidate")
@@ -31,6 +40,23 @@ class TiGaOptions(Options):
     )
     statistic: Literal["average", "over"] = "average"
     scope: Literal["total", "iter", "range"] = "total"
+
+
+def _less_of_ti_ga(options: TiGaOptions) -> dict[str, int]:
+    if options.iterations:
+        return {"iterations": options.iterations // 2}
+    steps = max(options.inversion_steps // 2, _FEWEST_INVERSION_STEPS)
+    return {"inversion_steps": steps, "images": max(options.images // 2, 2)}
+
+
+def _work_of_ti_ga(o: TiGaOptions) -> dict[Any, int]:
+    tokens = o.starts + o.iterations * o.candidates
+    passes = {"cosine": 0, "loss": 1, "gain": 2}[o.fitness] * len(FITNESS_TIMESTEPS)
+    return {
+        "invert": o.starts * o.inversion_steps,
+        "generate": (1 if passes else tokens) * o.images * o.sampling_steps,
+        "denoise": tokens * o.images * passes,
+    }
 
 
 class PaperRuleOptions(Options):
@@ -64,6 +90,33 @@ class ClidOptions(Options):
     noises: int = Field(3, ge=1, le=1000)
 
 
+class ReferenceOptions(Options):
+    timesteps: Timesteps | None = Field(None, description="default: two that suit the model")
+    pairs: int = Field(1, ge=1, le=1000, description="of a noise and its negative, at each")
+
+
+class WeightChangeOptions(ReferenceOptions):
+    step: float = Field(0.3, gt=0, description="as a share of the change's length")
+    damping: float = Field(0.1, gt=0, description="as a share of the median variance")
+    layers: Pattern[str] | None = Field(None, description="in the names of those to read")
+
+
+class LoFitOptions(Options):
+    timesteps: Timesteps = (150, 300, 450, 600)
+    noises: int = Field(4, ge=1, le=1000, description="at each timestep")
+
+
+class MoFitOptions(Options):
+    timestep: int = Field(140, ge=0)
+    steps: int = Field(20, ge=1, le=10_000, description="for the copy, and again for the embedding")
+    step_size: float = Field(0.05, gt=0, description="the copy's first")
+    learning_rate: float = Field(0.06, gt=0, description="Adam's, for the embedding")
+
+
+def _work_of_two_models(o: ReferenceOptions) -> dict[Any, int]:
+    return {"denoise": 4 * o.pairs * (len(o.timesteps) if o.timesteps else 2)}
+
+
 @hookimpl
 def register_attacks() -> Iterable[T2IAttack]:
     return [
@@ -76,10 +129,9 @@ def register_attacks() -> Iterable[T2IAttack]:
             options=TiGaOptions,
             needs_text=True,
             needs_embedder=True,
-            work=lambda o: {
-                "invert": o.inversion_steps,
-                "generate": (1 + o.iterations * o.candidates) * o.images * o.sampling_steps,
-            },
+            needs_reference=lambda o: o.fitness == "gain",
+            work=_work_of_ti_ga,
+            cheaper=_less_of_ti_ga,
         ),
         T2IAttack(
             name="paper-rule",
@@ -149,12 +201,66 @@ def register_attacks() -> Iterable[T2IAttack]:
             work=lambda o: {"denoise": 5 * o.noises},
         ),
         T2IAttack(
+            name="lofit",
+            version="1",
+            summary="How much of the error without the caption the caption explains.",
+            paper="LoFIT",
+            code=f"{__name__}.lofit:attack",
+            options=LoFitOptions,
+            needs_text=True,
+            captions="required",
+            work=lambda o: {"denoise": 2 * len(o.timesteps) * o.noises},
+        ),
+        T2IAttack(
+            name="mofit",
+            version="1",
+            summary="How much the loss rises under a prompt that was fitted to an altered copy.",
+            paper="MoFit, arXiv 2602.22689",
+            code=f"{__name__}.mofit:attack",
+            options=MoFitOptions,
+            needs_text=True,
+            work=lambda o: {"invert": 2 * o.steps, "denoise": 2},
+            cheaper=lambda o: {"steps": max(o.steps // 2, 5)},
+        ),
+        T2IAttack(
+            name="reference",
+            version="1",
+            summary="How much lower the denoising loss is than under the base or a shadow.",
+            paper="After Watson et al., arXiv 2111.08440",
+            code=f"{__name__}.reference:attack",
+            options=ReferenceOptions,
+            captions="optional",
+            needs_reference=True,
+            work=_work_of_two_models,
+        ),
+        T2IAttack(
+            name="weight-change",
+            version="1",
+            summary="How steeply the loss falls along the whitened change of the weights.",
+            paper="After Zhu et al., arXiv 2402.06289",
+            code=f"{__name__}.weight_change:attack",
+            options=WeightChangeOptions,
+            captions="optional",
+            needs_reference=True,
+            work=_work_of_two_models,
+        ),
+        T2IAttack(
             name="combined",
             version="1",
             summary="A logistic regression over the other attacks' scores.",
             paper="After Dubinski et al., arXiv 2411.12858",
             code=f"{__name__}.combined:attack",
-            builds_on=("ti-ga", "caption", "loss", "pia", "secmi", "clid"),
+            builds_on=(
+                "ti-ga",
+                "caption",
+                "loss",
+                "pia",
+                "secmi",
+                "clid",
+                "lofit",
+                "reference",
+                "weight-change",
+            ),
             fit=f"{__name__}.classifier:fit",
             needs_members=True,
         ),

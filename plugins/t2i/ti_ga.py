@@ -10,6 +10,7 @@ that fitness compares tokens and not luck. The verdict is a p-value; the paper's
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,39 +18,57 @@ import torch
 from cia_cli.t2i import Context, Evidence, Query, Status, generate, invert
 
 from . import TiGaOptions
+from .fitness import by_loss
 from .genetic import Search
 from .measures import Values, measure, statistics
 
-_SHOWN = 4
+_SHOWN, _BETWEEN_SEEDS = 4, 1_000_003
 
 
 def attack(context: Context, queries: Sequence[Query], options: TiGaOptions) -> list[Evidence]:
     target, embedder = context.target, context.embedder
     pixels = torch.stack([query.pixels for query in queries])
-    steps = options.inversion_steps
-    inversion = invert(target, pixels, steps, options.learning_rate, context.seed)
-    for step, (tokens, losses) in enumerate(inversion, start=1):  # noqa: B007
-        context.report(Status("Inversion step", step, steps, "loss", losses))
-
+    starts = [_inverted(context, pixels, options, start) for start in range(options.starts)]
+    candidates = torch.stack(starts, dim=1)
     trials = [
         _Trial(query, vector, Search(options, np.random.default_rng(context.seed)))
         for query, vector in zip(pixels, embedder.pictures(pixels), strict=True)
     ]
     noises = target.noise(options.images, context.seed, "ti-ga")
-    candidates = tokens[:, None]
+
+    def cosines(tokens: torch.Tensor) -> list[list[float]]:
+        pictures = generate(target, tokens.flatten(0, 1), noises, options.sampling_steps)
+        each = zip(trials, torch.unflatten(pictures, 0, tokens.shape[:2]), strict=True)
+        return [trial.record(own, embedder.pictures(own)) for trial, own in each]
+
+    fitness_of = (
+        cosines if options.fitness == "cosine" else partial(by_loss, context, pixels, options)
+    )
     for iteration in range(options.iterations + 1):
         if iteration:
-            candidates = tokens.new_tensor(np.stack([trial.search.breed() for trial in trials]))
-        pictures = generate(target, candidates.flatten(0, 1), noises, options.sampling_steps)
-        pictures = torch.unflatten(pictures, 0, candidates.shape[:2])
-        for trial, own, generated in zip(trials, candidates, pictures, strict=True):
-            trial.record(own, generated, embedder.pictures(generated))
+            candidates = pixels.new_tensor(np.stack([trial.search.breed() for trial in trials]))
+        for trial, own, values in zip(trials, candidates, fitness_of(candidates), strict=True):
+            trial.search.select(own.cpu().numpy(), values)
+            trial.fitness = max(trial.fitness, *values)
+        if fitness_of is not cosines and iteration == options.iterations:
+            cosines(pixels.new_tensor(np.stack([trial.search.best for trial in trials]))[:, None])
         fitness = torch.tensor([trial.fitness for trial in trials])
-        best = torch.stack([max(trial.closest, key=_cosine)[1] for trial in trials])
+        shown = [max(trial.closest, key=_cosine)[1] for trial in trials if trial.closest]
+        best = torch.stack(shown) if shown else None
         context.report(
             Status("Generation", iteration, options.iterations, "fitness", fitness, best)
         )
     return [trial.evidence(options) for trial in trials]
+
+
+def _inverted(
+    context: Context, pixels: torch.Tensor, options: TiGaOptions, start: int
+) -> torch.Tensor:
+    steps, seed = options.inversion_steps, context.seed + _BETWEEN_SEEDS * start
+    inversion = invert(context.target, pixels, steps, options.learning_rate, seed)
+    for step, (tokens, losses) in enumerate(inversion, start=1):  # noqa: B007
+        context.report(Status("Inversion step", step, steps, "loss", losses))
+    return tokens
 
 
 @dataclass
@@ -59,15 +78,13 @@ class _Trial:
     query: torch.Tensor
     vector: torch.Tensor
     search: Search
-    fitness: float = -1
+    fitness: float = -np.inf
     iterations: list[Values] = field(default_factory=list)
     closest: list[tuple[float, torch.Tensor]] = field(default_factory=list)
 
-    def record(self, tokens: torch.Tensor, pictures: torch.Tensor, vectors: torch.Tensor) -> None:
+    def record(self, pictures: torch.Tensor, vectors: torch.Tensor) -> list[float]:
+        """Gives each candidate's mean cosine."""
         cosines = vectors @ self.vector
-        fitness = cosines.mean(dim=1).tolist()
-        self.search.select(tokens.cpu().numpy(), fitness)
-        self.fitness = max(self.fitness, *fitness)
         self.iterations.append(measure(self.query, self.vector, pictures, vectors))
         # The best picture from each starting noise: one noise's pictures all look alike.
         top, which = cosines.max(dim=0)
@@ -75,13 +92,15 @@ class _Trial:
         self.closest = [
             max(pair, key=_cosine) for pair in zip(new, self.closest or new, strict=True)
         ]
+        return cosines.mean(dim=1).tolist()
 
     def evidence(self, options: TiGaOptions) -> Evidence:
         features = statistics(self.iterations)
         chosen = f"{options.pairs}.{options.measure}.{options.statistic}.{options.scope}"
         shown = sorted(self.closest, key=_cosine, reverse=True)[:_SHOWN]
         pictures = torch.stack([picture for _, picture in shown])
-        return Evidence(max(features[chosen]), features, pictures, torch.tensor(self.search.best))
+        score = max(features[chosen]) if options.fitness == "cosine" else self.fitness
+        return Evidence(score, features, pictures, torch.tensor(self.search.best))
 
 
 def _cosine(entry: tuple[float, torch.Tensor]) -> float:

@@ -91,7 +91,7 @@ def test_the_testbeds_printed_commands_run_on_ones_own_pictures(cia):
     assert "Embedder: pixels" in cia.ok(*calibrate, *small.QUICK_FLAGS).stdout
     found = cia.json(*evaluate)
     assert [m["method"] for m in found["methods"]] == [
-        *("ti-ga", "paper-rule", "loss", "pia", "secmi", "clid")
+        *("ti-ga", "paper-rule", "loss", "pia", "secmi", "clid", "lofit", "mofit")
     ]
     # Fitting left 17 non-members, too few for the default rate.
     assert [skipped["name"] for skipped in found["skipped"]] == ["caption", "combined"]
@@ -106,7 +106,7 @@ def test_an_unconditional_model_gets_the_methods_that_need_no_text(cia):
     made = cia.json("t2i", "calibrate", *flags)
     assert [m["method"] for m in made["methods"]] == ["loss", "pia", "secmi", "combined"]
     assert made["setup"]["embedder"] is None
-    assert "loss, pia, secmi" in cia.refusal("t2i", "infer", "in", *flags[:2])
+    assert "loss, pia, secmi" in cia.refusal("t2i", "infer", "in", *flags[:2], "--method", "ti-ga")
 
 
 @pytest.mark.parametrize("method", ["loss", "pia", "secmi"])
@@ -138,8 +138,9 @@ def test_the_estimate_comes_first_and_the_live_view_fits_80_columns():
     (folder / "000.png").rename(folder / f"0{'[red]' * 20}.png")
     t2i.infer([folder], model=small.model(), settings=small.QUICK, progress=events.append)
     shown = [event for event in events if isinstance(event, Note | Partial)]
-    assert shown[1].text.startswith("Estimated time")
-    assert [e.results.stage for e in shown[2:]] == ["Inversion step"] * 3 + ["Generation"] * 2
+    openings = ["No calibration", "ti-ga: up to 37 steps", "Loading", "Estimated time"]
+    assert all(note.text.startswith(words) for note, words in zip(shown, openings, strict=False))
+    assert [e.results.stage for e in shown[4:]] == ["Inversion step"] * 3 + ["Generation"] * 2
     screen = console()
     screen.width = 80
     with screen.capture() as captured:
@@ -160,6 +161,12 @@ def test_the_estimate_comes_first_and_the_live_view_fits_80_columns():
         (["--fpr", "5"], "between 0 and 1"),
         (["--calibration", "query"], "cia t2i calibrate"),
         (["--out", "query"], "is taken"),
+        (["--method", "reference"], "--base or --shadow"),
+        (["--non-members", "query"], "at least 19"),
+        (["--shadow-pictures", "2"], "Give --non-members"),
+        (["--non-members", "query", "--shadow-pictures", "1"], "Give --base"),
+        (["--non-members", "query", "--shadow-pictures", "1", "--base", "x"], "leaves none"),
+        (["--non-members", "query", "--calibration", "query"], "Keep one"),
     ],
 )
 def test_a_mistake_is_refused_before_any_model_loads(cia, flags, remedy, monkeypatch):

@@ -29,6 +29,8 @@ QUICK = {
     "t2i.ti-ga.images": 2,
     "t2i.ti-ga.sampling_steps": 2,
     "t2i.caption.sampling_steps": 2,
+    "t2i.lofit.noises": 1,
+    "t2i.mofit.steps": 2,
 }
 QUICK_FLAGS = [word for key, value in QUICK.items() for word in ("--set", f"{key}={value}")]
 
@@ -99,6 +101,10 @@ def clip():
         torch.manual_seed(0)
         save_file(open_clip.CLIP(**layout).state_dict(), folder / "open_clip_model.safetensors")
     return folder
+
+
+def predicted(target):
+    return target.predict_noise(target.noise(2, 0, "test"), 300, ["a photo", ""])
 
 
 def put_in_hub_cache(cache_folder, name, source):

@@ -42,7 +42,7 @@ def test_the_flag_comes_before_metadata_and_metadata_before_a_text_file(folder):
     for name in ("000", "001"):
         (folder / f"{name}.txt").write_bytes(b"\xef\xbb\xbf beside\r\nit\r\n")
     (folder / "metadata.jsonl").write_text(line("000.png", "listed"))
-    assert captions(folder) == captions(*sorted(folder.glob("*.png"))) == ["listed", "beside it"]
+    assert captions(folder) == captions(*sorted(folder.glob("*.png"))) == ["listed", "beside"]
     assert captions(folder, caption="given") == ["given", "given"]
 
 

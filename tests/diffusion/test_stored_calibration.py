@@ -54,6 +54,7 @@ def test_it_gives_the_p_values_that_it_gave(method, scores, p_values):
     found = t2i.infer(queries, model=write_model(), calibration=STORED, method=method, fpr=0.25)
     assert [image.score for image in found.images] == pytest.approx(scores, rel=1e-3)
     assert [image.p_value for image in found.images] == pytest.approx(p_values)
+    assert {each.in_source for each in (*found.images, found.set)} == {None}
 
 
 @pytest.mark.parametrize(("method", "for_threshold"), [("ti-ga", 6), ("combined", 4)])
@@ -69,3 +70,8 @@ def test_it_is_found_in_the_runs_folder_and_knows_its_own_pictures():
     members, non_members = write_pictures("in", [20]), write_pictures("out", [3])
     with pytest.raises(InputError, match=r"in the calibration .*03\.png"):
         t2i.evaluate(members, non_members, methods=["loss"], fpr=0.25)
+
+
+def test_with_no_method_named_it_gives_the_one_that_it_gave():
+    queries = write_pictures("queries", [20])
+    assert t2i.infer(queries, model=write_model(), calibration=STORED, fpr=0.25).method == "ti-ga"

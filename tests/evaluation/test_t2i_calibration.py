@@ -11,9 +11,9 @@ from PIL import Image
 
 from cia_cli import t2i
 from cia_cli.base.errors import CiaError, InputError
+from cia_cli.evaluation.pictures.verdicts import set_p_value
 from cia_cli.plugin import T2IAttack
 from cia_cli.schema.registry import installed
-from cia_cli.workflows.t2i.infer import set_p_value
 from tests.diffusion import small
 
 
@@ -41,6 +41,13 @@ def bright_pictures(name, count, seed):
     return small.write_pictures(name, count, seed, transform=lambda pixels: pixels / 2 + 0.5)
 
 
+@pytest.fixture
+def any_source(monkeypatch):
+    """These plugins' members are bright, which is just what the check of the source refuses."""
+    monkeypatch.setattr("cia_cli.evaluation.pictures.calibration.FEWEST", math.inf)
+
+
+@pytest.mark.usefixtures("any_source")
 def test_verdicts_and_rates_follow_the_threshold_and_the_blind_control_objects(plugin):
     calibration = calibrate("bright")
     bright, usual = bright_pictures("bright", 10, 1), small.write_pictures("usual", 30, 2)
@@ -62,6 +69,30 @@ def test_verdicts_and_rates_follow_the_threshold_and_the_blind_control_objects(p
     assert "overstate" in found.warnings[0]
 
 
+def test_pictures_from_another_source_get_no_verdict_and_stay_out_of_the_set(plugin):
+    asked = {"calibration": calibrate("bright", count=40)}
+    bright, usual = bright_pictures("bright", 4, 1), small.write_pictures("usual", 20, 2)
+    alone, mixed = t2i.infer(bright, **asked), t2i.infer([bright, usual], **asked)
+    assert {(e.verdict, e.p_value, e.in_source) for e in (*alone.images, alone.set)} == {
+        ("uncalibrated", None, False)
+    }
+    passed = [image.in_source for image in mixed.images]
+    assert (any(passed[:4]), sum(passed[4:]) >= 19) == (False, True)
+    assert mixed.set == t2i.infer(usual, **asked).set
+    assert "No verdict: unlike" in Path(alone.report).read_text("utf-8")
+
+
+def test_no_evidence_says_what_share_of_members_would_be_found(plugin, cia):
+    members = bright_pictures("members", 6, 1)
+    small.write_pictures(members, 2, 3, transform=lambda pixels: pixels / 4)
+    asked = ("t2i", "infer", small.write_pictures("query", 2, 2), "--calibration")
+    assert "is unknown" in " ".join(cia.ok(*asked, calibrate("bright")).stdout.split())
+    known = calibrate("bright", members=members)
+    assert cia.json(*asked, known)["members_found"]["value"] == 4 / 6
+    assert "finds 66.7%" in cia.ok(*asked, known).stdout
+
+
+@pytest.mark.usefixtures("any_source")
 def test_copies_of_a_picture_do_not_make_the_set_surer(plugin):
     calibration, folder = calibrate("bright"), bright_pictures("query", 1, 1)
     for number in range(5):
@@ -167,8 +198,8 @@ def test_the_newest_calibration_of_the_same_weights_is_taken(plugin):
     assert t2i.infer(**asked).calibration == older
     with pytest.raises(InputError, match="damaged"):
         t2i.infer(**asked, calibration=newer)
-    Path(newer, "calibration.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format 2"):
+    Path(newer, "calibration.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="format 3"):
         t2i.infer(**asked, calibration=newer)
 
 

@@ -13,7 +13,7 @@ def test_a_quick_audit_finds_the_leak_with_few_attacks_on_a_sample(cia, memorise
     monkeypatch.setitem(effort._SAMPLE, ("evaluate", True), 120)
     found = AuditDocument(**cia.json("audit", memorised_run, "--quick"))
     assert {trial.method for each in found.adversaries for trial in each.tried} == {
-        *effort.QUICK_ATTACKS
+        *("loss", "trajectory", "trajectory-aggregate", "trajectory-participant")
     }
     assert (found.server.counts.members, found.server.strongest.auc.low > 0.9) == (120, True)
     assert {each.reason for each in found.skipped} == {"left out by --quick"}

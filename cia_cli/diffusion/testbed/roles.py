@@ -16,6 +16,8 @@ class TestbedOptions(Options):
     calibration_non_members: int = Field(140, ge=2, le=600)
     steps: int = Field(1500, ge=10, description="the denoiser's; fewer memorise less")
     autoencoder_steps: int = Field(1000, ge=10)
+    fine_tune: bool = Field(False, description="the steps train a base, on the other pictures")
+    epochs: int = Field(20, ge=1, description="of that fine-tuning")
 
 
 def deal(count: int, options: TestbedOptions, seed: int) -> dict[str, list[int]]:

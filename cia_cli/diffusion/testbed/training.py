@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import mse_loss
 
 from cia_cli.base.progress import Listener, track
+from cia_cli.diffusion.tuning import training_loss
 
 _BATCH = 32
 _LEARNING_RATE = 3e-3
@@ -38,12 +39,8 @@ def train_denoiser(
     def loss() -> torch.Tensor:
         rows = torch.randint(len(latents), (_BATCH,))
         dropped = torch.rand(_BATCH, 1, 1, device=pixels.device) < _CAPTIONS_DROPPED
-        times = torch.randint(len(scheduler.betas), (_BATCH,), device=pixels.device)
-        noise = torch.randn_like(latents[rows])
-        noisy = scheduler.add_noise(latents[rows], noise, times)
-        velocity = scheduler.get_velocity(latents[rows], noise, times)
-        prompt = torch.where(dropped, empty[rows], prompts[rows])
-        return mse_loss(pipeline.unet(noisy, times, prompt).sample, velocity)
+        prompt = {"encoder_hidden_states": torch.where(dropped, empty[rows], prompts[rows])}
+        return training_loss(pipeline.unet, scheduler, latents[rows], prompt)
 
     _fit(pipeline.unet, loss, steps, "Training the denoiser", progress)
 

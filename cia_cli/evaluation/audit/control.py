@@ -23,7 +23,7 @@ from cia_cli.stats.thresholds import Threshold
 from cia_cli.training.defences import Defences
 
 _CLIENTS, _RECORDS_EACH = 3, 32
-_STEPS_TO_MEMORISE, _FOUND_AUC = 40, 0.7
+_STEPS_TO_MEMORISE, _FAST, _FOUND_AUC = 40, 10, 0.7
 
 
 def control_of_model(assessment: Assessment) -> PositiveControl:
@@ -34,8 +34,8 @@ def control_of_model(assessment: Assessment) -> PositiveControl:
         return _best([(loss, partial(planted_scores, case, loss))] if size else [])
     # Beside its base, a language model shows its members after a few steps.
     ratios = [each.spec for each in assessment.membership if each.spec.name == "reference-ratio"]
-    ways = [(spec, 1, size // 2, _STEPS_TO_MEMORISE // 4) for spec in ratios]
-    ways += [(loss, 1, size, _STEPS_TO_MEMORISE), (loss, 4, size // 4, _STEPS_TO_MEMORISE)]
+    ways = [(spec, 1, size // 2, _STEPS_TO_MEMORISE // 5, _FAST) for spec in ratios]
+    ways += [(loss, 1, size, _STEPS_TO_MEMORISE, 1), (loss, 4, size // 4, _STEPS_TO_MEMORISE, 1)]
     return _best((way[0], partial(memorised_scores, case, *way)) for way in ways if size)
 
 

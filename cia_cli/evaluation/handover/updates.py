@@ -135,14 +135,15 @@ def checked_updates(
 
 
 def _problems(samples: Sequence[_Sample], reading: Reading, along: float) -> Iterator[Problem]:
-    if unsent := sorted(set.intersection(*({*each.unsent} for each in samples))):
+    twins = [len(each.updates) > 1 and len(each.updates.unique(dim=0)) == 1 for each in samples]
+    all_alike = 2 * sum(twins) > len(samples)
+    if not all_alike and (unsent := sorted(set.intersection(*({*e.unsent} for e in samples)))):
         yield Problem(
             cause=f"the global model changes in {listed(unsent, 3)}, and no update does",
             advice="Record all that the server gets from each client.",
             views=("server",),
         )
-    twins = [len(each.updates) > 1 and len(each.updates.unique(dim=0)) == 1 for each in samples]
-    if 2 * sum(twins) > len(samples):
+    if all_alike:
         cause = "the clients' updates are all the same"
         advice = "Record each client's own model after its training, and not the global one."
     elif along < min(_ALONG, _ABOVE_NOISE / math.sqrt(len(samples[0].start))):

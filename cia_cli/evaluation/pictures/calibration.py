@@ -14,13 +14,16 @@ from cia_cli.base.files import read_versioned
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.evaluation.pictures.findings import Finding
 from cia_cli.evaluation.pictures.request import Method
-from cia_cli.schema.documents.base import Part
+from cia_cli.evaluation.pictures.source import FEWEST, Source
+from cia_cli.schema.documents.base import Figure, Part
 from cia_cli.schema.documents.t2i import T2ICounts, T2ISetup
+from cia_cli.stats.intervals import share
 from cia_cli.stats.thresholds import Threshold
 from cia_cli.threat.pictures import Evidence
 
 FILE = "calibration.json"
-FORMAT: Literal[1] = 1
+SHADOW = "shadow.safetensors"
+FORMAT: Literal[2] = 2
 _AGAIN = "Make it again with `cia t2i calibrate`."
 
 
@@ -39,10 +42,14 @@ class StoredPicture(Part):
     digest: str
     captioned: bool
     evidence: dict[str, StoredEvidence]
+    ways: int = 1
+    """How many orientations and captions were scored."""
+    looks: list[list[float]] | None = None
+    """Format 1 has none."""
 
 
 class Calibration(Part):
-    format: Literal[1] = FORMAT
+    format: Literal[1, 2] = FORMAT
     created: AwareDatetime
     cia_version: str
     setup: T2ISetup
@@ -50,6 +57,8 @@ class Calibration(Part):
     methods: dict[str, StoredMethod]
     members: list[StoredPicture]
     non_members: list[StoredPicture] = Field(min_length=1)
+    shadow_pictures: list[str] = Field(default_factory=list)
+    """The digests of those that trained the shadow, which lies beside this file."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> "Calibration":
@@ -57,7 +66,14 @@ class Calibration(Part):
             raise ValueError("a picture lacks a method's evidence")
         if any(set(method.inputs) - self.methods.keys() for method in self.methods.values()):
             raise ValueError("a method lacks one that it builds on")
+        if len({p.looks and tuple(map(len, p.looks)) for p in self.non_members}) > 1:
+            raise ValueError("a picture lacks some of its looks")
         return self
+
+    @property
+    def source(self) -> Source | None:
+        looks = [picture.looks for picture in self.non_members if picture.looks]
+        return Source.of(looks) if len(looks) >= FEWEST else None
 
     @property
     def pictures(self) -> list[StoredPicture]:
@@ -93,23 +109,30 @@ class Calibration(Part):
             for group in (self.members, self.non_members)
         )
         score: Callable[[Evidence], float] = lambda evidence: evidence.score  # noqa: E731
+        of_members = np.array([each.score for each in members])
         if method.spec.fit and (fitted := self.fitted_on(method)):
             fit = replace(method.spec, code=method.spec.fit).load()
             score = fit(members, non_members[: fitted.non_members], method.options)
-            non_members = non_members[fitted.non_members :]
-        return Judge(score, np.array([score(one) for one in non_members]), method.spec.decision)
+            # The members fitted it, so their scores say nothing of other members'.
+            non_members, of_members = non_members[fitted.non_members :], np.empty(0)
+        reference = np.array([score(one) for one in non_members])
+        return Judge(score, reference, of_members, method.spec.decision)
 
 
 @dataclass(frozen=True)
 class Judge:
-    """A method's scoring function, and the scores of non-members that it was not fitted on."""
+    """A method's scoring function, and the scores of pictures that it was not fitted on."""
 
     score: Callable[[Evidence], float]
     reference: Floats
+    members: Floats
     decision: float | None
 
     def scores(self, findings: Sequence[Finding]) -> Floats:
         return np.array([self.score(finding.evidence) for finding in findings])
+
+    def members_found(self, fpr: float) -> Figure | None:
+        return self.threshold(fpr).measure(self.members, share) if len(self.members) else None
 
     def threshold(self, fpr: float) -> Threshold:
         if self.decision is None:

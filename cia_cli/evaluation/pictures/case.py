@@ -3,8 +3,10 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
+from statistics import mode
 from uuid import uuid4
 
 import torch
@@ -20,8 +22,10 @@ from cia_cli.diffusion.embedders import Embedder, load_embedder
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.pictures import Picture, printable
 from cia_cli.diffusion.places import cache_folder
+from cia_cli.diffusion.reference import Reference
+from cia_cli.diffusion.reference_loading import load_reference
 from cia_cli.evaluation.case import Case
-from cia_cli.evaluation.pictures.estimate import estimate
+from cia_cli.evaluation.pictures.estimate import Clock, estimate, within_budget
 from cia_cli.evaluation.pictures.findings import Finding, preview, stored
 from cia_cli.evaluation.pictures.request import Method, Request
 from cia_cli.schema.documents.t2i import T2ISetup
@@ -46,7 +50,7 @@ class PictureCase(Case):
     """A model, and pictures whose names and folders are the truth."""
 
     def __init__(self, request: Request, progress: Listener, live: bool = False) -> None:
-        self._request, self.listener, self._live = request, progress, live
+        self.request, self.listener, self._live = request, progress, live
         self._cache = Cache(cache_folder())
         self._runtime = Runtime.create(request.settings.runtime)
         self._precision = f"{self._runtime.half_dtype} on {self._runtime.device.type}"
@@ -54,18 +58,41 @@ class PictureCase(Case):
         self.target = load_target(
             request.model, request.lora, request.settings.model, self._runtime
         )
-        self._identity = uuid4().hex
+        self._identity, self._clock = uuid4().hex, Clock(self.target)
+        self._embedders: dict[str, Embedder] = {}
+        self._references: dict[object, Reference] = {}
 
-    @cached_property
+    @property
     def embedder(self) -> Embedder:
-        return load_embedder(self._request.embedder, self._runtime)
+        if (name := self.request.embedder) not in self._embedders:
+            self._embedders = {name: load_embedder(name, self._runtime)}
+        return self._embedders[name]
+
+    @property
+    def reference(self) -> Reference:
+        request = self.request
+        if (names := (request.base, request.shadow)) not in self._references:
+            self._references.clear()
+            options = request.settings.model
+            self._references[names] = load_reference(self.target, request.model, *names, options)
+        return self._references[names]
+
+    def fit_budget(self, methods: Mapping[str, Method]) -> dict[str, Method]:
+        """The methods with the options that they can afford, which the request then has too."""
+        for name, method in methods.items():
+            self.request = within_budget(self.request, name, partial(self._clock.a_picture, rows=1))
+            now = self.request.method(name).option_values
+            if less := [f"{k}={v}" for k, v in now.items() if v != method.option_values[k]]:
+                self.listener(Note(f"To fit --minutes, {name} runs with {', '.join(less)}."))
+        return {name: self.request.method(name, each.inputs) for name, each in methods.items()}
 
     def options(self, spec: Spec) -> Options:
-        return self._request.method(spec.name).options
+        return self.request.method(spec.name).options
 
     def setup(self, methods: Mapping[str, Method]) -> T2ISetup:
         embeds = any(method.spec.needs_embedder for method in methods.values())
-        request, target = self._request, self.target
+        refers = any(method.needs_reference for method in methods.values())
+        request, target = self.request, self.target
         return T2ISetup(
             model=printable(Path(request.model)),
             lora=request.lora and printable(Path(request.lora)),
@@ -77,13 +104,32 @@ class PictureCase(Case):
             embedder_fingerprint=self.embedder.fingerprint if embeds else None,
             seed=request.settings.seed,
             precision=self._precision.removeprefix("torch."),
+            base=request.base and printable(Path(request.base)) if refers else None,
+            shadow=request.shadow and printable(Path(request.shadow)) if refers else None,
+            reference_fingerprint=self.reference.fingerprint if refers else None,
         )
 
     @torch.no_grad()
     def score(
         self, pictures: Sequence[Picture], methods: Mapping[str, Method]
     ) -> dict[str, list[Finding]]:
-        """Each method's findings, in the order of `pictures`. A method follows its inputs."""
+        """Each method's findings, in the order of `pictures`. A method follows its inputs.
+
+        Of the ways in which a trainer may have read a picture, the highest-scoring counts.
+        """
+        found = self._findings([way for picture in pictures for way in picture.ways], methods)
+        ends = list(accumulate((len(picture.ways) for picture in pictures), initial=0))
+
+        def best(name: str, rows: range) -> int:
+            if methods[name].spec.needs_members and methods[name].inputs:
+                return mode(best(other, rows) for other in methods[name].inputs)
+            return max(rows, key=lambda row: found[name][row].evidence.score)
+
+        return {n: [found[n][best(n, range(*pair))] for pair in pairwise(ends)] for n in methods}
+
+    def _findings(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[Finding]]:
         jobs = self._jobs(pictures, methods)
         every = {job.key: job for own in jobs.values() for job in own}
         found = {key: Finding.read(entry) for key in every if (entry := self._cache.get(key))}
@@ -94,7 +140,7 @@ class PictureCase(Case):
         }
         group = min(_GROUP, self.target.batcher.start)
         workload = [(methods[name], len(own)) for name, own in missing.items()]
-        self.listener(Note(estimate(self.target, workload, group, cached=len(found))))
+        self.listener(Note(estimate(self._clock, workload, group, cached=len(found))))
         for name, own in missing.items():
             scored = zip(own, self._entries(methods[name], own, found, group), strict=True)
             for job, entry in track(scored, f"Scoring with {name}", len(own), self.listener):
@@ -119,7 +165,8 @@ class PictureCase(Case):
                 self.target.fingerprint,
                 embedder,
                 self._precision,
-                self._request.settings.seed,
+                self.request.settings.seed,
+                *([self.reference.fingerprint] if method.needs_reference else []),
             )
             jobs[name] = []
             for row, picture in enumerate(given):
@@ -148,7 +195,7 @@ class PictureCase(Case):
             for start in range(0, len(jobs), size)
         )
         _cases[self._identity] = self
-        work = partial(_in_any_process, self._identity, self._request, method)
+        work = partial(_in_any_process, self._identity, self.request, method)
         try:
             for entries in team.share(work, groups, self._runtime):
                 yield from entries
@@ -166,7 +213,8 @@ class PictureCase(Case):
         queries = [replace(each, pixels=each.pixels.to(self._runtime.device)) for _, each in group]
         embedder = self.embedder if method.spec.needs_embedder else None
         report = partial(self._report, [path for path, _ in group], queries)
-        context = Context(self.target, self._request.settings.seed, embedder)
+        reference = self.reference if method.needs_reference else None
+        context = Context(self.target, self.request.settings.seed, embedder, _reference=reference)
         started = time.perf_counter()
         results = list(self.call(method.spec, context, queries, listener=report))
         seconds = (time.perf_counter() - started) / len(group)
@@ -204,4 +252,5 @@ def _in_any_process(
     if identity not in _cases:
         _cases.clear()
         _cases[identity] = PictureCase(request, silent)
+    _cases[identity].request = request
     return _cases[identity].attack(method, group)

@@ -1,23 +1,19 @@
 """Finds the calibration for a command, and refuses one that was made for something else."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import runs_root
-from cia_cli.base.progress import Listener, Note
-from cia_cli.diffusion.pictures import Picture, printable
+from cia_cli.base.progress import Listener, Note, silent
+from cia_cli.diffusion.pictures import Picture, from_anywhere, printable
 from cia_cli.diffusion.places import home
-from cia_cli.evaluation.pictures.calibration import FILE, Calibration
+from cia_cli.evaluation.pictures.calibration import FILE, SHADOW, Calibration
 from cia_cli.evaluation.pictures.case import PictureCase
-from cia_cli.evaluation.pictures.request import Method, Request
-
-SAME_SOURCE = (
-    "A p-value holds only if the picture comes from the same source as the calibration's "
-    'non-members. "No evidence" does not mean "not a member".'
-)
+from cia_cli.evaluation.pictures.request import Asked, Method, Request, default_among
+from cia_cli.evaluation.pictures.source import looks_of
 
 
 @dataclass(frozen=True)
@@ -33,24 +29,28 @@ class Match:
     def name(self) -> str:
         return printable(self.folder)
 
-    def request(
-        self,
-        model: str | Path | None,
-        lora: str | Path | None,
-        embedder: str | None,
-        overrides: Mapping[str, Any],
-    ) -> Request:
+    def request(self, asked: Asked) -> Request:
         """Whatever the user leaves unsaid is as it was in the calibration."""
         made, setup = self.calibration, self.calibration.setup
-        of_the_file = set() if model is None else {"variant", "config"}
-        base = {
+        of_the_file = set() if asked.model is None else {"variant", "config"}
+        stored = {
             "seed": setup.seed,
             "model": made.model_options.model_dump(exclude=of_the_file),
             "t2i": {name: method.options for name, method in made.methods.items()},
         }
-        if model is None:
-            model, lora = setup.model, lora or setup.lora
-        return Request.create(model, lora, embedder or setup.embedder, overrides, base)
+        if asked.model is None:
+            asked = replace(asked, model=setup.model, lora=asked.lora or setup.lora)
+        whole = replace(
+            asked,
+            base=asked.base or (setup.base if setup.base != setup.model else None),
+            shadow=asked.shadow or (self.folder / SHADOW if made.shadow_pictures else setup.shadow),
+            embedder=asked.embedder or setup.embedder,
+        )
+        return Request.create(whole, stored)
+
+    @property
+    def default_method(self) -> str:
+        return default_among(list(self.calibration.methods))
 
     def methods(self, request: Request, names: Sequence[str]) -> dict[str, Method]:
         """The named methods, or all, after their inputs. Refuses other options than its own."""
@@ -64,10 +64,12 @@ class Match:
                 chosen |= self.methods(request, stored.inputs)
             method = chosen[name] = request.method(name, stored.inputs)
             values = method.option_values
+            # An option that came later had its default then.
+            then = method.spec.parse_options({}).model_dump(mode="json") | stored.options
             compared = [
                 ("seed", made.setup.seed, request.settings.seed),
                 (f"{name}'s version", stored.version, method.spec.version),
-                *((f"t2i.{name}.{k}", was, values.get(k)) for k, was in stored.options.items()),
+                *((f"t2i.{name}.{k}", was, values.get(k)) for k, was in then.items()),
             ]
             if method.spec.needs_embedder:
                 compared.append(("the embedder", made.setup.embedder, request.embedder))
@@ -84,12 +86,24 @@ class Match:
                 f"it is of another model: {made.model}{lora} as it then was "
                 f"({made.prediction}, {made.resolution} pixels, guidance {made.guidance:g})"
             )
-        if case.setup(methods).embedder_fingerprint not in (None, made.embedder_fingerprint):
+        now = case.setup(methods)
+        if now.embedder_fingerprint not in (None, made.embedder_fingerprint):
             raise self._refusal(f"its embedder {made.embedder} had other weights")
+        if now.reference_fingerprint not in (None, made.reference_fingerprint):
+            raise self._refusal(f"it compared with {made.shadow or made.base} as it then was")
 
     def overlap(self, pictures: Sequence[Picture]) -> list[Path]:
         known = {picture.digest for picture in self.calibration.pictures}
-        return [picture.path for picture in pictures if picture.digest in known]
+        known.update(self.calibration.shadow_pictures)
+        return [p.path for p in pictures if any(each.digest in known for each in p.orientations)]
+
+    def in_source(self, pictures: Sequence[Picture]) -> list[bool | None]:
+        """For distinct pictures. None where the calibration cannot tell."""
+        if (source := self.calibration.source) is None:
+            return [None] * len(pictures)
+        side = self.calibration.setup.resolution
+        seen = [[looks_of(each, side) for each in picture.orientations] for picture in pictures]
+        return [bool(each) for each in source.holds(seen)]
 
     def warnings(
         self, case: PictureCase, methods: Mapping[str, Method], pictures: Sequence[Picture]
@@ -98,6 +112,12 @@ class Match:
         made, now = self.calibration, case.setup(methods)
         if made.setup.precision != now.precision:
             yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
+        usual = sum(picture.ways for picture in made.non_members) / len(made.non_members)
+        if more := sum(len(picture.ways) > 1.5 * usual for picture in pictures):
+            yield (
+                f"{more:,} picture(s) were scored in more orientations or captions than the "
+                "calibration's. The best of two ways has up to twice the false-positive rate."
+            )
         reads_captions = any(method.spec.captions != "unused" for method in methods.values())
         if reads_captions and case.target.takes_text:
             then = {picture.captioned for picture in made.non_members}
@@ -131,17 +151,35 @@ def stored_calibrations(progress: Listener) -> list[Match]:
     return sorted(found, key=lambda match: match.calibration.created, reverse=True)
 
 
+def named_match(asked: Asked, names: Sequence[str]) -> Match | None:
+    """The newest that was made for these names. Only the weights can show that it still applies."""
+    request = Request.create(asked)
+    for match in stored_calibrations(silent):
+        made = match.calibration.setup
+        if (made.model, made.lora) == (from_anywhere(request.model), from_anywhere(request.lora)):
+            with suppress(MismatchError):
+                match.methods(match.request(asked), names)
+                return match
+    return None
+
+
 def newest_match(
-    case: PictureCase, request: Request, names: Sequence[str], progress: Listener
+    case: PictureCase, asked: Asked, names: Sequence[str], progress: Listener
 ) -> Match | None:
+    """The case takes on its options."""
+    own = case.request
     for match in stored_calibrations(progress):
         if match.calibration.setup.model_fingerprint != case.target.fingerprint:
             continue
+        theirs = match.request(replace(asked, model=own.model))
+        settings = theirs.settings.model_copy(update={"model": own.settings.model})
+        case.request = replace(theirs, settings=settings)
         try:
-            match.require_weights(case, match.methods(request, names))
+            match.require_weights(case, match.methods(case.request, names))
         except MismatchError as error:
             progress(Note(error.cause))
         else:
             progress(Note(f"Using the newest calibration that matches, {match.name}"))
             return match
+    case.request = own
     return None

@@ -1,7 +1,7 @@
 """What a text-to-image command was asked to run, checked before any model loads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -11,13 +11,18 @@ from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.settings import Options, RuntimeOptions, overridden, validated
 from cia_cli.diffusion import DEFAULT_MODEL
 from cia_cli.diffusion.options import EmbedderName, PipelineOptions, read_hints
+from cia_cli.diffusion.tuning import TuningOptions
 from cia_cli.schema.documents.t2i import T2ISkipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import T2IAttack
 
+WITH_REFERENCE, WITHOUT_REFERENCE = "weight-change", "ti-ga"
+
 
 class PictureSettings(Options):
     seed: int = Field(0, ge=0)
+    minutes: float = Field(10, gt=0, description="for one picture, in an attack that can do less")
+    shadow: TuningOptions = TuningOptions()
     model: PipelineOptions = PipelineOptions()
     runtime: RuntimeOptions = RuntimeOptions()
     t2i: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -35,41 +40,81 @@ class Method:
         return self.spec.name
 
     @property
+    def needs_reference(self) -> bool:
+        needs = self.spec.needs_reference
+        return needs(self.options) if callable(needs) else needs
+
+    @property
     def option_values(self) -> dict[str, Any]:
         return self.options.model_dump(mode="json")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    """The arguments as the user gave them. A calibration fills in those that are None."""
+
+    model: str | Path | None
+    lora: str | Path | None
+    base: str | Path | None
+    shadow: str | Path | None
+    embedder: str | None
+    overrides: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     model: str
     lora: str | None
+    base: str | None
+    shadow: str | None
     embedder: EmbedderName
     settings: PictureSettings
 
     @classmethod
-    def create(
-        cls,
-        model: str | Path | None,
-        lora: str | Path | None,
-        embedder: str | None,
-        overrides: Mapping[str, Any],
-        base: Mapping[str, Any] | None = None,
-    ) -> "Request":
-        model = DEFAULT_MODEL if model is None else str(model)
-        embedder = embedder or read_hints(model).embedder
+    def create(cls, asked: Asked, stored: Mapping[str, Any] | None = None) -> "Request":
+        """The user's overrides go on top of the `stored` settings."""
+        model = DEFAULT_MODEL if asked.model is None else str(asked.model)
+        lora, base, shadow = (
+            None if each is None else str(each) for each in (asked.lora, asked.base, asked.shadow)
+        )
+        embedder = asked.embedder or read_hints(model).embedder
         if embedder not in get_args(EmbedderName):
             raise unknown_name("embedder", embedder, get_args(EmbedderName))
-        settings = validated(PictureSettings, overridden(base or {}, overrides))
-        lora = None if lora is None else str(lora)
-        request = cls(model, lora, cast(EmbedderName, embedder), settings)
-        for key in overrides:
+        request = cls(
+            model=model,
+            lora=lora,
+            base=base or (model if lora else None),
+            shadow=shadow,
+            embedder=cast(EmbedderName, embedder),
+            settings=validated(PictureSettings, overridden(stored or {}, asked.overrides)),
+        )
+        for key in asked.overrides:
             if key.startswith("t2i."):
                 request.method(key.split(".")[1])
         return request
 
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.base or self.shadow)
+
+    @property
+    def default_method(self) -> str:
+        return WITH_REFERENCE if self.has_reference else WITHOUT_REFERENCE
+
     def method(self, name: str, inputs: Sequence[str] = ()) -> Method:
         spec = installed().find(T2IAttack, name)
         return Method(spec, spec.parse_options(self.settings.t2i.get(name, {})), tuple(inputs))
+
+    def with_options(self, name: str, options: Mapping[str, Any]) -> "Request":
+        every = self.settings.t2i | {name: {**self.settings.t2i.get(name, {}), **options}}
+        return replace(self, settings=self.settings.model_copy(update={"t2i": every}))
+
+
+def default_among(names: Sequence[str]) -> str:
+    """A calibration's method, where none is named."""
+    return next(
+        (n for n in (WITH_REFERENCE, "reference", WITHOUT_REFERENCE) if n in names), names[0]
+    )
 
 
 def choose_methods(
@@ -82,6 +127,8 @@ def choose_methods(
     def obstacle(spec: T2IAttack) -> str | None:
         if spec.needs_text and not takes_text:
             return "it needs a model that takes a prompt"
+        if not request.has_reference and request.method(spec.name).needs_reference:
+            return "it needs a model to compare with, from --base or --shadow"
         if spec.needs_members and not can_fit:
             return "it needs a calibration with at least 2 members and 6 non-members"
         if spec.captions == "required" and not captioned and spec.name not in names:

@@ -20,6 +20,9 @@ class T2ISetup(Part):
     embedder_fingerprint: str | None
     seed: int
     precision: str
+    base: str | None = None
+    shadow: str | None = None
+    reference_fingerprint: str | None = None
 
 
 class T2ICounts(Part):
@@ -41,6 +44,8 @@ class T2IImage(Part):
     features: dict[str, list[float]]
     contact_sheet: str | None
     embedding: str | None
+    in_source: bool | None = None
+    """Whether it looks like the calibration's pictures. If not, its verdict is `uncalibrated`."""
 
 
 class T2ISet(Part):
@@ -48,6 +53,7 @@ class T2ISet(Part):
 
     p_value: float | None
     verdict: PictureVerdict
+    in_source: bool | None = None
 
 
 class T2IInferenceCounts(Part):
@@ -69,6 +75,9 @@ class T2IInferenceDocument(Document):
     counts: T2IInferenceCounts
     images: list[T2IImage]
     set: T2ISet
+    members_found: Figure | None = None
+    """The share of the calibration's members that pass its threshold. Null if it has none."""
+    report: str | None = None
     warnings: list[str]
 
 
@@ -85,6 +94,7 @@ class T2ICalibrationDocument(Document):
     setup: T2ISetup
     calibration: str
     counts: T2ICounts
+    shadow_pictures: int = 0
     methods: list[T2ICalibratedMethod]
     skipped: list[T2ISkipped]
 
@@ -116,6 +126,7 @@ class T2IEvaluationDocument(Document):
     counts: T2ICounts
     methods: list[T2IMethodResult]
     blind: T2IBlindControl
+    report: str | None = None
     skipped: list[T2ISkipped]
     warnings: list[str]
 
@@ -123,6 +134,7 @@ class T2IEvaluationDocument(Document):
 class T2ITestbedDocument(Document):
     testbed: str
     model: str
+    base: str | None = None
     options: dict[str, Any]
     calibration: T2ICounts
     evaluation: T2ICounts

@@ -1,17 +1,22 @@
 """`calibrate`: scores pictures whose membership is known."""
 
+import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
-from cia_cli.base.progress import Listener, silent
+from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.version import __version__
-from cia_cli.diffusion.pictures import labelled_pictures, printable
+from cia_cli.diffusion.pictures import Picture, from_anywhere, labelled_pictures
 from cia_cli.diffusion.places import check_output, output_folder
+from cia_cli.diffusion.shadow import trained_shadow
 from cia_cli.evaluation.pictures.calibration import (
     FILE,
+    SHADOW,
     Calibration,
     StoredEvidence,
     StoredMethod,
@@ -19,7 +24,10 @@ from cia_cli.evaluation.pictures.calibration import (
     can_fit,
 )
 from cia_cli.evaluation.pictures.case import PictureCase
-from cia_cli.evaluation.pictures.request import Request, choose_methods
+from cia_cli.evaluation.pictures.estimate import forecast
+from cia_cli.evaluation.pictures.matching import Match
+from cia_cli.evaluation.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.evaluation.pictures.source import looks_of
 from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
 
 
@@ -29,6 +37,9 @@ def calibrate(
     members: str | Path | None = None,
     *,
     lora: str | Path | None = None,
+    base: str | Path | None = None,
+    shadow: str | Path | None = None,
+    shadow_pictures: int = 0,
     methods: Sequence[str] = (),
     embedder: str | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -41,7 +52,10 @@ def calibrate(
         model: A hub id, a diffusers folder or a .safetensors checkpoint.
         non_members: A folder of pictures from the same source that did not train the model.
         members: A folder of pictures that did. Some methods need them.
-        lora: A .safetensors LoRA to put on the model.
+        lora: A LoRA to put on the model: a .safetensors file, or a trainer's folder.
+        base: The model that the fine-tuning started from. With `lora`, it is `model`.
+        shadow: A model or LoRA that was tuned from that base on other pictures.
+        shadow_pictures: How many of the non-members train a shadow, and stay out of the rest.
         methods: The attacks. None given: all that apply.
         embedder: clip, dinov2 or pixels. None is the model folder's, or clip.
         settings: Overrides by dotted key, as --set gives them.
@@ -51,61 +65,42 @@ def calibrate(
     Example:
         calibrate("my-model", "held-out/", methods=["loss"]).calibration
     """
-    request = Request.create(model, lora, embedder, settings or {})
+    request = Request.create(
+        Asked(
+            model=model,
+            lora=lora,
+            base=base,
+            shadow=shadow,
+            embedder=embedder,
+            overrides=settings or {},
+        )
+    )
     for name in methods:
         request.method(name)
-    inside, outside = labelled_pictures(members, non_members, progress)
-    pictures = [*inside, *outside]
+    known = KnownPictures.read(request, members, non_members, shadow_pictures, progress)
     check_output(out)
+    captioned = all(picture.caption is not None for picture in known.scored)
+    facts = captioned, can_fit(len(known.members), len(known.non_members))
+    likely = choose_methods(request, methods, True, *facts)[0]
+    progress(Note(forecast(request, list(likely.values()), len(known.scored))))
 
     case = PictureCase(request, progress)
-    captioned = all(picture.caption is not None for picture in pictures)
-    chosen, skipped = choose_methods(
-        request, methods, case.target.takes_text, captioned, can_fit(len(inside), len(outside))
-    )
-    findings = case.score(pictures, chosen)
-
-    def evidence(name: str, row: int) -> StoredEvidence:
-        found = findings[name][row].evidence
-        features = found.features if chosen[name].spec.fit else {}
-        return StoredEvidence(score=found.score, features={k: list(v) for k, v in features.items()})
-
-    rows = [
-        StoredPicture(
-            digest=picture.digest,
-            captioned=picture.caption is not None,
-            evidence={name: evidence(name, row) for name in chosen},
-        )
-        for row, picture in enumerate(pictures)
-    ]
-    setup, options = case.setup(chosen), request.settings.model
-    calibration = Calibration(
-        created=datetime.now(UTC),
-        cia_version=__version__,
-        setup=setup.model_copy(
-            update={"model": _from_anywhere(request.model), "lora": _from_anywhere(request.lora)}
-        ),
-        model_options=options.model_copy(update={"config": _from_anywhere(options.config)}),
-        methods={
-            name: StoredMethod(version=m.spec.version, options=m.option_values, inputs=[*m.inputs])
-            for name, m in chosen.items()
-        },
-        members=rows[: len(inside)],
-        non_members=rows[len(inside) :],
-    )
-    folder = output_folder(out, "calibration")
-    write_atomically(folder / FILE, calibration.model_dump_json().encode())
+    chosen, skipped = choose_methods(request, methods, case.target.takes_text, *facts)
+    chosen = case.fit_budget(chosen)
+    match = known.calibration(case, chosen, out)
+    made = match.calibration
     return T2ICalibrationDocument(
-        setup=setup,
-        calibration=printable(folder),
-        counts=T2ICounts(members=len(inside), non_members=len(outside)),
+        setup=case.setup(chosen),
+        calibration=match.name,
+        counts=T2ICounts(members=len(made.members), non_members=len(made.non_members)),
+        shadow_pictures=len(made.shadow_pictures),
         methods=[
             T2ICalibratedMethod(
                 method=name,
                 options=method.option_values,
-                threshold_non_members=calibration.threshold_size(method),
-                fitted_on=calibration.fitted_on(method),
-                smallest_fpr=1 / (calibration.threshold_size(method) + 1),
+                threshold_non_members=made.threshold_size(method),
+                fitted_on=made.fitted_on(method),
+                smallest_fpr=1 / (made.threshold_size(method) + 1),
             )
             for name, method in chosen.items()
         ],
@@ -113,6 +108,104 @@ def calibrate(
     )
 
 
-def _from_anywhere(name: str | None) -> str | None:
-    """A path made absolute. A hub id stays as it is."""
-    return printable(Path(name).absolute()) if name and Path(name).exists() else name
+@dataclass(frozen=True)
+class KnownPictures:
+    members: list[Picture]
+    non_members: list[Picture]
+    for_shadow: list[Picture]
+
+    @classmethod
+    def read(
+        cls,
+        request: Request,
+        members: str | Path | None,
+        non_members: str | Path,
+        for_shadow: int,
+        progress: Listener,
+    ) -> "KnownPictures":
+        if for_shadow and (request.shadow or not request.base):
+            raise InputError(
+                "--shadow-pictures trains a shadow from the base.",
+                "Leave out --shadow." if request.shadow else "Give --base.",
+            )
+        inside, outside = labelled_pictures(members, non_members, progress)
+        if not 0 <= for_shadow < len(outside):
+            raise InputError(
+                f"--shadow-pictures {for_shadow:,} leaves none of the {len(outside):,} non-members "
+                "to calibrate on.",
+                "Lower it, or give more non-members.",
+            )
+        return cls(inside, outside[for_shadow:], outside[:for_shadow])
+
+    @property
+    def scored(self) -> list[Picture]:
+        return [*self.members, *self.non_members]
+
+    def calibration(
+        self, case: PictureCase, methods: Mapping[str, Method], out: str | Path | None
+    ) -> Match:
+        """Trains the shadow, scores the other pictures, and writes the folder."""
+        settings, trained = case.request.settings, None
+        if self.for_shadow:
+            _require_use_of_shadow(methods)
+            tuning = self.for_shadow, settings.shadow, settings.seed, case.listener
+            trained = trained_shadow(case.target, case.reference, *tuning)
+            case.request = replace(case.request, shadow=str(trained))
+        rows, setup = _rows(case, methods, self.scored), case.setup(methods)
+        folder = output_folder(out, "calibration")
+        if trained:
+            shutil.copy(trained, folder / SHADOW)
+            case.request = replace(case.request, shadow=str(folder / SHADOW))
+        names = ("model", "lora", *(name for name in ("base", "shadow") if getattr(setup, name)))
+        options = settings.model
+        calibration = Calibration(
+            created=datetime.now(UTC),
+            cia_version=__version__,
+            setup=setup.model_copy(
+                update={n: from_anywhere(getattr(case.request, n)) for n in names}
+            ),
+            model_options=options.model_copy(
+                update={"config": from_anywhere(options.config), "vae": from_anywhere(options.vae)}
+            ),
+            methods={
+                name: StoredMethod(
+                    version=m.spec.version, options=m.option_values, inputs=[*m.inputs]
+                )
+                for name, m in methods.items()
+            },
+            members=rows[: len(self.members)],
+            non_members=rows[len(self.members) :],
+            shadow_pictures=[picture.digest for picture in self.for_shadow],
+        )
+        write_atomically(folder / FILE, calibration.model_dump_json().encode())
+        return Match(folder, calibration)
+
+
+def _require_use_of_shadow(methods: Mapping[str, Method]) -> None:
+    if not any(method.needs_reference for method in methods.values()):
+        raise InputError(
+            f"A shadow is of no use to {', '.join(methods)}.",
+            "Add --method weight-change, or leave out --shadow-pictures.",
+        )
+
+
+def _rows(
+    case: PictureCase, methods: Mapping[str, Method], pictures: Sequence[Picture]
+) -> list[StoredPicture]:
+    findings = case.score(pictures, methods)
+
+    def evidence(name: str, row: int) -> StoredEvidence:
+        found = findings[name][row].evidence
+        features = found.features if methods[name].spec.fit else {}
+        return StoredEvidence(score=found.score, features={k: list(v) for k, v in features.items()})
+
+    return [
+        StoredPicture(
+            digest=picture.digest,
+            captioned=picture.caption is not None,
+            evidence={name: evidence(name, row) for name in methods},
+            ways=len(picture.ways),
+            looks=[group.round(5).tolist() for group in looks_of(picture, case.target.resolution)],
+        )
+        for row, picture in enumerate(pictures)
+    ]

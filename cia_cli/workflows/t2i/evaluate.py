@@ -6,16 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from cia_cli.base.arrays import Flags
+from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note, silent
-from cia_cli.diffusion.pictures import Picture, labelled_pictures, some
+from cia_cli.diffusion.pictures import Picture, labelled_pictures, printable, some
+from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.evaluation.blind import FOLDS, blind_control
 from cia_cli.evaluation.pictures.calibration import Judge
 from cia_cli.evaluation.pictures.case import PictureCase
+from cia_cli.evaluation.pictures.estimate import forecast
 from cia_cli.evaluation.pictures.findings import Finding
-from cia_cli.evaluation.pictures.matching import Match, newest_match, stored_calibrations
-from cia_cli.evaluation.pictures.request import Method, Request, choose_methods
+from cia_cli.evaluation.pictures.matching import (
+    Match,
+    named_match,
+    newest_match,
+    stored_calibrations,
+)
+from cia_cli.evaluation.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.reports.picture_page import evaluation_page
 from cia_cli.schema.documents.t2i import (
     T2ICounts,
     T2IEvaluationDocument,
@@ -23,8 +31,13 @@ from cia_cli.schema.documents.t2i import (
     T2ISkipped,
 )
 from cia_cli.stats.intervals import auc, share
+from cia_cli.stats.strength import roc
 from cia_cli.stats.thresholds import require_rate
+from cia_cli.workflows.t2i.exhibits import REPORT, save_report
 
+_OTHER_SOURCE = (
+    "The non-members are unlike the calibration's, so its thresholds do not hold for them."
+)
 _SETS_DIFFER = (
     "The blind control beats chance without seeing the model: the two sets differ in more than "
     "membership, and these figures overstate leakage."
@@ -38,10 +51,13 @@ def evaluate(
     calibration: str | Path | None = None,
     model: str | Path | None = None,
     lora: str | Path | None = None,
+    base: str | Path | None = None,
+    shadow: str | Path | None = None,
     methods: Sequence[str] = (),
     fpr: float = 0.05,
     embedder: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
     progress: Listener = silent,
 ) -> T2IEvaluationDocument:
     """Compares attacks on labelled pictures, beside a control that never sees the model.
@@ -51,11 +67,14 @@ def evaluate(
         non_members: A folder of pictures from the same source that did not train the model.
         calibration: A folder from `calibrate`. None is the newest that matches.
         model: A hub id, a diffusers folder or a .safetensors checkpoint. None is the calibration's.
-        lora: A .safetensors LoRA to put on the model.
+        lora: A LoRA to put on the model: a .safetensors file, or a trainer's folder.
+        base: The model that the fine-tuning started from. With `lora`, it is `model`.
+        shadow: A model or LoRA that was tuned from that base on other pictures.
         methods: The attacks. None given: all that the calibration holds.
         fpr: The share of non-members that may be called members.
         embedder: clip, dinov2 or pixels. None is the model folder's, or clip.
         settings: Overrides by dotted key, as --set gives them.
+        out: A new folder for the report. None is a numbered one under the runs folder.
         progress: Called with each event of the work. The events are internal.
 
     Example:
@@ -66,38 +85,61 @@ def evaluate(
     if match is None and model is None and (stored := stored_calibrations(progress)):
         match = stored[0]
         progress(Note(f"Using the newest calibration, {match.name}"))
-    request = (match.request if match else Request.create)(model, lora, embedder, settings or {})
+    asked = Asked(
+        model=model,
+        lora=lora,
+        base=base,
+        shadow=shadow,
+        embedder=embedder,
+        overrides=settings or {},
+    )
+    request = match.request(asked) if match else Request.create(asked)
     for name in methods:
         request.method(name)
     inside, outside = labelled_pictures(members, non_members, progress)
     pictures = [*inside, *outside]
-    if match:
-        _usable(match, request, methods, pictures, fpr)
+    captioned = all(picture.caption is not None for picture in pictures)
+    check_output(out)
+    if likely := match or named_match(asked, methods):
+        chosen = _usable(likely, likely.request(asked), methods, pictures, fpr)[0]
+    else:
+        chosen = choose_methods(request, methods, True, captioned, False)[0]
+        progress(Note("No calibration is stored under this model's name."))
+    progress(Note(forecast(request, list(chosen.values()), len(pictures))))
 
     case = PictureCase(request, progress)
-    match = match or newest_match(case, request, methods, progress)
+    match = match or newest_match(case, asked, methods, progress)
     if match:
-        chosen, skipped = _usable(match, request, methods, pictures, fpr)
+        chosen, skipped = _usable(match, case.request, methods, pictures, fpr)
         match.require_weights(case, chosen)
         warnings = list(match.warnings(case, chosen, pictures))
+        if not any(alike is not False for alike in match.in_source(outside)):
+            warnings.append(_OTHER_SOURCE)
     else:
-        captioned = all(picture.caption is not None for picture in pictures)
         chosen, skipped = choose_methods(request, methods, case.target.takes_text, captioned, False)
+        chosen = case.fit_budget(chosen)
         warnings = ["No calibration matches, so there is no threshold: only AUC is measured."]
     findings = case.score(pictures, chosen)
 
     is_member = np.arange(len(pictures)) < len(inside)
-    results = []
+    results, curves = [], {}
     for name in dict.fromkeys(methods or chosen):
         method = chosen[name]
         judge = match.calibration.judge(method) if match else None
-        results.append(_result(method, judge, findings, is_member, fpr))
-    blind = blind_control(inside, outside, case.target.resolution)
+        own = findings[name]
+        scores = judge.scores(own) if judge else np.array([one.evidence.score for one in own])
+        results.append(_result(method, judge, findings, scores, is_member, fpr))
+        curves[name] = roc(scores, is_member)
+    reads_captions = case.target.takes_text and any(
+        m.spec.captions != "unused" for m in chosen.values()
+    )
+    blind = blind_control(inside, outside, case.target.resolution, reads_captions)
     if blind.sets_differ:
         warnings.append(_SETS_DIFFER)
     elif blind.auc is None:
         warnings.append(f"The blind control needs {FOLDS} members and {FOLDS} non-members.")
-    return T2IEvaluationDocument(
+    folder = output_folder(out, "evaluation")
+    document = T2IEvaluationDocument(
         setup=case.setup(chosen),
         calibration=match.name if match else None,
         fpr_target=fpr if match else None,
@@ -107,7 +149,10 @@ def evaluate(
         blind=blind,
         skipped=skipped,
         warnings=warnings,
+        report=printable(folder / REPORT),
     )
+    save_report(folder, evaluation_page(document, curves))
+    return document
 
 
 def _usable(
@@ -141,11 +186,10 @@ def _result(
     method: Method,
     judge: Judge | None,
     findings: Mapping[str, Sequence[Finding]],
+    scores: Floats,
     is_member: Flags,
     fpr: float,
 ) -> T2IMethodResult:
-    own = findings[method.name]
-    scores = judge.scores(own) if judge else np.array([one.evidence.score for one in own])
     tpr = tnr = accuracy = fpr_target = None
     if judge:
         threshold = judge.threshold(fpr)
@@ -162,5 +206,5 @@ def _result(
         tnr=tnr,
         accuracy=accuracy,
         fpr_target=fpr_target,
-        seconds_per_image=seconds / len(own),
+        seconds_per_image=seconds / len(scores),
     )

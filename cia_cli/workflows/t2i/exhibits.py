@@ -1,4 +1,4 @@
-"""Saves what a person can look at and reuse: contact sheets and learnt embeddings."""
+"""Saves what a person can look at and reuse: reports, contact sheets and learnt embeddings."""
 
 import io
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from torchvision.transforms.functional import to_pil_image
 from cia_cli.base.files import write_atomically
 from cia_cli.core.cache import serialised
 from cia_cli.diffusion.pictures import Picture, printable
-from cia_cli.diffusion.places import output_folder
 from cia_cli.diffusion.target import Target
 from cia_cli.threat.pictures import Evidence
 
+REPORT = "report.html"
 _CELL, _MARGIN, _LABEL = 256, 8, 24
 _LONGEST_STEM = 40
 
@@ -24,18 +24,21 @@ _LONGEST_STEM = 40
 class Exhibit:
     contact_sheet: str | None = None
     embedding: str | None = None
+    sheet: bytes | None = None
+    """The contact sheet's content."""
+
+
+def save_report(folder: Path, page: str) -> None:
+    write_atomically(folder / REPORT, page.encode())
 
 
 def save_exhibits(
     target: Target,
     pictures: Sequence[Picture],
     evidence: Sequence[Sequence[Evidence]],
-    out: str | Path | None,
+    folder: Path,
 ) -> list[Exhibit]:
     """`evidence` holds, for each picture, that of every attack that ran on it."""
-    if all(one.generations is None and one.token is None for own in evidence for one in own):
-        return [Exhibit()] * len(pictures)
-    folder = output_folder(out, "inference")
 
     def save(name: str, content: bytes) -> str:
         write_atomically(folder / name, content)
@@ -47,13 +50,14 @@ def save_exhibits(
         stem = f"{number}-{picture.path.stem[:_LONGEST_STEM]}"
         generations = next((one.generations for one in own if one.generations is not None), None)
         token = next((one.token for one in own if one.token is not None), None)
-        sheet = embedding = None
+        sheet = path = embedding = None
         if generations is not None:
             shown = target.screened(generations.to(target.runtime.device)).cpu()
-            sheet = save(f"{stem}.png", _contact_sheet(picture.pixels(shown.shape[-1]), shown))
+            sheet = _contact_sheet(picture.pixels(shown.shape[-1]), shown)
+            path = save(f"{stem}.png", sheet)
         if token is not None:
             embedding = save(f"{stem}.safetensors", serialised(target.prompter.as_saved(token)))
-        exhibits.append(Exhibit(sheet, embedding))
+        exhibits.append(Exhibit(path, embedding, sheet))
     return exhibits
 
 

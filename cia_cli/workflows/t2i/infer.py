@@ -2,29 +2,26 @@
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
-from cia_cli.base.arrays import Floats
-from cia_cli.base.progress import Listener, silent
-from cia_cli.diffusion.pictures import distinct, find_pictures, printable, some
-from cia_cli.diffusion.places import check_output
+from cia_cli.base.errors import InputError
+from cia_cli.base.progress import Listener, Note, silent
+from cia_cli.diffusion.pictures import Picture, distinct, find_pictures, printable, some
+from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.evaluation.pictures.case import PictureCase
-from cia_cli.evaluation.pictures.matching import SAME_SOURCE, Match, newest_match
-from cia_cli.evaluation.pictures.request import Request, choose_methods
-from cia_cli.schema.documents.t2i import (
-    PictureVerdict,
-    T2IImage,
-    T2IInferenceCounts,
-    T2IInferenceDocument,
-    T2ISet,
-)
-from cia_cli.stats.thresholds import p_values, require_rate
-from cia_cli.workflows.t2i.exhibits import save_exhibits
+from cia_cli.evaluation.pictures.estimate import forecast
+from cia_cli.evaluation.pictures.matching import Match, named_match, newest_match
+from cia_cli.evaluation.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.evaluation.pictures.verdicts import NO_VERDICT, Verdicts
+from cia_cli.reports.picture_page import inference_page
+from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument
+from cia_cli.stats.thresholds import require_rate
+from cia_cli.workflows.t2i.calibrate import KnownPictures
+from cia_cli.workflows.t2i.exhibits import REPORT, save_exhibits, save_report
 
 
 def infer(
@@ -32,8 +29,12 @@ def infer(
     *,
     model: str | Path | None = None,
     lora: str | Path | None = None,
+    base: str | Path | None = None,
+    shadow: str | Path | None = None,
     calibration: str | Path | None = None,
-    method: str = "ti-ga",
+    non_members: str | Path | None = None,
+    shadow_pictures: int = 0,
+    method: str | None = None,
     fpr: float = 0.05,
     embedder: str | None = None,
     caption: str | None = None,
@@ -41,15 +42,20 @@ def infer(
     out: str | Path | None = None,
     progress: Listener = silent,
 ) -> T2IInferenceDocument:
-    """Asks whether pictures trained the model, singly and as a set.
+    """Asks whether pictures trained the model, singly and as a set, and writes a report.
 
     Args:
         images: Files and folders.
         model: A hub id, a diffusers folder or a .safetensors checkpoint. None is the calibration's,
             or Stable Diffusion 1.5.
-        lora: A .safetensors LoRA to put on the model.
+        lora: A LoRA to put on the model: a .safetensors file, or a trainer's folder.
+        base: The model that the fine-tuning started from. With `lora`, it is `model`.
+        shadow: A model or LoRA that was tuned from that base on other pictures.
         calibration: A folder from `calibrate`. None is the newest that matches.
-        method: The attack.
+        non_members: A folder of like pictures that did not train the model, to calibrate on first.
+        shadow_pictures: How many of those train a shadow, and stay out of the calibration.
+        method: The attack. None is the calibration's, or else weight-change with a base or a
+            shadow, and ti-ga without.
         fpr: The share of non-members that may be called members.
         embedder: clip, dinov2 or pixels. None is the model folder's, or clip.
         caption: The caption of every picture given.
@@ -58,101 +64,174 @@ def infer(
         progress: Called with each event of the work. The events are internal.
 
     Example:
-        infer("mine/", model="my-model", method="loss").set.verdict
+        infer("mine/", model="my-model", base="its-base", non_members="others/").set.verdict
     """
     require_rate(fpr)
-    overrides = settings or {}
-    match = None if calibration is None else Match.at(calibration)
-    request = (match.request if match else Request.create)(model, lora, embedder, overrides)
-    asked = request.method(method)
-    if match:
-        match.methods(request, [method])
-        match.calibration.judge(asked).threshold(fpr)
-    paths = [images] if isinstance(images, str | Path) else images
-    pictures = find_pictures(paths, progress, caption)
+    _require_one_calibration(calibration, non_members, shadow_pictures)
+    asked = Asked(
+        model=model,
+        lora=lora,
+        base=base,
+        shadow=shadow,
+        embedder=embedder,
+        overrides=settings or {},
+    )
+    match, names = (
+        None if calibration is None else Match.at(calibration),
+        [method] if method else [],
+    )
+    request = match.request(asked) if match else Request.create(asked)
+    request.method(method or request.default_method)
+    pictures = find_pictures(
+        [images] if isinstance(images, str | Path) else images, progress, caption
+    )
     check_output(out)
+    known = None
+    if non_members is not None:
+        known = KnownPictures.read(request, None, non_members, shadow_pictures, progress)
+        require_rate(fpr, len(known.non_members))
+    likely = match or (None if known else named_match(asked, names))
+    _announce(
+        likely, known, likely.request(asked) if likely else request, method, pictures, fpr, progress
+    )
 
     case = PictureCase(request, progress, live=True)
-    match = match or newest_match(case, request, [method], progress)
+    match = match or (None if known else newest_match(case, asked, names, progress))
+    method = method or (match or request).default_method
     if match:
-        methods = match.methods(request, [method])
+        methods = match.methods(case.request, [method])
         match.require_weights(case, methods)
-        judge = match.calibration.judge(asked)
-        threshold = judge.threshold(fpr)
     else:
-        methods, _ = choose_methods(request, [method], case.target.takes_text, True, can_fit=False)
-    findings = case.score(pictures, methods)
+        chosen = choose_methods(request, [method], case.target.takes_text, True, can_fit=False)[0]
+        methods = case.fit_budget(chosen)
+        match = known.calibration(case, methods, None) if known else None
+    return _inference(case, asked, match, methods, pictures, fpr, out)
 
-    row_of = {picture.path: row for row, picture in enumerate(pictures)}
-    rows = [row_of[picture.path] for picture in distinct(pictures, progress)]
-    scores = np.array([finding.evidence.score for finding in findings[method]])
-    chances: list[float | None] = [None] * len(pictures)
-    verdicts: list[PictureVerdict] = ["uncalibrated"] * len(pictures)
-    whole, warnings = T2ISet(p_value=None, verdict="uncalibrated"), []
+
+def _require_one_calibration(calibration: object, non_members: object, for_shadow: int) -> None:
+    if calibration is not None and non_members is not None:
+        raise InputError("--non-members makes a calibration, and one is given too.", "Keep one.")
+    if for_shadow and non_members is None:
+        raise InputError("--shadow-pictures are taken from the non-members.", "Give --non-members.")
+
+
+def _announce(
+    match: Match | None,
+    known: KnownPictures | None,
+    request: Request,
+    name: str | None,
+    pictures: Sequence[Picture],
+    fpr: float,
+    progress: Listener,
+) -> None:
+    """What can be said, and refused, before any weights load."""
+    name = name or (match or request).default_method
     if match:
-        scores = judge.scores(findings[method])
-        chances = p_values(scores, judge.reference).tolist()
-        verdicts = [_verdict(flagged) for flagged in threshold.flag(scores)]
-        together = set_p_value(scores[rows], judge.reference)
-        verdict = _verdict(together <= fpr) if len(rows) > 1 else verdicts[0]
-        whole = T2ISet(p_value=together, verdict=verdict)
-        warnings = [*match.warnings(case, methods, pictures), SAME_SOURCE]
-        if seen := match.overlap(pictures):
-            warnings.insert(0, f"In the calibration, so their p-values do not hold: {some(seen)}.")
+        methods = match.methods(request, [name])
+        match.calibration.judge(methods[name]).threshold(fpr)
+        progress(Note(f"Calibration: {match.name}, if the weights are still the same."))
+    else:
+        methods = choose_methods(request, [name], True, True, can_fit=False)[0]
+        progress(
+            Note(
+                f"Calibrating first, on {len(known.non_members):,} non-members."
+                if known
+                else "No calibration is stored under this model's name. Without one there are "
+                "scores and no verdicts: --non-members DIR makes it."
+            )
+        )
+    scored = len(pictures) + (len(known.scored) if known else 0)
+    progress(Note(forecast(request, list(methods.values()), scored)))
 
-    evidence = [[own[row].evidence for own in findings.values()] for row in range(len(pictures))]
-    exhibits = save_exhibits(case.target, pictures, evidence, out)
-    return T2IInferenceDocument(
+
+def _inference(
+    case: PictureCase,
+    asked: Asked,
+    match: Match | None,
+    methods: Mapping[str, Method],
+    pictures: Sequence[Picture],
+    fpr: float,
+    out: str | Path | None,
+) -> T2IInferenceDocument:
+    """The last of the `methods` is the one that was asked for."""
+    *_, method = methods.values()
+    judge = match.calibration.judge(method) if match else None
+    threshold = judge and judge.threshold(fpr)
+    findings, unique = case.score(pictures, methods), distinct(pictures, case.listener)
+    own = findings[method.name]
+    scores = judge.scores(own) if judge else np.array([each.evidence.score for each in own])
+    verdicts = [NO_VERDICT] * len(pictures)
+    together = NO_VERDICT
+    if match and judge:
+        # Copies with other captions have other scores, and each keeps its own.
+        alike = dict(zip((p.digest for p in unique), match.in_source(unique), strict=True))
+        verdicts = Verdicts.of(judge, scores, [alike[p.digest] for p in pictures], fpr).each
+        rows = [pictures.index(picture) for picture in unique]
+        together = Verdicts.of(judge, scores[rows], list(alike.values()), fpr).together
+
+    folder = output_folder(out, "inference")
+    evidence = [[each[row].evidence for each in findings.values()] for row in range(len(pictures))]
+    exhibits = save_exhibits(case.target, pictures, evidence, folder)
+    document = T2IInferenceDocument(
         setup=case.setup(methods),
-        method=method,
-        options=asked.option_values,
-        calibration=match.name if match else None,
-        calibrate_command=None
-        if match
-        else _calibrate_command(request, method, embedder, overrides),
-        fpr_target=threshold.fpr_target if match else None,
+        method=method.name,
+        options=method.option_values,
+        calibration=match and match.name,
+        calibrate_command=None if match else _calibrate_command(case.request, asked, method.name),
+        fpr_target=threshold and threshold.fpr_target,
         counts=T2IInferenceCounts(
             images=len(pictures),
-            distinct_images=len(rows),
-            calibration_non_members=len(judge.reference) if match else 0,
+            distinct_images=len(unique),
+            calibration_non_members=len(judge.reference) if judge else 0,
         ),
         images=[
             T2IImage(
+                **dict(verdicts[row]),
                 path=picture.name,
                 score=scores[row],
-                p_value=chances[row],
-                verdict=verdicts[row],
-                caption=findings[method][row].caption or None,
-                features={k: list(v) for k, v in findings[method][row].evidence.features.items()},
+                caption=own[row].caption or None,
+                features={k: list(v) for k, v in own[row].evidence.features.items()},
                 contact_sheet=exhibits[row].contact_sheet,
                 embedding=exhibits[row].embedding,
             )
             for row, picture in enumerate(pictures)
         ],
-        set=whole,
-        warnings=warnings,
+        set=together,
+        members_found=judge and judge.members_found(fpr),
+        report=printable(folder / REPORT),
+        warnings=list(_warnings(case, match, methods, pictures)) if match else [],
+    )
+    save_report(folder, inference_page(document, pictures, [e.sheet for e in exhibits], judge, fpr))
+    return document
+
+
+def _warnings(
+    case: PictureCase, match: Match, methods: Mapping[str, Method], pictures: Sequence[Picture]
+) -> Iterator[str]:
+    if seen := match.overlap(pictures):
+        yield f"In the calibration, so their p-values do not hold: {some(seen)}."
+    yield from match.warnings(case, methods, pictures)
+    unchecked = "" if match.calibration.source else ", which this calibration cannot check"
+    yield (
+        "A p-value holds only if the picture comes from the same source as the calibration's "
+        f'non-members{unchecked}. "No evidence" does not mean "not a member".'
     )
 
 
-def set_p_value(scores: Floats, reference: Floats) -> float:
-    """A one-sided rank test. For one picture it is that picture's own p-value."""
-    if len(scores) == 1:
-        return float(p_values(scores, reference)[0])
-    chance = stats.mannwhitneyu(scores, reference, alternative="greater").pvalue
-    return float(np.nan_to_num(chance, nan=1))
-
-
-def _verdict(flagged: bool) -> PictureVerdict:
-    return "member" if flagged else "no evidence"
-
-
-def _calibrate_command(
-    request: Request, method: str, embedder: str | None, overrides: Mapping[str, Any]
-) -> str:
-    model = printable(Path(request.model))
-    words = ["cia", "t2i", "calibrate", "--model", model, "--method", method]
-    words += ["--lora", printable(Path(request.lora))] if request.lora else []
-    words += ["--embedder", embedder] if embedder else []
-    for key, value in overrides.items():
+def _calibrate_command(request: Request, asked: Asked, method: str) -> str:
+    words = [
+        "cia",
+        "t2i",
+        "calibrate",
+        "--model",
+        printable(Path(request.model)),
+        "--method",
+        method,
+    ]
+    for flag, name in (("--lora", asked.lora), ("--base", asked.base), ("--shadow", asked.shadow)):
+        words += [flag, printable(Path(name))] if name else []
+    words += ["--embedder", asked.embedder] if asked.embedder else []
+    afforded = {f"t2i.{method}.{k}": v for k, v in request.settings.t2i.get(method, {}).items()}
+    for key, value in {**asked.overrides, **afforded}.items():
         words += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
     return shlex.join([*words, "--non-members", "DIR"])

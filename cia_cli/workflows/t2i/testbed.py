@@ -20,9 +20,12 @@ from cia_cli.diffusion.hub import quieten_libraries
 from cia_cli.diffusion.options import HINTS, Hints
 from cia_cli.diffusion.pictures import distinct, find_pictures, printable
 from cia_cli.diffusion.places import check_output, output_folder
+from cia_cli.diffusion.prompts import TEMPLATE
+from cia_cli.diffusion.target import Target
 from cia_cli.diffusion.testbed.pictures import SIDE, embedded_pictures
 from cia_cli.diffusion.testbed.roles import TestbedOptions, deal
 from cia_cli.diffusion.testbed.training import train_autoencoder, train_denoiser
+from cia_cli.diffusion.tuning import TuningOptions, fine_tune
 from cia_cli.schema.documents.t2i import T2ICounts, T2ITestbedDocument
 
 FORMAT = 1
@@ -43,6 +46,8 @@ def make_testbed(
 ) -> T2ITestbedDocument:
     """Trains a Stable Diffusion pipeline that memorises on purpose, with known members.
 
+    With the setting testbed.fine_tune it is a light fine-tune of a base, and copies nothing.
+
     Args:
         images: A folder of pictures. None takes those that come with the package.
         settings: Overrides by dotted key, as --set gives them.
@@ -57,25 +62,41 @@ def make_testbed(
     check_output(out)
 
     quieten_libraries()
+    from cia_cli.diffusion.testbed.base import kind_namer, varied
     from cia_cli.diffusion.testbed.parts import NAMES, untrained_pipeline
 
-    others = pictures[roles.pop("autoencoder")].to(runtime.device) / 127.5 - 1
-    del roles["unused"]
+    centred = pictures.to(runtime.device) / 127.5 - 1
+    for_autoencoder, unused = roles.pop("autoencoder"), roles.pop("unused")
     # Named in the pictures' own order, so that no name tells a role.
     names = dict(zip(sorted(row for rows in roles.values() for row in rows), NAMES, strict=False))
     members = roles["calibration/members"] + roles["evaluation/members"]
-    pixels = pictures[members].to(runtime.device) / 127.5 - 1
+    captions = {row: f"{TEMPLATE} {name}" for row, name in names.items()}
+    pixels, texts = centred[members], [captions[row] for row in members]
+    if options.fine_tune:
+        pixels = varied(centred[for_autoencoder + unused])
+        kinds_of = kind_namer(pixels)
+        texts, kinds = [f"{TEMPLATE} {kind}" for kind in kinds_of(pixels)], kinds_of(centred)
+        captions = {row: f"{TEMPLATE} {kinds[row]} {name}" for row, name in names.items()}
     with runtime.seeded(derive_seed(chosen.seed, "testbed training")):
         pipeline = untrained_pipeline().to(runtime.device)
-        train_autoencoder(pipeline.vae, others, options.autoencoder_steps, progress)
-        captions = [_caption(names[row]) for row in members]
-        train_denoiser(pipeline, pixels, captions, options.steps, progress)
+        train_autoencoder(
+            pipeline.vae, centred[for_autoencoder], options.autoencoder_steps, progress
+        )
+        train_denoiser(pipeline, pixels, texts, options.steps, progress)
 
     folder = output_folder(out, "testbed")
-    pipeline.save_pretrained(folder / "model")
-    (folder / "model" / HINTS).write_text(Hints(embedder="pixels", guidance=1).model_dump_json())
+    if options.fine_tune:
+        _save(pipeline, folder / "base")
+        target, tuning = (
+            Target(pipeline, pipeline.scheduler, runtime, SIDE, 1),
+            TuningOptions(epochs=options.epochs),
+        )
+        shown = pictures[members] / 255, [captions[row] for row in members]
+        for _ in fine_tune(pipeline.unet, target, *shown, tuning, chosen.seed, progress):
+            pass
+    _save(pipeline, folder / "model")
     for role, rows in roles.items():
-        write_pictures(folder / role, {names[row]: pictures[row] for row in rows})
+        write_pictures(folder / role, {names[row]: (pictures[row], captions[row]) for row in rows})
     made = {"format": FORMAT, "cia_version": __version__, "pictures": digest(pictures)}
     made |= chosen.model_dump(exclude={"runtime"})
     write_atomically(folder / "testbed.json", json.dumps(made, indent=2).encode())
@@ -88,6 +109,7 @@ def make_testbed(
     return T2ITestbedDocument(
         testbed=printable(folder),
         model=printable(folder / "model"),
+        base=printable(folder / "base") if options.fine_tune else None,
         options=options.model_dump(),
         calibration=calibration,
         evaluation=evaluation,
@@ -102,14 +124,16 @@ def _own_pictures(images: str | Path, progress: Listener) -> torch.Tensor:
     return torch.stack(list({digest(pixels): pixels for pixels in small}.values()))
 
 
-def _caption(name: str) -> str:
-    return f"a photo of a {name}"
+def _save(pipeline: Any, folder: Path) -> None:
+    pipeline.save_pretrained(folder)
+    (folder / HINTS).write_text(Hints(embedder="pixels", guidance=1).model_dump_json())
 
 
-def write_pictures(folder: Path, pictures: Mapping[str, torch.Tensor]) -> None:
+def write_pictures(folder: Path, pictures: Mapping[str, tuple[torch.Tensor, str]]) -> None:
+    """By name, each with its caption."""
     folder.mkdir(parents=True)
     lines = []
-    for name, pixels in sorted(pictures.items()):
+    for name, (pixels, caption) in sorted(pictures.items()):
         Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(folder / f"{name}.png")
-        lines.append(json.dumps({"file_name": f"{name}.png", "text": _caption(name)}) + "\n")
+        lines.append(json.dumps({"file_name": f"{name}.png", "text": caption}) + "\n")
     (folder / "metadata.jsonl").write_text("".join(lines))

@@ -12,11 +12,13 @@ from cia_cli.diffusion.embedders import load_embedder
 from cia_plugins.t2i import PiaOptions, SecMiOptions, pia, register_attacks, secmi, ti_ga
 from tests.diffusion import small
 
-METHODS = [spec.name for spec in register_attacks()]
+# Those that need a base are in tests/workflows/test_fine_tunes.py.
+METHODS = [spec.name for spec in register_attacks() if spec.needs_reference is not True]
 SETTINGS = small.QUICK | {
     "t2i.ti-ga.inversion_steps": 50,
     "t2i.ti-ga.learning_rate": 0.02,
     "t2i.ti-ga.sampling_steps": 3,
+    "t2i.mofit.steps": 5,
     # So short a training leaves the model too rough for the published strides of 10.
     "t2i.secmi.strides": 2,
     "t2i.secmi.stride": 100,

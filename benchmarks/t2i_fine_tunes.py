@@ -1,0 +1,135 @@
+"""Light fine-tunes of google/ddpm-cifar10-32 on faces, and what each method finds in them.
+
+`train` makes a model and a shadow on 80 faces each: in full, kept after 10 and 40 epochs, or with
+a LoRA. `evaluate` scores members and non-members. `nearest` writes a sheet of generations beside
+the members that they are most like. The faces are for research only: publish none.
+"""
+
+import argparse
+import io
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from diffusers import DDIMPipeline
+from peft import LoraConfig, get_peft_model
+from PIL import Image, ImageOps
+from torchvision.utils import save_image
+
+from benchmarks.t2i_cifar import MODEL
+from benchmarks.tables import decimal, print_table
+from cia_cli import t2i
+from cia_cli.base.progress import silent
+from cia_cli.base.runtime import Runtime
+from cia_cli.base.settings import RuntimeOptions
+from cia_cli.diffusion.loading import load_target
+from cia_cli.diffusion.options import PipelineOptions
+from cia_cli.diffusion.pictures import find_pictures
+from cia_cli.diffusion.tuning import TuningOptions, fine_tune
+
+SIDE, COUNT = 32, 80
+FOLDERS = ("model", "shadow", "non-members", "spare")
+LORA = LoraConfig(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
+
+
+def write_faces(faces: Path, out: Path, seed: int) -> None:
+    """One picture of each person, so that no non-member shows a member's face."""
+    table = pq.read_table(faces)
+    firsts = np.unique(table["person"].to_numpy(), return_index=True)[1]
+    rows = np.random.default_rng(seed).permutation(firsts)[: len(FOLDERS) * COUNT]
+    for place, row in enumerate(rows.tolist()):
+        folder = out / "faces" / FOLDERS[place // COUNT]
+        folder.mkdir(parents=True, exist_ok=True)
+        face = Image.open(io.BytesIO(table["image"][row]["bytes"].as_py())).convert("RGB")
+        ImageOps.fit(face, (SIDE, SIDE), Image.Resampling.LANCZOS).save(folder / f"{row}.png")
+
+
+def pixels_in(folder: Path) -> torch.Tensor:
+    return torch.stack([each.pixels(SIDE) for each in find_pictures([folder], silent)])
+
+
+def train(options: argparse.Namespace) -> None:
+    if not (options.out / "faces").exists():
+        write_faces(options.faces, options.out, options.seed)
+    runtime = Runtime.create(RuntimeOptions(bfloat16=True))
+    with_lora = options.setting == "lora"
+    epochs = 10 if with_lora else int(options.setting)
+    tuning = TuningOptions(epochs=epochs, learning_rate=1e-3 if with_lora else 1e-4)
+    for role in options.roles:
+        started, seed = time.process_time(), 2 * options.seed + (role == "shadow")
+        target = load_target(MODEL, None, PipelineOptions(), runtime)
+        denoiser = target.pipeline.unet.to(memory_format=torch.channels_last)
+        with runtime.seeded(seed):
+            saved = get_peft_model(denoiser, LORA) if with_lora else denoiser.requires_grad_()
+        pixels = pixels_in(options.out / "faces" / role)
+        for epoch in fine_tune(denoiser, target, pixels, [""] * COUNT, tuning, seed, silent):
+            print(f"{role}: epoch {epoch} after {time.process_time() - started:.0f} s", flush=True)
+            if with_lora:
+                saved.save_pretrained(options.out / "lora" / role)
+            elif epoch in (10, epochs):
+                denoiser.to(memory_format=torch.contiguous_format)
+                target.pipeline.save_pretrained(options.out / str(epoch) / role)
+                denoiser.to(memory_format=torch.channels_last)
+
+
+def named(options: argparse.Namespace) -> dict[str, object]:
+    tuned = options.out / options.setting / "model"
+    return {"model": MODEL, "lora": tuned} if options.setting == "lora" else {"model": tuned}
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    faces, shadow = options.out / "faces", options.out / options.setting / "shadow"
+    referring, rows = [m for m in options.methods if m in ("reference", "weight-change")], []
+    sides = [faces / f"{options.count} of {role}" for role in ("model", "non-members")]
+    for side, role in zip(sides, ("model", "non-members"), strict=True):
+        side.mkdir(exist_ok=True)
+        for file in sorted((faces / role).iterdir())[: options.count]:
+            shutil.copy(file, side)
+    shadowed = [(shadow, referring)] if shadow.exists() else []
+    for reference, methods in (*shadowed, (None, options.methods)):
+        given = named(options) | {"base": MODEL, "shadow": reference, "methods": methods}
+        found = t2i.evaluate(*sides, **given)
+        for each in found.methods:
+            against = ("shadow" if reference else "base") if each.method in referring else ""
+            figures = decimal(each.auc.model_dump()), f"{each.seconds_per_image:.1f}"
+            rows.append([f"`{each.method}`", against, *figures])
+            print(*rows[-1], flush=True)
+    rows.append(["blind control", "", decimal(found.blind.auc.model_dump()), ""])
+    print_table(["Method", "Reference", "AUC", "Seconds a picture"], rows)
+
+
+@torch.no_grad()
+def nearest(options: argparse.Namespace) -> None:
+    given, runtime = named(options), Runtime.create(RuntimeOptions(bfloat16=True))
+    lora = given.get("lora")
+    target = load_target(str(given["model"]), lora and str(lora), PipelineOptions(), runtime)
+    sampler = DDIMPipeline(target.pipeline.unet, target.pipeline.scheduler)
+    with runtime.training_precision():
+        made = sampler(16, torch.Generator().manual_seed(0), 0, 20, output_type="np").images
+    made = torch.from_numpy(made).permute(0, 3, 1, 2)
+    for role in ("non-members", "model"):
+        pixels = pixels_in(options.out / "faces" / role)
+        distances, rows = torch.cdist(made.flatten(1), pixels.flatten(1)).min(dim=1)
+        errors = distances / made[0].numel() ** 0.5
+        print(f"{role}: RMS distance least {errors.min():.3f}, median {errors.median():.3f}")
+    sheet = options.out / f"nearest-{options.setting}.png"
+    save_image(torch.cat([made, pixels[rows]]), sheet, nrow=len(made))
+    print(sheet)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step", choices=("train", "evaluate", "nearest"))
+    parser.add_argument("setting", choices=("10", "40", "lora"))
+    parser.add_argument("--faces", type=Path, help="LFW as Parquet, with image and person")
+    parser.add_argument("--out", type=Path, default=Path("runs/fine-tunes"))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--roles", nargs="+", default=FOLDERS[:2], choices=FOLDERS[:2])
+    parser.add_argument("--count", type=int, default=COUNT, help="of each kind to evaluate")
+    every = ["loss", "pia", "secmi", "reference", "weight-change"]
+    parser.add_argument("--methods", nargs="+", default=every)
+    arguments = parser.parse_args()
+    {"train": train, "evaluate": evaluate, "nearest": nearest}[arguments.step](arguments)

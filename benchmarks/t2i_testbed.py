@@ -1,0 +1,147 @@
+"""On a testbed from `cia t2i testbed --fine-tune`: the methods, ti-ga's search, and other sources.
+
+`methods` also shows that nothing is copied. `sources` asks about sets of non-members that are not
+of the calibration's kind, and about some that are.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision.transforms.functional import gaussian_blur
+from torchvision.utils import save_image
+
+from benchmarks.tables import decimal, print_table
+from cia_cli import t2i
+from cia_cli.base.progress import silent
+from cia_cli.base.runtime import Runtime
+from cia_cli.diffusion.loading import load_target
+from cia_cli.diffusion.options import PipelineOptions
+from cia_cli.diffusion.pictures import find_pictures
+from cia_cli.diffusion.testbed.pictures import SIDE
+from cia_cli.evaluation.pictures.matching import Match
+from cia_cli.evaluation.pictures.request import Asked
+from cia_cli.evaluation.pictures.verdicts import Verdicts
+
+WITHOUT_CAPTIONS = ["weight-change", "reference", "ti-ga", "mofit", "loss", "pia", "secmi"]
+WITH_CAPTIONS = ["weight-change", "reference", "lofit", "clid", "caption", "loss"]
+SEARCHES = {
+    "Inversion alone": {"iterations": 0},
+    "The search": {"iterations": 3},
+    "The paper's search": {"setting": "paper", "iterations": 3},
+    "The search from 3 inversions": {"iterations": 3, "starts": 3},
+    "The loss, after inversion alone": {"iterations": 0, "fitness": "loss"},
+    "The search by the loss": {"iterations": 3, "fitness": "loss"},
+    "The gain, after inversion alone": {"iterations": 0, "fitness": "gain"},
+    "The search by the gain": {"iterations": 3, "fitness": "gain"},
+}
+SETS, SET_SIZE = 100, 4
+
+
+def figures(bed: Path, folder: Path, **given: object) -> list[list[str]]:
+    sides = folder / "members", folder / "non-members"
+    found = t2i.evaluate(*sides, model=bed / "model", base=bed / "base", **given)
+    return [
+        [f"`{each.method}`", decimal(each.auc.model_dump()), f"{each.seconds_per_image:.3f}"]
+        for each in found.methods
+    ]
+
+
+def pixels_in(folder: Path) -> torch.Tensor:
+    return torch.stack([each.pixels(SIDE) for each in find_pictures([folder], silent)])
+
+
+def methods(bed: Path, scratch: Path) -> None:
+    bare = shutil.copytree(
+        bed / "evaluation", scratch / "bare", ignore=lambda *_: ["metadata.jsonl"]
+    )
+    rows = [[*row, "none", "base"] for row in figures(bed, bare, methods=WITHOUT_CAPTIONS)]
+    rows += [
+        [*row, "true", "base"] for row in figures(bed, bed / "evaluation", methods=WITH_CAPTIONS)
+    ]
+    shadowed = {"methods": WITH_CAPTIONS[:2], "shadow_pictures": 64, "out": scratch / "shadowed"}
+    shadowed |= {"base": bed / "base", "settings": {"shadow.epochs": 20}}
+    made = t2i.calibrate(bed / "model", bed / "calibration/non-members", **shadowed)
+    rows += [[*row, "none", "shadow"] for row in figures(bed, bare, calibration=made.calibration)]
+    print_table(["Method", "AUC", "Seconds a picture", "Captions", "Reference"], rows)
+    nearest(bed)
+
+
+@torch.no_grad()
+def nearest(bed: Path) -> None:
+    """Each picture beside the nearest of 8 that its own caption generates."""
+    target, sheet = load_target(str(bed / "model"), None, PipelineOptions(), Runtime.create()), []
+    for role in ("members", "non-members"):
+        captions = [each.caption for each in find_pictures([bed / "evaluation" / role], silent)]
+        pixels = pixels_in(bed / "evaluation" / role)
+        made = t2i.generate(target, captions, target.noise(8, 0, "nearest"), 10)
+        errors, which = (made - pixels[:, None]).square().mean(dim=(2, 3, 4)).sqrt().min(dim=1)
+        print(f"{role}: RMS distance least {errors.min():.3f}, median {errors.median():.3f}")
+        best = errors.argsort()[:16]
+        sheet += [pixels[best], made[best, which[best]]]
+    save_image(torch.cat(sheet[:2]), bed / "nearest.png", nrow=16)
+
+
+def search(bed: Path, scratch: Path) -> None:
+    rows = []
+    for name, options in SEARCHES.items():
+        settings = {f"t2i.ti-ga.{key}": value for key, value in options.items()}
+        (row,) = figures(bed, bed / "evaluation", methods=["ti-ga"], settings=settings)
+        rows.append([name, *row[1:]])
+        print(*rows[-1], flush=True)
+    print_table(["ti-ga", "AUC", "Seconds a picture"], rows)
+
+
+def sources(bed: Path, scratch: Path, others: list[Path]) -> None:
+    """The calibration takes 100 of the non-members. The others are new to it and the model."""
+    fresh = torch.cat(
+        [pixels_in(bed / use / "non-members") for use in ("calibration", "evaluation")]
+    )
+    fresh = fresh[torch.randperm(len(fresh), generator=torch.Generator().manual_seed(0))]
+    known, fresh = fresh[:100], fresh[100:]
+    edges = (fresh - gaussian_blur(fresh, 5)).mean(dim=1, keepdim=True)
+    kinds = {"The same": fresh, "Blurred": gaussian_blur(fresh, 3)}
+    kinds |= {"Less contrast": fresh.lerp(torch.tensor(0.5), 0.3)}
+    kinds |= {"Sketches": (edges > -0.04).float().expand_as(fresh)}
+    kinds |= {each.name: pixels_in(each) for each in others}
+    for name, pixels in {"known": known, **kinds}.items():
+        (scratch / name).mkdir()
+        for row, each in enumerate(pixels):
+            save_image(each, scratch / name / f"{row:03}.png")
+    given, rng, rows = {"base": bed / "base"}, np.random.default_rng(0), []
+    made = t2i.calibrate(
+        bed / "model", scratch / "known", methods=["weight-change", "loss"], **given
+    )
+    match = Match.at(made.calibration)
+    request = match.request(Asked(**dict.fromkeys(Asked.__annotations__) | {"overrides": {}}))
+    for name, method in ((name, method) for name in kinds for method in ("weight-change", "loss")):
+        images = t2i.infer(scratch / name, calibration=made.calibration, method=method).images
+        pictures, scores = (
+            find_pictures([scratch / name], silent),
+            np.array([i.score for i in images]),
+        )
+        judge, counts = match.calibration.judge(request.method(method)), np.zeros(3)
+        for drawn in (rng.choice(len(scores), SET_SIZE, replace=False) for _ in range(SETS)):
+            alike = match.in_source([pictures[row] for row in drawn])
+            verdicts = (
+                Verdicts.of(judge, scores[drawn], a, 0.05) for a in (alike, [None] * SET_SIZE)
+            )
+            counts += [*(v.together.verdict == "member" for v in verdicts), 1 - np.mean(alike)]
+        rows.append([name, f"`{method}`", *(f"{count:.3g}" for count in counts)])
+    print_table(["Source", "Method", "Sets called members", "Without the check", "% refused"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step", choices=("methods", "search", "sources"))
+    parser.add_argument("testbed", type=Path)
+    parser.add_argument("others", type=Path, nargs="*", help="for sources: folders of pictures")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CIA_RUNS"] = f"{folder}/runs"
+        more = [arguments.others] if arguments.step == "sources" else []
+        globals()[arguments.step](arguments.testbed, Path(folder), *more)

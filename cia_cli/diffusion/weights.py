@@ -1,0 +1,75 @@
+"""A pipeline's weights under the names that they have without a LoRA."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+Weights = dict[str, torch.Tensor]
+"""By part and name, as in `unet.conv_in.weight`."""
+
+DENOISER = "unet"
+_TUNED_PARTS = (DENOISER, "text_encoder", "text_encoder_2")
+
+
+def tuned_parts(pipeline: Any) -> dict[str, nn.Module]:
+    return {name: part for name in _TUNED_PARTS if (part := getattr(pipeline, name, None))}
+
+
+def is_lora(module: nn.Module) -> bool:
+    return hasattr(module, "lora_A")
+
+
+def lora_layers(pipeline: Any) -> dict[str, Any]:
+    return {
+        f"{owner}.{name}": layer
+        for owner, part in tuned_parts(pipeline).items()
+        for name, layer in part.named_modules()
+        if is_lora(layer)
+    }
+
+
+def plain_parameters(pipeline: Any) -> dict[str, nn.Parameter]:
+    """All but a LoRA's."""
+    layers = owners(pipeline).items()
+    return {name: layer.get_parameter(name.rpartition(".")[2]) for name, layer in layers}
+
+
+def owners(pipeline: Any) -> dict[str, nn.Module]:
+    """The layer of each of those parameters."""
+    return {
+        f"{owner}.{name.replace('.base_layer', '')}": part.get_submodule(name.rpartition(".")[0])
+        for owner, part in tuned_parts(pipeline).items()
+        for name, _ in part.named_parameters()
+        if ".lora_" not in name
+    }
+
+
+def merged_weights(pipeline: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """With the LoRA added in, one at a time."""
+    layers = {f"{name}.weight": layer for name, layer in lora_layers(pipeline).items()}
+    for name, parameter in plain_parameters(pipeline).items():
+        yield name, merged(layers[name]) if name in layers else parameter.detach()
+
+
+def merged(layer: Any) -> torch.Tensor:
+    weight: torch.Tensor = layer.weight.detach().float() + lora_change(layer)
+    for each in layer.lora_magnitude_vector.values():
+        weight = with_magnitudes(weight, each.weight.detach())
+    return weight
+
+
+def lora_change(layer: Any) -> torch.Tensor:
+    (adapter,) = layer.lora_A
+    down, up = (each[adapter].weight.detach().float() for each in (layer.lora_A, layer.lora_B))
+    change: torch.Tensor = layer.scaling[adapter] * up.flatten(1) @ down.flatten(1)
+    return change.view(layer.weight.shape)
+
+
+def with_magnitudes(weight: torch.Tensor, magnitudes: torch.Tensor, axis: int = 0) -> torch.Tensor:
+    """DoRA sets the length of each slice along that axis."""
+    others = [each for each in range(weight.ndim) if each != axis]
+    lengths = torch.linalg.vector_norm(weight, dim=others, keepdim=True).clamp_min(1e-12)
+    scaled: torch.Tensor = weight * magnitudes.to(weight).reshape(lengths.shape) / lengths
+    return scaled

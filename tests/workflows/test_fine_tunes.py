@@ -1,0 +1,149 @@
+"""From a fine-tune and some pictures to a verdict, as a user would ask for it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from PIL import Image
+from safetensors.torch import load_file
+
+from cia_cli import t2i
+from cia_cli.base.errors import InputError
+from cia_cli.base.progress import Note, silent
+from cia_cli.diffusion.pictures import find_pictures
+from cia_cli.diffusion.tuning import TuningOptions, fine_tune
+from cia_cli.evaluation.pictures import estimate
+from cia_cli.evaluation.pictures.calibration import Calibration
+from tests.diffusion import small
+
+REFERRING = ["reference", "weight-change"]
+TUNING = {"epochs": 60, "learning_rate": 0.002}
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A small DDPM that has learnt what such pictures are like, tuned on 8 more."""
+    folder = tmp_path_factory.mktemp("tuned")
+    for seed, (name, count) in enumerate({"in": 8, "out": 16, "unseen": 16, "known": 28}.items()):
+        small.write_pictures(folder / name, count, seed + 1, captions=False)
+    target = small.target(small.model("ddpm"))
+    denoiser = target.pipeline.unet.requires_grad_()
+    members = torch.stack([p.pixels(small.SIDE) for p in find_pictures([folder / "in"], silent)])
+    stages = [("base", small.pixels(800, 9), 1), ("model", members, TUNING["epochs"])]
+    for name, pixels, epochs in stages:
+        options = TuningOptions(**TUNING | {"epochs": epochs})
+        list(fine_tune(denoiser, target, pixels, [""] * len(pixels), options, 0, silent))
+        target.pipeline.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.mark.slow
+def test_a_reference_finds_the_members_and_no_others(tuned):
+    given = {"model": tuned / "model", "base": tuned / "base", "methods": REFERRING}
+    for each in t2i.evaluate(tuned / "in", tuned / "out", **given).methods:
+        assert each.auc.low > 0.5
+    for each in t2i.evaluate(tuned / "unseen", tuned / "out", **given).methods:
+        assert each.auc.low < 0.5 < each.auc.high
+
+
+@pytest.mark.slow
+def test_one_command_trains_a_shadow_calibrates_and_answers(tuned, cia):
+    flags = ["--base", tuned / "base", "--non-members", tuned / "known", "--shadow-pictures", 8]
+    flags += [word for key, n in TUNING.items() for word in ("--set", f"shadow.{key}={n}")]
+    first = cia.json("t2i", "infer", tuned / "in", "--model", tuned / "model", *flags)
+    assert (first["method"], first["set"]["verdict"]) == ("weight-change", "member")
+    stored = Calibration.read(Path(first["calibration"]))
+    assert (len(stored.shadow_pictures), len(stored.non_members)) == (8, 20)
+    assert not {each.digest for each in stored.non_members} & set(stored.shadow_pictures)
+
+    again = cia.json("t2i", "infer", tuned / "in", "--model", tuned / "model")
+    assert (again["calibration"], again["images"]) == (first["calibration"], first["images"])
+    moved = shutil.move(first["calibration"], "moved")
+    assert t2i.infer(tuned / "out", calibration=moved).set.verdict == "no evidence"
+    with pytest.raises(InputError, match="28 of the pictures were in the calibration"):
+        t2i.evaluate(tuned / "in", tuned / "known", calibration=moved)
+    with pytest.raises(InputError, match="it compared with"):
+        t2i.infer(tuned / "in", calibration=moved, shadow=tuned / "base")
+
+
+def test_a_loras_base_is_the_model_and_its_shadow_trains_the_same_layers():
+    config = LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False)
+    get_peft_model(small.target(small.model()).pipeline.unet, config).save_pretrained("lora")
+    found = t2i.infer(small.write_pictures("query", 1), model=small.model(), lora="lora")
+    assert (found.method, found.setup.base) == ("weight-change", str(small.model()))
+
+    more = {"shadow_pictures": 2, "methods": ["reference"], "settings": {"shadow.epochs": 2}}
+    made = t2i.calibrate(small.model(), small.write_pictures("out", 4, 1), lora="lora", **more)
+    shadow = load_file(Path(made.calibration, "shadow.safetensors"))
+    assert {name.rsplit(".", 2)[1] for name in shadow} == {"to_q"}
+    base = small.target(small.model()).pipeline.unet.state_dict()
+    changes = [each - base[name.removeprefix("unet.")] for name, each in shadow.items()]
+    assert all(0 < each.abs().max() < 1e-3 for each in changes)
+
+
+def test_ti_ga_does_less_to_fit_its_budget_but_keeps_what_was_set(monkeypatch):
+    monkeypatch.setattr(estimate.Clock, "_step", lambda *_: 1.0)
+    settings, notes = {"minutes": 1.5, "t2i.ti-ga.sampling_steps": 2, "t2i.ti-ga.images": 3}, []
+    found = t2i.infer(
+        small.write_pictures("query", 1),
+        model=small.model(),
+        settings=settings,
+        progress=notes.append,
+    )
+    assert (found.options["inversion_steps"], found.options["images"]) == (25, 3)
+    assert "t2i.ti-ga.inversion_steps=25" in found.calibrate_command
+    assert any("inversion_steps=25" in note.text for note in notes if isinstance(note, Note))
+
+
+def score(path, **given):
+    return t2i.infer(path, model=small.model(), method="loss", **given).images[0].score
+
+
+def test_a_picture_with_an_exif_turn_is_scored_both_ways_in_queries_and_calibrations():
+    plain = Image.open(small.write_pictures("plain", 1, captions=False) / "000.png")
+    exif = Image.Exif()
+    exif[274] = 6
+    Path("tagged").mkdir()
+    plain.save("tagged/a.png", exif=exif)
+    plain.transpose(Image.Transpose.ROTATE_270).save("turned.png")
+    either = score("plain"), score("turned.png")
+    assert score("tagged") == max(either) > min(either)
+    made = t2i.calibrate(small.model(), "tagged", methods=["loss"]).calibration
+    (stored,) = Calibration.read(Path(made)).non_members
+    assert (stored.evidence["loss"].score, stored.ways) == (max(either), 2)
+
+
+def test_each_line_of_a_caption_file_is_a_caption():
+    folder = small.write_pictures("query", 1, captions=False)
+    either = [score(folder, caption=words) for words in ("a kumo", "a bali")]
+    (folder / "000.caption").write_bytes(b"a kumo\r\n\r\na bali\r\na kumo")
+    assert score(folder) == max(either) > min(either)
+
+
+def test_captions_on_one_set_alone_are_seen_by_the_blind_control():
+    sides = small.write_pictures("in", 10, 1), small.write_pictures("out", 10, 2, captions=False)
+    found = t2i.evaluate(*sides, model=small.model(), methods=["pia"])
+    assert (found.blind.auc.value, found.blind.sets_differ) == (1, True)
+    assert "differ without the model" in Path(found.report).read_text("utf-8")
+
+
+def test_the_report_holds_the_contact_sheets_and_names_as_text():
+    picture = (small.write_pictures("query", 1) / "000.png").rename("<script>x.png")
+    found = t2i.infer(picture, model=small.model(), settings=small.QUICK)
+    page = Path(found.report).read_text("utf-8")
+    assert ("&lt;script&gt;x.png" in page, "<script" in page) == (True, False)
+    assert "what the model generated" in page
+    assert str(small.STORE) not in page
+
+
+@pytest.mark.parametrize("fitness", ["loss", "gain"])
+def test_ti_ga_searches_by_other_fitnesses_from_several_starts(fitness):
+    def fittest(**options):
+        chosen = {f"t2i.ti-ga.{k}": v for k, v in (options | {"fitness": fitness}).items()}
+        given = {"model": small.model(), "base": small.model(seed=1), "method": "ti-ga"}
+        return t2i.infer("query", **given, settings=small.QUICK | chosen).images[0].score
+
+    small.write_pictures("query", 1)
+    assert fittest(starts=2, iterations=3) > fittest(iterations=0)
