@@ -123,7 +123,7 @@ class Target:
         return (centred / 2 + 0.5).clamp(0, 1)
 
     def conditioning(self, captions: Sequence[str]) -> Conditioning:
-        """What `denoise` takes for those captions. An unconditional model ignores them."""
+        """What `denoise` takes for those `captions`. An unconditional model ignores them."""
         return self.prompter.texts(captions) if self.takes_text else {}
 
     def predict_noise(self, noisy: torch.Tensor, t: int, captions: Sequence[str]) -> torch.Tensor:

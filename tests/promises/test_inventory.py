@@ -20,7 +20,7 @@ def with_method_as_released(name, entry):
     """`infer` now picks its method. Given only what a release took, bar a LoRA, it picks ti-ga."""
     if name == "cia_cli.t2i.infer":
         return [[*each[:2], "..."] if each[0] == "method" else each for each in entry]
-    if name == "t2i infer":
+    if name == "cia t2i infer":
         return entry | {"flags": entry["flags"] | {"--method": []}}
     return entry
 
