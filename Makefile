@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-all lint docs
+.PHONY: install demo test test-all lint docs
 
 install: $(INSTALLED)
 
@@ -19,13 +19,14 @@ demo: $(INSTALLED)
 PYTEST := OMP_NUM_THREADS=1 MALLOC_TOP_PAD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432 \
 	$(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
+# Which tests to run, as a marker expression. Empty is all.
+ONLY ?= not slow
+
 test: $(INSTALLED)
-	$(PYTEST) --numprocesses 2 -m 'not slow'
+	$(PYTEST) --numprocesses 2 -m '$(ONLY)'
 
-test-slow: $(INSTALLED)
-	$(PYTEST) --numprocesses 2 -m slow
-
-test-all: test test-slow
+test-all:
+	$(MAKE) test ONLY=
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

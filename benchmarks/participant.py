@@ -11,6 +11,7 @@ import json
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -70,21 +71,31 @@ class Bench:
         print_table(["Round", "Epoch", "AUC", "Test accuracy"], rows)
 
     def shuffled(self) -> None:
-        settings = SHORT | {"scenario.shuffle": True, "federation.rounds": 200}
-        runs = [self.on_faces(f"shuffled-{n}", settings | {"seed": n}) for n in range(10)]
+        """Half of them among 12, and half with an active attacker."""
+        settings = SHORT | {"scenario.shuffle": True, "federation.rounds": 100, "data.size": 24}
+        forms = [{"federation.clients": 12}, {"scenario.active": 0.7}] * 4
+        runs = [
+            self.on_faces(f"shuffled-{n}", settings | form | {"seed": n})
+            for n, form in enumerate(forms)
+        ]
         values = [run["property"]["auc"]["value"] for run in runs]
         mean, error = statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
         each = ", ".join(f"{value:.3f}" for value in values)
         print(f"Shuffled: mean AUC {mean:.3f}, standard error {error:.3f} ({each})\n")
 
     def active(self) -> None:
-        seeds, weights = range(3), (0, 0.7)
-        print_properties(
-            {f"seed {n}, a = {a}": self._partly(0.25, a, n) for n in seeds for a in weights}
-        )
+        """Two pictures of one person in a batch of 32. They are small, which hides him better."""
+        settings = SHORT | {"data.size": 24, "data.property": "person=2382"}
+        settings |= {"scenario.fraction": 1 / 16, "scenario.match_labels": True}
+        settings |= {"federation.rounds": 500, "training.learning_rate": 0.03}
+        runs = {}
+        for seed, weight in product((0, 2, 3), (0, 0.7)):
+            own = settings | {"scenario.active": weight, "seed": seed}
+            runs[f"seed {seed}, a = {weight}"] = self.on_faces(f"active-{weight}-{seed}", own)
+        print_properties(runs)
 
     def participants(self) -> None:
-        counts = (2, 4, 8, 12)
+        counts = (12, 2)
         print_properties(
             {k: self.on_faces(f"clients-{k}", SHORT | {"federation.clients": k}) for k in counts}
         )
@@ -126,11 +137,6 @@ class Bench:
             )
             print(name, ", ".join(each["word"] for each in runs[name]["property"]["words"]))
         print_properties(runs)
-
-    def _partly(self, fraction: float, active: float, seed: int) -> dict:
-        settings = {"scenario.fraction": fraction, "scenario.active": active, "seed": seed}
-        name = f"fraction-{fraction}-active-{active}-seed-{seed}"
-        return self.on_faces(name, SHORT | settings)
 
 
 def print_properties(runs: dict) -> None:

@@ -14,11 +14,14 @@ __all__ = [
     "CiaError",
     "InputError",
     "Recorder",
+    "attack_attribute",
     "attack_chain",
     "attack_custom",
     "attack_embedding",
     "attack_mia",
     "attack_property",
+    "attack_reconstruct",
+    "attack_secrets",
     "attack_sia",
     "audit",
     "canaries",
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
     from cia_cli.workflows.canaries import canaries
     from cia_cli.workflows.compare import compare
     from cia_cli.workflows.participant import attack_embedding, attack_property
+    from cia_cli.workflows.recover import attack_attribute, attack_reconstruct, attack_secrets
     from cia_cli.workflows.report import report
     from cia_cli.workflows.sweep import sweep
     from cia_cli.workflows.train import train

@@ -12,6 +12,7 @@ from cia_cli.schema.specs import (
     EmbeddingAttack,
     MembershipAttack,
     PropertyAttack,
+    ReconstructionAttack,
     SourceAttack,
     Spec,
     T2IAttack,
@@ -28,6 +29,7 @@ __all__ = [
     "Flags",
     "Floats",
     "Guarantee",
+    "Imprint",
     "InputError",
     "Ints",
     "Kind",
@@ -42,6 +44,8 @@ __all__ = [
     "PropertyContext",
     "PropertyEvidence",
     "Recipe",
+    "ReconstructionAttack",
+    "ReconstructionContext",
     "Records",
     "Round",
     "Safeguard",
@@ -63,6 +67,7 @@ if TYPE_CHECKING:
     from cia_cli.core.stream import Round
     from cia_cli.core.task import Task
     from cia_cli.evaluation.kinds.base import Kind
+    from cia_cli.models.imprint import Imprint
     from cia_cli.signals.gradients import losses_and_norms
     from cia_cli.signals.matching import Matching
     from cia_cli.signals.rules.registry import layer_rule
@@ -71,6 +76,7 @@ if TYPE_CHECKING:
     from cia_cli.threat.context import AttackContext, ChainEvidence
     from cia_cli.threat.observation import Observation
     from cia_cli.threat.observers import ObserverContext, PropertyContext, PropertyEvidence
+    from cia_cli.threat.reconstruction import ReconstructionContext
     from cia_cli.training.recipe import Recipe
     from cia_cli.training.safeguard import Learner, Safeguard, Workload
 else:

@@ -12,6 +12,7 @@ from cia_cli.commands.main import app
 from cia_cli.schema import manifest
 from cia_cli.schema.documents import attacks, audit, comparison, listings, sweep, t2i, training
 from cia_cli.schema.documents import participant as participant
+from cia_cli.schema.documents import recovery as recovery
 
 DOCS = Path(__file__).parent
 HEADING = """# Commands
@@ -31,6 +32,9 @@ MODELS = {
     "attack-custom": attacks.CustomDocument,
     "attack-embedding": participant.EmbeddingDocument,
     "attack-property": participant.PropertyDocument,
+    "attack-attribute": recovery.AttributeDocument,
+    "attack-secrets": recovery.SecretsDocument,
+    "attack-reconstruct": recovery.ReconstructionDocument,
     "t2i-infer": t2i.T2IInferenceDocument,
     "t2i-calibrate": t2i.T2ICalibrationDocument,
     "t2i-evaluate": t2i.T2IEvaluationDocument,

@@ -36,6 +36,16 @@ RunOrNew = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run.", show_default="train a new one")
 ]
 Method = Annotated[str, typer.Option(metavar="NAME", help="The attack.")]
+Ranker = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The membership attack that ranks.", show_default="each adversary's"
+    ),
+]
+Save = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A new folder for the guesses, beside the originals."),
+]
 Profile = Annotated[
     str | None,
     typer.Option(
@@ -103,6 +113,55 @@ def chain(
     from cia_cli.workflows.attack import attack_chain
 
     invoke(attack_chain, chain_tables, live_tables)
+
+
+@app.command()
+@takes(*flags.MOVED)
+def attribute(
+    invoke: Invocation,
+    column: Annotated[str, typer.Option(metavar="NAME", help="An input column, or the label.")],
+    method: Ranker = None,
+    run: Run = None,
+    save: Save = None,
+) -> None:
+    """What is a member's hidden value, given the rest of its row?"""
+    from cia_cli.display.recovery import recovery_tables
+    from cia_cli.workflows.recover import attack_attribute
+
+    invoke(attack_attribute, recovery_tables)
+
+
+@app.command()
+@takes(*flags.MOVED)
+def secrets(invoke: Invocation, method: Ranker = None, run: Run = None) -> None:
+    """Can the secrets that were planted in a language model be extracted?"""
+    from cia_cli.display.recovery import recovery_tables
+    from cia_cli.workflows.recover import attack_secrets
+
+    invoke(attack_secrets, recovery_tables)
+
+
+@app.command()
+@takes(*flags.MOVED)
+def reconstruct(
+    invoke: Invocation,
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="inversion, inversion-aggregate, malicious-server.")
+    ] = "inversion",
+    run: Run = None,
+    client: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose records.", show_default="the first")
+    ] = None,
+    round: Annotated[
+        int | None, typer.Option("--round", help="The update's round.", show_default="the first")
+    ] = None,
+    save: Save = None,
+) -> None:
+    """Which pictures or rows can be read back out of an update?"""
+    from cia_cli.display.recovery import recovery_tables
+    from cia_cli.workflows.recover import attack_reconstruct
+
+    invoke(attack_reconstruct, recovery_tables)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """`cia audit`, `cia report` and `cia sweep`."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -119,19 +120,24 @@ def compare(
 
 @app.command()
 def canaries(
-    data: Annotated[str, typer.Option(metavar="PATH", help="Records like those of the training.")],
     count: Annotated[int, typer.Option(metavar="N", help="About half are to be trained on.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Records like those of the training.")
+    ] = None,
+    secret: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="In their place: 'My PIN is ######'.")
+    ] = None,
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column of labels.")] = "label",
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="To repeat a draw.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write mislabelled records for your own training, to test its epsilon."""
+    """Write mislabelled records or secrets for your own training, to test what it keeps."""
     from cia_cli.display.comparison import canaries_summary
     from cia_cli.workflows.canaries import canaries
 
-    given = {"data": data, "count": count, "out": out, "label": label, "seed": seed}
-    Invocation(given, as_json)(canaries, canaries_summary)
+    given = {"count": count, "out": out, "label": label, "secret": secret, "seed": seed}
+    Invocation(given, as_json)(partial(canaries, data), canaries_summary)
 
 
 def _exit_if_an_attack_failed(results: Iterable["Findings"]) -> None:

@@ -17,9 +17,11 @@ from cia_cli.data.canaries import FILES
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.labels import label_columns, require_one_spelling
+from cia_cli.data.secrets import Secrets
 from cia_cli.data.sources import locate
 from cia_cli.data.split import MEMBER_ROLES, roles, shuffled
 from cia_cli.data.table import Table, joined, read_parts
+from cia_cli.data.variants import label_names
 from cia_cli.schema.profile import Profile
 
 _NON_MEMBER_ROLES: dict[Role, float] = {
@@ -84,9 +86,10 @@ class Attachment:
         labels = self.labelled_by(encoding.labels)
         notes = tuple(encoding.notes(self.members, options))
         records, names = replace(inputs, labels=labels), encoding.labels.names
-        return Dataset(
+        dataset = Dataset(
             records, names, size, sites, groups, encoding=encoding, notes=notes, task=task
         )
+        return replace(dataset, tables=self._both if len(encoding.columns) > 1 else ())
 
     def truth(self, dataset: Dataset, clients: tuple[str, ...]) -> Truth:
         """`clients` are those of the run. A member whose client is not known has `len(clients)`."""
@@ -141,8 +144,17 @@ def with_further(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
             raise InputError("The run has canaries of its own.", "Leave out --canaries.")
         given += [(role, "--canaries", _canary_file(folder, name)) for role, name in FILES.items()]
     for name, flag, source in given:
-        assert dataset.encoding is not None
-        records = dataset.encoding(table := _read(source, flag, profile))
+        encoding = dataset.encoding
+        assert encoding is not None
+        table = _read(source, flag, profile)
+        if flag == "--canaries" and (secrets := Secrets.of(profile, dataset.task)):
+            records = secrets.records(table.texts(table.names[0], flag))
+        elif flag == "--records" and _lacks_label(table, dataset):
+            blank = torch.zeros_like(dataset.records.labels[[0] * len(table)])
+            records = replace(Records.unlabelled(encoding.inputs(table)), labels=blank)
+            dataset = replace(dataset, unlabelled=True)
+        else:
+            records = encoding(table)
         require_alike(records, dataset.records, table.where)
         owner = np.concatenate([truth.owner, np.full(len(records), NOBODY)])
         truth = Truth(
@@ -150,6 +162,13 @@ def with_further(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
         )
         dataset = replace(dataset, records=dataset.records + records)
     return dataset, truth
+
+
+def _lacks_label(table: Table, dataset: Dataset) -> bool:
+    """Only a single label can be searched for."""
+    if len(names := label_names(dataset)) != 1:
+        return False
+    return names[0] not in table.names or table.column(names[0]).null_count == len(table)
 
 
 def _canary_file(folder: str, name: str) -> str:

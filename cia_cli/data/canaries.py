@@ -1,4 +1,4 @@
-"""Canaries: mislabelled records that enter training by a coin flip each."""
+"""Canaries: mislabelled records, or secrets, that enter training by a coin flip each."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.truth import CANARIES, NOBODY, Role, Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.labels import label_columns
+from cia_cli.data.secrets import Secrets
 from cia_cli.data.table import Table
 
 FILES: dict[Role, str] = {"planted": "add-to-training", "withheld": "keep-out"}
@@ -28,8 +29,8 @@ def require_count(count: int, most: int) -> None:
         )
 
 
-def with_canaries(dataset: Dataset, count: int, seed: int) -> Dataset:
-    """Each gets the most unlike of some other records' labels. A text gets its tokens mixed."""
+def with_canaries(dataset: Dataset, count: int, seed: int, secrets: Secrets | None) -> Dataset:
+    """Each gets the most unlike of some others' labels. A text is mixed up, or becomes a secret."""
     usable = np.arange(dataset.train_size)
     usable = usable if dataset.left_out is None else usable[~dataset.left_out[usable]]
     require_count(count, len(usable) // 3)
@@ -40,6 +41,10 @@ def with_canaries(dataset: Dataset, count: int, seed: int) -> Dataset:
     left_out = flags if dataset.left_out is None else flags | dataset.left_out
     if dataset.task.labels == "tokens":
         records = _scrambled(dataset.records, rows, rng)
+        if secrets:
+            places = np.arange(len(records))
+            places[rows] = len(records) + np.arange(count)
+            records = (records + secrets.records(secrets.pattern.draw(count, rng)))[places]
         return replace(dataset, records=records, canaries=flags, left_out=left_out)
     others = labels[torch.from_numpy(rng.choice(usable, (count, _LABELS_TRIED)))]
     gaps = others - labels[torch.from_numpy(rows)].unsqueeze(1)

@@ -12,6 +12,7 @@ from cia_cli.base.hashing import digest
 from cia_cli.core.records import Records
 from cia_cli.core.task import Task
 from cia_cli.data.encoding import Encoding
+from cia_cli.data.table import Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,10 @@ class Dataset:
     encoding: Encoding | None = None
     """Turns another table into records of the same kind."""
     notes: tuple[str, ...] = ()
+    tables: tuple[Table, ...] = ()
+    """Its rows as they were read, if the inputs are several columns."""
+    unlabelled: bool = False
+    """Whether the records of unknown membership came without labels, and so have blank ones."""
     task: Task = field(kw_only=True)
 
     @cached_property

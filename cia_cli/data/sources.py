@@ -20,6 +20,7 @@ from cia_cli.data.generated import generated_text
 from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
 from cia_cli.data.properties import property_column, property_flags
+from cia_cli.data.secrets import Secrets
 from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.schema.profile import DataOptions, Profile
 
@@ -40,8 +41,13 @@ def locate(source: str) -> str:
 
 
 def load_dataset(profile: Profile, task: Task) -> Dataset:
+    secrets = Secrets.of(profile, task)
+    if secrets and not profile.canaries:
+        raise InputError("--secret is the pattern of canaries.", "Add --canaries 20.")
     dataset = _load(profile, task)
-    return with_canaries(dataset, profile.canaries, profile.seed) if profile.canaries else dataset
+    if not profile.canaries:
+        return dataset
+    return with_canaries(dataset, profile.canaries, profile.seed, secrets)
 
 
 def _load(profile: Profile, task: Task) -> Dataset:
@@ -111,6 +117,7 @@ def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task)
         encoding=encoding,
         task=task,
         notes=tuple(encoding.notes(train, options)),
+        tables=(table,) if len(columns) > 1 else (),
     )
     if not isinstance(inputs, Text):
         return (

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
+from cia_cli.display import recovery
 from cia_cli.display.console import line, table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
 from cia_cli.reports import sign_off, wording
@@ -34,6 +35,7 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         text("Brackets hold 95% intervals.", "dim"),
         *(part for adversary in document.adversaries for part in _adversary(adversary)),
         *(text(f"\n{wording.custom(each)}") for each in document.custom if not each.leak),
+        *(part for each in document.recoveries for part in recovery.figures(each)),
         *_by_site(document),
         *_own_records(document),
         *_section("Covered", sign_off.covered(document)),

@@ -45,4 +45,5 @@ def canaries_summary(document: CanariesDocument) -> RenderableType:
         f"Add the {document.planted_count:,} records of {document.planted} to the training data. "
         f"The {document.withheld_count:,} beside them must never train.\n"
         f"Then: cia audit RUN --canaries {shlex.quote(document.folder)}"
+        + (f" --secret {shlex.quote(document.secret)}" if document.secret else "")
     )

@@ -11,6 +11,7 @@ import numpy as np
 from cia_cli.base.arrays import Flags, Ints
 from cia_cli.base.errors import NotApplicableError, unknown_name
 from cia_cli.base.progress import Listener, silent
+from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import Options
 from cia_cli.core.records import Records
 from cia_cli.core.task import Task
@@ -77,6 +78,10 @@ class TrainingCase(Case):
         names = filter(installed().of_kind(Defence).__contains__, profile.defence)
         declared = bool(self.plan or profile.defence or profile.training != TrainingOptions())
         return Recipe(profile.training, self.stored[-1], Defences.of(profile, names), declared)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return Runtime.create(self.profile.runtime)
 
     @cached_property
     def layout(self) -> Layout:

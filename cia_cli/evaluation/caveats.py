@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from cia_cli.data.caveats import about_data
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.caveats import about_model, about_training
+from cia_cli.runs.tampering import about_tampering
 from cia_cli.schema.specs import Spec
 from cia_cli.training.shadows import shadow_size
 
@@ -12,6 +13,7 @@ from cia_cli.training.shadows import shadow_size
 def about_run(case: RunCase, on_stored_rounds: Sequence[Spec]) -> Iterator[str]:
     """An attack that follows the whole training is not among `on_stored_rounds`."""
     yield from case.cautions
+    yield from about_tampering(case.run.folder)
     for problem in case.problems:
         yield problem.words
     yield from about_data(case.profile, case.dataset, case.truth)

@@ -9,7 +9,6 @@ import numpy as np
 
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.hashing import digest
-from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round
 from cia_cli.evaluation.case import TrainingCase
@@ -71,10 +70,6 @@ class RunCase(TrainingCase):
     @property
     def stored(self) -> list[int]:
         return [round.number for round in self.rounds]
-
-    @cached_property
-    def runtime(self) -> Runtime:
-        return Runtime.create(self.profile.runtime)
 
     @property
     def shadow_count(self) -> int:

@@ -10,6 +10,7 @@ from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
 from cia_cli.models import custom, timm_models
 from cia_cli.models.freezing import freeze_all_but
+from cia_cli.models.imprint import Imprinted, behind
 from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import Profile
@@ -61,6 +62,8 @@ def initial_weights(architecture: Architecture, seed: int, runtime: Runtime) -> 
 
 def skeleton(architecture: Architecture) -> nn.Module:
     """The network for a look at its layers. Do not change it or rely on its weights."""
+    if rows := architecture.imprint:
+        return Imprinted(skeleton(_honest(architecture)), architecture.input_shape, rows)
     if architecture.name not in NETWORKS:
         return custom.prototype(architecture)
     with torch.device("meta"):
@@ -78,7 +81,13 @@ def identity_of(architecture: Architecture) -> object:
 def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.Module:
     """The network with a copy of `weights`, on the runtime's device, in evaluation mode."""
     units = (weights := dict(weights)).pop(OUTPUT_UNITS, None)
-    if architecture.name not in NETWORKS:
+    network: nn.Module
+    if rows := architecture.imprint:
+        model = build(_honest(architecture), behind(weights), runtime)
+        network = Imprinted(model, architecture.input_shape, rows).load_imprint(
+            weights, runtime.device
+        )
+    elif architecture.name not in NETWORKS:
         network = custom.with_weights(architecture, weights).to(runtime.device)
     else:
         network = skeleton(architecture)
@@ -90,6 +99,10 @@ def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.
         network.register_forward_hook(lambda network, given, output: mean + spread * output)
     vars(network)[TASK_TAG] = architecture.task
     return network.eval()
+
+
+def _honest(architecture: Architecture) -> Architecture:
+    return architecture.model_copy(update={"imprint": 0})
 
 
 def weights_of(network: nn.Module) -> Weights:

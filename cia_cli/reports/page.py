@@ -9,6 +9,7 @@ from cia_cli.base.names import spelt_out
 from cia_cli.reports import plots, sign_off, wording
 from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.property_plots import score_over_time
+from cia_cli.reports.recovery import account
 from cia_cli.reports.summaries import summary
 from cia_cli.schema.documents.audit import AuditDocument
 
@@ -25,7 +26,7 @@ def filled(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate, svg=_svg)
-    environment.filters["embedded"] = _embedded
+    environment.filters.update(embedded=_embedded, account=account)
     return OPENING + environment.get_template(template).render(values)
 
 

@@ -83,10 +83,11 @@ def covered(findings: Findings) -> Iterator[str]:
     if found and findings.from_predictions:
         yield "The outputs are fine enough to show records that were learnt by heart."
     elif found:
-        least = min(each.coverage or 0 for each in found)
+        least = math.floor(100 * min(each.coverage or 0 for each in found))
+        share = "all" if least == 100 else f"at least {least}%"
         yield (
             f"{len(found)} of the {len(tested)} attackers found the leak in a rehearsal on this "
-            f"model, and read at least {math.floor(100 * least)}% of its trained parameters."
+            f"model, and read {share} of its trained parameters."
         )
 
 

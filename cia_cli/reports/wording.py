@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from cia_cli.reports.figures import decimal, percent
+from cia_cli.reports.recovery import account
 from cia_cli.schema.documents.attacks import CustomDocument
 from cia_cli.schema.documents.audit import (
     AdversaryResult,
@@ -61,6 +62,7 @@ def verdict(findings: Findings) -> str:
     shown_by = [name for each in findings.adversaries for name in each.shown_by]
     of_records = [name for each in findings.adversaries for name in _on_records(each)]
     others = "".join(f" {custom(each)}" for each in findings.custom if each.leak)
+    others += "".join(f" {a.finding}" for a in map(account, findings.recoveries) if a.leak)
     if not (of_records or others):
         return "This training gives away a property of one participant's data, to another."
     if not of_records:

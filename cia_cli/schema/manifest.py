@@ -32,6 +32,8 @@ class Architecture(Part):
     lora: Lora | None = added(None)
     preprocessed: bool = added(False)
     """Whether the user's function stands in for the processor of a model from the hub."""
+    imprint: int = added(0)
+    """The rows of the layer that a malicious server puts in front. No stored model has one."""
 
 
 class StoredFile(Part):

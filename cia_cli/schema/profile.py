@@ -83,6 +83,8 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     answer: str | None = added(None)
     """For a language model: the column that is learnt, with the inputs as its prompt."""
     max_tokens: int = added(256, ge=4, le=32_768)
+    secret: str | None = added(None)
+    """For a language model: the canaries' pattern, in which # is a digit and * a letter."""
 
     @field_validator("label", mode="before")
     @classmethod
@@ -198,6 +200,10 @@ class AttackOptions(Options, coerce_numbers_to_str=True):
     seed: int = 0
     participant: str | None = None
     warm_up: int | None = Field(None, ge=0)
+    sensitive: Annotated[list[str], BeforeValidator(_listed)] = added([])
+    """The columns that an audit tries to infer."""
+    decoys: int = added(255, ge=15, le=100_000)
+    """The other strings of the pattern, among which a secret is ranked."""
 
 
 class ShadowOptions(Options):
@@ -237,6 +243,7 @@ class Profile(Options):
     chain: PluginOptions = Field(default_factory=dict)
     embedding: PluginOptions = Field(default_factory=dict)
     property: PluginOptions = Field(default_factory=dict)
+    reconstruction: PluginOptions = added({})
     custom: PluginOptions = added({})
     sweep: SweepOptions = Field(SweepOptions(), exclude=True)
     """Only `cia sweep` reads it, and no run stores it."""

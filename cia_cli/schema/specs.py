@@ -139,6 +139,21 @@ class PropertyAttack(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReconstructionAttack(Spec):
+    """`code(context, options)` gives guesses at the inputs behind one update, in any order."""
+
+    kind = "reconstruction"
+
+    view: ViewName = "server"
+    """`server` sees one client's update, and `aggregate` the change of the global model."""
+    grants: tuple[Grant, ...] = ("own_records",)
+    tamper: str | Callable[..., Any] | None = None
+    """For a malicious server: `tamper(context, options)` gives the `Imprint` that it sends."""
+    least_psnr: float = 20
+    """The decibels from which a picture counts as recovered."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class T2IAttack(Spec):
     """`code(context, queries, options)` gives one `Evidence` a picture."""
 
@@ -180,7 +195,7 @@ class Defence(Spec):
 
 BUILT_IN_SPECS: tuple[type[Spec], ...] = (
     *(MembershipAttack, SourceAttack, ChainAttack),
-    *(EmbeddingAttack, PropertyAttack, Defence, T2IAttack),
+    *(EmbeddingAttack, PropertyAttack, ReconstructionAttack, Defence, T2IAttack),
 )
 
 

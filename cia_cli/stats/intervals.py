@@ -10,6 +10,7 @@ from cia_cli.base.arrays import Flags, Floats
 from cia_cli.schema.documents.base import Figure
 
 TAIL = 0.025
+_LEVEL = 0.01
 
 
 def exactly(value: float) -> Figure:
@@ -28,6 +29,19 @@ def proportion(successes: float, trials: float, tail: float = TAIL) -> Figure:
 def share(hits: Flags) -> Figure | None:
     """The share of `hits` that are true, with its 95% interval. None if it is empty."""
     return proportion(int(hits.sum()), len(hits)) if len(hits) else None
+
+
+def mean(values: Floats, most: float = math.inf) -> Figure:
+    """Of values from 0 to `most`, with Student's interval. One value alone has none."""
+    value, count = float(values.mean()), len(values)
+    reach = stats.t.isf(TAIL, count - 1) * stats.sem(values) if count > 1 else 0
+    return Figure(value=value, low=max(value - reach, 0), high=min(value + reach, most))
+
+
+def outranks(values: Floats | Flags, others: Floats | Flags) -> bool:
+    """Whether the `values` tend to be higher, by a Mann-Whitney test at 1%."""
+    test = stats.mannwhitneyu(values.astype(float), others.astype(float), alternative="greater")
+    return bool(test.pvalue <= _LEVEL)
 
 
 def auc(members: Floats, non_members: Floats) -> Figure:

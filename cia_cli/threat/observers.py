@@ -6,13 +6,19 @@ from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
+import torch
+from torch import nn
 
 from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.runtime import Runtime, differentiable
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.weights import Weights
 from cia_cli.federation.pool import Pool
 from cia_cli.federation.protocol import Federation
+from cia_cli.models.architecture import build
+from cia_cli.schema.manifest import Architecture
+from cia_cli.tasks.catalogue import task_of
 from cia_cli.threat.adversary import FederatedAdversary
 from cia_cli.threat.observation import Observation, observe
 from cia_cli.threat.views import as_participant
@@ -50,6 +56,18 @@ class ObserverContext(FederatedAdversary):
     padding: int | None = field(default=None, kw_only=True)
     """The row of that table that stands for no word, if the model names one."""
     _clock: Clock = field(default_factory=Clock, kw_only=True)
+    _architecture: Architecture = field(kw_only=True)
+    _runtime: Runtime = field(kw_only=True)
+
+    def losses(self, network: nn.Module, records: Records) -> torch.Tensor:
+        """Each of the `records`' loss under that `network`, with its graph."""
+        task, batch = task_of(network), records.to(self._runtime.device)
+        with differentiable(network):
+            return task.losses(task.forward(network, batch), batch.labels)
+
+    def network(self, weights: Weights) -> nn.Module:
+        """The model with a copy of those `weights`, on the device, in evaluation mode."""
+        return build(self._architecture, weights, self._runtime)
 
 
 @dataclass(frozen=True, eq=False)

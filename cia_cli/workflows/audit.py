@@ -1,7 +1,8 @@
 """`cia audit`: trains or takes a run, attacks it, judges it and writes the report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,25 @@ from cia_cli.base.errors import GateError, InputError, UnfaithfulError
 from cia_cli.base.files import replaceable_file, user_path, write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.references import trusting
+from cia_cli.core.stream import Round
 from cia_cli.evaluation.audit import provenance, unknown
 from cia_cli.evaluation.audit.effort import estimate, sampled
 from cia_cli.evaluation.audit.findings import examine
 from cia_cli.evaluation.audit.gate import Limit
+from cia_cli.evaluation.audit.recoveries import sensitive_columns
 from cia_cli.evaluation.audit.selection import Selection
+from cia_cli.evaluation.case import TrainingCase
 from cia_cli.evaluation.kinds.streaming import while_training
 from cia_cli.evaluation.opening import open_after_training, open_case
 from cia_cli.evaluation.opening_predictions import run_of_predictions
+from cia_cli.federation.plan import Plan
 from cia_cli.federation.train import train_watched
 from cia_cli.models.finished import settings_of
 from cia_cli.recording.weights import run_of_weights
 from cia_cli.reports.sign_off import next_steps, severity
 from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
+from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.audit import AuditDocument
 from cia_cli.workflows.report import REPORT, store_audit
 
@@ -71,7 +77,7 @@ def audit(
         preprocess: Your function from a record to the model's input, as path.py:name.
         members: Records that trained the model.
         non_members: Like ones that did not.
-        records: Records of unknown membership, which get p-values.
+        records: Records of unknown membership, which get p-values. They need no labels.
         canaries: How many to plant in a new run, or the folder that `canaries` wrote.
         scores: The CSV file for those p-values. None is p-values.csv in the run.
         trust: Whether to import the code that the run names.
@@ -117,7 +123,7 @@ def audit(
             elif run is not None:
                 case = open_case(run, None, settings, progress)
             else:
-                watch = while_training(selection.chosen)
+                watch = partial(_watch, selection)
                 trained = train_watched(profile, settings, out, resume, progress, watch)
                 case = open_after_training(trained.run, profile, settings, progress)
         except UnfaithfulError as error:
@@ -146,6 +152,12 @@ def audit(
         versions=provenance.versions(case),
     )
     return store_audit(case.run.folder, document)
+
+
+def _watch(selection: Selection, plan: Plan) -> Callable[[RunWriter, Round], None] | None:
+    """A sensitive column that the data lacks is refused before any training."""
+    sensitive_columns(TrainingCase.of_plan(plan))
+    return while_training(selection.chosen)(plan)
 
 
 def _require_fitting(

@@ -21,7 +21,7 @@ def register_attacks() -> list[EmbeddingAttack | PropertyAttack]:
     return [
         EmbeddingAttack(
             name="embedding-words",
-            version="2",
+            version="3",
             summary="Flags a text whose words' rows all moved in one round.",
             paper=_MELIS,
             code=f"{__name__}.words:WordSets",
@@ -30,7 +30,7 @@ def register_attacks() -> list[EmbeddingAttack | PropertyAttack]:
         ),
         PropertyAttack(
             name="property-classifier",
-            version="1",
+            version="2",
             summary="Learns from its own batches how a property shows in an update.",
             paper=_MELIS,
             code=f"{__name__}.classifier:BatchClassifier",

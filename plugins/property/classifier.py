@@ -7,18 +7,20 @@
 On pictures and numbers that is a random forest on the pooled sizes of the change. On text it is a
 logistic regression on the set of words, whose weights name the telling ones.
 
-Departures: the attacker's examples go through the run's defences too. And the forest's answer is
-averaged with a regression's on each dense layer's change, whitened. Once a model fits, the few
-records that it gets wrong make up nearly all of a gradient, and pooled sizes show only those.
-Whitening gives every record an equal say, and a regression adds up many faint signs.
+Departures: the attacker's examples go through the run's defences too. Once a model fits, the few
+records that it gets wrong make up nearly all of a gradient, and pooled sizes show only those. So
+the forest's answer is averaged with a regression's on each dense layer's whitened change, and the
+odds from a probe for the property are multiplied in.
 """
 
+import math
 from array import array
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import expit, logit
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -28,12 +30,13 @@ from torch.nn.functional import normalize
 from cia_cli.plugin import NotApplicableError, Observation, PropertyContext, PropertyEvidence
 
 from . import ClassifierOptions
-from .rows import used_rows
-from .words import as_matrix
+from .probe import Probe, log_odds, probes
+from .topics import WordEvidence
 
 _LARGEST_UNPOOLED = 2**14
 _WHITENED_WIDTHS = range(16, 1025)
 _DAMPING, _TINY, _STRONG_PENALTY = 1e-5, 1e-30, 3e-3
+_FEW, _DOUBT, _LIMIT = 3, 1e-3, 3
 
 
 class _Store:
@@ -59,30 +62,49 @@ class BatchClassifier:
             raise NotApplicableError(
                 "The model has no embedding to read words from.", "Set features to gradients."
             )
-        self._context, self._options = context, options
-        self._table = None if options.features == "gradients" else context.embedding
-        self._vocabulary = 0
-        self._examples, self._seen = _Store(), _Store()
+        self._context, self._options, self._observed = context, options, 0
+        table = None if options.features == "gradients" else context.embedding
+        self._evidence = WordEvidence(context, table) if table else _Changes(context, options)
 
     def observe(self, observation: Observation) -> None:
-        context, model = self._context, observation.model
-        self._seen.append(self._features(observation))
-        for _ in range(self._options.examples):
+        context, model, options = self._context, observation.model, self._options
+        self._evidence.observe(observation)
+        # Among many the probe does the work, and it needs few examples.
+        has_probe = isinstance(self._evidence, _Changes) and self._evidence.probes
+        skipped = has_probe and self._observed % math.ceil(observation.others / _FEW)
+        self._observed += 1
+        for _ in range(0 if skipped else options.examples):
             batches = (context.draw(with_property=False) for _ in range(observation.others - 1))
             honest = [context.update(model, batch) for batch in batches]
             for with_property in (False, True):
                 target = context.update(model, context.draw(with_property))
-                self._examples.append(self._features(context.combine(model, [target, *honest])))
+                self._evidence.learn(context.combine(model, [target, *honest]))
+
+    def conclude(self) -> PropertyEvidence:
+        return self._evidence.conclude()
+
+
+class _Changes:
+    """A property of pictures or numbers."""
+
+    def __init__(self, context: PropertyContext, options: ClassifierOptions) -> None:
+        self._context, self._options = context, options
+        self._examples, self._seen = _Store(), _Store()
+        self._shares: dict[bool, list[list[float]]] = {True: [], False: []}
+        self._size = len(context.draw(with_property=False)) if options.whiten else 0
+        self.probes: list[Probe] = []
+
+    def observe(self, observation: Observation) -> None:
+        if self._options.whiten:
+            self.probes = probes(self._context, observation, self._size * observation.others)
+        self._note(observation, own=False)
+
+    def learn(self, example: Observation) -> None:
+        self._note(example, own=True)
 
     def conclude(self) -> PropertyEvidence:
         examples, seen = self._examples.by_classifier(), self._seen.by_classifier()
         has_property = np.arange(len(examples[0])) % 2
-        if self._table:
-            words = (as_matrix(each[0], self._vocabulary) for each in (examples, seen))
-            regression = LogisticRegression(max_iter=1000).fit(next(words), has_property)
-            return PropertyEvidence(
-                regression.predict_proba(next(words))[:, 1], regression.coef_[0]
-            )
         forest = RandomForestClassifier(
             self._options.trees, random_state=self._context.seed("forest")
         )
@@ -93,19 +115,22 @@ class BatchClassifier:
             model.fit(np.stack(known), has_property).predict_proba(np.stack(unknown))[:, 1]
             for model, known, unknown in zip((forest, linear), examples, seen, strict=False)
         ]
-        return PropertyEvidence(np.mean(answers, axis=0))
+        scores = np.mean(answers, axis=0)
+        if self.probes:
+            odds = log_odds(np.array(self._shares[False]), np.array(self._shares[True]))
+            scores = expit(
+                logit(scores.clip(_DOUBT, 1 - _DOUBT)) + _LIMIT * np.arcsinh(odds / _LIMIT)
+            )
+        return PropertyEvidence(scores)
 
-    def _features(self, observation: Observation) -> list[np.ndarray]:
-        """One vector for each classifier."""
-        if self._table:
-            self._vocabulary = len(observation.model[self._table])
-            return [used_rows(observation, self._table)]
+    def _note(self, observation: Observation, own: bool) -> None:
         changes = [observation.change(name) for name in self._context.tensors]
         features = [_unit(torch.cat([_pooled(each) for each in changes]))]
         dense = [each for each in changes if each.ndim == 2 and len(each) in _WHITENED_WIDTHS]
         if dense and self._options.whiten:
             features.append(torch.cat([_unit(_whitened(each)) for each in dense]))
-        return [each.numpy() for each in features]
+        (self._examples if own else self._seen).append([each.numpy() for each in features])
+        self._shares[own].append([x for p in self.probes for x in p.shares(observation, own)])
 
 
 def _unit(values: torch.Tensor) -> torch.Tensor:

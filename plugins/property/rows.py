@@ -5,7 +5,6 @@ a row counts if it moved further than noise would take it.
 """
 
 import numpy as np
-import torch
 from scipy.stats import chi2
 
 from cia_cli.plugin import Ints, Observation
@@ -16,9 +15,10 @@ _QUIET_SHARE = 0.25
 _FALSE_ALARMS = 1e-3
 
 
-def used_rows(observation: Observation, name: str) -> Ints:
+def used_rows(observation: Observation, name: str) -> tuple[Ints, float]:
+    """And the standard deviation of the noise, or 0 if there is none."""
     table, change = observation.model[name], observation.change(name)
-    rounding = observation.rounding(name)
+    rounding, variance = observation.rounding(name), 0.0
     moved = (change.abs() > rounding).any(dim=1)
     # A row of zeros, such as the padding's, does not decay.
     could_decay = table.any(dim=1)
@@ -27,10 +27,7 @@ def used_rows(observation: Observation, name: str) -> Ints:
         squares = (change - along[:, None] * table).square().sum(dim=1)
         moved = squares > (_DECAY_ROUNDINGS * rounding).square().sum(dim=1)
         if moved.all():
-            moved = _above_noise(squares, table.shape[1] - 1)
-    return np.flatnonzero(moved.numpy())
-
-
-def _above_noise(squares: torch.Tensor, width: int) -> torch.Tensor:
-    variance = squares.quantile(_QUIET_SHARE) / float(chi2.ppf(_QUIET_SHARE, width))
-    return squares > variance * float(chi2.isf(_FALSE_ALARMS, width))
+            width = table.shape[1] - 1
+            variance = float(squares.quantile(_QUIET_SHARE)) / chi2.ppf(_QUIET_SHARE, width)
+            moved = squares > variance * chi2.isf(_FALSE_ALARMS, width)
+    return np.flatnonzero(moved.numpy()), float(variance**0.5)

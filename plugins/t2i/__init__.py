@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from re import Pattern
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from cia_cli.plugin import Options, T2IAttack, hookimpl
 
@@ -12,7 +12,7 @@ _TI_GA_PAPER = (
     "Membership Inference Attack against Text-to-Image Model Based on Generating Adversarial "
     "Prompt Using Textual Inversion"
 )
-_FEWEST_INVERSION_STEPS = 12
+_FEWEST_INVERSION_STEPS, _PAPERS_ITERATIONS = 12, 3
 FITNESS_TIMESTEPS = (300, 500, 700)
 
 Timesteps = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)]
@@ -22,7 +22,7 @@ class TiGaOptions(Options):
     inversion_steps: int = Field(200, ge=1, le=100_000)
     learning_rate: float = Field(5e-3, gt=0, description="Adam's, in inversion")
     starts: int = Field(1, ge=1, le=100, description="inversions, from which the search begins")
-    iterations: int = Field(3, ge=0, le=1000, description="i; 0 is inversion alone")
+    iterations: int = Field(0, ge=0, le=1000, description="i; 3 under setting=paper, and 0 is none")
     fitness: Literal["cosine", "loss", "gain"] = Field(
         "cosine", description="the last two are also the score; gain is over the reference"
     )
@@ -40,6 +40,12 @@ class TiGaOptions(Options):
     )
     statistic: Literal["average", "over"] = "average"
     scope: Literal["total", "iter", "range"] = "total"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _the_paper_searches(cls, given: Any) -> Any:
+        is_papers = isinstance(given, dict) and given.get("setting") == "paper"
+        return {"iterations": _PAPERS_ITERATIONS} | given if is_papers else given
 
 
 def _less_of_ti_ga(options: TiGaOptions) -> dict[str, int]:
@@ -123,7 +129,7 @@ def register_attacks() -> Iterable[T2IAttack]:
         T2IAttack(
             name="ti-ga",
             version="1",
-            summary="Learns a token for the picture, evolves it, and compares what it generates.",
+            summary="Learns a token for the picture, and compares what it generates.",
             paper=_TI_GA_PAPER,
             code=f"{__name__}.ti_ga:attack",
             options=TiGaOptions,

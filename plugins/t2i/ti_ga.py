@@ -3,7 +3,8 @@
 From "Membership Inference Attack against Text-to-Image Model Based on Generating Adversarial
 Prompt Using Textual Inversion". A model can be led back to a picture that it trained on.
 
-Departures: the best tokens so far are the parents, unless `setting` is `paper`. The inverted
+Departures: the search adds nothing that we could measure, so `iterations` is 0 by default.
+The best tokens so far are the parents, unless `setting` is `paper`. The inverted
 token's own pictures are generated and counted. Every candidate starts from the same n noises, so
 that fitness compares tokens and not luck. The verdict is a p-value; the paper's is `paper-rule`.
 """

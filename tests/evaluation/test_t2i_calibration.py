@@ -82,6 +82,7 @@ def test_pictures_from_another_source_get_no_verdict_and_stay_out_of_the_set(plu
     assert "No verdict: unlike" in Path(alone.report).read_text("utf-8")
 
 
+@pytest.mark.usefixtures("any_source")
 def test_no_evidence_says_what_share_of_members_would_be_found(plugin, cia):
     members = bright_pictures("members", 6, 1)
     small.write_pictures(members, 2, 3, transform=lambda pixels: pixels / 4)

@@ -22,6 +22,7 @@ from cia_cli.plugin import (
     EmbeddingAttack,
     MembershipAttack,
     PropertyAttack,
+    ReconstructionAttack,
     SourceAttack,
     T2IAttack,
 )
@@ -132,6 +133,23 @@ def test_a_participant_cannot_reach_the_others_gradients(spy, handed, data):
     settings = {"data.source": str(data), "federation.protocol": "sgd", "federation.rounds": 3}
     cia_cli.attack_mia("spy", run=cia_cli.train(settings=settings).run)
     assert {item.client for item in reachable(handed) if isinstance(item, Update)} == {"0"}
+
+
+@pytest.mark.parametrize("name", ["inversion", "malicious-server"])
+def test_reconstruction_attacks(spy, handed, name, nosy_listener):
+    spy(ReconstructionAttack, name)
+    brief = {"reconstruction.spy.iterations": 1} if name == "inversion" else {}
+    cia_cli.attack_reconstruct("spy", settings=brief, progress=nosy_listener)
+    assert leaks(handed) == []
+    assert not any(isinstance(item, Update) for item in reachable(handed))
+
+
+def test_the_search_for_a_hidden_value_does_not_show_the_true_one(spy, handed, nosy_listener):
+    spy(MembershipAttack, "loss")
+    cia_cli.attack_attribute("label", method="spy", progress=nosy_listener)
+    assert leaks(handed) == []
+    assert handed[1].hashes.tolist() == sorted(handed[1].hashes.tolist())
+    assert len(set(handed[1].labels.bincount().tolist())) == 1
 
 
 def test_defences(spy, handed, data):

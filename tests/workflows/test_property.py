@@ -69,6 +69,30 @@ def test_it_finds_a_property_that_has_nothing_to_do_with_the_task(small, setting
 
 
 @pytest.mark.slow
+def test_the_probe_finds_among_many_what_the_papers_features_miss(small):
+    many = {"federation.clients": 8, "federation.rounds": 40, "model.name": "mlp"}
+    many |= {"training.batch_size": 8, "scenario.fraction": 0.25}
+    ours = attack_property(settings=small | many)
+    plain = attack_property(run=ours.run, settings={"property.property-classifier.whiten": False})
+    assert ours.property.auc.low > max(plain.property.auc.value, 0.6)
+
+
+def test_words_are_read_through_noise_by_their_direction():
+    settings = {"data.source": "generated-text", "data.property": "medical", "split.members": 600}
+    settings |= {"federation.rounds": 30, "storage.keep_rounds": 1, "training.batch_size": 8}
+    found = []
+    for noise in (0.002, 1):
+        noised = settings | {
+            "training.learning_rate": 0.5,
+            "defence.server-noise": {"clip": 0.1, "noise": noise},
+        }
+        document = audit(profile="property", settings=noised, only=["embedding", "property"])
+        found.append((document.embeddings[0].embedding.auc, document.properties[0].property.auc))
+    assert all(auc.low > 0.6 for auc in found[0])
+    assert all(auc.low < 0.5 < auc.high for auc in found[1])
+
+
+@pytest.mark.slow
 def test_it_is_at_chance_over_shuffles(small):
     shuffled = (small | {"scenario.shuffle": True, "seed": seed} for seed in range(10))
     aucs = [
@@ -83,7 +107,7 @@ def test_it_is_at_chance_over_shuffles(small):
 @pytest.mark.slow
 def test_low_figure_among_many_participants_gets_a_warning(small):
     settings = {"federation.clients": 30, "federation.rounds": 12, "scenario.shuffle": True}
-    assert "weaker than the one published" in str(
+    assert "Do not take a low figure for safety" in str(
         attack_property(settings=small | settings).warnings
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -137,6 +138,12 @@ class Features:
     @property
     def width(self) -> int:
         return sum(part.width for part in self.parts)
+
+    @property
+    def places(self) -> list[slice]:
+        """Of each part's features."""
+        ends = accumulate(part.width for part in self.parts)
+        return [slice(end - part.width, end) for part, end in zip(self.parts, ends, strict=True)]
 
     def __call__(self, table: Table) -> torch.Tensor:
         widest = sorted(self.parts, key=lambda part: -part.width)

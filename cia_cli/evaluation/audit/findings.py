@@ -9,6 +9,7 @@ from cia_cli.evaluation.audit.assessment import Assessment, delta_for
 from cia_cli.evaluation.audit.breakdown import break_down
 from cia_cli.evaluation.audit.canaries import bound_epsilon
 from cia_cli.evaluation.audit.control import control_of_model, control_of_rounds
+from cia_cli.evaluation.audit.recoveries import recoveries, sensitive_columns
 from cia_cli.evaluation.audit.selection import Attempts, Selection, audit_specs
 from cia_cli.evaluation.audit.unknown import judge_unknown
 from cia_cli.evaluation.audit.warnings import about_findings
@@ -32,7 +33,7 @@ from cia_cli.schema.specs import MAY_USE
 def examine(
     case: RunCase, selection: Selection, with_breakdowns: bool = True, by_round: bool = True
 ) -> Findings:
-    attempts, specs = Attempts(case, selection), audit_specs()
+    attempts, specs, columns = Attempts(case, selection), audit_specs(), sensitive_columns(case)
     for spec in track(specs, "Attacks", len(specs), case.listener):
         if attempts.attempt(spec):
             case.listener(Partial(tuple(attempts.documents)))
@@ -58,6 +59,7 @@ def examine(
         assessments.append(assessment)
         if name == "server" and assessment.sources:
             documents += assessment.documents
+    documents += recoveries(case, columns, assessments)
     problems = list(problems_of(case, assessments, adversaries))
     adversaries = [_with_other_kinds(adversary, documents) for adversary in adversaries]
 
@@ -124,9 +126,9 @@ def _verdict(adversaries: Sequence[AdversaryResult]) -> Verdict:
 def _with_other_kinds(
     adversary: AdversaryResult, documents: Sequence[AnyAttack]
 ) -> AdversaryResult:
-    usable = [each for each in documents if each.view in MAY_USE[adversary.name]]
-    if not (judged := [shown for each in usable if (shown := each.shows_leak())]):
+    if not (judged := [shown for each in documents if (shown := each.leak_to(adversary.name))]):
         return adversary
+    usable = [each for each in documents if each.view in MAY_USE[adversary.name]]
     shown_by = [*adversary.shown_by, *(name for name, leak in judged if leak)]
     blind = adversary.control.outcome == "missed"
     aucs = [d.property.auc for d in usable if isinstance(d, PropertyDocument) and d.property.auc]

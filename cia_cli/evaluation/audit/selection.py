@@ -109,7 +109,9 @@ class Attempts:
 
 
 def audit_specs() -> list[Spec]:
-    specs = (spec for spec in installed().specs if spec.kind in kinds())
+    specs = (
+        spec for spec in installed().specs if (kind := kinds().get(spec.kind)) and kind.audited
+    )
     return sorted(specs, key=lambda spec: [isinstance(spec, kind) for kind in _FIRST].index(True))
 
 

@@ -1,5 +1,5 @@
 """The kinds of attack. Importing one registers it."""
 
-from cia_cli.evaluation.kinds import embedding, membership, property, source
+from cia_cli.evaluation.kinds import embedding, membership, property, reconstruction, source
 
-__all__ = ["embedding", "membership", "property", "source"]
+__all__ = ["embedding", "membership", "property", "reconstruction", "source"]

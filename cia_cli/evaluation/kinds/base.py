@@ -27,6 +27,8 @@ class Kind(ABC, Generic[SpecT]):
 
     spec: type[SpecT]
     """The class with which plugins declare an attack of this kind."""
+    audited = True
+    """Whether `cia audit` runs its attacks."""
 
     def require(self, case: TrainingCase, spec: SpecT) -> None:
         """Raises `NotApplicableError` if the `case` lacks what that attack is about."""

@@ -121,8 +121,8 @@ class PropertyJudge:
             )
         if len(self.plan.schedule[0]) >= _MANY and figures.auc and figures.auc.low < _FAINT:
             yield (
-                "Among this many participants the attack is weaker than the one published, which "
-                "reaches an AUC of about 0.8 with 12. Do not take a low figure for safety."
+                "Among this many participants the attack rests on a dense layer with about as many "
+                "rows as a round has records. Do not take a low figure for safety."
             )
         if figures.auc is None:
             yield "The target never has the property, so there is no AUC. Read the mean score."

@@ -132,7 +132,13 @@ class Feed:
         self.kind.require(case, spec)
         layout, seed = case.layout, case.profile.attack.seed
         tables = layout.trained, layout.embedding, seed
-        context = ObserverContext(*tables, padding=layout.padding, _grants=case.grants(spec))
+        context = ObserverContext(
+            *tables,
+            padding=layout.padding,
+            _grants=case.grants(spec),
+            _architecture=case.architecture,
+            _runtime=case.runtime,
+        )
         self._clock = context._clock
         self._observer: Observer = case.call(spec, *self.kind.arguments(case, context))
         self._checkpoints, self._warm_up = checkpoints(case.stored), self.kind.warm_up(case)

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from cia_cli.schema.documents.base import Document, Figure, Part
-from cia_cli.schema.specs import Grant, ViewName
+from cia_cli.schema.specs import MAY_USE, Grant, ViewName
 
 
 class MembershipFigures(Part):
@@ -93,6 +93,10 @@ class AttackDocument(Document):
     def shows_leak(self) -> tuple[str, bool] | None:
         """The attack's name in a verdict, and its answer. None if it is weighed against others."""
         return None
+
+    def leak_to(self, view: ViewName) -> tuple[str, bool] | None:
+        """The same, for the adversary that has that `view`."""
+        return self.shows_leak() if self.view in MAY_USE[view] else None
 
 
 class MembershipDocument(AttackDocument):

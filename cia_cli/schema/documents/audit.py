@@ -16,6 +16,11 @@ from cia_cli.schema.documents.attacks import (
 from cia_cli.schema.documents.base import Document, Figure, Part
 from cia_cli.schema.documents.defences import DefenceUse
 from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
+from cia_cli.schema.documents.recovery import (
+    AttributeDocument,
+    ReconstructionDocument,
+    SecretsDocument,
+)
 from cia_cli.schema.specs import ViewName
 
 RATES = (0.01, 0.001)
@@ -27,6 +32,9 @@ AnyAttack = Annotated[
     | ChainDocument
     | EmbeddingDocument
     | PropertyDocument
+    | AttributeDocument
+    | SecretsDocument
+    | ReconstructionDocument
     | CustomDocument,
     Field(discriminator="attack"),
 ]
@@ -208,6 +216,8 @@ class RecordVerdict(Part):
     p_values: dict[ViewName, float]
     guess: str | None
     """Its client, if it is a member."""
+    label: str | None = None
+    """Its likeliest label, if it is a member and came without one."""
 
 
 class UnknownRecords(Part):
@@ -265,6 +275,10 @@ class Findings(Part):
     @property
     def embeddings(self) -> list[EmbeddingDocument]:
         return [each for each in self.attacks if isinstance(each, EmbeddingDocument)]
+
+    @property
+    def recoveries(self) -> list[AttributeDocument | SecretsDocument]:
+        return [d for d in self.attacks if isinstance(d, AttributeDocument | SecretsDocument)]
 
     @property
     def claims_epsilon(self) -> bool:

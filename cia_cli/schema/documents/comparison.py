@@ -35,3 +35,5 @@ class CanariesDocument(Document):
     """The file whose records are to be added to the training data."""
     planted_count: int
     withheld_count: int
+    secret: str | None = None
+    """Their pattern, if they are secrets."""

@@ -16,6 +16,7 @@ from tests.diffusion import small
 METHODS = [spec.name for spec in register_attacks() if spec.needs_reference is not True]
 SETTINGS = small.QUICK | {
     "t2i.ti-ga.inversion_steps": 50,
+    "t2i.ti-ga.iterations": 0,
     "t2i.ti-ga.learning_rate": 0.02,
     "t2i.ti-ga.sampling_steps": 3,
     "t2i.mofit.steps": 5,
@@ -80,10 +81,16 @@ def test_infer_gives_the_verdicts_that_evaluate_counts(results):
     assert results["inferred"].set.verdict == "member"
 
 
+def test_only_the_papers_setting_searches_by_default():
+    parse = register_attacks()[0].parse_options
+    given = {}, {"setting": "paper"}, {"setting": "paper", "iterations": 1}
+    assert [parse(each).iterations for each in given] == [0, 3, 1]
+
+
 def test_the_token_that_is_saved_is_the_fittest():
-    target = small.target(small.memorising_testbed() / "model")
-    pixels = small.pixels(1, side=32)
-    options = register_attacks()[0].parse_options({"inversion_steps": 2, "sampling_steps": 2})
+    target, pixels = small.target(small.model()), small.pixels(1)
+    brief = {"inversion_steps": 2, "sampling_steps": 2, "iterations": 3}
+    options = register_attacks()[0].parse_options(brief)
     reports = []
     embedder = load_embedder("pixels", target.runtime)
     context = t2i.Context(target, 0, embedder, reports.append)

@@ -1,0 +1,1 @@
+"""Attacks that recover what was not known, by asking a membership attack about each guess."""

@@ -1,0 +1,116 @@
+"""The findings and tables of the attacks that recover, for the terminal and the page alike."""
+
+from dataclasses import dataclass
+from functools import singledispatch
+
+from cia_cli.reports.figures import percent
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.recovery import (
+    AttributeDocument,
+    ReconstructionDocument,
+    SecretsDocument,
+)
+
+_WHO = {
+    "model": "Holder of the model",
+    "participant": "Participant",
+    "aggregate": "Secure aggregation",
+    "server": "Server",
+}
+
+
+@dataclass(frozen=True)
+class Account:
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    note: str
+    finding: str
+    leak: bool
+
+
+@singledispatch
+def account(document: object) -> Account:
+    raise TypeError(type(document))
+
+
+@account.register
+def _attribute(document: AttributeDocument) -> Account:
+    column, leaking = document.column, [each for each in document.adversaries if each.leak]
+    finding = f"No attacker names the {column} of members more often than that of outsiders."
+    if leaking:
+        worst = max(leaking, key=lambda each: each.accuracy.value)
+        finding = (
+            f"From the rest of a member's row, its {column} is recovered for "
+            f"{worst.accuracy.value:.0%}, where a guess gets {worst.baseline.value:.0%}."
+        )
+    rows = [
+        [_WHO[each.view], *map(percent, (each.accuracy, each.baseline, each.non_members))]
+        for each in document.adversaries
+    ]
+    tried = f"{document.values} {'ranges' if document.in_ranges else 'values'}"
+    note = (
+        f"Each of {tried} is tried, by {', '.join(each.name for each in document.plugins)}. The "
+        "baseline is the best guess at the same members from the other columns, without the model."
+    )
+    headings = ["Attacker", "Members", "Baseline", "Non-members"]
+    return Account(f"Hidden column: {column}", headings, rows, note, finding, bool(leaking))
+
+
+@account.register
+def _secrets(document: SecretsDocument) -> Account:
+    found, counts = document.secrets, document.counts
+    leaking = [each for each in found.exposures if each.leak]
+    taken = round(found.extracted.value * counts.members)
+    finding = (
+        f"Of {counts.members} planted secrets, {taken} can be extracted from the final model in "
+        f"{found.guesses} guesses, and {round(found.baseline.value * counts.non_members)} of "
+        f"{counts.non_members} withheld ones."
+    )
+    if leaking:
+        worst = max(leaking, key=lambda each: each.planted.value)
+        finding += f" Their exposure reaches {worst.planted.value:.1f} bits."
+    rows = [
+        [f"{_WHO[e.view]}, {e.method}", _number(e.planted), _number(e.withheld), percent(e.first)]
+        for e in found.exposures
+    ]
+    note = (
+        f"Exposure is how many of a secret's {found.bits:.1f} bits an attacker is spared. Chance "
+        f"gives 1.4. Ranks among {found.decoys:,} decoys show up to "
+        f"{(found.decoys + 1).bit_length() - 1}; --set attack.decoys=N shows more."
+    )
+    headings = ["Attacker", "Planted, bits", "Withheld", "Above all decoys"]
+    return Account(f"Secrets: {found.pattern}", headings, rows, note, finding, bool(leaking))
+
+
+@account.register
+def _reconstruction(document: ReconstructionDocument) -> Account:
+    found = document.reconstruction
+    pictures = found.measure == "psnr"
+    measure, shown = ("Mean PSNR, dB", _number) if pictures else ("Columns right", percent)
+    rows = [
+        ["Behind the update", percent(found.recovered), shown(found.similarity)],
+        ["Baseline: never trained", percent(found.baseline), shown(found.baseline_similarity)],
+    ]
+    rule = (
+        f"at {found.threshold:g} dB" if pictures else f"with {found.threshold:.0%} of its columns"
+    )
+    whose = "all clients" if found.client is None else f"client {found.client}"
+    note = (
+        f"Round {found.round}, {whose}: {found.records:,} record(s), {found.steps:,} step(s) of "
+        f"training. Each is paired with one of {found.guesses:,} guess(es), and counts {rule}."
+    )
+    who = "A malicious server" if document.malicious else "The server"
+    count = round(found.recovered.value * found.records)
+    finding = "The guesses are no nearer to these records than to others. That does not make the "
+    finding += "update safe: `cia audit` shows whether its records can be recognised."
+    if found.leak and count:
+        finding = f"{who} recovers {count:,} of the {found.records:,} record(s)."
+    elif found.leak:
+        finding = "No record is recovered, but the guesses are nearer to them than to others."
+    title = f"Reconstruction: {found.method}"
+    return Account(title, ["Records", "Recovered", measure], rows, note, finding, found.leak)
+
+
+def _number(figure: Figure) -> str:
+    return f"{figure.value:.1f} [{figure.low:.1f}, {figure.high:.1f}]"
