@@ -54,7 +54,7 @@ def pixels_in(folder: Path) -> torch.Tensor:
 def train(options: argparse.Namespace) -> None:
     if not (options.out / "faces").exists():
         write_faces(options.faces, options.out, options.seed)
-    runtime = Runtime.create(RuntimeOptions(bfloat16=True))
+    runtime = Runtime.create(RuntimeOptions(bfloat16=options.bfloat16))
     with_lora = options.setting == "lora"
     epochs = 10 if with_lora else int(options.setting)
     tuning = TuningOptions(epochs=epochs, learning_rate=1e-3 if with_lora else 1e-4)
@@ -103,7 +103,7 @@ def evaluate(options: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def nearest(options: argparse.Namespace) -> None:
-    given, runtime = named(options), Runtime.create(RuntimeOptions(bfloat16=True))
+    given, runtime = named(options), Runtime.create(RuntimeOptions(bfloat16=options.bfloat16))
     lora = given.get("lora")
     target = load_target(str(given["model"]), lora and str(lora), PipelineOptions(), runtime)
     sampler = DDIMPipeline(target.pipeline.unet, target.pipeline.scheduler)
@@ -127,6 +127,7 @@ if __name__ == "__main__":
     parser.add_argument("--faces", type=Path, help="LFW as Parquet, with image and person")
     parser.add_argument("--out", type=Path, default=Path("runs/fine-tunes"))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bfloat16", action="store_true", help="to train and to generate")
     parser.add_argument("--roles", nargs="+", default=FOLDERS[:2], choices=FOLDERS[:2])
     parser.add_argument("--count", type=int, default=COUNT, help="of each kind to evaluate")
     every = ["loss", "pia", "secmi", "reference", "weight-change"]

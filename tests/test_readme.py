@@ -19,6 +19,7 @@ NOT_RUN = [["pip", "install", "."], ["make", "test"]]
 SHORTER = {
     "audit": ["--rounds", 6, "--set", "shadows.count=2"],
     "attack property": ["--rounds", 200],
+    "attack reconstruct": ["--set", "reconstruction.inversion.iterations=20"],
 }
 
 

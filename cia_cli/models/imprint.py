@@ -18,7 +18,9 @@ class Imprint:
     """A dense layer on the flattened input. `gain` times its rows' mean ReLU is added to that."""
 
     weight: torch.Tensor
+    """Rows x the input's entries."""
     bias: torch.Tensor
+    """One for each row."""
     gain: float
 
     def before(self, model: Weights) -> Weights:

@@ -100,6 +100,8 @@ def _reconstruction(document: ReconstructionDocument) -> Account:
         f"Round {found.round}, {whose}: {found.records:,} record(s), {found.steps:,} step(s) of "
         f"training. Each is paired with one of {found.guesses:,} guess(es), and counts {rule}."
     )
+    if document.malicious:
+        note += " The run is now marked as attacked by a malicious server."
     who = "A malicious server" if document.malicious else "The server"
     count = round(found.recovered.value * found.records)
     finding = "The guesses are no nearer to these records than to others. That does not make the "

@@ -147,6 +147,7 @@ class ReconstructionAttack(Spec):
     view: ViewName = "server"
     """`server` sees one client's update, and `aggregate` the change of the global model."""
     grants: tuple[Grant, ...] = ("own_records",)
+    """What it is given beyond the update."""
     tamper: str | Callable[..., Any] | None = None
     """For a malicious server: `tamper(context, options)` gives the `Imprint` that it sends."""
     least_psnr: float = 20

@@ -56,8 +56,8 @@ class ObserverContext(FederatedAdversary):
     padding: int | None = field(default=None, kw_only=True)
     """The row of that table that stands for no word, if the model names one."""
     _clock: Clock = field(default_factory=Clock, kw_only=True)
-    _architecture: Architecture = field(kw_only=True)
-    _runtime: Runtime = field(kw_only=True)
+    _architecture: Architecture | None = field(default=None, kw_only=True)
+    _runtime: Runtime = field(default_factory=Runtime.create, kw_only=True)
 
     def losses(self, network: nn.Module, records: Records) -> torch.Tensor:
         """Each of the `records`' loss under that `network`, with its graph."""
@@ -67,6 +67,7 @@ class ObserverContext(FederatedAdversary):
 
     def network(self, weights: Weights) -> nn.Module:
         """The model with a copy of those `weights`, on the device, in evaluation mode."""
+        assert self._architecture is not None
         return build(self._architecture, weights, self._runtime)
 
 

@@ -192,4 +192,4 @@ def _findings(
     except DivergenceError:
         return None
     case = open_case(run, None, None, steps_only, planned.profile)
-    return examine(case, selection, with_breakdowns=False)
+    return examine(case, replace(selection, as_stored=True), with_breakdowns=False)

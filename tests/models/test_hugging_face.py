@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 import cia_cli
+from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.calling import called
 from cia_cli.core.records import Records
 from cia_cli.evaluation.opening import open_case
@@ -76,6 +77,8 @@ def test_pictures_of_any_size_get_the_models_own_processor(tmp_path):
     assert torch.allclose(
         outputs.logits(network, case.dataset.records[:6], case.runtime), expected, atol=1e-5
     )
+    with pytest.raises(NotApplicableError, match="image processor"):
+        cia_cli.attack_reconstruct()
 
 
 def test_an_adapter_trains_with_the_head_on_grey_digits(tmp_path):

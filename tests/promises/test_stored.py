@@ -51,6 +51,9 @@ def test_a_sweep_goes_on_without_training_and_gives_its_figures(cia, stored_swee
     assert len(table()) == len(rows)
     assert table()[0].keys() >= rows[0].keys()
     assert Path(again["plot"]).is_file()
+    for cell in again["cells"]:
+        warned = any("its version 1 stored" in each for each in cell["findings"]["warnings"])
+        assert warned == (cell["variant"] == "sparse")
 
 
 def test_without_its_cache_a_sparse_run_is_replayed_and_that_trips_the_wire(cia, stored_sweep):

@@ -87,6 +87,7 @@ def test_the_search_finds_the_likeliest_of_all_strings(gpt):
     # Only the last digit's chances differ among ten strings in a row.
     logs = network(tokens[::10, :-1]).logits.log_softmax(dim=2).repeat_interleave(10, dim=0)
     best = logs.gather(2, tokens[:, 1:, None]).sum(dim=(1, 2)).topk(5).indices
+    network.register_forward_hook(lambda network, given, output: output.logits)
     found = likeliest_strings(network, Pattern(PIN), prompt, single, 100, CPU)
     assert found[:5] == [texts[place] for place in best]
 

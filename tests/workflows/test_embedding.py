@@ -64,7 +64,7 @@ def test_rows_read_from_the_update_are_the_words_of_the_others_batches(small, se
         observation = observed(TrainingCase.of_plan(plan), round, before)
         others = [plan.rows(round.number, c) for c in round.participants if c != "0"]
         words = np.setdiff1d(plan.dataset.records.stored[np.concatenate(others)], [0])
-        assert used_rows(observation, "embedding.weight").tolist() == words.tolist()
+        assert used_rows(observation, "embedding.weight")[0].tolist() == words.tolist()
         before = round.start()
 
 

@@ -14,6 +14,7 @@ from cia_cli.base.errors import (
 )
 from cia_cli.evaluation.audit.effort import QUICK_ATTACKS, is_too_dear
 from cia_cli.evaluation.kinds.base import kinds
+from cia_cli.evaluation.kinds.streaming import StreamingKind
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
 from cia_cli.schema.registry import installed
@@ -29,6 +30,8 @@ class Selection:
     only: frozenset[str]
     skip: frozenset[str]
     quick: bool = False
+    as_stored: bool = False
+    """Whether an earlier version's conclusions will do, where new ones would take a training."""
 
     @classmethod
     def named(
@@ -85,6 +88,8 @@ class Attempts:
             kind.require(case, spec)
             applies, reason = True, self.selection.excludes(spec, case) or case.obstacle(spec.view)
             if reason is None:
+                if self.selection.as_stored and isinstance(kind, StreamingKind):
+                    spec = kind.as_stored(case, spec)
                 answer = kind.call(case, spec)
                 documents = kind.judge(case.seen_by(spec), spec, answer)
                 self.outcomes.append(Outcome(spec, answer, documents))

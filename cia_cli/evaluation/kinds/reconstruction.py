@@ -9,6 +9,7 @@ import torch
 
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.references import is_on_hub
 from cia_cli.core.stream import Round
 from cia_cli.data.encoders.features import Category, Features
 from cia_cli.evaluation.case import TrainingCase
@@ -46,6 +47,11 @@ class Reconstruction(Kind[ReconstructionAttack]):
             raise NotApplicableError(
                 "Reconstruction is for a model of one picture or one row of numbers.",
                 "For text, see `cia attack embedding` and `cia attack secrets`.",
+            )
+        if is_on_hub(case.architecture.name) and not case.architecture.preprocessed:
+            raise NotApplicableError(
+                "The model's image processor rounds its input, so no gradient reaches a guess.",
+                "Train with --preprocess, which takes the processor's place.",
             )
         if spec.tamper and (case.plan is None or case.profile.records.members):
             raise NotApplicableError(

@@ -7,7 +7,7 @@ its conclusions go into the run's cache. Failing that, the training is played ag
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
@@ -98,7 +98,7 @@ class StreamingKind(Kind[SpecT]):
         def replayed() -> Tensors:
             feed, result = Feed(case, spec, report), final
             rounds: Iterable[Round] = case.rounds
-            if case.plan and not (run.has_all_rounds and run.has_all_updates):
+            if case.plan and _must_train_again(case):
                 case.listener(
                     Note("The run does not store every round, so its training is played again.")
                 )
@@ -114,6 +114,20 @@ class StreamingKind(Kind[SpecT]):
             case.cautions.append(_INEXACT)
         return Conclusions(tensors)
 
+    def as_stored(self, case: RunCase, spec: SpecT) -> SpecT:
+        """The latest version whose conclusions the run holds, where that spares a training."""
+        if not (_must_train_again(case) and spec.version.isdecimal()):
+            return spec
+        final = case.rounds[-1].result()
+        versions = (replace(spec, version=str(n)) for n in range(int(spec.version), 0, -1))
+        held = next((s for s in versions if case.run.cache.get(self.key(case, s, final))), spec)
+        if held.version != spec.version:
+            case.cautions.append(
+                f"The figures of {spec.name} are those that its version {held.version} stored, and "
+                "may be too low. `cia audit RUN` plays the training again for the present one."
+            )
+        return held
+
     def key(self, case: TrainingCase, spec: SpecT, final: Weights) -> object:
         attack = spec.kind, spec.name, spec.version, case.options(spec)
         scenario = {k: v for k, v in training_settings(case.profile).items() if "scenario." in k}
@@ -121,6 +135,10 @@ class StreamingKind(Kind[SpecT]):
         situation = case.participant, seed, self.warm_up(case), numbers
         candidates = case.records(*CANDIDATES).fingerprint
         return _VERSION, attack, final, scenario, server_rules(case), candidates, situation
+
+
+def _must_train_again(case: RunCase) -> bool:
+    return case.plan is not None and not (case.run.has_all_rounds and case.run.has_all_updates)
 
 
 class Feed:

@@ -109,13 +109,18 @@ class ChosenUpdate:
 
     @cached_property
     def _counts(self) -> list[int]:
-        """As the clients announce them. Where a recording has only weights, as the records say."""
         said = {update.client: update.count for update in self.round.updates}
-        counts = (said.get(name, 0) for name in self.senders)
-        return [
-            int(count) if count >= 1 and count % 1 == 0 else max(len(self._rows_of(name)), 1)
-            for name, count in zip(self.senders, counts, strict=True)
-        ] or [len(self.rows)]
+        return [self._count_of(name, said.get(name, 0)) for name in self.senders] or [
+            len(self.rows)
+        ]
+
+    def _count_of(self, client: str, said: float) -> int:
+        """As the client announces it. A recording may hold a mere weight: then the records say."""
+        known = max(len(self._rows_of(client)), 1)
+        if said < 1 or said % 1:
+            return known
+        trained_on_all = self.case.truth.owners_known and not self._is_gradient
+        return max(int(said), known) if trained_on_all else int(said)
 
     def _rows_of(self, client: str) -> Ints:
         case, truth = self.case, self.case.truth
