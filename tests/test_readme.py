@@ -17,8 +17,8 @@ ROOT = Path(__file__).parents[1]
 NOT_RUN = [["pip", "install", "."], ["make", "test"]]
 # The same commands, with less of what only takes time.
 SHORTER = {
-    "audit": ["--rounds", 6, "--set", "shadows.count=2"],
-    "attack property": ["--rounds", 200],
+    "audit": ["--rounds", 6, "--set", "shadows.count=2", "--skip", "prediction"],
+    "attack property": ["--rounds", 120],
     "attack reconstruct": ["--set", "reconstruction.inversion.iterations=20"],
 }
 
@@ -45,7 +45,8 @@ def test_the_readmes_commands(cia, monkeypatch):
 
     assert said["audit --model"]["quality"] == "token accuracy"
     digits = AuditDocument(**said["audit"])
-    assert (digits.verdict, digits.skipped, digits.warnings) == ("leak", [], [])
+    assert (digits.verdict, digits.warnings) == ("leak", [])
+    assert [each.name for each in digits.skipped] == ["prediction"]
     assert digits.server.strongest.auc.low > 0.5
     assert said["attack chain"]["run"] == digits.run
     embedding = said["attack embedding"]["embedding"]

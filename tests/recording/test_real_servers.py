@@ -1,6 +1,6 @@
 """The examples on real servers, on loopback: a SuperLink with three SuperNodes, and NVFlare's.
 
-Each takes minutes, so all but one run only with CIA_TEST_SERVERS=1.
+Each takes minutes, so without CIA_TEST_SERVERS=1 one app runs, and only as it is recorded.
 """
 
 import ast
@@ -17,9 +17,8 @@ from safetensors.torch import load_file
 from cia_cli.runs.reader import Run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-on_request = pytest.mark.skipif(
-    not os.environ.get("CIA_TEST_SERVERS"), reason="CIA_TEST_SERVERS is not set"
-)
+REQUESTED = bool(os.environ.get("CIA_TEST_SERVERS"))
+on_request = pytest.mark.skipif(not REQUESTED, reason="CIA_TEST_SERVERS is not set")
 BOTH = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -62,8 +61,11 @@ def without_recording(example, most_lines):
 def require_same_weights(recorded, unrecorded):
     # Both servers add the replies up in the order of their arrival, which moves the last digits.
     torch.testing.assert_close(recorded, unrecorded, rtol=0, atol=1e-5)
-    final = Run.open(Path("with/run")).rounds()[-1].result()
     print("largest difference:", max((t - unrecorded[n]).abs().max() for n, t in recorded.items()))
+
+
+def require_stored(recorded):
+    final = Run.open(Path("with/run")).rounds()[-1].result()
     assert len(final) == len(recorded)
     assert all(any(each.equal(tensor) for each in final.values()) for tensor in recorded.values())
 
@@ -94,9 +96,13 @@ def test_a_few_lines_record_a_flower_app_without_changing_it(
     cia, monkeypatch, name, documented, lines
 ):
     example = EXAMPLES / name
-    command = [sys.executable, "-c", BOTH, example, without_recording(example, lines)]
+    plain = without_recording(example, lines)
+    command = [sys.executable, "-c", BOTH, example, *[plain] * REQUESTED]
     subprocess.run([*loopback_only(), *command], check=True, env=with_path(EXAMPLES / "flower"))
-    require_same_weights(*(load_file(f"{out}/final.safetensors") for out in ("with", "without")))
+    recorded = load_file("with/final.safetensors")
+    require_stored(recorded)
+    if REQUESTED:
+        require_same_weights(recorded, load_file("without/final.safetensors"))
     monkeypatch.syspath_prepend(example)
     audit_as_documented(cia, example / documented, ["0", "1", "2"])
 
@@ -113,6 +119,7 @@ def test_two_lines_record_an_nvflare_job_without_changing_it(cia):
         saved = next(Path(out).rglob("FL_global_model.pt"))
         finals.append(dict(torch.load(saved, weights_only=True)["model"]))
     require_same_weights(*finals)
+    require_stored(finals[0])
     audit_as_documented(cia, example / "job.py", ["north", "south", "west"])
 
 

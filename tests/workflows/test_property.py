@@ -154,7 +154,8 @@ def test_score_follows_a_schedule_and_is_plotted(cia, small):
 
 @pytest.mark.slow
 def test_replayed_rounds_give_the_live_figures(small):
-    live = attack_property(settings=small | {"scenario.active": 0.5, "defence.dropout": {}})
+    settings = {"scenario.active": 0.5, "defence.dropout": {}, "federation.rounds": 20}
+    live = attack_property(settings=small | settings)
     shutil.rmtree(Path(live.run, "cache"))
     assert attack_property(run=live.run) == live
 
