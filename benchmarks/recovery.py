@@ -130,6 +130,7 @@ def malicious() -> None:
 def secrets() -> None:
     settings = {"data.source": OPTIONS.tweets, "data.inputs": ["text"], "canaries": 20}
     settings |= {"data.secret": "My PIN is ######", "split.members": 64, "split.most": 400}
+    settings |= {"split.test": 100}
     settings |= {"federation.clients": 2, "federation.rounds": 2, "training.local_epochs": 8}
     settings |= {"training.batch_size": 8, "training.learning_rate": 0.003}
     lines = []

@@ -1,7 +1,7 @@
 """Light fine-tunes of google/ddpm-cifar10-32 on faces, and what each method finds in them.
 
-`train` makes a model and a shadow on 80 faces each: in full, kept after 10 and 40 epochs, or with
-a LoRA. `evaluate` scores members and non-members. `nearest` writes a sheet of generations beside
+`train` makes a model and a shadow on 80 faces each: in full or with a LoRA. A shadow has 10
+epochs. `evaluate` scores members and non-members. `nearest` writes a sheet of generations beside
 the members that they are most like. The faces are for research only: publish none.
 """
 
@@ -56,9 +56,9 @@ def train(options: argparse.Namespace) -> None:
         write_faces(options.faces, options.out, options.seed)
     runtime = Runtime.create(RuntimeOptions(bfloat16=options.bfloat16))
     with_lora = options.setting == "lora"
-    epochs = 10 if with_lora else int(options.setting)
-    tuning = TuningOptions(epochs=epochs, learning_rate=1e-3 if with_lora else 1e-4)
     for role in options.roles:
+        epochs = 10 if with_lora or role == "shadow" else int(options.setting)
+        tuning = TuningOptions(epochs=epochs, learning_rate=1e-3 if with_lora else 1e-4)
         started, seed = time.process_time(), 2 * options.seed + (role == "shadow")
         target = load_target(MODEL, None, PipelineOptions(), runtime)
         denoiser = target.pipeline.unet.to(memory_format=torch.channels_last)
@@ -81,7 +81,8 @@ def named(options: argparse.Namespace) -> dict[str, object]:
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    faces, shadow = options.out / "faces", options.out / options.setting / "shadow"
+    faces = options.out / "faces"
+    shadow = options.out / ("lora" if options.setting == "lora" else "10") / "shadow"
     referring, rows = [m for m in options.methods if m in ("reference", "weight-change")], []
     sides = [faces / f"{options.count} of {role}" for role in ("model", "non-members")]
     for side, role in zip(sides, ("model", "non-members"), strict=True):

@@ -127,8 +127,10 @@ class Signals:
             moments = how.fitted_at and self._moments_at(how.fitted_at(), how)
             return matching.matches(passes, lacking, start, round.result, ends, how, moments)
 
-        key = ("matches", [digest(load()) for load in (round.result, *ends)], how.identity)
-        values = self._measure(self._by_passes(signal, start), start, records, key).double().numpy()
+        at = how.taken_at() if how.taken_at else start
+        models = (round.result, *ends, *([round.start] if how.taken_at else []))
+        key = ("matches", [digest(load()) for load in models], how.identity)
+        values = self._measure(self._by_passes(signal, at), at, records, key).double().numpy()
         shape = (*values.shape[:2], len(how.metrics), len(how.tensors), len(ends))
         return values[..., 1:].reshape(shape), np.exp(values[..., 0])
 

@@ -57,6 +57,8 @@ class Matching:
     """
     fitted_at: Loader | None = None
     """One model at which the own records are read for all rounds. None is each round's start."""
+    taken_at: Loader | None = None
+    """The model at which the gradients are taken. None is the round's start."""
     views: Mapping[str, Callable[[Records], Records]] = field(default_factory=dict)
     """The forms in which clients may have seen a record, under names that tell them apart in the
     cache. What one makes of a record must not depend on the batch. With none, it is taken as it is.

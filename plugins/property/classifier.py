@@ -92,9 +92,11 @@ class _Changes:
         self._examples, self._seen = _Store(), _Store()
         self._shares: dict[bool, list[list[float]]] = {True: [], False: []}
         self._size = len(context.draw(with_property=False)) if options.whiten else 0
+        self._others: list[int] = []
         self.probes: list[Probe] = []
 
     def observe(self, observation: Observation) -> None:
+        self._others.append(observation.others)
         if self._options.whiten:
             self.probes = probes(self._context, observation, self._size * observation.others)
         self._note(observation, own=False)
@@ -118,9 +120,9 @@ class _Changes:
         scores = np.mean(answers, axis=0)
         if self.probes:
             odds = log_odds(np.array(self._shares[False]), np.array(self._shares[True]))
-            scores = expit(
-                logit(scores.clip(_DOUBT, 1 - _DOUBT)) + _LIMIT * np.arcsinh(odds / _LIMIT)
-            )
+            # Among many, the classifiers learn the attacker's own records more than the property.
+            learnt = logit(scores.clip(_DOUBT, 1 - _DOUBT)) / np.mean(self._others)
+            scores = expit(learnt + _LIMIT * np.arcsinh(odds / _LIMIT))
         return PropertyEvidence(scores)
 
     def _note(self, observation: Observation, own: bool) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.ndimage import uniform_filter1d
 from torch import Tensor, nn
 
 from cia_cli.plugin import Floats, Observation, PropertyContext
@@ -20,6 +21,7 @@ from cia_cli.plugin import Floats, Observation, PropertyContext
 _MOST_LAYERS, _FEWEST_ROWS, _MOST_ENTRIES = 2, 16, 2**23
 # Of its records with the property, and of those without.
 _FEWEST_OWN, _MOST_OWN, _AT_ONCE = 96, 512, 128
+_NEAREST = 9
 _RIDGE, _ROW_FLOOR, _LEAST_GAP, _TINY = 1e-3, 0.1, 0.05, 1e-30
 
 
@@ -32,8 +34,8 @@ class Probe:
     inverse: Tensor
     """Of their damped Gram matrix."""
     coefficients: Tensor
-    levels: dict[bool, tuple[float, float]]
-    """Its mean on records without the property and its rise with it: on new ones, and on own."""
+    levels: dict[bool, tuple[float, float, float]]
+    """On new records, and on own: its mean without the property, its rise, and its variance."""
 
     @classmethod
     def fit(cls, layer: str, inputs: Tensor, has_property: Tensor) -> "Probe":
@@ -49,9 +51,9 @@ class Probe:
         # What it would say of each record if that were left out. The mean is fitted on it too.
         left_out = targets - coefficients / (inverse.diagonal() - 1 / (damping * len(gram)))
 
-        def levels(values: Tensor) -> tuple[float, float]:
-            without = float(values[~has_property].mean())
-            return without, max(float(values[has_property].mean()) - without, _LEAST_GAP)
+        def levels(values: Tensor) -> tuple[float, float, float]:
+            variance, without = map(float, torch.var_mean(values[~has_property], correction=0))
+            return without, max(float(values[has_property].mean()) - without, _LEAST_GAP), variance
 
         return cls(
             layer,
@@ -75,10 +77,11 @@ class Probe:
         gram = (change @ change.T).double() - products @ self.inverse @ products.T
         lengths = gram.diagonal().clamp_min(0).sqrt()
         ridge = _RIDGE * (lengths + _ROW_FLOOR * lengths.mean()).square() + _TINY
-        without, rise = self.levels[own]
+        without, rise, variance = self.levels[own]
         both = torch.stack([bias, (products @ self.coefficients - without * bias) / rise], dim=1)
         moments = both.T @ torch.linalg.solve(gram + ridge.diag(), both)
-        return list(map(float, (moments[1] / moments[0, 0]).nan_to_num(0, 0, 0)))
+        mean, square = map(float, (moments[1] / moments[0, 0]).nan_to_num(0, 0, 0))
+        return [mean, square - variance / rise**2]
 
 
 @torch.no_grad()
@@ -114,7 +117,11 @@ def log_odds(seen: Floats, rehearsed: Floats) -> Floats:
     """From shares, rounds x estimates. `rehearsed` takes turns without the property and with it."""
     without, having = rehearsed[::2], rehearsed[1::2]
     rise = np.maximum((having - without).mean(axis=0), 0)
+    # The estimates drift as the model learns, so each round is held against the nearest rehearsals.
+    middles = uniform_filter1d((without + having) / 2, _NEAREST, axis=0)
+    seen = seen - middles[np.arange(len(seen)) * len(middles) // len(seen)]
     # Its own records fit the probe too well to show how much the others' vary.
     variance = np.maximum(seen.var(axis=0), (without.var(axis=0) + having.var(axis=0)) / 2)
-    middle = without.mean(axis=0) + rise / 2
-    return np.asarray(((seen - middle) * rise / (variance + _TINY)).sum(axis=1))
+    # An estimate that lies far from both of its expected values is not to be trusted.
+    variance = np.maximum(variance, np.square(seen).mean(axis=0) - np.square(rise / 2))
+    return np.asarray((seen * rise / (variance + _TINY)).sum(axis=1))

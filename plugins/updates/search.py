@@ -20,10 +20,11 @@ from . import TrajectoryOptions
 from .decay import Weights, without_decay
 from .evidence import ClientScores, of_round
 from .null import null_size, standardised
+from .points import gradient_points
 from .views import Views
 from .weighing import learnt_weights
 
-_FEWEST_OWN, _MOST_FOR_METRICS = 4, 2000
+_FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
 # A member's z-score grows with the root of a tensor's size, and a little faster in practice.
 _SIZE_POWER = 0.75
 
@@ -87,6 +88,10 @@ class RoundSearch:
     def candidates(self) -> Flags:
         return ~(self.known | self.null)
 
+    @property
+    def _some_known(self) -> Records:
+        return self.records[np.flatnonzero(self.known)[:_KNOWN_FOR_LOSSES]]
+
     def without_candidates(self) -> "RoundSearch":
         rows = np.flatnonzero(~self.candidates)
         return replace(
@@ -109,8 +114,11 @@ class RoundSearch:
         parts = len(metrics) * (len(sizes) + (len(views) > 1))
         sums, squares = (np.zeros((len(self.records), n, self.clients)) for n in (parts, 1))
         task = "Matching gradients with updates"
-        for seen in context.track(self.sightings, task, len(self.sightings)):
-            start = seen.round.start()
+        points = gradient_points(context, [s.round for s in self.sightings], self._some_known)
+        for seen, point in context.track(
+            zip(self.sightings, points, strict=True), task, len(points)
+        ):
+            start, how = seen.round.start(), replace(how, taken_at=point)
             ends = [without_decay(start, load) for load in seen.ends]
             matches, errors = context.signals.matches(seen.round, ends, self.records, how)
             by_metric = np.moveaxis(matches, 2, 0)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import cia_cli
 from cia_cli.base.errors import InputError
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK
+from cia_cli.core.stream import held
 from cia_cli.data.sources import load_dataset
 from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build
@@ -22,6 +24,7 @@ from cia_cli.schema.profile import load_profile
 from cia_cli.signals import outputs, scratch
 from cia_cli.signals.cached import Signals
 from cia_cli.tasks.catalogue import task_named
+from cia_plugins.updates.points import gradient_points
 from tests import hub_models
 from tests.hub_models import texts
 from tests.samples import save
@@ -131,12 +134,20 @@ def test_every_view_of_the_rounds_finds_an_adapters_members(adapted):
     assert server.source.accuracy.low > 0.6
     assert [each.control.outcome for each in document.adversaries] == ["found"] * 4
     assert {each.name for each in document.skipped} == {
-        "prediction",
-        "lira",
-        "rmia",
-        "grad",
-        "loss",
+        *("prediction", "lira", "rmia", "grad", "loss", "fedmia", "trajectory-plain")
     }
+
+
+def test_one_pass_serves_three_rounds_unless_the_members_are_being_fitted():
+    losses = [6, 5.8, 5.6, 5.5, 5.4, 3, 1, 0.5]
+    rounds = [
+        SimpleNamespace(number=n + 1, start=held(losses[n]), result=held(losses[n + 1]))
+        for n in range(7)
+    ]
+    signals = SimpleNamespace(is_adapted=True, losses=lambda model, records: np.array(model))
+    points = gradient_points(SimpleNamespace(signals=signals), rounds, ["member"])
+    assert [point and point() for point in points] == [5.8, 5.8, 5.8, 5.4, 5.4, None, None]
+    assert gradient_points(SimpleNamespace(signals=signals), rounds, []) == [None] * 7
 
 
 def test_records_that_never_trained_are_at_chance(adapted):

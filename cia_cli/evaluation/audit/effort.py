@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import torch
 
@@ -19,7 +20,10 @@ QUICK_ATTACKS = (
     *("loss", "reference-ratio", "outputs"),
     *("trajectory", "trajectory-aggregate", "trajectory-participant"),
 )
-_FURTHER_PASSES = (("membership", "grad"), ("source", "loss"))
+_FURTHER_PASSES = (
+    *(("membership", "grad"), ("source", "loss")),
+    *product(("membership", "source"), ("fedmia", "trajectory-plain")),
+)
 _SAMPLE: dict[tuple[Role, bool], int] = {
     ("evaluate", True): 400,
     ("evaluate", False): 400,
