@@ -92,7 +92,9 @@ def custom(document: CustomDocument) -> str:
 
 
 def _attack(shown_by: str) -> str:
-    return shown_by.replace(" ", " attack ", 1)
+    return shown_by.replace(
+        " ", " attack on " if shown_by.startswith("attribute ") else " attack ", 1
+    )
 
 
 def _on_records(adversary: AdversaryResult) -> list[str]:
