@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -36,7 +37,7 @@ class Secrets:
         encoder = Tokens(model=model, columns=("text",), answer=None, generates=True, most=most)
         return cls(Pattern(options.secret), encoder)
 
-    @property
+    @cached_property
     def tokenizer(self) -> Any:
         return from_hub("AutoTokenizer", self.encoder.model)
 

@@ -13,7 +13,10 @@ from tokenizers import Tokenizer, decoders, models
 import cia_cli
 from cia_cli.base.errors import InputError
 from cia_cli.core.pattern import Pattern
+from cia_cli.data.secrets import Secrets
+from cia_cli.schema.profile import load_profile
 from cia_cli.signals.extraction import likeliest_strings
+from cia_cli.tasks.language_model import LanguageModel
 from tests import hub_models
 from tests.samples import CPU, save
 
@@ -79,6 +82,13 @@ def test_secrets_for_ones_own_training_are_at_chance_if_they_never_trained(cia, 
 
 
 @torch.no_grad()
+def test_the_tokenizer_is_loaded_once(gpt):
+    """Each load asks the hub, and the search decodes every token."""
+    profile = load_profile("digits", {"model.name": gpt, "data.secret": PIN})
+    secrets = Secrets.of(profile, LanguageModel())
+    assert secrets.tokenizer is secrets.tokenizer
+
+
 def test_the_search_finds_the_likeliest_of_all_strings(gpt):
     network = transformers.AutoModelForCausalLM.from_pretrained(gpt.removeprefix("hf:"))
     single, prompt = PIECES[:-3], [PIECES.index(each) for each in "pin"]
