@@ -67,9 +67,9 @@ def train(options: argparse.Namespace) -> None:
         pixels = pixels_in(options.out / "faces" / role)
         for epoch in fine_tune(denoiser, target, pixels, [""] * COUNT, tuning, seed, silent):
             print(f"{role}: epoch {epoch} after {time.process_time() - started:.0f} s", flush=True)
-            if with_lora:
+            if with_lora and epoch == epochs:
                 saved.save_pretrained(options.out / "lora" / role)
-            elif epoch in (10, epochs):
+            elif not with_lora and epoch in (10, epochs):
                 denoiser.to(memory_format=torch.contiguous_format)
                 target.pipeline.save_pretrained(options.out / str(epoch) / role)
                 denoiser.to(memory_format=torch.channels_last)
