@@ -87,18 +87,19 @@ def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
 
 def _held_out(kernel: Floats, labels: Flags, folds: Ints) -> Floats:
     """Each fold's predictions from the others, all from one inverse of the whole kernel."""
-    ridged = torch.tensor(kernel + np.eye(len(kernel)), dtype=torch.float32)
+    ridged = torch.tensor(kernel + np.eye(len(kernel)))
     inverse, predicted = (
         torch.cholesky_inverse(torch.linalg.cholesky(ridged)),
         np.zeros(labels.shape),
     )
     for fold in range(FOLDS):
         held, kept = folds == fold, folds != fold
-        centred = torch.tensor(labels[kept] - labels[kept, 0].mean(), dtype=torch.float32)
+        centred = torch.tensor(labels[kept] - labels[kept, 0].mean())
         predicted[held] = -torch.linalg.solve(
             inverse[held][:, held], inverse[held][:, kept] @ centred
         ).numpy()
-    return predicted
+    # Rounding errors follow the rows' order, members first, and would break ties by it.
+    return predicted.round(6)
 
 
 def _describe(picture: Picture, side: int) -> list[Floats]:

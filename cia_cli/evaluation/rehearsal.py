@@ -63,6 +63,8 @@ def rehearsed_scores(
     ]
     if (models := _trained(case, jobs)) is None:
         return None
+    with case.runtime.seeded(0):
+        models = [defences.send(start, model, case.layout.trained) for model in models]
     updates = tuple(
         Update(name, size, held(model)) for name, model in zip(names, models, strict=True)
     )

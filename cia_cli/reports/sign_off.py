@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import cast
 
+from cia_cli.evaluation.audit.gate import could_vouch
 from cia_cli.reports.figures import percent
 from cia_cli.reports.wording import TITLES, rate, skips
 from cia_cli.schema.documents.audit import RATES, EpsilonBound, Findings, Severity, Trial
@@ -35,9 +36,9 @@ def severity(findings: Findings) -> Severity:
                 return level
     if findings.verdict == "leak":
         return "moderate"
-    unsure = findings.problems or findings.unfit_to_judge or findings.verdict == "not tested"
+    unsure = findings.problems or findings.verdict == "not tested"
     unsure = unsure or any(each.failed for each in findings.skipped)
-    return "unknown" if unsure else "none found"
+    return "unknown" if unsure or not could_vouch(findings) else "none found"
 
 
 def worst_off(findings: Findings) -> Iterator[str]:
@@ -114,8 +115,11 @@ def not_covered(findings: Findings) -> Iterator[str]:
             "Nothing checks that the members trained the model, that their outputs are its own and "
             "not out-of-fold, or that the non-members' inputs are like theirs and no copies."
         )
-    elif findings.recorded and not any(each.strongest for each in findings.adversaries[1:]):
-        yield "With the final model alone, nothing checks that the members really trained it."
+    elif findings.recorded and findings.verdict != "leak":
+        if all(each.control.outcome != "found" for each in findings.adversaries[1:]):
+            yield "With the final model alone, nothing checks that the members really trained it."
+        elif findings.declared_defences:
+            yield "A defence that hides the members also hides whether they really trained the run."
     if findings.claims_epsilon and findings.epsilon is None:
         yield "The claimed epsilon was not tested, for lack of canaries."
 

@@ -7,6 +7,7 @@ from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.recovery import account
 from cia_cli.schema.documents.attacks import CustomDocument
 from cia_cli.schema.documents.audit import (
+    WORST_SITE,
     AdversaryResult,
     AtRate,
     BlindControl,
@@ -99,7 +100,7 @@ def _attack(shown_by: str) -> str:
 
 def _on_records(adversary: AdversaryResult) -> list[str]:
     """The membership and source attacks that beat chance."""
-    tried = {trial.method for trial in adversary.tried}
+    tried = {WORST_SITE, *(trial.method for trial in adversary.tried)}
     return [name for name in adversary.shown_by if name in tried or name.startswith("source ")]
 
 
@@ -196,6 +197,8 @@ def _about_members(adversary: AdversaryResult) -> str:
                 f", or {tpr_high:g}% of members recognised at {rate(at.fpr_target)} false alarms"
             )
         return f"Tried {_listed(tried)}. With this many records, {missed} could have been missed."
+    if WORST_SITE in shown_by and (site := adversary.worst_site):
+        return f"It finds little overall, but at least {site.tpr.low:.0%} of one site's members."
     if trial.method not in adversary.shown_by:
         others = _listed(shown_by)
         return f"{trial.method} was chosen and found little, but {others} beat chance."

@@ -10,12 +10,12 @@ from cia_cli.schema.documents.base import Figure
 from cia_cli.stats.intervals import TAIL, auc, proportion
 
 
-def share_by_group(hits: Flags, groups: Ints) -> Figure | None:
+def share_by_group(hits: Flags, groups: Ints, tail: float = TAIL) -> Figure | None:
     """Clopper-Pearson on as many independent records as these are worth."""
     if not len(hits):
         return None
     worth = len(hits) / _design_effect(hits.astype(float), groups)
-    return proportion(hits.mean() * worth, worth)
+    return proportion(hits.mean() * worth, worth, tail)
 
 
 def auc_by_group(scores: Floats, member: Flags, groups: Ints) -> Figure:

@@ -41,6 +41,13 @@ def test_the_interval_holds_chance_about_as_often_as_it_says():
     assert sum(figure.high < 0.5 for figure in figures) <= 10
 
 
+def test_records_that_tie_are_not_told_apart_by_their_order():
+    for seed in range(8):
+        few_values = np.random.default_rng(seed).integers(2, size=(600, 1)).astype(float)
+        figure = cross_validated_auc([few_values], 300)
+        assert figure.low <= 0.5
+
+
 def test_too_few_pictures_give_no_figure():
     control = blind_control(pictures("a", 4, 0), pictures("b", 9, 1), small.SIDE)
     assert (control.auc, control.sets_differ) == (None, None)

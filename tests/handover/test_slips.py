@@ -102,6 +102,20 @@ def test_near_copies_among_the_non_members(plain, blur):
     assert "near-copies" in refusal(loop.audit(run, LAX, data=(inputs, labels)))
 
 
+def test_near_copies_that_were_made_before_the_split(plain):
+    (loop, run, _), rng = plain, np.random.default_rng(0)
+    rows = rng.permutation(np.repeat(np.arange(300), 4))
+    inputs = loop.data[0][rows] + 1e-3 * rng.normal(size=(len(rows), 64)).astype(np.float32)
+    audit = loop.audit(run, LAX, data=(inputs, loop.data[1][rows]), only="loss")
+    assert "near-copies" in audit.problems[0].cause
+
+
+def test_a_misspelt_client(plain):
+    loop, run, _ = plain
+    misspelt = np.array(["Ash", "Birch", "Ceder"])[loop.owners]
+    assert "Ceder are left out" in refusal(loop.audit(run, LAX, clients=misspelt))
+
+
 def test_members_that_never_trained(plain):
     loop, run, _ = plain
     audit = loop.audit(run, LAX, data=[each[MEMBERS:] for each in loop.data])
@@ -145,6 +159,15 @@ def test_a_declared_defence_that_the_updates_do_not_show_explains_nothing(plain)
     loop, run, _ = plain
     wrong, declared = [each[MEMBERS:] for each in loop.data], {"defence.dp-sgd.epsilon": 1}
     assert "nothing ties" in refusal(loop.audit(run, LAX, data=wrong, settings=declared))
+
+
+@pytest.mark.slow
+def test_a_declared_compression_excuses_neither_wrong_members_nor_a_wrong_model():
+    loop, declared = Loop(sent=changing(DEFENCES["quantisation"])), {"defence.quantisation": {}}
+    run, others = loop.record(), [each[MEMBERS:] for each in loop.data]
+    assert "nothing ties" in refusal(loop.audit(run, LAX, data=others, settings=declared))
+    audit = loop.audit(run, {"model.tpr": 1}, model=made.with_tanh, only="loss", settings=declared)
+    assert "better than the model's tanh" in refusal(audit)
 
 
 class Private(Loop):

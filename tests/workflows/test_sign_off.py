@@ -58,6 +58,10 @@ def test_finding_nothing_passes_once_the_control_is_found_and_a_gap_is_named(ins
     assert audit.adversaries[0].control.outcome == "found"
 
 
+def test_an_audit_that_no_attack_on_the_rounds_ran_in_vouches_for_nothing(unseen):
+    assert cia_cli.audit(unseen, only="loss").severity == "unknown"
+
+
 def test_coverage_is_the_share_of_the_trained_parameters_that_was_read(run):
     audit = cia_cli.audit(run, only="trajectory")
     assert 0.8 < audit.server.coverage < 1
@@ -89,6 +93,7 @@ def test_people_are_recognised_if_they_took_part_and_at_chance_if_not():
     assert leaking.server.person.auc.low > 0.8
     assert leaking.server.person.members == leaking.server.counts.members / 3
     assert unseen.server.person.auc.low < 0.5
+    assert {3 * site.groups - site.members for site in leaking.server.sites} == {0}
     assert "people or groups scored" in Path(leaking.report).read_text("utf-8")
 
 

@@ -20,6 +20,7 @@ from cia_cli.evaluation.handover.problems import problems_of
 from cia_cli.evaluation.kinds.membership import rates_for
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import (
+    WORST_SITE,
     AdversaryResult,
     AnyAttack,
     BlindControl,
@@ -28,6 +29,9 @@ from cia_cli.schema.documents.audit import (
 )
 from cia_cli.schema.documents.participant import PropertyDocument
 from cia_cli.schema.specs import MAY_USE
+
+# Well above the rate, which a site of easy records can pass without any leak.
+_EXPOSED = 0.1
 
 
 def examine(
@@ -104,15 +108,19 @@ def _controlled(assessment: Assessment) -> AdversaryResult:
         if assessment.name == "model"
         else control_of_rounds(assessment)
     )
-    adversary = assessment.adversary()
-    found: dict[str, Any] = {
-        "control": control,
-        "coverage": case.coverage.get((spec.kind, spec.name)),
-    }
-    if control.outcome == "missed" and adversary.verdict != "leak":
+    adversary, exposures = assessment.adversary(), exposures_of(assessment)
+    # Where nothing is found, an attack on a narrower view may be the strongest by chance.
+    reader = (spec.kind, spec.name)
+    if spec.view != assessment.name and control.method:
+        reader = ("membership", control.method)
+    found: dict[str, Any] = {"control": control, "coverage": case.coverage.get(reader)}
+    site = exposures["worst_site"]
+    if not adversary.shown_by and site and site.tpr.low >= _EXPOSED:
+        found |= {"verdict": "leak", "shown_by": [WORST_SITE]}
+    elif control.outcome == "missed" and adversary.verdict != "leak":
         reason = "its attacks missed the leak in a rehearsal, so the audit could not see"
         found |= {"verdict": "not tested", "reason": reason}
-    return adversary.model_copy(update=found | exposures_of(assessment))
+    return adversary.model_copy(update=found | exposures)
 
 
 def _verdict(adversaries: Sequence[AdversaryResult]) -> Verdict:

@@ -127,8 +127,7 @@ class Limit:
         if lower > self.value:
             return verdict(outcome="above")
         causes = [findings.unfit_to_judge, *(problem.cause for problem in findings.problems)]
-        if findings.widest.control.outcome == "missed":
-            causes.append(_COULD_NOT_SEE)
+        causes.append(_why_unrehearsed(findings.widest))
         if reason := next(filter(None, causes), None):
             return verdict(outcome="not judged", reason=reason)
         return verdict(
@@ -144,8 +143,9 @@ class Limit:
         worst = max(adversary.sites, key=lambda site: site.tpr.high)
         if worst.tpr.high > self.value:
             needed = _members_to_settle(worst.tpr.value, self.value, len(adversary.sites))
-            more = f"about {needed:,} scored members in place of {worst.members:,}"
-            if needed <= worst.members:
+            have, unit = (worst.groups, "groups") if worst.groups else (worst.members, "members")
+            more = f"about {needed:,} scored {unit} in place of {have:,}"
+            if needed <= have:
                 more = f"{calibration_to_settle(RATES[0]):,} calibration non-members or more"
             return f"{worst.title} could lie on either side, and needs {more}"
         if adversary.small_sites and self.value < 1:
@@ -157,11 +157,10 @@ class Limit:
         control, has_gap = adversary.control, any(each.gap for each in skipped)
         if self.field == "property":
             return None
-        if control.outcome == "missed":
-            return _COULD_NOT_SEE
         # A source attack that ran without its membership twin has had no rehearsal of its own.
-        if control.outcome == "not run" and (self.field != "source" or has_gap):
-            return f"the positive control was not run: {control.reason}"
+        excused = control.outcome == "not run" and self.field == "source" and not has_gap
+        if not excused and (reason := _why_unrehearsed(adversary)):
+            return reason
         if adversary.coverage is not None and adversary.coverage < _LEAST_COVERAGE:
             return f"the attack read only {adversary.coverage:.0%} of the trained parameters"
         return None
@@ -230,6 +229,17 @@ class Limit:
         return (
             "nothing was flagged" if adversary.sources_tried else "source inference is not tested"
         )
+
+
+def could_vouch(findings: Findings) -> bool:
+    """Whether a low figure of the widest view would pass a gate."""
+    return Limit.named(f"{findings.widest.name}.auc", 1).judge(findings).outcome == "within"
+
+
+def _why_unrehearsed(adversary: AdversaryResult) -> str | None:
+    if (control := adversary.control).outcome == "not run":
+        return f"the positive control was not run: {control.reason or adversary.reason}"
+    return _COULD_NOT_SEE if control.outcome == "missed" else None
 
 
 def _members_to_settle(share: float, limit: float, sites: int) -> int:

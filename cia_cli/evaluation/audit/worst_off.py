@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from cia_cli.base.arrays import Floats, Ints
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.core.truth import CANARIES, Role
 from cia_cli.evaluation.audit.assessment import Assessment
 from cia_cli.evaluation.audit.breakdown import large_groups, sites_of
@@ -13,6 +13,7 @@ from cia_cli.evaluation.kinds.membership import rates_for
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import RATES, Exposure, PersonLeak
 from cia_cli.schema.documents.base import Figure
+from cia_cli.stats.clusters import share_by_group
 from cia_cli.stats.intervals import TAIL, auc, proportion, share
 from cia_cli.stats.thresholds import Threshold
 
@@ -47,13 +48,16 @@ def _exposures(assessment: Assessment, groups: Ints, names: Sequence[str]) -> li
     rows, member, rate = case.rows("evaluate"), case.is_member("evaluate"), rates_for(case)[0]
     calibration, large = case.rows("calibrate"), list(large_groups(groups, names, member))
     thresholds = [Threshold.calibrated(each.answer[calibration], rate) for each in attacks]
+    people = case.dataset.groups
 
     def figures(inside: Ints, tail: float) -> Iterator[Figure]:
+        def interval(hits: Flags) -> Figure | None:
+            if people is None:
+                return proportion(hits.sum(), len(hits), tail)
+            return share_by_group(hits, np.unique(people[inside], return_inverse=True)[1], tail)
+
         for attack, threshold in zip(attacks, thresholds, strict=True):
-            scores = attack.answer[inside]
-            yield cast(
-                Figure, threshold.measure(scores, lambda f: proportion(f.sum(), len(f), tail))
-            )
+            yield cast(Figure, threshold.measure(attack.answer[inside], interval))
 
     exposures = []
     for name, group in large:
@@ -62,7 +66,8 @@ def _exposures(assessment: Assessment, groups: Ints, names: Sequence[str]) -> li
             figures(inside, TAIL / len(large) / len(attacks)), key=lambda f: (f.low, f.value)
         )
         tpr = best.model_copy(update={"high": max(each.high for each in figures(inside, TAIL))})
-        exposures.append(Exposure(name=name, members=len(inside), tpr=tpr))
+        count = None if people is None else len(np.unique(people[inside]))
+        exposures.append(Exposure(name=name, members=len(inside), groups=count, tpr=tpr))
     return exposures
 
 

@@ -44,9 +44,9 @@ class Marks:
             found.append(_read([(origin[n].flatten(1), t.flatten(1)) for n, t in tensors.items()]))
         return cls(*(frozenset.intersection(*each) for each in zip(*found, strict=True)))
 
-    def bear_out(self, case: RunCase) -> bool:
-        """Whether a defence that was declared shows."""
-        return bool(self.possible & _declared(case))
+    def borne_out(self, case: RunCase) -> frozenset[Mark]:
+        """Those of the declared defences that show."""
+        return self.possible & _declared(case)
 
     def undeclared(self, case: RunCase) -> Iterator[Problem]:
         for mark in sorted(self.certain - _declared(case)):
@@ -78,6 +78,7 @@ def _read(matrices: Sequence[tuple[Tensor, Tensor]]) -> tuple[frozenset[Mark], f
     few_values = _levels(start, end) <= min(_MOST_LEVELS, (start != end).sum().item() / 20)
     sparse = zeros > _SPARSE and (holes > _SPARSE or bool(sent.min() > _GAP * sent.median()))
     flat = [_flatness(change) for change in changes if min(change.shape) >= _NARROWEST]
+    narrow = (_flatness(change) for change in changes if change.numel() >= _SIDE)
     # A lone layer on independent inputs can be flat by itself.
     certain: dict[Mark, bool] = {
         "quantised": few_values,
@@ -87,7 +88,7 @@ def _read(matrices: Sequence[tuple[Tensor, Tensor]]) -> tuple[frozenset[Mark], f
     possible: dict[Mark, bool] = {
         "quantised": few_values,
         "sparse": sparse,
-        "noisy": min(flat, default=1) > _MAY_BE_NOISE,
+        "noisy": min(flat or narrow, default=1) > _MAY_BE_NOISE,
     }
     return frozenset(filter(certain.get, certain)), frozenset(filter(possible.get, possible))
 

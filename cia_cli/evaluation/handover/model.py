@@ -18,6 +18,7 @@ from cia_cli.signals import outputs
 
 # With the right model, no swap lowers the loss by more than a few percent.
 _RECORDS, _CLEARLY_LOWER = 256, 0.88
+_SCALES = tuple(2 ** (power / 2) for power in range(-20, 9))
 _FAMILIES: tuple[dict[str, Callable[..., Tensor]], ...] = (
     {name: getattr(functional, name) for name in ("relu", "leaky_relu", "elu", "gelu", "silu")}
     | {"tanh": torch.tanh, "sigmoid": torch.sigmoid},
@@ -47,18 +48,18 @@ class _Swap(TorchFunctionMode):
 
 def wrong_model(case: RunCase) -> Iterator[Problem]:
     """Training made the weights for one function, so no other should suit the members better."""
-    if case.declared_defences:
-        return  # Under noise they suit none well.
     if is_on_hub(case.architecture.name):
         return  # Its own config says what it computes.
     records = case.records("evaluate", "fit", "select", member=True)[:_RECORDS]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
+    # A defence can leave the outputs far too large or too small, which a swap would mend.
+    scales = _SCALES if case.declared_defences else (1,)
 
     def fit(swap: _Swap) -> tuple[float, float]:
         with swap:
             answers = outputs.logits(network, records, case.runtime)
-        loss = float(case.task.precise_losses(answers, records.labels).mean())
-        return loss, case.task.quality(answers, records.labels)
+        losses = (case.task.precise_losses(s * answers, records.labels).mean() for s in scales)
+        return min(map(float, losses)), case.task.quality(answers, records.labels)
 
     loss, quality = fit(plain := _Swap())
     better = []

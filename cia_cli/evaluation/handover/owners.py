@@ -5,14 +5,27 @@ from itertools import product
 
 import numpy as np
 
+from cia_cli.base.errors import listed
 from cia_cli.evaluation.audit.assessment import Assessment
 from cia_cli.evaluation.kinds.membership import rates_for
+from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import RATES, Problem
 from cia_cli.stats.intervals import TAIL, proportion, share
 from cia_cli.stats.thresholds import Threshold
 
 _ADVICE = "Check --client-column or --site against the names that the recording has."
 _CLEARLY, _MOSTLY, _FOUND = 0.2, 0.7, 0.2
+
+
+def misnamed_clients(case: RunCase) -> Iterator[Problem]:
+    """Members of a client that the run does not know are left out, and may be another's."""
+    if not (case.profile.records.members and case.dataset.sites and case.truth.owners_known):
+        return
+    named, known = set(case.dataset.sites[: case.dataset.train_size]), set(case.truth.clients)
+    if named - known and known - named:
+        strangers, missing = listed(sorted(named - known)), listed(sorted(known - named))
+        cause = f"the members of {strangers} are left out, while {missing} has none"
+        yield Problem(cause=cause, advice=_ADVICE)
 
 
 def mixed_up_clients(server: Assessment) -> Iterator[Problem]:

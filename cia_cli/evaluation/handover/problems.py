@@ -1,4 +1,4 @@
-"""Runs the checks that apply. A training of cia's own, on one table that it split, needs none."""
+"""Runs the checks that apply. In a training of cia's own, only the data can be wrong."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,7 +6,7 @@ from cia_cli.evaluation.audit.assessment import Assessment
 from cia_cli.evaluation.handover.copies import near_copies
 from cia_cli.evaluation.handover.marks import Marks
 from cia_cli.evaluation.handover.model import wrong_model
-from cia_cli.evaluation.handover.owners import mixed_up_clients
+from cia_cli.evaluation.handover.owners import misnamed_clients, mixed_up_clients
 from cia_cli.evaluation.handover.rounding import ROUNDED_AWAY
 from cia_cli.evaluation.handover.shortfall import unexplained_shortfall
 from cia_cli.evaluation.run_case import RunCase
@@ -19,8 +19,8 @@ def problems_of(
     yield from case.problems
     if not case.has_model:
         return
-    if case.profile.records.members or case.dataset.train_size < len(case.dataset.records):
-        yield from near_copies(case)
+    yield from near_copies(case)
+    yield from misnamed_clients(case)
     if case.run.manifest.recording:
         yield from wrong_model(case)
     if not (case.profile.records.members and assessments and assessments[-1].name != "model"):
@@ -33,6 +33,8 @@ def problems_of(
     if widest.sources:
         yield from mixed_up_clients(widest)
     result = next(each for each in adversaries if each.name == widest.name)
-    explained = case.problems or undeclared or marks.bear_out(case)
+    shown = marks.borne_out(case)
+    # Noise depends on a client's size and steps, so a smaller rehearsal cannot stand in for it.
+    explained = case.problems or undeclared or "noisy" in shown
     if result.control.outcome == "found" and case.run.has_all_rounds and not explained:
-        yield from unexplained_shortfall(widest, result)
+        yield from unexplained_shortfall(widest, result, shown)

@@ -11,24 +11,25 @@ from cia_cli.evaluation.rehearsal import plausible_recipes, rehearsed_scores, sp
 from cia_cli.evaluation.run_case import RunCase
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, Problem
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import Defence, ViewName
+from cia_cli.schema.specs import Defence, Mark, ViewName
 from cia_cli.training.defences import Defences
 
 _MOST_REHEARSED = 1000
 _LITTLE_AUC, _MUCH_AUC, _MUCH_TPR = 0.62, 0.75, 0.3
 
 
-def unexplained_shortfall(assessment: Assessment, result: AdversaryResult) -> Iterator[Problem]:
-    """For the widest view of the rounds, where its control was found."""
+def unexplained_shortfall(
+    assessment: Assessment, result: AdversaryResult, shown: frozenset[Mark]
+) -> Iterator[Problem]:
+    """For the widest view of the rounds, where its control was found and those marks show."""
     case, view = assessment.case, assessment.name
     highest_auc = max(trial.auc.high for trial in result.tried)
     highest_tpr = max((t.rates[0].tpr.high for t in result.tried if t.rates[0].tpr), default=1)
     if highest_auc > _LITTLE_AUC and highest_tpr > 0.5:
         return
     spec = next(a.spec for a in assessment.membership if a.spec.name == result.control.method)
-    # Only defences that leave no mark are rehearsed: the others would have had to show.
-    unmarked = [n for n, each in installed().of_kind(Defence).items() if not each.marks]
-    defences = Defences.of(case.profile, filter(unmarked.__contains__, case.profile.defence))
+    believed = [n for n, each in installed().of_kind(Defence).items() if shown >= set(each.marks)]
+    defences = Defences.of(case.profile, filter(believed.__contains__, case.profile.defence))
     real, spare = _crowd(case, view), min(len(spare_rows(case)) // 2, _MOST_REHEARSED)
     size = min(real // (1 if view == "server" else 2), spare // 2) or 1
     expected = []
@@ -36,8 +37,9 @@ def unexplained_shortfall(assessment: Assessment, result: AdversaryResult) -> It
         if (scores := rehearsed_scores(case, spec, 2, size, options, defences)) is None:
             return
         members, outsiders = scores
-        # A record's trace fades with the root of the number that it is mixed with.
-        fading = math.sqrt(min(size * (1 if view == "server" else 2) / real, 1))
+        # A record's trace fades with the root of the number that it is mixed with, and with the
+        # number itself beside the errors of a compression.
+        fading = min(size * (1 if view == "server" else 2) / real, 1) ** (1 if shown else 0.5)
         z = fading * (members - outsiders.mean()) / max(outsiders.std(), 1e-12)
         ends = stats.norm.cdf(z / math.sqrt(2)), stats.norm.cdf(z - stats.norm.isf(RATES[0]))
         expected.append([each.mean() for each in ends])

@@ -24,6 +24,7 @@ from cia_cli.schema.documents.recovery import (
 from cia_cli.schema.specs import ViewName
 
 RATES = (0.01, 0.001)
+WORST_SITE = "worst site"
 Verdict = Literal["leak", "no evidence", "not tested"]
 Severity = Literal["critical", "high", "moderate", "unknown", "none found"]
 AnyAttack = Annotated[
@@ -113,6 +114,8 @@ class Exposure(Part):
     name: str | None
     """Null for the groups that are too small to show singly, taken together."""
     members: int
+    groups: int | None = None
+    """With --group-column, how many groups those are from. The interval is then by group."""
     tpr: Figure
 
     @property
@@ -141,7 +144,7 @@ class AdversaryResult(Part):
     """Chosen on the select records."""
     tried: list[Trial] = Field(default_factory=list)
     shown_by: list[str] = Field(default_factory=list)
-    """The attacks that beat chance."""
+    """The attacks that beat chance, or `worst site` if only its members stand out."""
     source: SourceFigures | Literal["not tested"] = "not tested"
     """The source attack that did best on the select records. The chains use it."""
     sources_tried: list[SourceFigures] = Field(default_factory=list)
@@ -150,7 +153,7 @@ class AdversaryResult(Part):
     """The highest of the property attacks'."""
     control: PositiveControl = PositiveControl(outcome="not run")
     coverage: float | None = None
-    """The share of the trained parameters that its strongest attack reads."""
+    """The share of the trained parameters that its strongest attack on its own view reads."""
     sites: list[Exposure] = Field(default_factory=list)
     small_sites: int = 0
     """How many have too few scored members for a figure of their own."""
@@ -216,8 +219,8 @@ class RecordVerdict(Part):
     p_values: dict[ViewName, float]
     guess: str | None
     """Its client, if it is a member."""
-    label: str | None = None
-    """Its likeliest label, if it is a member and came without one."""
+    label: str | None = Field(default=None, exclude=True)
+    """Its likeliest label, if it is a member and came without one. It stays out of the JSON."""
 
 
 class UnknownRecords(Part):
