@@ -13,6 +13,7 @@ from cia_cli.stats.thresholds import p_values
 
 _ROC_POINTS = 50
 _THRESHOLDS_TRIED = 60
+_PERMUTATIONS = 4000
 
 
 def strength(members: Floats, non_members: Floats) -> float | None:
@@ -20,6 +21,14 @@ def strength(members: Floats, non_members: Floats) -> float | None:
     if not (len(members) and len(non_members)):
         return None
     return float(-np.log(p_values(members, non_members)).mean())
+
+
+def chance_of_top_ranks(scores: Floats, others: Floats) -> float:
+    """A permutation test of the same. It allows for the scores all facing the same `others`."""
+    surprise = -np.log(stats.rankdata(-np.concatenate([scores, others]), method="max"))
+    rng = np.random.default_rng(0)
+    drawn = [rng.choice(surprise, len(scores), replace=False).sum() for _ in range(_PERMUTATIONS)]
+    return float(p_values(np.array([surprise[: len(scores)].sum() - 1e-9]), np.array(drawn))[0])
 
 
 def roc(scores: Floats, member: Flags) -> list[tuple[float, float]]:

@@ -137,7 +137,8 @@ def audit(
         findings = examine(case, selection, by_round=not quick)
     if findings.unknown:
         path = Path(scores or case.run.folder / _P_VALUES)
-        write_atomically(path, unknown.p_value_csv(findings.unknown))
+        # Recovered labels are private, and a run gets passed around.
+        write_atomically(path, unknown.p_value_csv(findings.unknown, with_labels=bool(scores)))
         written = findings.unknown.model_copy(update={"file": str(path)})
         findings = findings.model_copy(update={"unknown": written})
     document = AuditDocument(

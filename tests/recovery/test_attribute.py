@@ -76,16 +76,19 @@ def test_an_audit_infers_sensitive_columns_and_missing_labels(cia, trained):
     )
     save(pa.concat_tables([members[:30], table(60, 5)]).drop(["label"]), Path("asked.parquet"))
     flags = "--sensitive", "hidden", "--records", "asked.parquet", "--only", "trajectory"
-    said = " ".join(cia.ok("audit", run, *flags).stdout.split())
+    said = " ".join(cia.ok("audit", run, *flags, "--scores", "mine.csv").stdout.split())
 
     assert "its hidden is recovered for" in said
     assert "attribute hidden" in cia.json("report", run)["adversaries"][-1]["shown_by"]
     page = Path(run, "report.html").read_text("utf-8")
     assert ("Hidden column: hidden" in page, "[red]b" in page) == (True, False)
-    rows = list(csv.DictReader(Path(run, "p-values.csv").read_text().splitlines()))
+    rows = list(csv.DictReader(Path("mine.csv").read_text().splitlines()))
     pairs = zip(rows[:30], members["label"].to_pylist(), strict=False)
     assert sum(row["label"] == str(label) for row, label in pairs) >= 20
     assert sum(row["verdict"] == "member" for row in rows[30:]) <= 3
+    unasked = cia.json("audit", run, *flags[2:])["unknown"]
+    assert "label" not in unasked["records"][0]
+    assert "label" not in Path(unasked["file"]).read_text()
 
 
 @pytest.mark.parametrize("column", ["hidden", "sign", "gappy", "label"])

@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cia_cli.stats.strength import empirical_epsilon, roc, strength, telling_threshold
+from cia_cli.stats.strength import (
+    chance_of_top_ranks,
+    empirical_epsilon,
+    roc,
+    strength,
+    telling_threshold,
+)
 
 
 def flagged(count, size):
@@ -38,6 +44,15 @@ def test_strength_prefers_certainty_about_some_to_a_hunch_about_all():
     certain, hunch = np.repeat([2, 0.5], [300, 700]), np.full(1000, 0.7)
     assert strength(certain, others) > strength(hunch, others) > strength(others, others)
     assert strength(certain, others[:0]) is None
+
+
+def test_many_scores_that_share_few_others_stand_out_no_more_often_than_it_says(monkeypatch):
+    monkeypatch.setattr("cia_cli.stats.strength._PERMUTATIONS", 99)
+    rng = np.random.default_rng(0)
+    chances = [chance_of_top_ranks(rng.normal(size=300), rng.normal(size=30)) for _ in range(100)]
+    assert sum(chance <= 0.05 for chance in chances) <= 10
+    assert chance_of_top_ranks(rng.normal(1.5, size=20), rng.normal(size=255)) == 0.01
+    assert chance_of_top_ranks(np.zeros(5), np.zeros(50)) == 1
 
 
 def test_roc_points_lie_on_the_curve_even_with_ties():

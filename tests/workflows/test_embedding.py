@@ -105,7 +105,7 @@ def test_live_stored_and_replayed_rounds_give_the_same_figures(small):
 
 
 def test_it_joins_the_audit_and_keeps_the_servers_gate_from_passing(small):
-    settings = small | {"storage.keep_rounds": "all"}
+    settings = small | {"storage.keep_rounds": "all", "attack.sensitive": ["label"]}
     limits = {"server.auc": 1, "participant.auc": 0.9}
     document = audit(
         profile="embedding", settings=settings, only="embedding,loss,fedmia", fail_above=limits
@@ -113,6 +113,7 @@ def test_it_joins_the_audit_and_keeps_the_servers_gate_from_passing(small):
     participant = document.adversaries[1]
     assert (participant.verdict, participant.strongest.method) == ("leak", "embedding-words")
     assert [each.outcome for each in document.gate] == ["not judged", "above"]
+    assert any(hasattr(attack, "attribute") for attack in document.attacks)
     assert "Their texts" in Path(document.report).read_text("utf-8")
 
 

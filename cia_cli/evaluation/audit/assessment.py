@@ -51,6 +51,12 @@ class Assessment:
         return max(self.membership, key=lambda attack: self._strength(attack) or 0)
 
     @cached_property
+    def searcher(self) -> Outcome | None:
+        """The strongest of those that score any guess. Other kinds are called in other ways."""
+        able = [attack for attack in self.membership if attack.spec.kind == "membership"]
+        return max(able, key=lambda attack: self._strength(attack) or 0, default=None)
+
+    @cached_property
     def best_source(self) -> Outcome | None:
         rows = self.case.rows("select", member=True)
         owner = self.case.truth.owner[rows]

@@ -23,7 +23,7 @@ def recoveries(
     case: RunCase, columns: Sequence[Variants], assessments: Sequence[Assessment]
 ) -> Iterator[AnyAttack]:
     """Each adversary uses its strongest membership attack."""
-    attackers = {each.name: each.strongest.spec for each in assessments}
+    attackers = {each.name: each.searcher.spec for each in assessments if each.searcher}
     for variants in columns if attackers else ():
         search = AttributeSearch(case, variants)
         yield search.document(attackers, search.guesses(attackers))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.files import as_csv
 from cia_cli.data.variants import Variants, label_names
 from cia_cli.evaluation.audit.assessment import Assessment
@@ -26,12 +27,18 @@ def judge_unknown(case: RunCase, assessments: Sequence[Assessment]) -> UnknownRe
     attacks = {each.name: each.strongest for each in assessments}
     labels: list[str | None] = [None] * len(rows)
     if case.dataset.unlabelled:
+        attacks = {each.name: each.searcher for each in assessments if each.searcher}
+        if widest.name not in attacks:
+            raise NotApplicableError(
+                f"{widest.strongest.spec.name} cannot try labels, and the records have none.",
+                "Give them a label column, or let another attack run too.",
+            )
         # The calibration records get the same search, or the best of many would look like a member.
         variants = Variants.of(case.dataset, label_names(case.dataset)[0])
         both = np.concatenate([rows, calibration[:_MOST_SEARCHED]])
         searched = {a: by_value(case, a.spec, variants, both) for a in set(attacks.values())}
         scores = {attack: each.max(axis=1) for attack, each in searched.items()}
-        best = searched[widest.strongest][: len(rows)].argmax(axis=1)
+        best = searched[attacks[widest.name]][: len(rows)].argmax(axis=1)
         labels, owners = [variants.names[place] for place in best], None
         if source := widest.best_source:
             likeliest = variants.every(rows)[best * len(rows) + np.arange(len(rows))]
@@ -59,12 +66,12 @@ def judge_unknown(case: RunCase, assessments: Sequence[Assessment]) -> UnknownRe
     )
 
 
-def p_value_csv(unknown: UnknownRecords) -> bytes:
+def p_value_csv(unknown: UnknownRecords, with_labels: bool) -> bytes:
     columns = [*OPENING.split(","), *(f"{view}_p_value" for view in unknown.records[0].p_values)]
     rows: list[list[object]] = [
         [r.record, r.p_value, r.verdict, r.guess, *r.p_values.values(), r.label]
         for r in unknown.records
     ]
-    width = len(columns) + any(r.label is not None for r in unknown.records)
+    width = len(columns) + (with_labels and any(r.label is not None for r in unknown.records))
     rows.insert(0, [*columns, "label"])
     return as_csv(row[:width] for row in rows)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from cia_cli.base.arrays import Floats, Ints
+from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.records import Records
 from cia_cli.data.variants import Variants
 from cia_cli.evaluation.kinds.base import BUILT_IN
@@ -28,6 +29,8 @@ def attackers_of(case: RunCase, method: str | None) -> Attackers:
     """The one of that name, or else the usual one for each view that the run allows."""
     if method:
         spec = installed().find(MembershipAttack, method)
+        if spec.kind != "membership":
+            raise NotApplicableError(f"{method} cannot score guesses.", "Leave out --method.")
         BUILT_IN["membership"].require(case.seen_by(spec), spec)
         return {spec.view: spec}
     names = dict(_USUAL)

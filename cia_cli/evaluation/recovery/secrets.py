@@ -9,7 +9,6 @@ import math
 from functools import cache
 
 import numpy as np
-from scipy.stats import gamma
 
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.errors import NotApplicableError
@@ -27,6 +26,7 @@ from cia_cli.schema.specs import ViewName
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.extraction import likeliest_strings
 from cia_cli.stats.intervals import mean, proportion
+from cia_cli.stats.strength import chance_of_top_ranks
 from cia_cli.stats.thresholds import p_values
 
 _GUESSES, _LEVEL = 100, 0.005
@@ -48,30 +48,33 @@ def secrets_document(case: RunCase, attackers: Attackers) -> SecretsDocument:
     def exposures(scores: Floats) -> Floats:
         return np.asarray(-np.log2(p_values(*np.split(scores, [len(rows)]))))
 
-    def judged(view: ViewName, method: str, bits: Floats, hidden: Flags) -> SecretExposure:
-        among_decoys = np.minimum(bits[hidden], most := math.log2(len(decoys) + 1))
-        first = np.isclose(among_decoys, most)
+    def judged(
+        view: ViewName, method: str, scores: Floats, bits: Floats, hidden: Flags
+    ) -> SecretExposure:
+        own, others = np.split(scores, [len(rows)])
+        first = own[hidden] > others.max()
         return SecretExposure(
             view=view,
             method=method,
             planted=mean(bits[hidden]),
             withheld=mean(bits[~planted]),
             first=proportion(int(first.sum()), len(first)),
-            # A secret that was not learnt is one more decoy, and its exposure is exponential.
-            leak=bool(gamma.sf(among_decoys.sum() * math.log(2), len(first)) <= _LEVEL),
+            leak=chance_of_top_ranks(own[hidden], np.append(others, own[~planted])) <= _LEVEL,
         )
 
     losses = Signals(case.architecture, case.runtime, case.run.cache).losses(model, records)
-    bits = exposures(-losses * (records.labels[:, 1:] != IGNORED).sum(dim=1).numpy())
+    likelihoods = -losses * (records.labels[:, 1:] != IGNORED).sum(dim=1).numpy()
+    bits = exposures(likelihoods)
     places = {text: place for place, text in enumerate(_guesses(case, secrets), start=1)}
     extracted = np.array([text in places for text in texts])
     bits[extracted] = [math.log2(pattern.size / places[t]) for t in texts if t in places]
-    found = [judged("model", "likelihood", bits, planted)]
-    search = cache(lambda spec: exposures(scored(case, spec, records)))
+    found = [judged("model", "likelihood", likelihoods, bits, planted)]
+    search = cache(lambda spec: scored(case, spec, records))
     for view in track(attackers, "Ranking the secrets", len(attackers), case.listener):
         hidden = planted & ~case.held_by_participant[rows] if view == "participant" else planted
         if hidden.any():
-            found.append(judged(view, attackers[view].name, search(attackers[view]), hidden))
+            scores = search(attackers[view])
+            found.append(judged(view, attackers[view].name, scores, exposures(scores), hidden))
     each = zip(texts, planted.tolist(), bits.tolist(), extracted.tolist(), strict=True)
     figures = SecretFigures(
         pattern=pattern.text,
