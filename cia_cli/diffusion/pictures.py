@@ -1,6 +1,6 @@
 """Finds the pictures that a user names, and checks every one before any model loads."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -89,6 +89,10 @@ def distinct(pictures: Sequence[Picture], progress: Listener) -> list[Picture]:
     if copies:
         progress(Note(f"Counting copies of a picture once: {some(copies)}."))
     return [first[key] for key in sorted(first)]
+
+
+def among(pictures: Sequence[Picture], digests: Container[str]) -> list[Path]:
+    return [p.path for p in pictures if any(each.digest in digests for each in p.orientations)]
 
 
 def labelled_pictures(

@@ -15,8 +15,9 @@ from cia_cli.diffusion.reference import Reference
 from cia_cli.diffusion.target import Target
 from cia_cli.diffusion.weights import DENOISER, Weights, merged_weights, plain_parameters
 
-SHADOW_MARK = {"cia": "shadow"}
-"""The metadata of a shadow that `calibrate` trained. The file holds what differs from the base."""
+TRAINED_ON = "cia shadow"
+"""In the metadata of a shadow that `calibrate` trained: the digests of its pictures. The file holds
+what differs from the base."""
 _REMEDY = (
     "Give the model that the fine-tuning started from with --base, and a like one as --shadow."
 )
@@ -28,7 +29,7 @@ def load_reference(
     """The `shadow` if there is one, and otherwise the `base`. That is `model` under a LoRA."""
     # The target's own files say nothing of another model's variant or autoencoder.
     options = options.model_copy(update={"variant": None} if base != model else {})
-    adds_to_base = shadow is None or is_lora_file(shadow) or _is_ours(Path(shadow))
+    adds_to_base = shadow is None or is_lora_file(shadow) or trained_on(shadow)
     if shadow and not adds_to_base:
         weights = _differing(target, shadow, None, options)
     elif base is None:
@@ -44,11 +45,12 @@ def load_reference(
     return reference
 
 
-def _is_ours(path: Path) -> bool:
-    if path.suffix != ".safetensors" or not path.is_file():
-        return False
-    with loading(f"the shadow {path}", _REMEDY), safe_open(path, "pt") as file:
-        return bool(file.metadata() == SHADOW_MARK)
+def trained_on(shadow: str | None) -> set[str]:
+    """The digests of its pictures. Only a shadow that `calibrate` trained tells them."""
+    if not (shadow and shadow.endswith(".safetensors") and Path(shadow).is_file()):
+        return set()
+    with loading(f"the shadow {shadow}", _REMEDY), safe_open(shadow, "pt") as file:
+        return set((file.metadata() or {}).get(TRAINED_ON, "").split())
 
 
 def _differing(target: Target, model: str, lora: str | None, options: PipelineOptions) -> Weights:

@@ -16,7 +16,7 @@ from cia_cli.base.progress import Listener
 from cia_cli.diffusion.pictures import Picture
 from cia_cli.diffusion.places import cache_folder
 from cia_cli.diffusion.reference import Reference
-from cia_cli.diffusion.reference_loading import SHADOW_MARK
+from cia_cli.diffusion.reference_loading import TRAINED_ON
 from cia_cli.diffusion.target import Target
 from cia_cli.diffusion.tuning import TuningOptions, fine_tune
 from cia_cli.diffusion.weights import DENOISER, lora_layers, merged, plain_parameters
@@ -56,7 +56,8 @@ def trained_shadow(
     weights = tuned | {f"{name}.weight": merged(layer) for name, layer in adapted.items()}
     path.parent.mkdir(mode=0o700, exist_ok=True)
     stored = {name: each.detach().cpu().contiguous() for name, each in weights.items()}
-    write_atomically(path, safetensors.torch.save(stored, SHADOW_MARK))
+    digests = " ".join(picture.digest for picture in pictures)
+    write_atomically(path, safetensors.torch.save(stored, {TRAINED_ON: digests}))
     return path
 
 

@@ -49,10 +49,9 @@ class TiGaOptions(Options):
 
 
 def _less_of_ti_ga(options: TiGaOptions) -> dict[str, int]:
-    if options.iterations:
-        return {"iterations": options.iterations // 2}
-    steps = max(options.inversion_steps // 2, _FEWEST_INVERSION_STEPS)
-    return {"inversion_steps": steps, "images": max(options.images // 2, 2)}
+    least = {"iterations": 1, "inversion_steps": _FEWEST_INVERSION_STEPS, "images": 2}
+    now = options.model_dump()
+    return {name: max(now[name] // 2, n) for name, n in least.items() if now[name] > n}
 
 
 def _work_of_ti_ga(o: TiGaOptions) -> dict[Any, int]:
@@ -226,7 +225,7 @@ def register_attacks() -> Iterable[T2IAttack]:
             options=MoFitOptions,
             needs_text=True,
             work=lambda o: {"invert": 2 * o.steps, "denoise": 2},
-            cheaper=lambda o: {"steps": max(o.steps // 2, 5)},
+            cheaper=lambda o: {"steps": max(o.steps // 2, min(o.steps, 5))},
         ),
         T2IAttack(
             name="reference",

@@ -11,7 +11,8 @@ from PIL import Image
 
 from cia_cli import t2i
 from cia_cli.base.errors import CiaError, InputError
-from cia_cli.evaluation.pictures.verdicts import set_p_value
+from cia_cli.evaluation.pictures.calibration import Judge
+from cia_cli.evaluation.pictures.verdicts import Verdicts, set_p_value
 from cia_cli.plugin import T2IAttack
 from cia_cli.schema.registry import installed
 from tests.diffusion import small
@@ -227,3 +228,19 @@ def test_a_broken_attack_gives_no_verdict(plugin, scores, cause):
     plugin("broken", lambda *_: [t2i.Evidence(score) for score in scores])
     with pytest.raises(CiaError, match=cause):
         t2i.infer([small.write_pictures("query", 1)], model=small.model("ddpm"), method="broken")
+
+
+@pytest.mark.parametrize("known_ways", [1, 2, 8])
+def test_the_best_of_more_ways_than_the_calibrations_is_no_evidence(known_ways):
+    rng = np.random.default_rng(0)
+
+    def judged(lead):
+        reference = rng.normal(size=(200, known_ways)).max(axis=1)
+        judge = Judge(None, reference, np.empty(0), None, known_ways)
+        ways = rng.normal(size=(10, 8)) + lead * np.eye(8)[5]
+        return Verdicts.of(judge, ways.max(axis=1), [True] * 10, 0.05, list(ways))
+
+    unseen = [judged(0) for _ in range(30)]
+    assert sum(each.together.verdict == "member" for each in unseen) <= 4
+    assert sum(one.verdict == "member" for each in unseen for one in each.each) <= 24
+    assert {one.verdict for one in (*judged(9).each, judged(3).together)} == {"member"}

@@ -16,6 +16,7 @@ from cia_cli.diffusion.pictures import find_pictures
 from cia_cli.diffusion.tuning import TuningOptions, fine_tune
 from cia_cli.evaluation.pictures import estimate
 from cia_cli.evaluation.pictures.calibration import Calibration
+from cia_cli.evaluation.pictures.request import Asked, Request
 from tests.diffusion import small
 
 REFERRING = ["reference", "weight-change"]
@@ -68,6 +69,9 @@ def test_one_command_trains_a_shadow_calibrates_and_answers(tuned, cia, monkeypa
         t2i.evaluate(tuned / "in", tuned / "known", calibration=moved)
     with pytest.raises(InputError, match="it compared with"):
         t2i.infer(tuned / "in", calibration=moved, shadow=tuned / "base")
+    reused = {"base": tuned / "base", "shadow": Path(moved, "shadow.safetensors")}
+    with pytest.raises(InputError, match="8 of the pictures trained the shadow"):
+        t2i.calibrate(tuned / "model", tuned / "known", **reused)
 
 
 def test_a_loras_base_is_the_model_and_its_shadow_trains_the_same_layers():
@@ -99,6 +103,34 @@ def test_ti_ga_does_less_to_fit_its_budget_but_keeps_what_was_set(monkeypatch):
     assert any("inversion_steps=25" in note.text for note in notes if isinstance(note, Note))
 
 
+@pytest.mark.parametrize(
+    ("asked", "iterations"), [({"setting": "paper"}, 1), ({"iterations": 2}, 2)]
+)
+def test_a_budget_does_not_end_the_search(asked, iterations):
+    overrides = {f"t2i.ti-ga.{key}": value for key, value in asked.items()}
+    request = Request.create(
+        Asked(**dict.fromkeys(Asked.__annotations__) | {"overrides": overrides})
+    )
+    options = estimate.within_budget(request, "ti-ga", lambda _: 1e9).method("ti-ga").options
+    assert (options.iterations, options.inversion_steps) == (iterations, 12)
+
+
+def test_a_calibration_is_found_with_the_models_options_that_it_was_made_with():
+    known = small.write_pictures("out", 19, 1)
+    made = t2i.calibrate(small.model(), known, methods=["pia"], settings={"model.guidance": 2})
+    found = t2i.infer(small.write_pictures("query", 1), model=small.model())
+    assert (Path(found.calibration).name, found.setup.guidance) == (Path(made.calibration).name, 2)
+
+
+def test_more_captions_than_the_calibration_had_raise_the_p_value():
+    query = small.write_pictures("query", 1, captions=False)
+    (query / "000.txt").write_text("a kumo\na bali")
+    given = {"non_members": small.write_pictures("out", 10, 1), "method": "pia", "fpr": 0.1}
+    found = t2i.infer(query, model=small.model(), **given)
+    assert (found.set.verdict, found.set.p_value >= 2 / 11) == ("uncalibrated", True)
+    assert "a verdict takes 19 non-members" in found.warnings[0]
+
+
 def score(path, **given):
     return t2i.infer(path, model=small.model(), method="loss", **given).images[0].score
 
@@ -114,7 +146,7 @@ def test_a_picture_with_an_exif_turn_is_scored_both_ways_in_queries_and_calibrat
     assert score("tagged") == max(either) > min(either)
     made = t2i.calibrate(small.model(), "tagged", methods=["loss"]).calibration
     (stored,) = Calibration.read(Path(made)).non_members
-    assert (stored.evidence["loss"].score, stored.ways) == (max(either), 2)
+    assert (stored.evidence["loss"].score, stored.evidence["loss"].ways) == (max(either), 2)
 
 
 def test_each_line_of_a_caption_file_is_a_caption():

@@ -36,14 +36,14 @@ class StoredMethod(Part):
 class StoredEvidence(Part):
     score: float
     features: dict[str, list[float]]
+    ways: int = 1
+    """Of how many orientations and captions it is the best."""
 
 
 class StoredPicture(Part):
     digest: str
     captioned: bool
     evidence: dict[str, StoredEvidence]
-    ways: int = 1
-    """How many orientations and captions were scored."""
     looks: list[list[float]] | None = None
     """Format 1 has none."""
 
@@ -116,7 +116,8 @@ class Calibration(Part):
             # The members fitted it, so their scores say nothing of other members'.
             non_members, of_members = non_members[fitted.non_members :], np.empty(0)
         reference = np.array([score(one) for one in non_members])
-        return Judge(score, reference, of_members, method.spec.decision)
+        ways = np.quantile([p.evidence[method.name].ways for p in self.non_members], 0.25)
+        return Judge(score, reference, of_members, method.spec.decision, int(ways))
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ class Judge:
     reference: Floats
     members: Floats
     decision: float | None
+    ways: int = 1
+    """Most of the reference's scores are the best of at least so many."""
 
     def scores(self, findings: Sequence[Finding]) -> Floats:
         return np.array([self.score(finding.evidence) for finding in findings])

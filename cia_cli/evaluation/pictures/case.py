@@ -26,7 +26,7 @@ from cia_cli.diffusion.reference import Reference
 from cia_cli.diffusion.reference_loading import load_reference
 from cia_cli.evaluation.case import Case
 from cia_cli.evaluation.pictures.estimate import Clock, estimate, within_budget
-from cia_cli.evaluation.pictures.findings import Finding, preview, stored
+from cia_cli.evaluation.pictures.findings import Finding, Ways, preview, stored
 from cia_cli.evaluation.pictures.request import Method, Request
 from cia_cli.schema.documents.t2i import T2ISetup
 from cia_cli.schema.specs import Spec
@@ -109,14 +109,17 @@ class PictureCase(Case):
             reference_fingerprint=self.reference.fingerprint if refers else None,
         )
 
-    @torch.no_grad()
     def score(
         self, pictures: Sequence[Picture], methods: Mapping[str, Method]
     ) -> dict[str, list[Finding]]:
-        """Each method's findings, in the order of `pictures`. A method follows its inputs.
+        """Each method's findings, in the order of `pictures`. A method follows its inputs."""
+        found = self.score_ways(pictures, methods)
+        return {name: [ways.best for ways in own] for name, own in found.items()}
 
-        Of the ways in which a trainer may have read a picture, the highest-scoring counts.
-        """
+    @torch.no_grad()
+    def score_ways(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[Ways]]:
         found = self._findings([way for picture in pictures for way in picture.ways], methods)
         ends = list(accumulate((len(picture.ways) for picture in pictures), initial=0))
 
@@ -125,7 +128,12 @@ class PictureCase(Case):
                 return mode(best(other, rows) for other in methods[name].inputs)
             return max(rows, key=lambda row: found[name][row].evidence.score)
 
-        return {n: [found[n][best(n, range(*pair))] for pair in pairwise(ends)] for n in methods}
+        def ways(name: str, rows: range) -> Ways:
+            # Ways that the method cannot tell apart share one finding.
+            every = {id(found[name][row]): found[name][row] for row in rows}
+            return Ways(found[name][best(name, rows)], list(every.values()))
+
+        return {name: [ways(name, range(*pair)) for pair in pairwise(ends)] for name in methods}
 
     def _findings(
         self, pictures: Sequence[Picture], methods: Mapping[str, Method]

@@ -17,12 +17,14 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.progress import roughly
 from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import loading
+from cia_cli.diffusion.pictures import Picture
 from cia_cli.diffusion.target import Target
 from cia_cli.evaluation.pictures.request import Method, Request
 
 # In forward steps: inversion also goes backward, and generation also decodes and compares.
 _INVERSION_STEP = 2.3
 _GENERATION_STEP = 1.25
+_TRAINING_STEP = 3
 _GENERATIONS_AT_ONCE = 8
 # A step's operations for each weight and place: 0.16 in XL, 0.23 in 1.5 and 0.33 in a DDPM.
 _OPERATIONS = 0.23
@@ -68,21 +70,31 @@ def estimate(clock: Clock, workload: Sequence[tuple[Method, int]], group: int, c
     return f"Estimated time: {roughly(total)} for {left:,} score(s){reused}."
 
 
-def forecast(request: Request, methods: Sequence[Method], pictures: int) -> str:
+def forecast(
+    request: Request, methods: Sequence[Method], scored: Sequence[Picture], for_shadow: int = 0
+) -> str:
     """From the denoiser's size and the speed of a product of matrices. No weights are read."""
     works = [method.spec.work(method.options) for method in methods if method.spec.work]
     steps = sum(n * _in_forward_steps(kind, True) for work in works for kind, n in work.items())
     names = ", ".join(method.name for method in methods)
-    words = f"{names}: up to {steps:,.0f} steps of the denoiser for each of {pictures:,} picture(s)"
+    reads_captions = any(method.spec.captions != "unused" for method in methods)
+    pictures = sum(len(each.ways if reads_captions else each.orientations) for each in scored)
+    what = "picture(s)" if pictures == len(scored) else "turns and captions of the pictures"
+    words = f"{names}: up to {steps:,.0f} steps of the denoiser for each of {pictures:,} {what}"
+    training = for_shadow * request.settings.shadow.epochs * _TRAINING_STEP
+    words += f", and {training:,} to train the shadow" if training else ""
     try:
         with loading(request.model, ""):
-            operations = pictures * steps * _OPERATIONS * _weights_by_places(request.model)
+            a_step = _OPERATIONS * _weights_by_places(request.model)
     except InputError:
         return f"{words}."  # Loading it will say what is wrong.
-    seconds = operations / _operations_a_second(Runtime.create(request.settings.runtime).device)
+    operations = (pictures * steps + training) * a_step
+    speed = _operations_a_second(Runtime.create(request.settings.runtime).device)
     words += f", {operations / 1e12:,.0f} TFLOP in all" if operations > 1e12 else ""
-    words += f". That takes roughly {roughly(seconds)} here."
-    if seconds > 60 * request.settings.minutes * pictures and any(m.spec.cheaper for m in methods):
+    words += f". That takes roughly {roughly(operations / speed)} here."
+    if steps * a_step / speed > 60 * request.settings.minutes and any(
+        m.spec.cheaper for m in methods
+    ):
         words += f" It will do less, to fit --minutes {request.settings.minutes:g} for a picture."
     return words
 

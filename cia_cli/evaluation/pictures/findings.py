@@ -37,6 +37,14 @@ class Finding:
         return cls(evidence, bytes(entry["caption"].tolist()).decode(), float(entry["seconds"]))
 
 
+@dataclass(frozen=True)
+class Ways:
+    """A picture's findings in the ways in which a trainer may have read it."""
+
+    best: Finding
+    every: list[Finding]
+
+
 def stored(evidence: Evidence, caption: str, seconds: float) -> Tensors:
     numbers: dict[str, object] = {"score": evidence.score, "seconds": seconds}
     numbers |= {_FEATURE + name: list(values) for name, values in evidence.features.items()}

@@ -8,8 +8,9 @@ from pathlib import Path
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import runs_root
 from cia_cli.base.progress import Listener, Note, silent
-from cia_cli.diffusion.pictures import Picture, from_anywhere, printable
+from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable
 from cia_cli.diffusion.places import home
+from cia_cli.diffusion.reference_loading import trained_on
 from cia_cli.evaluation.pictures.calibration import FILE, SHADOW, Calibration
 from cia_cli.evaluation.pictures.case import PictureCase
 from cia_cli.evaluation.pictures.request import Asked, Method, Request, default_among
@@ -47,6 +48,11 @@ class Match:
             embedder=asked.embedder or setup.embedder,
         )
         return Request.create(whole, stored)
+
+    def loading(self, request: Request, asked: Asked) -> Request:
+        """With the model's options that it was made with, such as the guidance."""
+        options = self.request(asked).settings.model
+        return replace(request, settings=request.settings.model_copy(update={"model": options}))
 
     @property
     def default_method(self) -> str:
@@ -94,8 +100,8 @@ class Match:
 
     def overlap(self, pictures: Sequence[Picture]) -> list[Path]:
         known = {picture.digest for picture in self.calibration.pictures}
-        known.update(self.calibration.shadow_pictures)
-        return [p.path for p in pictures if any(each.digest in known for each in p.orientations)]
+        made = self.calibration
+        return among(pictures, known.union(made.shadow_pictures or trained_on(made.setup.shadow)))
 
     def in_source(self, pictures: Sequence[Picture]) -> list[bool | None]:
         """For distinct pictures. None where the calibration cannot tell."""
@@ -112,12 +118,6 @@ class Match:
         made, now = self.calibration, case.setup(methods)
         if made.setup.precision != now.precision:
             yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
-        usual = sum(picture.ways for picture in made.non_members) / len(made.non_members)
-        if more := sum(len(picture.ways) > 1.5 * usual for picture in pictures):
-            yield (
-                f"{more:,} picture(s) were scored in more orientations or captions than the "
-                "calibration's. The best of two ways has up to twice the false-positive rate."
-            )
         reads_captions = any(method.spec.captions != "unused" for method in methods.values())
         if reads_captions and case.target.takes_text:
             then = {picture.captioned for picture in made.non_members}

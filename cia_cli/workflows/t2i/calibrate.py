@@ -11,8 +11,9 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.version import __version__
-from cia_cli.diffusion.pictures import Picture, from_anywhere, labelled_pictures
+from cia_cli.diffusion.pictures import Picture, among, from_anywhere, labelled_pictures, some
 from cia_cli.diffusion.places import check_output, output_folder
+from cia_cli.diffusion.reference_loading import trained_on
 from cia_cli.diffusion.shadow import trained_shadow
 from cia_cli.evaluation.pictures.calibration import (
     FILE,
@@ -82,7 +83,7 @@ def calibrate(
     captioned = all(picture.caption is not None for picture in known.scored)
     facts = captioned, can_fit(len(known.members), len(known.non_members))
     likely = choose_methods(request, methods, True, *facts)[0]
-    progress(Note(forecast(request, list(likely.values()), len(known.scored))))
+    progress(Note(forecast(request, list(likely.values()), known.scored, len(known.for_shadow))))
 
     case = PictureCase(request, progress)
     chosen, skipped = choose_methods(request, methods, case.target.takes_text, *facts)
@@ -129,6 +130,12 @@ class KnownPictures:
                 "Leave out --shadow." if request.shadow else "Give --base.",
             )
         inside, outside = labelled_pictures(members, non_members, progress)
+        if seen := among([*inside, *outside], trained_on(request.shadow)):
+            raise InputError(
+                f"{len(seen):,} of the pictures trained the shadow, which lowers their scores: "
+                f"{some(seen)}.",
+                "Take them out, or train a new shadow with --shadow-pictures.",
+            )
         if not 0 <= for_shadow < len(outside):
             raise InputError(
                 f"--shadow-pictures {for_shadow:,} leaves none of the {len(outside):,} non-members "
@@ -192,19 +199,19 @@ def _require_use_of_shadow(methods: Mapping[str, Method]) -> None:
 def _rows(
     case: PictureCase, methods: Mapping[str, Method], pictures: Sequence[Picture]
 ) -> list[StoredPicture]:
-    findings = case.score(pictures, methods)
+    ways = case.score_ways(pictures, methods)
 
     def evidence(name: str, row: int) -> StoredEvidence:
-        found = findings[name][row].evidence
+        found = (own := ways[name][row]).best.evidence
         features = found.features if methods[name].spec.fit else {}
-        return StoredEvidence(score=found.score, features={k: list(v) for k, v in features.items()})
+        listed = {key: list(values) for key, values in features.items()}
+        return StoredEvidence(score=found.score, features=listed, ways=len(own.every))
 
     return [
         StoredPicture(
             digest=picture.digest,
             captioned=picture.caption is not None,
             evidence={name: evidence(name, row) for name in methods},
-            ways=len(picture.ways),
             looks=[group.round(5).tolist() for group in looks_of(picture, case.target.resolution)],
         )
         for row, picture in enumerate(pictures)

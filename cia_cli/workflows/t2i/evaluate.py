@@ -1,6 +1,7 @@
 """`evaluate`: how well each method tells known members from known non-members."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note, silent
-from cia_cli.diffusion.pictures import Picture, labelled_pictures, printable, some
+from cia_cli.diffusion.pictures import Picture, printable, some
 from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.evaluation.blind import FOLDS, blind_control
 from cia_cli.evaluation.pictures.calibration import Judge
@@ -33,6 +34,7 @@ from cia_cli.schema.documents.t2i import (
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.strength import roc
 from cia_cli.stats.thresholds import require_rate
+from cia_cli.workflows.t2i.calibrate import KnownPictures
 from cia_cli.workflows.t2i.exhibits import REPORT, save_report
 
 _OTHER_SOURCE = (
@@ -96,8 +98,10 @@ def evaluate(
     request = match.request(asked) if match else Request.create(asked)
     for name in methods:
         request.method(name)
-    inside, outside = labelled_pictures(members, non_members, progress)
-    pictures = [*inside, *outside]
+    # A calibration refuses its shadow's pictures along with its own.
+    named = replace(request, shadow=None) if match else request
+    known = KnownPictures.read(named, members, non_members, 0, progress)
+    inside, outside, pictures = known.members, known.non_members, known.scored
     captioned = all(picture.caption is not None for picture in pictures)
     check_output(out)
     if likely := match or named_match(asked, methods):
@@ -105,9 +109,9 @@ def evaluate(
     else:
         chosen = choose_methods(request, methods, True, captioned, False)[0]
         progress(Note("No calibration is stored under this model's name."))
-    progress(Note(forecast(request, list(chosen.values()), len(pictures))))
+    progress(Note(forecast(request, list(chosen.values()), pictures)))
 
-    case = PictureCase(request, progress)
+    case = PictureCase(likely.loading(request, asked) if likely else request, progress)
     match = match or newest_match(case, asked, methods, progress)
     if match:
         chosen, skipped = _usable(match, case.request, methods, pictures, fpr)

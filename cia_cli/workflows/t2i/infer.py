@@ -1,6 +1,7 @@
 """`infer`: a verdict for each picture, and for the set."""
 
 import json
+import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.diffusion.pictures import Picture, distinct, find_pictures, printable, some
 from cia_cli.diffusion.places import check_output, output_folder
+from cia_cli.evaluation.pictures.calibration import Judge
 from cia_cli.evaluation.pictures.case import PictureCase
 from cia_cli.evaluation.pictures.estimate import forecast
 from cia_cli.evaluation.pictures.matching import Match, named_match, newest_match
@@ -19,7 +22,7 @@ from cia_cli.evaluation.pictures.request import Asked, Method, Request, choose_m
 from cia_cli.evaluation.pictures.verdicts import NO_VERDICT, Verdicts
 from cia_cli.reports.picture_page import inference_page
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument
-from cia_cli.stats.thresholds import require_rate
+from cia_cli.stats.thresholds import calibration_needed, require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
 from cia_cli.workflows.t2i.exhibits import REPORT, save_exhibits, save_report
 
@@ -95,7 +98,7 @@ def infer(
         likely, known, likely.request(asked) if likely else request, method, pictures, fpr, progress
     )
 
-    case = PictureCase(request, progress, live=True)
+    case = PictureCase(likely.loading(request, asked) if likely else request, progress, live=True)
     match = match or (None if known else newest_match(case, asked, names, progress))
     method = method or (match or request).default_method
     if match:
@@ -140,8 +143,8 @@ def _announce(
                 "scores and no verdicts: --non-members DIR makes it."
             )
         )
-    scored = len(pictures) + (len(known.scored) if known else 0)
-    progress(Note(forecast(request, list(methods.values()), scored)))
+    scored, for_shadow = (known.scored, len(known.for_shadow)) if known else ([], 0)
+    progress(Note(forecast(request, list(methods.values()), [*pictures, *scored], for_shadow)))
 
 
 def _inference(
@@ -157,20 +160,26 @@ def _inference(
     *_, method = methods.values()
     judge = match.calibration.judge(method) if match else None
     threshold = judge and judge.threshold(fpr)
-    findings, unique = case.score(pictures, methods), distinct(pictures, case.listener)
-    own = findings[method.name]
+    findings, unique = case.score_ways(pictures, methods), distinct(pictures, case.listener)
+    own = [ways.best for ways in findings[method.name]]
     scores = judge.scores(own) if judge else np.array([each.evidence.score for each in own])
     verdicts = [NO_VERDICT] * len(pictures)
-    together = NO_VERDICT
+    together, warnings = NO_VERDICT, []
     if match and judge:
         # Copies with other captions have other scores, and each keeps its own.
         alike = dict(zip((p.digest for p in unique), match.in_source(unique), strict=True))
-        verdicts = Verdicts.of(judge, scores, [alike[p.digest] for p in pictures], fpr).each
+        by_way = [judge.scores(ways.every) for ways in findings[method.name]]
+        verdicts = Verdicts.of(judge, scores, [alike[p.digest] for p in pictures], fpr, by_way).each
         rows = [pictures.index(picture) for picture in unique]
-        together = Verdicts.of(judge, scores[rows], list(alike.values()), fpr).together
+        together = Verdicts.of(
+            judge, scores[rows], list(alike.values()), fpr, [by_way[row] for row in rows]
+        ).together
+        warnings = [*_of_tries(judge, by_way, fpr), *_warnings(case, match, methods, pictures)]
 
     folder = output_folder(out, "inference")
-    evidence = [[each[row].evidence for each in findings.values()] for row in range(len(pictures))]
+    evidence = [
+        [each[row].best.evidence for each in findings.values()] for row in range(len(pictures))
+    ]
     exhibits = save_exhibits(case.target, pictures, evidence, folder)
     document = T2IInferenceDocument(
         setup=case.setup(methods),
@@ -199,10 +208,20 @@ def _inference(
         set=together,
         members_found=judge and judge.members_found(fpr),
         report=printable(folder / REPORT),
-        warnings=list(_warnings(case, match, methods, pictures)) if match else [],
+        warnings=warnings,
     )
     save_report(folder, inference_page(document, pictures, [e.sheet for e in exhibits], judge, fpr))
     return document
+
+
+def _of_tries(judge: Judge, by_way: Sequence[Floats], fpr: float) -> Iterator[str]:
+    if more := [len(ways) for ways in by_way if len(ways) > judge.ways]:
+        tries = math.ceil(max(more) / judge.ways)
+        yield (
+            f"{len(more):,} picture(s) were scored in more orientations or captions than the "
+            f"calibration's, so their p-values are multiplied by up to {tries}, and a verdict "
+            f"takes {calibration_needed(fpr / tries):,.0f} non-members. Give both sets alike."
+        )
 
 
 def _warnings(
