@@ -1,16 +1,18 @@
 """Intervals for records that come in groups, such as one person's, and are not independent."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import stats
 
-from cia_cli.base.arrays import Flags, Floats, Ints
+from cia_cli.base.arrays import Flags, Floats
 from cia_cli.schema.documents.base import Figure
 from cia_cli.stats.intervals import TAIL, auc, proportion
 
 
-def share_by_group(hits: Flags, groups: Ints, tail: float = TAIL) -> Figure | None:
+def share_by_group(hits: Flags, groups: NDArray[Any], tail: float = TAIL) -> Figure | None:
     """Clopper-Pearson on as many independent records as these are worth."""
     if not len(hits):
         return None
@@ -18,7 +20,7 @@ def share_by_group(hits: Flags, groups: Ints, tail: float = TAIL) -> Figure | No
     return proportion(hits.mean() * worth, worth, tail)
 
 
-def auc_by_group(scores: Floats, member: Flags, groups: Ints) -> Figure:
+def auc_by_group(scores: Floats, member: Flags, groups: NDArray[Any]) -> Figure:
     """DeLong's interval, stretched by the larger design effect of the two sides."""
     figure, ranks = auc(scores[member], scores[~member]), stats.rankdata(scores)
     effect = max(
@@ -31,7 +33,7 @@ def auc_by_group(scores: Floats, member: Flags, groups: Ints) -> Figure:
     )
 
 
-def _design_effect(values: Floats, groups: Ints) -> float:
+def _design_effect(values: Floats, groups: NDArray[Any]) -> float:
     """The variance of their mean, over that of independent ones. At least 1."""
     places, deviations = np.unique(groups, return_inverse=True)[1], values - values.mean()
     if not deviations.any():

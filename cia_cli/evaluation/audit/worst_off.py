@@ -54,7 +54,7 @@ def _exposures(assessment: Assessment, groups: Ints, names: Sequence[str]) -> li
         def interval(hits: Flags) -> Figure | None:
             if people is None:
                 return proportion(hits.sum(), len(hits), tail)
-            return share_by_group(hits, np.unique(people[inside], return_inverse=True)[1], tail)
+            return share_by_group(hits, people[inside], tail)
 
         for attack, threshold in zip(attacks, thresholds, strict=True):
             yield cast(Figure, threshold.measure(attack.answer[inside], interval))

@@ -74,8 +74,10 @@ def _points(stored: Tensor, rows: Ints) -> Tensor:
                 yield part.float()
 
     mean = torch.stack([part.sum(dim=0) for part in values()]).sum(dim=0) / len(rows)
-    squares = torch.stack([(part - mean).square().sum(dim=0) for part in values()]).sum(dim=0)
-    spread = 1 if stored.dtype == torch.int64 else (squares / len(rows)).sqrt().clamp_min(1e-12)
+    spread = torch.ones_like(mean)
+    if stored.dtype != torch.int64:
+        squares = torch.stack([(part - mean).square().sum(dim=0) for part in values()]).sum(dim=0)
+        spread = (squares / len(rows)).sqrt().clamp_min(1e-12)
     axes = torch.eye(min(len(mean), _WIDTH))
     if len(mean) > _WIDTH:
         axes = torch.randn(len(mean), _WIDTH, generator=torch.Generator().manual_seed(0))

@@ -77,7 +77,7 @@ def forecast(
     works = [method.spec.work(method.options) for method in methods if method.spec.work]
     steps = sum(n * _in_forward_steps(kind, True) for work in works for kind, n in work.items())
     names = ", ".join(method.name for method in methods)
-    reads_captions = any(method.spec.captions != "unused" for method in methods)
+    reads_captions = any(method.reads_captions for method in methods)
     pictures = sum(len(each.ways if reads_captions else each.orientations) for each in scored)
     what = "picture(s)" if pictures == len(scored) else "turns and captions of the pictures"
     words = f"{names}: up to {steps:,.0f} steps of the denoiser for each of {pictures:,} {what}"

@@ -49,11 +49,6 @@ class Match:
         )
         return Request.create(whole, stored)
 
-    def loading(self, request: Request, asked: Asked) -> Request:
-        """With the model's options that it was made with, such as the guidance."""
-        options = self.request(asked).settings.model
-        return replace(request, settings=request.settings.model_copy(update={"model": options}))
-
     @property
     def default_method(self) -> str:
         return default_among(list(self.calibration.methods))
@@ -118,7 +113,7 @@ class Match:
         made, now = self.calibration, case.setup(methods)
         if made.setup.precision != now.precision:
             yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
-        reads_captions = any(method.spec.captions != "unused" for method in methods.values())
+        reads_captions = any(method.reads_captions for method in methods.values())
         if reads_captions and case.target.takes_text:
             then = {picture.captioned for picture in made.non_members}
             unlike = sum((picture.caption is not None) not in then for picture in pictures)
@@ -171,9 +166,7 @@ def newest_match(
     for match in stored_calibrations(progress):
         if match.calibration.setup.model_fingerprint != case.target.fingerprint:
             continue
-        theirs = match.request(replace(asked, model=own.model))
-        settings = theirs.settings.model_copy(update={"model": own.settings.model})
-        case.request = replace(theirs, settings=settings)
+        case.request = match.request(replace(asked, model=own.model)).loaded_like(own)
         try:
             match.require_weights(case, match.methods(case.request, names))
         except MismatchError as error:

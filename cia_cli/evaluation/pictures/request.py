@@ -45,6 +45,10 @@ class Method:
         return needs(self.options) if callable(needs) else needs
 
     @property
+    def reads_captions(self) -> bool:
+        return self.spec.captions != "unused"
+
+    @property
     def option_values(self) -> dict[str, Any]:
         return self.options.model_dump(mode="json")
 
@@ -104,6 +108,11 @@ class Request:
     def method(self, name: str, inputs: Sequence[str] = ()) -> Method:
         spec = installed().find(T2IAttack, name)
         return Method(spec, spec.parse_options(self.settings.t2i.get(name, {})), tuple(inputs))
+
+    def loaded_like(self, other: "Request") -> "Request":
+        """With the other's options for the model, such as the guidance."""
+        settings = self.settings.model_copy(update={"model": other.settings.model})
+        return replace(self, settings=settings)
 
     def with_options(self, name: str, options: Mapping[str, Any]) -> "Request":
         every = self.settings.t2i | {name: {**self.settings.t2i.get(name, {}), **options}}

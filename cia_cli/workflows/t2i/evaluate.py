@@ -105,13 +105,15 @@ def evaluate(
     captioned = all(picture.caption is not None for picture in pictures)
     check_output(out)
     if likely := match or named_match(asked, methods):
-        chosen = _usable(likely, likely.request(asked), methods, pictures, fpr)[0]
+        expected = likely.request(asked)
+        chosen = _usable(likely, expected, methods, pictures, fpr)[0]
     else:
+        expected = request
         chosen = choose_methods(request, methods, True, captioned, False)[0]
         progress(Note("No calibration is stored under this model's name."))
     progress(Note(forecast(request, list(chosen.values()), pictures)))
 
-    case = PictureCase(likely.loading(request, asked) if likely else request, progress)
+    case = PictureCase(request.loaded_like(expected), progress)
     match = match or newest_match(case, asked, methods, progress)
     if match:
         chosen, skipped = _usable(match, case.request, methods, pictures, fpr)
@@ -134,9 +136,7 @@ def evaluate(
         scores = judge.scores(own) if judge else np.array([one.evidence.score for one in own])
         results.append(_result(method, judge, findings, scores, is_member, fpr))
         curves[name] = roc(scores, is_member)
-    reads_captions = case.target.takes_text and any(
-        m.spec.captions != "unused" for m in chosen.values()
-    )
+    reads_captions = case.target.takes_text and any(m.reads_captions for m in chosen.values())
     blind = blind_control(inside, outside, case.target.resolution, reads_captions)
     if blind.sets_differ:
         warnings.append(_SETS_DIFFER)

@@ -94,11 +94,10 @@ def infer(
         known = KnownPictures.read(request, None, non_members, shadow_pictures, progress)
         require_rate(fpr, len(known.non_members))
     likely = match or (None if known else named_match(asked, names))
-    _announce(
-        likely, known, likely.request(asked) if likely else request, method, pictures, fpr, progress
-    )
+    expected = likely.request(asked) if likely else request
+    _announce(likely, known, expected, method, pictures, fpr, progress)
 
-    case = PictureCase(likely.loading(request, asked) if likely else request, progress, live=True)
+    case = PictureCase(request.loaded_like(expected), progress, live=True)
     match = match or (None if known else newest_match(case, asked, names, progress))
     method = method or (match or request).default_method
     if match:
