@@ -9,7 +9,7 @@ import time
 from contextlib import chdir
 
 import cia_cli
-from cia_cli.evaluation.audit import findings
+from cia_cli.workflows import findings
 
 seconds = []
 

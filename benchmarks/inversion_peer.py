@@ -17,10 +17,10 @@ import torch
 from benchmarks import recovery
 from benchmarks.tables import print_table
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.kinds.reconstruction import RECONSTRUCTION
-from cia_cli.evaluation.opening import open_case
+from cia_cli.kinds.reconstruction import RECONSTRUCTION
 from cia_cli.plugin import ReconstructionAttack
 from cia_cli.schema.registry import installed
+from cia_cli.sources.opening import open_case
 from cia_plugins.reconstruction import InversionOptions
 from cia_plugins.reconstruction.inversion import attack as ours
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from benchmarks.tables import decimal, peak_gigabytes, percent, print_table
 from cia_cli import train
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.kinds.scoring import scores_by_row, scores_of
-from cia_cli.evaluation.opening import open_case
-from cia_cli.evaluation.run_case import RunCase
+from cia_cli.kinds.scoring import scores_by_row, scores_of
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, SourceAttack
+from cia_cli.sources.opening import open_case
+from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.strength import empirical_epsilon, telling_threshold
 from cia_cli.stats.thresholds import Threshold

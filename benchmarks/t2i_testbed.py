@@ -23,9 +23,9 @@ from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.pictures import find_pictures
 from cia_cli.diffusion.testbed.pictures import SIDE
-from cia_cli.evaluation.pictures.matching import Match
-from cia_cli.evaluation.pictures.request import Asked
-from cia_cli.evaluation.pictures.verdicts import Verdicts
+from cia_cli.pictures.matching import Match
+from cia_cli.pictures.request import Asked
+from cia_cli.pictures.verdicts import Verdicts
 
 WITHOUT_CAPTIONS = ["weight-change", "reference", "ti-ga", "mofit", "loss", "pia", "secmi"]
 WITH_CAPTIONS = ["weight-change", "reference", "lofit", "clid", "caption", "loss"]

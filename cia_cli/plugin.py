@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     from cia_cli.core.records import Records
     from cia_cli.core.stream import Round
     from cia_cli.core.task import Task
-    from cia_cli.evaluation.kinds.base import Kind
+    from cia_cli.kinds.base import Kind
     from cia_cli.models.imprint import Imprint
     from cia_cli.signals.gradients import losses_and_norms
     from cia_cli.signals.matching import Matching

@@ -12,12 +12,12 @@ from cia_cli import train
 from cia_cli.base.progress import silent
 from cia_cli.base.runtime import Runtime
 from cia_cli.data.sources import load_dataset
-from cia_cli.evaluation.kinds.scoring import scores_of
-from cia_cli.evaluation.opening import open_case
+from cia_cli.kinds.scoring import scores_of
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.schema.profile import load_profile
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
+from cia_cli.sources.opening import open_case
 from cia_cli.stats.intervals import auc
 from cia_cli.tasks.classification import Classification
 from cia_cli.training.job import Job

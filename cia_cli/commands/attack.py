@@ -85,7 +85,7 @@ def sia(
 ) -> None:
     """Source: which client holds a record that is known to be a member?"""
     from cia_cli.display.attacks import live_tables, source_tables
-    from cia_cli.evaluation.kinds.membership import checked_rates
+    from cia_cli.kinds.membership import checked_rates
     from cia_cli.workflows.attack import attack_sia
 
     if checked_rates(fpr or (), prior) or prior:

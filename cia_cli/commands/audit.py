@@ -48,7 +48,7 @@ def audit(
 ) -> None:
     """Run every attack that applies, give a verdict and write a report."""
     from cia_cli.display import audit as display
-    from cia_cli.evaluation.audit.gate import parse_limits
+    from cia_cli.verdict.gate import parse_limits
     from cia_cli.workflows.audit import audit
 
     shown = display.audit_summary, display.live_audit, display.latest

@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
 from cia_cli.diffusion.pictures import Picture
-from cia_cli.evaluation.pictures.calibration import Judge
+from cia_cli.pictures.calibration import Judge
 from cia_cli.reports import picture_wording
 from cia_cli.reports.page import filled
 from cia_cli.reports.plots import CHANCE, COLOURS, STYLE, saved

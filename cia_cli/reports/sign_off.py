@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterator
 from typing import cast
 
-from cia_cli.evaluation.audit.gate import could_vouch
 from cia_cli.reports.figures import percent
 from cia_cli.reports.wording import TITLES, rate, skips
 from cia_cli.schema.documents.audit import RATES, EpsilonBound, Findings, Severity, Trial
+from cia_cli.verdict.gate import could_vouch
 
 # The least share of members recognised at 1% FPR. Where that rate cannot be set, the least AUC.
 _LEVELS: dict[Severity, tuple[float, float]] = {"critical": (0.5, 0.9), "high": (0.1, 0.75)}

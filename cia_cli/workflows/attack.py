@@ -10,13 +10,11 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Partial, silent, track
 from cia_cli.base.references import trusting
 from cia_cli.core.truth import NOBODY
-from cia_cli.evaluation.kinds.base import common_fields, kinds
-from cia_cli.evaluation.kinds.chain import Chain
-from cia_cli.evaluation.kinds.membership import MembershipStage, membership_document
-from cia_cli.evaluation.kinds.scoring import scores_of
-from cia_cli.evaluation.kinds.source import judge_sources, source_accuracy
-from cia_cli.evaluation.opening import open_case
-from cia_cli.evaluation.run_case import RunCase
+from cia_cli.kinds.base import common_fields, kinds
+from cia_cli.kinds.chain import Chain
+from cia_cli.kinds.membership import MembershipStage, membership_document
+from cia_cli.kinds.scoring import scores_of
+from cia_cli.kinds.source import judge_sources, source_accuracy
 from cia_cli.schema.documents.attacks import (
     ChainDocument,
     ChainUnderWay,
@@ -27,6 +25,8 @@ from cia_cli.schema.documents.attacks import (
 )
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import ChainAttack, SourceAttack
+from cia_cli.sources.opening import open_case
+from cia_cli.sources.run_case import RunCase
 from cia_cli.threat.views import fully_stored_rounds
 from cia_cli.workflows.score_file import score_path, write_scores
 

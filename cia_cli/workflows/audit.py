@@ -11,18 +11,12 @@ from cia_cli.base.files import replaceable_file, user_path, write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.references import trusting
 from cia_cli.core.stream import Round
-from cia_cli.evaluation.audit import provenance, unknown
-from cia_cli.evaluation.audit.effort import estimate, sampled
-from cia_cli.evaluation.audit.findings import examine
-from cia_cli.evaluation.audit.gate import Limit
-from cia_cli.evaluation.audit.recoveries import sensitive_columns
-from cia_cli.evaluation.audit.selection import Selection
-from cia_cli.evaluation.case import TrainingCase
-from cia_cli.evaluation.kinds.streaming import while_training
-from cia_cli.evaluation.opening import open_after_training, open_case
-from cia_cli.evaluation.opening_predictions import run_of_predictions
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.train import train_watched
+from cia_cli.kinds.audit.effort import estimate, sampled
+from cia_cli.kinds.audit.recoveries import sensitive_columns
+from cia_cli.kinds.audit.selection import Selection
+from cia_cli.kinds.streaming import while_training
 from cia_cli.models.finished import settings_of
 from cia_cli.recording.weights import run_of_weights
 from cia_cli.reports.sign_off import next_steps, severity
@@ -30,6 +24,12 @@ from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.audit import AuditDocument
+from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.opening import open_after_training, open_case
+from cia_cli.sources.predictions import run_of_predictions
+from cia_cli.verdict.gate import Limit
+from cia_cli.workflows import provenance, unknown
+from cia_cli.workflows.findings import examine
 from cia_cli.workflows.report import REPORT, store_audit
 
 _P_VALUES = "p-values.csv"

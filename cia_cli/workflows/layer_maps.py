@@ -10,9 +10,9 @@ from cia_cli.base.arrays import Floats
 from cia_cli.base.hashing import derive_rng
 from cia_cli.base.progress import track
 from cia_cli.core.records import Records
-from cia_cli.evaluation.run_case import RunCase
 from cia_cli.models.architecture import build
 from cia_cli.reports.property_plots import LayerMaps
+from cia_cli.sources.run_case import RunCase
 from cia_cli.tasks.catalogue import task_of
 
 _RECORDS_A_SIDE, _MOST_LAYERS, _COMPONENTS, _PERPLEXITY = 300, 5, 50, 30

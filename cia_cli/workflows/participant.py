@@ -8,16 +8,13 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, Partial, silent, without_rounds
 from cia_cli.base.references import trusting
-from cia_cli.evaluation.case import TrainingCase
-from cia_cli.evaluation.kinds.embedding import EMBEDDING, embedding_by_round, embedding_document
-from cia_cli.evaluation.kinds.membership import MembershipStage, checked_rates
-from cia_cli.evaluation.kinds.property import property_document
-from cia_cli.evaluation.kinds.property_figures import PropertyJudge
-from cia_cli.evaluation.kinds.scoring import scores_by_row
-from cia_cli.evaluation.kinds.streaming import Conclusions, Report, while_training
-from cia_cli.evaluation.opening import open_after_training, open_case
-from cia_cli.evaluation.run_case import RunCase
 from cia_cli.federation.train import train_watched
+from cia_cli.kinds.embedding import EMBEDDING, embedding_by_round, embedding_document
+from cia_cli.kinds.membership import MembershipStage, checked_rates
+from cia_cli.kinds.property import property_document
+from cia_cli.kinds.property_figures import PropertyJudge
+from cia_cli.kinds.scoring import scores_by_row
+from cia_cli.kinds.streaming import Conclusions, Report, while_training
 from cia_cli.reports.property_plots import layer_maps, score_over_time
 from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
@@ -30,6 +27,9 @@ from cia_cli.schema.documents.participant import (
 from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import EmbeddingAttack, PropertyAttack, Spec
+from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.opening import open_after_training, open_case
+from cia_cli.sources.run_case import RunCase
 from cia_cli.workflows.layer_maps import map_layers
 from cia_cli.workflows.score_file import score_path, write_scores
 

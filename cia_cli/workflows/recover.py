@@ -8,12 +8,10 @@ from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.references import trusting
 from cia_cli.data.variants import Variants
-from cia_cli.evaluation.kinds.reconstruction import RECONSTRUCTION
-from cia_cli.evaluation.opening import open_case
-from cia_cli.evaluation.recovery.attribute import AttributeSearch
-from cia_cli.evaluation.recovery.search import attackers_of
-from cia_cli.evaluation.recovery.secrets import secrets_document
-from cia_cli.evaluation.run_case import RunCase
+from cia_cli.kinds.reconstruction import RECONSTRUCTION
+from cia_cli.kinds.recovery.attribute import AttributeSearch
+from cia_cli.kinds.recovery.search import attackers_of
+from cia_cli.kinds.recovery.secrets import secrets_document
 from cia_cli.runs.tampering import mark_tampered
 from cia_cli.schema.documents.recovery import (
     AttributeDocument,
@@ -22,6 +20,8 @@ from cia_cli.schema.documents.recovery import (
 )
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import ReconstructionAttack
+from cia_cli.sources.opening import open_case
+from cia_cli.sources.run_case import RunCase
 from cia_cli.workflows.sheets import attribute_sheet, reconstruction_sheet, sheet_folder
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.files import as_csv, replaceable_file, write_atomically
-from cia_cli.evaluation.run_case import RunCase
+from cia_cli.sources.run_case import RunCase
 
 _COLUMNS = ("record", "member", "owner", "score", "flagged", "guess", "label", "part", "row")
 

@@ -18,10 +18,10 @@ from cia_cli.base.files import (
     write_atomically,
 )
 from cia_cli.data.encoders.features import Category, Date, Features
-from cia_cli.evaluation.kinds.reconstruction import Reconstructed, likeness_of
-from cia_cli.evaluation.recovery.attribute import AttributeSearch
-from cia_cli.evaluation.run_case import RunCase
+from cia_cli.kinds.reconstruction import Reconstructed, likeness_of
+from cia_cli.kinds.recovery.attribute import AttributeSearch
 from cia_cli.schema.specs import ViewName
+from cia_cli.sources.run_case import RunCase
 
 _ACROSS, _MOST_SHOWN, _SMALLEST_SIDE = 16, 256, 64
 

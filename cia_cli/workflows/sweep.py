@@ -24,11 +24,9 @@ from cia_cli.base.progress import Event, Listener, Partial, Step, silent, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import dotted
 from cia_cli.data.sources import locate
-from cia_cli.evaluation.audit.findings import examine
-from cia_cli.evaluation.audit.selection import Selection
-from cia_cli.evaluation.kinds.streaming import while_training
-from cia_cli.evaluation.opening import open_case
 from cia_cli.federation.train import train_watched
+from cia_cli.kinds.audit.selection import Selection
+from cia_cli.kinds.streaming import while_training
 from cia_cli.reports.plots import leakage_against_accuracy
 from cia_cli.reports.sweep_table import sweep_csv
 from cia_cli.runs.manifest import MANIFEST, read_manifest, write_json
@@ -41,6 +39,8 @@ from cia_cli.schema.profile import (
     load_profile,
     training_settings,
 )
+from cia_cli.sources.opening import open_case
+from cia_cli.workflows.findings import examine
 
 _INDEX = "sweep.json"
 _MOST_CELLS = 1000

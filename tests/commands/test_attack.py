@@ -8,8 +8,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.opening import open_case
 from cia_cli.plugin import ChainAttack, MembershipAttack, Options, SourceAttack
+from cia_cli.sources.opening import open_case
 from tests.samples import noisy_table, save, snapshot
 
 ABOUT = {"version": "1", "summary": "A test.", "paper": "None"}

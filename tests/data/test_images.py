@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from cia_cli.data.images import read_image
-from cia_cli.evaluation.pictures import case as t2i_scoring
+from cia_cli.pictures import case as t2i_scoring
 from tests.diffusion import small
 
 COLOUR = np.uint8(255 * small.pixels(1, side=24)[0, :, :16].permute(1, 2, 0))

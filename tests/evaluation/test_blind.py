@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from cia_cli.base.progress import silent
+from cia_cli.checks.blind import blind_control, cross_validated_auc
 from cia_cli.diffusion.pictures import find_pictures
-from cia_cli.evaluation.blind import blind_control, cross_validated_auc
 from tests.diffusion import small
 
 

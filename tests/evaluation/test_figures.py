@@ -6,9 +6,9 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from cia_cli.core.truth import NOBODY, Truth
-from cia_cli.evaluation.kinds.chain import chain_figures
-from cia_cli.evaluation.kinds.membership import Verdicts, membership_figures
-from cia_cli.evaluation.kinds.source import label_only_guess
+from cia_cli.kinds.chain import chain_figures
+from cia_cli.kinds.membership import Verdicts, membership_figures
+from cia_cli.kinds.source import label_only_guess
 from cia_cli.stats.intervals import auc, proportion
 from cia_cli.stats.thresholds import Threshold
 

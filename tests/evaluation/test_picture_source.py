@@ -7,9 +7,9 @@ import pytest
 import torch
 from torchvision.transforms.functional import gaussian_blur
 
+from cia_cli.checks.looks import looks
 from cia_cli.diffusion.testbed.pictures import embedded_pictures
-from cia_cli.evaluation.looks import looks
-from cia_cli.evaluation.pictures.source import Source
+from cia_cli.pictures.source import Source
 
 OTHERS = {
     "blurred": lambda pixels: gaussian_blur(pixels, 3),

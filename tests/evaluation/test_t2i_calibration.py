@@ -11,8 +11,8 @@ from PIL import Image
 
 from cia_cli import t2i
 from cia_cli.base.errors import CiaError, InputError
-from cia_cli.evaluation.pictures.calibration import Judge
-from cia_cli.evaluation.pictures.verdicts import Verdicts, set_p_value
+from cia_cli.pictures.calibration import Judge
+from cia_cli.pictures.verdicts import Verdicts, set_p_value
 from cia_cli.plugin import T2IAttack
 from cia_cli.schema.registry import installed
 from tests.diffusion import small
@@ -45,7 +45,7 @@ def bright_pictures(name, count, seed):
 @pytest.fixture
 def any_source(monkeypatch):
     """These plugins' members are bright, which is just what the check of the source refuses."""
-    monkeypatch.setattr("cia_cli.evaluation.pictures.calibration.FEWEST", math.inf)
+    monkeypatch.setattr("cia_cli.pictures.calibration.FEWEST", math.inf)
 
 
 @pytest.mark.usefixtures("any_source")

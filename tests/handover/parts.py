@@ -9,7 +9,7 @@ from torch import nn
 
 import cia_cli
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.opening import open_case
+from cia_cli.sources.opening import open_case
 from tests.handover.recordings import MEMBERS, NAMES, noisy_digits
 
 

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 
 from cia_cli import Recorder
 from cia_cli.base.errors import InputError
-from cia_cli.evaluation.handover.rounding import ROUNDED_AWAY
 from cia_cli.models.names import matched
 from cia_cli.runs.reader import Run
+from cia_cli.sources.rounds.rounding import ROUNDED_AWAY
 from cia_cli.threat.views import as_participant
 from tests.handover import parts
 from tests.handover.parts import as_read, layers, opened, record, whole

@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from cia_cli.base.errors import InputError
-from cia_cli.evaluation.handover.statistics import LOCAL_STATISTICS
 from cia_cli.models.conforming import Conformed
 from cia_cli.runs.reader import Run
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import Lora
+from cia_cli.sources.rounds.statistics import LOCAL_STATISTICS
 from tests import hub_models
 from tests.handover import parts
 from tests.handover.parts import as_read, opened, record, whole

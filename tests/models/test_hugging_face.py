@@ -16,10 +16,10 @@ import cia_cli
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.calling import called
 from cia_cli.core.records import Records
-from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build
 from cia_cli.signals import outputs
 from cia_cli.signals.backward import probe, trained_tensors
+from cia_cli.sources.opening import open_case
 from tests import hub_models
 from tests.hub_models import texts
 from tests.samples import save

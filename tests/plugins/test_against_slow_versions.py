@@ -10,11 +10,11 @@ from scipy import stats
 
 from cia_cli import train
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.kinds.scoring import scores_of
-from cia_cli.evaluation.opening import open_case
+from cia_cli.kinds.scoring import scores_of
 from cia_cli.models.architecture import build
 from cia_cli.plugin import MembershipAttack, SourceAttack
 from cia_cli.schema.registry import installed
+from cia_cli.sources.opening import open_case
 from tests.samples import CPU, QUICK
 
 

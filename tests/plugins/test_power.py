@@ -10,10 +10,10 @@ from torch import nn
 
 from cia_cli import attack_mia, audit, train
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.opening import open_case
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
+from cia_cli.sources.opening import open_case
 from cia_cli.stats.intervals import auc
 from cia_cli.training.recipe import Recipe
 from tests.samples import noisy_table, save

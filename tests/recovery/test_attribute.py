@@ -13,7 +13,7 @@ import torch
 import cia_cli
 from cia_cli.base.progress import silent
 from cia_cli.data.variants import Variants
-from cia_cli.evaluation.opening import open_case
+from cia_cli.sources.opening import open_case
 from tests.samples import load_data, noisy_table, save
 
 VALUES = ["=1+1", "[red]b", "<i>c", "d"]

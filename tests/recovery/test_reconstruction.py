@@ -15,7 +15,7 @@ from skimage.metrics import peak_signal_noise_ratio
 
 import cia_cli
 from cia_cli.base.errors import NotApplicableError
-from cia_cli.evaluation.recovery.pairing import Likeness
+from cia_cli.kinds.recovery.pairing import Likeness
 from cia_cli.plugin import ReconstructionAttack
 from cia_cli.schema.registry import installed
 from cia_plugins.reconstruction.matching import GradientMatch

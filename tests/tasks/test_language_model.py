@@ -17,12 +17,12 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK
 from cia_cli.core.stream import held
 from cia_cli.data.sources import load_dataset
-from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build
 from cia_cli.runs.reader import Run
 from cia_cli.schema.profile import load_profile
 from cia_cli.signals import outputs, scratch
 from cia_cli.signals.cached import Signals
+from cia_cli.sources.opening import open_case
 from cia_cli.tasks.catalogue import task_named
 from cia_plugins.updates.points import gradient_points
 from tests import hub_models

@@ -12,8 +12,6 @@ from cia_cli.core.stream import Update
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.diffusion.pictures import Picture
-from cia_cli.evaluation.case import Case
-from cia_cli.evaluation.opening import open_case
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.scenario import Scenario
 from cia_cli.plugin import (
@@ -30,6 +28,8 @@ from cia_cli.runs.reader import Run
 from cia_cli.schema.manifest import Manifest
 from cia_cli.schema.profile import Profile
 from cia_cli.schema.registry import installed
+from cia_cli.sources.case import Case
+from cia_cli.sources.opening import open_case
 from tests.diffusion import small
 from tests.samples import QUICK
 from tests.threat.walk import reachable

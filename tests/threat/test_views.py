@@ -7,9 +7,9 @@ import torch
 from cia_cli import CiaError, attack_mia, train
 from cia_cli.base.progress import silent
 from cia_cli.core.stream import Round, Update
-from cia_cli.evaluation.kinds.streaming import observed
-from cia_cli.evaluation.opening import open_case
+from cia_cli.kinds.streaming import observed
 from cia_cli.plugin import MembershipAttack
+from cia_cli.sources.opening import open_case
 from cia_cli.threat.views import fully_stored_rounds
 from tests.samples import QUICK
 from tests.threat.walk import reachable

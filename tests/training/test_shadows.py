@@ -7,12 +7,12 @@ from cia_cli import train
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.progress import Step, relaying_to, silent
 from cia_cli.core.cache import Cache
-from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.plugin import MembershipAttack
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.schema.registry import installed
 from cia_cli.signals import outputs
+from cia_cli.sources.opening import open_case
 from cia_cli.tasks.classification import Classification
 from cia_cli.training.recipe import Recipe
 from cia_cli.training.shadows import Imitation, ShadowTrainer

@@ -8,9 +8,9 @@ import pytest
 
 from cia_cli import attack_chain, audit, train
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.opening import open_case
 from cia_cli.plugin import MembershipAttack
 from cia_cli.schema.registry import installed
+from cia_cli.sources.opening import open_case
 from tests.samples import MEMORISING, QUICK, flags
 
 ABOUT = {"version": "1", "summary": "A test.", "paper": "None"}

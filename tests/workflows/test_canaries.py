@@ -7,8 +7,8 @@ import pytest
 
 import cia_cli
 from cia_cli.base.progress import silent
-from cia_cli.evaluation.opening import open_case
 from cia_cli.runs.reader import Run
+from cia_cli.sources.opening import open_case
 from tests.handover import recordings as made
 from tests.samples import MEMORISING, QUICK, flags, noisy_table, save
 

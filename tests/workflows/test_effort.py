@@ -5,7 +5,7 @@ import pytest
 
 from cia_cli import audit
 from cia_cli.base.progress import Note
-from cia_cli.evaluation.audit import effort
+from cia_cli.kinds.audit import effort
 from cia_cli.schema.documents.audit import AuditDocument
 
 

@@ -9,10 +9,10 @@ import torch
 from cia_cli import attack_embedding, audit, train
 from cia_cli.core.records import Records
 from cia_cli.data.sources import load_dataset
-from cia_cli.evaluation.case import TrainingCase
-from cia_cli.evaluation.kinds.streaming import observed
 from cia_cli.federation.plan import Plan
+from cia_cli.kinds.streaming import observed
 from cia_cli.schema.profile import load_profile
+from cia_cli.sources.case import TrainingCase
 from cia_cli.tasks.classification import Classification
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.observation import Observation

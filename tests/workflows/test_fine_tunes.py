@@ -14,9 +14,9 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Note, silent
 from cia_cli.diffusion.pictures import find_pictures
 from cia_cli.diffusion.tuning import TuningOptions, fine_tune
-from cia_cli.evaluation.pictures import estimate
-from cia_cli.evaluation.pictures.calibration import Calibration
-from cia_cli.evaluation.pictures.request import Asked, Request
+from cia_cli.pictures import estimate
+from cia_cli.pictures.calibration import Calibration
+from cia_cli.pictures.request import Asked, Request
 from tests.diffusion import small
 
 REFERRING = ["reference", "weight-change"]
@@ -52,7 +52,7 @@ def test_a_reference_finds_the_members_and_no_others(tuned):
 @pytest.mark.slow
 def test_one_command_trains_a_shadow_calibrates_and_answers(tuned, cia, monkeypatch):
     # The check of the source refuses one set in a hundred by chance, and has its own tests.
-    monkeypatch.setattr("cia_cli.evaluation.pictures.source._SET_LEVEL", 0)
+    monkeypatch.setattr("cia_cli.pictures.source._SET_LEVEL", 0)
     flags = ["--base", tuned / "base", "--non-members", tuned / "known", "--shadow-pictures", 8]
     flags += [word for key, n in TUNING.items() for word in ("--set", f"shadow.{key}={n}")]
     first = cia.json("t2i", "infer", tuned / "in", "--model", tuned / "model", *flags)

@@ -13,13 +13,13 @@ from cia_cli import InputError, audit
 from cia_cli.base.progress import silent
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
-from cia_cli.evaluation.audit.assessment import Assessment
-from cia_cli.evaluation.audit.control import control_of_model
-from cia_cli.evaluation.kinds.scoring import scores_of
-from cia_cli.evaluation.opening import open_case
-from cia_cli.evaluation.opening_predictions import run_of_predictions
+from cia_cli.kinds.audit.assessment import Assessment
+from cia_cli.kinds.audit.control import control_of_model
+from cia_cli.kinds.scoring import scores_of
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
+from cia_cli.sources.opening import open_case
+from cia_cli.sources.predictions import run_of_predictions
 from tests.samples import save
 from tests.threat.walk import reachable
 

@@ -11,10 +11,10 @@ from cia_cli import attack_property, audit, sweep, train
 from cia_cli.base.progress import silent
 from cia_cli.base.settings import dotted
 from cia_cli.data.generated import generated_text
-from cia_cli.evaluation.opening import open_case
 from cia_cli.models.architecture import build
 from cia_cli.schema.profile import load_profile
 from cia_cli.schema.specs import PropertyAttack
+from cia_cli.sources.opening import open_case
 from cia_cli.threat.observers import PropertyEvidence
 from tests.samples import CPU, flags, save
 from tests.user_models import reference

@@ -24,6 +24,8 @@ from cia_cli.schema.documents.recovery import (
 from cia_cli.schema.specs import ViewName
 
 RATES = (0.01, 0.001)
+SMALLEST_GROUP = 10
+"""A figure on fewer records would come close to telling of single ones."""
 WORST_SITE = "worst site"
 Verdict = Literal["leak", "no evidence", "not tested"]
 Severity = Literal["critical", "high", "moderate", "unknown", "none found"]

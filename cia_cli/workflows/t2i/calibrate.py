@@ -15,7 +15,7 @@ from cia_cli.diffusion.pictures import Picture, among, from_anywhere, labelled_p
 from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.diffusion.reference_loading import trained_on
 from cia_cli.diffusion.shadow import trained_shadow
-from cia_cli.evaluation.pictures.calibration import (
+from cia_cli.pictures.calibration import (
     FILE,
     SHADOW,
     Calibration,
@@ -24,11 +24,11 @@ from cia_cli.evaluation.pictures.calibration import (
     StoredPicture,
     can_fit,
 )
-from cia_cli.evaluation.pictures.case import PictureCase
-from cia_cli.evaluation.pictures.estimate import forecast
-from cia_cli.evaluation.pictures.matching import Match
-from cia_cli.evaluation.pictures.request import Asked, Method, Request, choose_methods
-from cia_cli.evaluation.pictures.source import looks_of
+from cia_cli.pictures.case import PictureCase
+from cia_cli.pictures.estimate import forecast
+from cia_cli.pictures.matching import Match
+from cia_cli.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.pictures.source import looks_of
 from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
 
 

@@ -10,20 +10,20 @@ import numpy as np
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note, silent
+from cia_cli.checks.blind import FOLDS, blind_control
 from cia_cli.diffusion.pictures import Picture, printable, some
 from cia_cli.diffusion.places import check_output, output_folder
-from cia_cli.evaluation.blind import FOLDS, blind_control
-from cia_cli.evaluation.pictures.calibration import Judge
-from cia_cli.evaluation.pictures.case import PictureCase
-from cia_cli.evaluation.pictures.estimate import forecast
-from cia_cli.evaluation.pictures.findings import Finding
-from cia_cli.evaluation.pictures.matching import (
+from cia_cli.pictures.calibration import Judge
+from cia_cli.pictures.case import PictureCase
+from cia_cli.pictures.estimate import forecast
+from cia_cli.pictures.findings import Finding
+from cia_cli.pictures.matching import (
     Match,
     named_match,
     newest_match,
     stored_calibrations,
 )
-from cia_cli.evaluation.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.pictures.request import Asked, Method, Request, choose_methods
 from cia_cli.reports.picture_page import evaluation_page
 from cia_cli.schema.documents.t2i import (
     T2ICounts,

@@ -14,12 +14,12 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.diffusion.pictures import Picture, distinct, find_pictures, printable, some
 from cia_cli.diffusion.places import check_output, output_folder
-from cia_cli.evaluation.pictures.calibration import Judge
-from cia_cli.evaluation.pictures.case import PictureCase
-from cia_cli.evaluation.pictures.estimate import forecast
-from cia_cli.evaluation.pictures.matching import Match, named_match, newest_match
-from cia_cli.evaluation.pictures.request import Asked, Method, Request, choose_methods
-from cia_cli.evaluation.pictures.verdicts import NO_VERDICT, Verdicts
+from cia_cli.pictures.calibration import Judge
+from cia_cli.pictures.case import PictureCase
+from cia_cli.pictures.estimate import forecast
+from cia_cli.pictures.matching import Match, named_match, newest_match
+from cia_cli.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.pictures.verdicts import NO_VERDICT, Verdicts
 from cia_cli.reports.picture_page import inference_page
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument
 from cia_cli.stats.thresholds import calibration_needed, require_rate

@@ -1,0 +1,1 @@
+"""The checks that answer an audit's premises."""

@@ -1,0 +1,152 @@
+"""The blind control: can members be told from non-members without the model?
+
+Kernel ridge regression, cross-validated: on the colour, layout, sharpness and size of pictures, on
+the words of texts and captions, and on numbers as they are. Its predictions are linear in the
+labels, so the same fit serves hundreds of shuffles of them.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy import stats
+from sklearn.decomposition import TruncatedSVD
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.preprocessing import StandardScaler
+from torch import nn
+
+from cia_cli.base.arrays import Flags, Floats, Ints
+from cia_cli.checks.looks import LARGEST_SIDE, looks
+from cia_cli.core.records import IGNORED, MASK, Records
+from cia_cli.diffusion.pictures import Picture
+from cia_cli.schema.documents.audit import BlindControl
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.t2i import T2IBlindControl
+from cia_cli.stats.intervals import TAIL, auc
+
+FOLDS = 5
+_SHUFFLES = 300
+# The kernel is pictures x pictures. This many already show a gap of 0.03 in AUC.
+_MOST_ON_A_SIDE = 1000
+_TOPICS = 16
+
+
+def blind_control(
+    members: Sequence[Picture],
+    non_members: Sequence[Picture],
+    resolution: int,
+    captions: bool = True,
+) -> T2IBlindControl:
+    if min(len(members), len(non_members)) < FOLDS:
+        return T2IBlindControl(auc=None, sets_differ=None)
+    members, non_members = members[:_MOST_ON_A_SIDE], non_members[:_MOST_ON_A_SIDE]
+    side = min(resolution, LARGEST_SIDE)
+    described = [_describe(picture, side) for picture in [*members, *non_members]]
+    groups = [np.stack(group) for group in zip(*described, strict=True)]
+    groups += _of_captions([*members, *non_members]) if captions else []
+    figure = cross_validated_auc(groups, len(members))
+    return T2IBlindControl(auc=figure, sets_differ=figure.low > 0.5)
+
+
+def blind_control_of_records(members: Records, non_members: Records) -> BlindControl | None:
+    """The records must be in an order that has nothing to do with what they show."""
+    if min(len(members), len(non_members)) < FOLDS:
+        return None
+    members = members[:_MOST_ON_A_SIDE]
+    records = members + non_members[:_MOST_ON_A_SIDE]
+    inputs = records.inputs, *(each for name, each in records.fields.items() if name != MASK)
+    groups = [group for each in inputs for group in _features(each, records.fields.get(MASK))]
+    figure = cross_validated_auc([*groups, _of_labels(records)], len(members))
+    return BlindControl(auc=figure, sets_differ=figure.low > 0.5)
+
+
+def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
+    """Each group of features is pictures x features, and the first `members` rows are members."""
+    scaled = (StandardScaler().fit_transform(group).astype(np.float32) for group in groups)
+    kernel = np.sum([rbf_kernel(group) for group in scaled], axis=0)
+    count = len(groups[0])
+    folds = np.arange(count) % FOLDS
+    # Column 0 holds the labels, and each further column a shuffle of them within the folds.
+    labels = np.tile((np.arange(count) < members)[:, None], _SHUFFLES + 1)
+    rng = np.random.default_rng(0)
+    for fold in range(FOLDS):
+        labels[folds == fold, 1:] = rng.permuted(labels[folds == fold, 1:], axis=0)
+    predicted = _held_out(kernel, labels, folds)
+    figure = auc(predicted[:members, 0], predicted[members:, 0])
+    # Cross-validated scores depend on each other, so DeLong's interval alone is too narrow.
+    rank_sums = (stats.rankdata(predicted, axis=0) * labels).sum(axis=0)[1:]
+    reach = stats.norm.isf(TAIL) * rank_sums.std() / (members * (count - members))
+    return Figure(
+        value=figure.value,
+        low=max(0, min(figure.low, figure.value - reach)),
+        high=min(1, max(figure.high, figure.value + reach)),
+    )
+
+
+def _held_out(kernel: Floats, labels: Flags, folds: Ints) -> Floats:
+    """Each fold's predictions from the others, all from one inverse of the whole kernel."""
+    ridged = torch.tensor(kernel + np.eye(len(kernel)))
+    inverse, predicted = (
+        torch.cholesky_inverse(torch.linalg.cholesky(ridged)),
+        np.zeros(labels.shape),
+    )
+    for fold in range(FOLDS):
+        held, kept = folds == fold, folds != fold
+        centred = torch.tensor(labels[kept] - labels[kept, 0].mean())
+        predicted[held] = -torch.linalg.solve(
+            inverse[held][:, held], inverse[held][:, kept] @ centred
+        ).numpy()
+    # Rounding errors follow the rows' order, members first, and would break ties by it.
+    return predicted.round(6)
+
+
+def _describe(picture: Picture, side: int) -> list[Floats]:
+    size = torch.tensor(picture.size).log()
+    return [*looks(picture.pixels(side)), size.double().numpy()]
+
+
+def _of_captions(pictures: Sequence[Picture]) -> list[Floats]:
+    """A word that only one caption has says nothing of the sets."""
+    texts = [(picture.caption or "").lower().split() for picture in pictures]
+    uses = Counter(word for text in texts for word in set(text))
+    shared = [[word for word in text if 1 < uses[word] < len(texts)] for text in texts]
+    lengths = np.log1p(
+        [(len(text), len(each.ways)) for text, each in zip(texts, pictures, strict=True)]
+    )
+    return [group for group in (_topics(shared), lengths) if np.ptp(group, axis=0).max() > 1e-9]
+
+
+def _topics(texts: Sequence[Sequence[object]]) -> Floats:
+    """The leading directions show another topic, language or way of cleaning the text."""
+    words = TfidfVectorizer(analyzer=list, binary=True).fit_transform(
+        [["", *map(str, text)] for text in texts]
+    )
+    few = words.shape[1] <= _TOPICS
+    return np.asarray(
+        words.toarray() if few else TruncatedSVD(_TOPICS, random_state=0).fit_transform(words)
+    )
+
+
+def _features(inputs: torch.Tensor, mask: torch.Tensor | None) -> list[Floats]:
+    if inputs.ndim == 4 and min(inputs.shape[2:]) > 4 and inputs.is_floating_point():
+        return [np.stack(group) for group in zip(*map(looks, inputs), strict=True)]
+    values = inputs.reshape(len(inputs), -1)
+    if inputs.is_floating_point():
+        return [values.double().numpy()]
+    present = mask != 0 if mask is not None and mask.shape == values.shape else values != 0
+    texts = [row[kept].tolist() for row, kept in zip(values, present, strict=True)]
+    return [_topics(texts), present.sum(dim=1, keepdim=True).double().numpy()]
+
+
+def _of_labels(records: Records) -> Floats:
+    labels = records.labels
+    if labels.ndim == 1:
+        labels = nn.functional.one_hot(labels)
+    elif labels.ndim == 3:
+        areas = [(labels == each).sum(dim=(1, 2)) for each in labels.unique()]
+        labels = torch.stack(areas, dim=1)
+    elif not labels.is_floating_point():
+        labels = (labels != IGNORED).sum(dim=1, keepdim=True)
+    return labels.double().numpy()

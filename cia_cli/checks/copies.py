@@ -1,0 +1,91 @@
+"""Near-copies of members among the non-members. They score as members, and raise the threshold."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from cia_cli.base.arrays import Ints
+from cia_cli.schema.documents.audit import RATES, Problem
+from cia_cli.sources.run_case import RunCase
+from cia_cli.stats.intervals import proportion
+
+_MOST_MEMBERS, _MOST_OTHERS, _WIDTH, _WORD_BINS, _BLOCK = 20_000, 4000, 128, 1024, 256
+# Of the usual distance from one member to the next: rounded by an export, or compressed again.
+_NEAR = (0.03, 0.3)
+_LEVEL = 0.005
+_NEIGHBOURS, _FAR_NEARER, _MANY_INPUTS = 16, 0.1, 8
+
+
+def near_copies(case: RunCase) -> Iterator[Problem]:
+    dataset, outsiders = case.dataset, case.rows("evaluate", "calibrate", member=False)
+    members = dataset.in_content_order(np.flatnonzero(case.truth.member))[:_MOST_MEMBERS]
+    # Exact copies are counted elsewhere.
+    outsiders = outsiders[~np.isin(dataset.content_rank[outsiders], dataset.content_rank[members])]
+    if not len(outsiders := outsiders[:_MOST_OTHERS]):
+        return
+    stored = dataset.records.stored
+    points = _points(stored, np.concatenate([members, outsiders]))
+    inside, outside = points[: len(members)], points[len(members) :]
+    across, places = _nearest(outside, inside)
+    pairs = zip(outsiders, members[places[:, 0].numpy()], strict=True)
+    count = _twins(across, torch.tensor([(stored[a] != stored[b]).sum() for a, b in pairs]))
+    if case.profile.records.members or dataset.train_size < len(dataset.records):
+        among = _nearest(inside[:_MOST_OTHERS], inside)[0]
+        count = max(count, _excess(across[:, 0], among[:, 1]))
+    if count:
+        yield Problem(
+            cause=f"{count:,} of {len(outsiders):,} non-members are near-copies of members",
+            advice="They hide the leak. Take them out, or keep each record's copies on one side of "
+            "the split, as --group-column does.",
+        )
+
+
+def _excess(across: Tensor, among: Tensor) -> int:
+    """Those near a member, if more are than among the members themselves."""
+    for near in (share * among.median() for share in _NEAR):
+        table = [[int((d < near).sum()), int((d >= near).sum())] for d in (across, among)]
+        if stats.fisher_exact(table, alternative="greater").pvalue < _LEVEL:
+            return table[0][0]
+    return 0
+
+
+def _twins(across: Tensor, differing: Tensor) -> int:
+    """Copies made before the split leave no excess, but stand out from their neighbourhood.
+
+    Rows of a table often agree in all but a few inputs, and by chance nearly in those.
+    """
+    twin = (across[:, 0] < _FAR_NEARER * across[:, -1]) & (differing >= _MANY_INPUTS)
+    count = int(twin.sum())
+    return count if proportion(count, len(twin)).low >= RATES[0] / 2 else 0
+
+
+def _points(stored: Tensor, rows: Ints) -> Tensor:
+    """In blocks, since large pictures would not fit as floats."""
+    blocks = torch.from_numpy(rows).split(_BLOCK)
+
+    def values() -> Iterator[Tensor]:
+        for part in (stored[block].flatten(1) for block in blocks):
+            if stored.dtype == torch.int64:
+                yield torch.zeros(len(part), _WORD_BINS).scatter_(1, part % _WORD_BINS, 1.0)
+            else:
+                yield part.float()
+
+    mean = torch.stack([part.sum(dim=0) for part in values()]).sum(dim=0) / len(rows)
+    spread = torch.ones_like(mean)
+    if stored.dtype != torch.int64:
+        squares = torch.stack([(part - mean).square().sum(dim=0) for part in values()]).sum(dim=0)
+        spread = (squares / len(rows)).sqrt().clamp_min(1e-12)
+    axes = torch.eye(min(len(mean), _WIDTH))
+    if len(mean) > _WIDTH:
+        axes = torch.randn(len(mean), _WIDTH, generator=torch.Generator().manual_seed(0))
+    return torch.cat([(part - mean) / spread @ axes for part in values()])
+
+
+def _nearest(points: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
+    """The distances to each point's nearest neighbours, ascending, and their places."""
+    count = min(_NEIGHBOURS, len(among))
+    parts = [torch.cdist(part, among).topk(count, largest=False) for part in points.split(_BLOCK)]
+    return torch.cat([p.values for p in parts]), torch.cat([p.indices for p in parts])

@@ -1,0 +1,78 @@
+"""Is `--model` the one that trained? Weights fit it with any activation or pooling."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from cia_cli.base.references import is_on_hub
+from cia_cli.models.architecture import build
+from cia_cli.schema.documents.audit import Problem
+from cia_cli.signals import outputs
+from cia_cli.sources.run_case import RunCase
+
+# With the right model, no swap lowers the loss by more than a few percent.
+_RECORDS, _CLEARLY_LOWER = 256, 0.88
+_SCALES = tuple(2 ** (power / 2) for power in range(-20, 9))
+_FAMILIES: tuple[dict[str, Callable[..., Tensor]], ...] = (
+    {name: getattr(functional, name) for name in ("relu", "leaky_relu", "elu", "gelu", "silu")}
+    | {"tanh": torch.tanh, "sigmoid": torch.sigmoid},
+    {name: getattr(functional, name) for name in ("max_pool2d", "avg_pool2d")},
+)
+
+
+class _Swap(TorchFunctionMode):
+    """Notes the functions that are called, and calls `new` in place of the one named `old`."""
+
+    def __init__(self, old: str = "", new: Callable[..., Tensor] | None = None) -> None:
+        super().__init__()
+        self._old, self._new, self.called = old, new, set[str]()
+
+    def __torch_function__(
+        self, function: Any, types: Any, given: Any = (), named: Any = None
+    ) -> Any:
+        name, named = getattr(function, "__name__", "").strip("_"), named or {}
+        self.called.add(name)
+        if self._new is None or name != self._old:
+            return function(*given, **named)
+        if "pool" not in name:
+            return self._new(given[0])
+        window = {key: named[key] for key in named.keys() & {"kernel_size", "stride", "padding"}}
+        return self._new(*given[:4], **window)
+
+
+def wrong_model(case: RunCase) -> Iterator[Problem]:
+    """Training made the weights for one function, so no other should suit the members better."""
+    if is_on_hub(case.architecture.name):
+        return  # Its own config says what it computes.
+    records = case.records("evaluate", "fit", "select", member=True)[:_RECORDS]
+    network = build(case.architecture, case.rounds[-1].result(), case.runtime)
+    # A defence can leave the outputs far too large or too small, which a swap would mend.
+    scales = _SCALES if case.declared_defences else (1,)
+
+    def fit(swap: _Swap) -> tuple[float, float]:
+        with swap:
+            answers = outputs.logits(network, records, case.runtime)
+        losses = (case.task.precise_losses(s * answers, records.labels).mean() for s in scales)
+        return min(map(float, losses)), case.task.quality(answers, records.labels)
+
+    loss, quality = fit(plain := _Swap())
+    better = []
+    for family in _FAMILIES:
+        for old, new in product(sorted(plain.called & family.keys()), family):
+            with suppress(RuntimeError, TypeError):
+                lower, other = (loss, quality) if old == new else fit(_Swap(old, family[new]))
+                if lower < _CLEARLY_LOWER * loss and other >= quality:
+                    better.append((lower, old, new))
+    if better:
+        lower, old, new = min(better)
+        yield Problem(
+            cause=f"the weights suit {new} better than the model's {old}",
+            advice=f"The members' loss falls from {loss:.3g} to {lower:.3g}. Give the --model that "
+            "trained, since the attacks follow its gradients.",
+        )

@@ -1,1 +1,0 @@
-"""Thresholds, figures and controls. Only this package compares scores with the truth."""

@@ -1,1 +1,0 @@
-"""Every attack on a run, and one verdict."""

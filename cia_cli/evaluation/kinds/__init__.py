@@ -1,5 +1,0 @@
-"""The kinds of attack. Importing one registers it."""
-
-from cia_cli.evaluation.kinds import embedding, membership, property, reconstruction, source
-
-__all__ = ["embedding", "membership", "property", "reconstruction", "source"]

@@ -1,0 +1,85 @@
+"""The positive control: could an adversary's attacks have seen a leak in this model at all?"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from cia_cli.base.arrays import Floats
+from cia_cli.base.errors import WorkerError
+from cia_cli.kinds.audit.assessment import Assessment
+from cia_cli.kinds.audit.rehearsal import (
+    memorised_scores,
+    planted_scores,
+    plausible_recipes,
+    rehearsed_scores,
+    spare_rows,
+)
+from cia_cli.schema.documents.audit import RATES, PositiveControl
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import MembershipAttack, Spec
+from cia_cli.sources.predictions_case import PredictionsCase
+from cia_cli.stats.intervals import auc, share
+from cia_cli.stats.thresholds import Threshold
+from cia_cli.training.defences import Defences
+
+_CLIENTS, _RECORDS_EACH = 3, 32
+_STEPS_TO_MEMORISE, _FAST, _FOUND_AUC = 40, 10, 0.7
+
+
+def control_of_model(assessment: Assessment) -> PositiveControl:
+    """A model of few parameters can memorise only a few records at a time."""
+    case, loss = assessment.case, installed().find(MembershipAttack, "loss")
+    size = min(_RECORDS_EACH, len(spare_rows(case)) // 2)
+    if isinstance(case, PredictionsCase):
+        return _best([(loss, partial(planted_scores, case, loss))] if size else [])
+    # Beside its base, a language model shows its members after a few steps.
+    ratios = [each.spec for each in assessment.membership if each.spec.name == "reference-ratio"]
+    ways = [(spec, 1, size // 2, _STEPS_TO_MEMORISE // 5, _FAST) for spec in ratios]
+    ways += [(loss, 1, size, _STEPS_TO_MEMORISE, 1), (loss, 4, size // 4, _STEPS_TO_MEMORISE, 1)]
+    return _best((way[0], partial(memorised_scores, case, *way)) for way in ways if size)
+
+
+def control_of_rounds(assessment: Assessment) -> PositiveControl:
+    """Its attacks on its own view in turn, until one finds the rehearsal's members."""
+    case, size = assessment.case, min(_RECORDS_EACH, len(spare_rows(assessment.case)) // 9)
+    specs = [
+        each.spec
+        for each in assessment.membership
+        if each.spec.view == assessment.name and each.spec.kind == "membership"
+        if "training_recipe" not in each.spec.granted
+    ]
+    if not specs:
+        reason = f"no membership attack with the view '{assessment.name}' was run on stored rounds"
+        return PositiveControl(outcome="not run", reason=reason)
+    staging = _CLIENTS, size, plausible_recipes(case)[0], Defences()
+    return _best((s, partial(rehearsed_scores, case, s, *staging)) for s in specs if size)
+
+
+def _best(
+    attempts: Iterable[tuple[Spec, Callable[[], tuple[Floats, Floats] | None]]],
+) -> PositiveControl:
+    best = PositiveControl(outcome="not run", reason="there are too few non-members to rehearse on")
+    for spec, rehearse in attempts:
+        scores, reason = None, "the rehearsal could not be trained"
+        try:
+            scores = rehearse()
+        except (OSError, WorkerError):
+            raise
+        except Exception as error:
+            # The figures are sound without it, and no gate passes.
+            reason = f"the rehearsal failed ({getattr(error, 'cause', repr(error)).rstrip('.')})"
+        if scores is None:
+            best = best if best.auc else PositiveControl(outcome="not run", reason=reason)
+            continue
+        members, outsiders = scores
+        area, rate = auc(members, outsiders), max(RATES[0], 1 / (len(outsiders) + 1))
+        found = area.value >= _FOUND_AUC and area.low > 0.5
+        if best.auc is None or found or area.value > best.auc.value:
+            tpr = share(Threshold.calibrated(outsiders, rate).flag(members))
+            outcome: Any = "found" if found else "missed"
+            best = PositiveControl(
+                outcome=outcome, tpr=tpr, fpr_target=rate, auc=area, method=spec.name
+            )
+        if found:
+            break
+    return best

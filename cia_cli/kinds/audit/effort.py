@@ -1,0 +1,101 @@
+"""How long an audit will take, and `--quick`, which makes it short."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import torch
+
+from cia_cli.base.progress import roughly
+from cia_cli.core.truth import Role
+from cia_cli.kinds.scoring import CANDIDATES
+from cia_cli.models.architecture import build
+from cia_cli.schema.specs import Spec
+from cia_cli.signals.batching import batches
+from cia_cli.sources.run_case import RunCase
+from cia_cli.training.plain import batch_loss
+
+QUICK_ATTACKS = (
+    *("loss", "reference-ratio", "outputs"),
+    *("trajectory", "trajectory-aggregate", "trajectory-participant"),
+)
+_FURTHER_PASSES = (
+    *(("membership", "grad"), ("source", "loss")),
+    *product(("membership", "source"), ("fedmia", "trajectory-plain")),
+)
+_SAMPLE: dict[tuple[Role, bool], int] = {
+    ("evaluate", True): 400,
+    ("evaluate", False): 400,
+    ("calibrate", False): 500,
+    ("select", True): 100,
+    ("select", False): 100,
+}
+_TIMED_RECORDS, _WORTH_SAYING = 32, 120
+# In steps of training on one record: a forward pass, and matching its gradient with updates.
+_FORWARD, _MATCHING = 0.3, 1.5
+# In such matchings: `trajectory` under augmentation, and where its first metric finds little.
+_VIEWS, _FURTHER_METRICS = 8, 3
+_OWN_RECORDS_SCORED = 2000
+
+
+def sampled(case: RunCase) -> RunCase:
+    """Content order has nothing to do with membership, so its first records are a fair sample."""
+    role = case.truth.role.copy()
+    for (name, member), most in _SAMPLE.items():
+        role[case.rows(name, member=member)[most:]] = "unused"
+    caution = (
+        "This is a quick audit: a few attacks on a sample of the records. The intervals are wider "
+        "than they need be, and another attack may find more."
+    )
+    return replace(case, truth=replace(case.truth, role=role), cautions=[*case.cautions, caution])
+
+
+def is_too_dear(spec: Spec, case: RunCase) -> bool:
+    """A language model's base is a reference for free, while a shadow costs a whole training."""
+    trains = "training_recipe" in spec.granted and case.profile.shadows.count is None
+    return case.task.labels == "tokens" and (trains or (spec.kind, spec.name) in _FURTHER_PASSES)
+
+
+def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
+    """From a timed step of training. None where the wait is short."""
+    if not case.has_model:
+        return None
+    possible = [spec for spec in specs if case.obstacle(spec.view) is None]
+    on_rounds = {s.name for s in possible if s.view != "model" and s.kind == "membership"}
+    scored = len(case.rows(*CANDIDATES)) + min(len(case.rows("fit")), _OWN_RECORDS_SCORED)
+    step = _seconds_a_record(case)
+    # An adapter's gradients are taken once for all attacks, and matching them costs little.
+    passes = min(len(on_rounds), 1) if case.architecture.lora else _matching(case) * len(on_rounds)
+    attacks = step * scored * passes * len(case.rounds)
+    shadows = 0.0
+    for spec in [spec for spec in possible if "training_recipe" in spec.granted][:1]:
+        if trainer := case.grants(spec).shadows:
+            training = trainer.lacking * trainer.size * trainer.imitation.epochs
+            shadows = step * (training + trainer.count * scored * _FORWARD)
+    if attacks + shadows < _WORTH_SAYING:
+        return None
+    words = f"Estimated time: about {roughly(attacks)} for the attacks, less where they are cached"
+    words += f", and up to {roughly(shadows)} for shadow models" if shadows else ""
+    return f"{words}. --quick takes much less."
+
+
+def _matching(case: RunCase) -> float:
+    recipe = case.recipe
+    passes = 1 if recipe.options.augment == "none" else _VIEWS
+    is_plain = recipe.declared and not recipe.defences.uses
+    return _MATCHING * (passes + (0 if is_plain else _FURTHER_METRICS))
+
+
+def _seconds_a_record(case: RunCase) -> float:
+    network = build(case.architecture, case.rounds[-1].result(), case.runtime).train()
+    rows, seconds = case.rows("evaluate")[:_TIMED_RECORDS], []
+    _, batch = next(batches(case.dataset.records[rows], len(rows), case.runtime))
+    # The first step also allocates memory and picks kernels.
+    for _ in range(2):
+        started = time.perf_counter()
+        with case.runtime.seeded(0), torch.enable_grad():
+            batch_loss(network, batch).backward()
+        next(network.parameters()).sum().item()  # Waits for the device.
+        seconds.append(time.perf_counter() - started)
+    return min(seconds) / len(batch)

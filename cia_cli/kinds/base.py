@@ -1,0 +1,107 @@
+"""A kind of attack: its spec, its call, its judge and its documents."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar, get_args
+
+from cia_cli.base.arrays import Ints
+from cia_cli.schema.documents.attacks import Counts, CustomDocument, PluginUse, SideData
+from cia_cli.schema.documents.audit import AnyAttack
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import Spec, ViewName
+from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.caveats import about_run
+from cia_cli.sources.run_case import RunCase
+
+SpecT = TypeVar("SpecT", bound=Spec)
+
+
+class Kind(ABC, Generic[SpecT]):
+    """A kind of attack. Subclass it for a new question, and return one from `register_kinds`.
+
+    `spec` is one attack of the kind. `case` is the run with its truth. A kind may use its `task`,
+    and `records(*roles)`, `is_member(*roles)` and `attack(spec, candidates)`. The roles are
+    evaluate, calibrate, select and fit, which share no record.
+    """
+
+    spec: type[SpecT]
+    """The class with which plugins declare an attack of this kind."""
+    audited = True
+    """Whether `cia audit` runs its attacks."""
+
+    def require(self, case: TrainingCase, spec: SpecT) -> None:
+        """Raises `NotApplicableError` if the `case` lacks what that attack is about."""
+
+    def follows_training(self, case: TrainingCase) -> bool:
+        """Whether its attacks see every round of the `case`, stored or not."""
+        return False
+
+    @abstractmethod
+    def call(self, case: RunCase, spec: SpecT) -> Any:
+        """Runs the attack `spec` through `case.attack`, without the truth, and gives its answer."""
+
+    @abstractmethod
+    def judge(self, case: RunCase, spec: SpecT, answer: Any) -> Sequence[AnyAttack]:
+        """Scores that `answer` against the truth of the `case`. See `document`."""
+
+    def document(
+        self,
+        case: RunCase,
+        spec: SpecT,
+        *,
+        figures: Mapping[str, Figure | None],
+        leak: bool,
+        finding: str,
+    ) -> CustomDocument:
+        """`figures` by their headings, whether they show a `leak`, and the `finding` in words."""
+        fields = common_fields(case, [spec], case.rows("evaluate"))
+        found = {"kind": spec.kind, "method": spec.name, "leak": leak, "finding": finding}
+        return CustomDocument(**fields, **found, figures=figures)
+
+
+BUILT_IN: dict[str, Kind[Any]] = {}
+
+
+def kinds() -> dict[str, Kind[Any]]:
+    return {kind.spec.kind: kind for kind in installed().kinds} | BUILT_IN
+
+
+def common_fields(
+    case: RunCase,
+    specs: Sequence[Spec],
+    evaluated: Ints,
+    fpr_target: float | None = None,
+    prior: float | None = None,
+) -> dict[str, Any]:
+    """The fields of `AttackDocument`, which say what its figures are figures of."""
+    member, views = case.truth.member[evaluated], get_args(ViewName)
+    following = {name for name, kind in kinds().items() if kind.follows_training(case)}
+    return {
+        "run": str(case.run.folder),
+        "view": max((spec.view for spec in specs), key=views.index, default=views[0]),
+        "plugins": [_use_of(case, spec) for spec in specs],
+        "counts": Counts(
+            members=int(member.sum()),
+            non_members=int((~member).sum()),
+            calibration=0 if member.all() else len(case.truth.rows("calibrate")),
+            clients=len(case.truth.clients),
+        ),
+        "fpr_target": fpr_target,
+        "member_share": prior or float(member.mean()),
+        "evaluated_member_share": float(member.mean()),
+        "warnings": list(about_run(case, [s for s in specs if s.kind not in following])),
+    }
+
+
+def _use_of(case: RunCase, spec: Spec) -> PluginUse:
+    sizes = {
+        "own_records": len(case.truth.rows("fit", member=False)),
+        "known_members": len(case.truth.rows("fit", member=True)),
+    }
+    return PluginUse(
+        **{name: getattr(spec, name) for name in ("kind", "name", "version", "view")},
+        options=case.options(spec).model_dump(mode="json"),
+        side_data=[SideData(name=grant, records=sizes.get(grant)) for grant in spec.granted],
+        shadow_models=case.shadow_count if "training_recipe" in spec.granted else None,
+    )

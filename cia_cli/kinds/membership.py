@@ -1,0 +1,171 @@
+"""Scores a membership attack against the truth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.progress import Partial
+from cia_cli.kinds.base import BUILT_IN, common_fields
+from cia_cli.kinds.scoring import ScoringKind, scores_by_row
+from cia_cli.schema.documents.attacks import (
+    MembershipDocument,
+    MembershipFigures,
+    MembershipPoint,
+    MembershipUnderWay,
+)
+from cia_cli.schema.documents.audit import RATES, AnyAttack
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import MembershipAttack, Spec
+from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.run_case import RunCase
+from cia_cli.stats.intervals import auc, exactly, share
+from cia_cli.stats.prior import require_prior, restated_precision
+from cia_cli.stats.thresholds import Threshold, calibration_needed, require_rate
+
+ORACLE = "oracle"
+"""The ideal attack, which flags exactly the members. It reads the truth, so it is no plugin."""
+
+
+@dataclass(frozen=True, eq=False)
+class Verdicts:
+    """An attack's scores on the evaluated records, at one threshold, beside the truth."""
+
+    method: str
+    scores: Floats
+    threshold: Threshold
+    member: Flags
+    prior: float | None = None
+
+    @property
+    def flagged(self) -> Flags:
+        return self.threshold.flag(self.scores)
+
+    def at_prior(self, precision: Figure | None) -> Figure | None:
+        if precision is None or self.prior is None:
+            return precision
+        return restated_precision(precision, float(self.member.mean()), self.prior)
+
+
+def membership_figures(verdicts: Verdicts) -> MembershipFigures:
+    scores, member, measure = verdicts.scores, verdicts.member, verdicts.threshold.measure
+    figures = MembershipFigures(
+        method=verdicts.method,
+        auc=auc(scores[member], scores[~member]),
+        precision=verdicts.at_prior(measure(scores, lambda flagged: share(member[flagged]))),
+        tpr=measure(scores[member], share),
+        fpr=measure(scores[~member], share),
+        true_positives=int(verdicts.flagged[member].sum()),
+        false_positives=int(verdicts.flagged[~member].sum()),
+    )
+    if verdicts.method != ORACLE:
+        return figures
+    ideal = {"auc": exactly(1), "precision": exactly(1), "tpr": exactly(1), "fpr": exactly(0)}
+    return figures.model_copy(update=ideal)
+
+
+def membership_document(
+    case: RunCase, specs: Sequence[Spec], verdicts: Sequence[Verdicts], prior: float | None = None
+) -> MembershipDocument:
+    points = [
+        MembershipPoint(fpr_target=each.threshold.fpr_target, mia=membership_figures(each))
+        for each in verdicts
+    ]
+    fields = common_fields(case, specs, case.rows("evaluate"), points[0].fpr_target, prior)
+    return MembershipDocument(**fields, mia=points[0].mia, points=points)
+
+
+DEFAULT_FPR = 0.1
+
+
+def checked_rates(fpr: float | Sequence[float], prior: float | None) -> tuple[float, ...]:
+    """The rates asked for, after the checks on them and the prior that need no run."""
+    rates = (fpr,) if isinstance(fpr, float | int) else tuple(fpr)
+    for rate in rates:
+        require_rate(rate)
+    require_prior(prior)
+    return rates
+
+
+@dataclass(frozen=True)
+class MembershipStage:
+    spec: MembershipAttack | None
+    """None for the oracle."""
+    rates: tuple[float | None, ...]
+    """None stands for the attack's own decision."""
+    prior: float | None
+
+    @classmethod
+    def named(
+        cls, method: str, fpr: float | Sequence[float], prior: float | None
+    ) -> "MembershipStage":
+        rates = checked_rates(fpr, prior)
+        if method == ORACLE:
+            return cls(None, rates or (None,), prior)
+        spec = installed().find(MembershipAttack, method, also_known=(ORACLE,))
+        return cls(spec, rates or (DEFAULT_FPR if spec.decision is None else None,), prior)
+
+    @property
+    def specs(self) -> list[MembershipAttack]:
+        return [self.spec] if self.spec else []
+
+    def verdicts(self, case: RunCase) -> list[Verdicts]:
+        """The verdicts on the evaluated records, in content order, at each threshold."""
+        for rate in filter(None, self.rates):
+            require_rate(rate, len(case.truth.rows("calibrate")))
+        if self.spec is None:
+            member = case.is_member("evaluate")
+            # It flags no non-member, so no prior changes its figures.
+            ideal = member.astype(float)
+            return [Verdicts(ORACLE, ideal, Threshold(0.5, rate), member) for rate in self.rates]
+        case.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
+        BUILT_IN["membership"].require(case, self.spec)
+        # Scored as one set, so that the attack cannot treat the calibration records differently.
+        return self.judged(case, scores_by_row(case, self.spec, "evaluate", "calibrate"))
+
+    def judged(self, case: RunCase, scores: Floats) -> list[Verdicts]:
+        """The same, from scores that are indexed by the data set's rows."""
+        assert self.spec is not None
+        rows, calibration = case.rows("evaluate"), scores[case.rows("calibrate")]
+
+        def threshold(rate: float | None, decision: float | None) -> Threshold:
+            return Threshold.calibrated(calibration, rate) if rate else Threshold(decision or 0)
+
+        thresholds = (threshold(rate, self.spec.decision) for rate in self.rates)
+        member = case.truth.member[rows]
+        return [Verdicts(self.spec.name, scores[rows], t, member, self.prior) for t in thresholds]
+
+
+def rates_for(case: RunCase) -> tuple[float, ...]:
+    """Those of the audit's rates that can be set; failing that, one that can."""
+    size = len(case.truth.rows("calibrate"))
+    possible = tuple(rate for rate in RATES if calibration_needed(rate) <= size)
+    return possible or (max(DEFAULT_FPR, 1 / (size + 1)),)
+
+
+def audit_verdicts(case: RunCase, spec: MembershipAttack, scores: Floats) -> list[Verdicts]:
+    """At the audit's rates, and at the attack's own decision."""
+    own = () if spec.decision is None else (None,)
+    return MembershipStage(spec, (*rates_for(case), *own), prior=None).judged(case, scores)
+
+
+class Membership(ScoringKind[MembershipAttack]):
+    spec = MembershipAttack
+
+    def require(self, case: TrainingCase, spec: MembershipAttack) -> None:
+        if spec.for_predictions and case.has_model:
+            raise NotApplicableError(
+                f"{spec.name} is for a table of predictions.", "Use `cia audit --predictions FILE`."
+            )
+        if spec.labels not in (None, case.task.labels):
+            what = "language models" if spec.labels == "tokens" else f"labels of {spec.labels}"
+            raise NotApplicableError(
+                f"{spec.name} is for {what}.", "Choose another attack. `cia plugins` lists them."
+            )
+
+    def judge(self, case: RunCase, spec: MembershipAttack, answer: Floats) -> list[AnyAttack]:
+        return [membership_document(case, [spec], audit_verdicts(case, spec, answer))]
+
+
+BUILT_IN["membership"] = Membership()

@@ -1,0 +1,66 @@
+"""Scores a source attack against the truth, beside what the labels alone give away."""
+
+import numpy as np
+
+from cia_cli.base.arrays import Floats, Ints
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.core.truth import NOBODY, Truth
+from cia_cli.kinds.base import BUILT_IN, common_fields
+from cia_cli.kinds.scoring import ScoringKind
+from cia_cli.schema.documents.attacks import SourceDocument, SourceFigures
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.specs import SourceAttack
+from cia_cli.sources.run_case import RunCase
+from cia_cli.stats.intervals import proportion
+from cia_cli.threat.runner import checked
+
+
+def source_accuracy(guess: Ints, owner: Ints) -> Figure:
+    """The share of the members that are given to their owner."""
+    member = owner != NOBODY
+    return proportion(int((guess == owner)[member].sum()), int(member.sum()))
+
+
+def label_only_guess(labels: Ints, truth: Truth) -> Ints:
+    """For every record, the client that holds the most records of its class."""
+    holdings = np.zeros((labels.max() + 1, len(truth.clients)), dtype=np.int64)
+    np.add.at(holdings, (labels[truth.member], truth.owner[truth.member]), 1)
+    return np.asarray(holdings.argmax(axis=1)[labels])
+
+
+def judge_sources(
+    case: RunCase, spec: SourceAttack, by_client: Floats, rows: Ints, round: int
+) -> SourceFigures:
+    """The figures of records x clients scores, on the members among their `rows`."""
+    by_label = label_only_guess(case.dataset.label_groups, case.truth)
+    return SourceFigures(
+        method=spec.name,
+        round=round,
+        accuracy=source_accuracy(by_client.argmax(axis=1), case.truth.owner[rows]),
+        label_only_accuracy=source_accuracy(by_label[rows], case.truth.owner[rows]),
+        chance=1 / len(case.truth.clients),
+        by_round=[],
+    )
+
+
+class Source(ScoringKind[SourceAttack]):
+    spec = SourceAttack
+
+    def scores(
+        self, case: RunCase, spec: SourceAttack, rows: Ints, last_round: int | None
+    ) -> Floats:
+        if not case.truth.owners_known:
+            raise NotApplicableError(
+                "Which client holds each member is not known.", "Give --client-column or --site."
+            )
+        scores = case.attack(spec, case.dataset.records[rows], last_round)
+        clients = case.view(spec.view, last_round or case.run.last_round).clients
+        return checked(spec, scores, (len(rows), len(clients)))
+
+    def judge(self, case: RunCase, spec: SourceAttack, answer: Floats) -> list[SourceDocument]:
+        rows = case.rows("evaluate", member=True)
+        figures = judge_sources(case, spec, answer[rows], rows, case.run.last_round)
+        return [SourceDocument(**common_fields(case, [spec], rows), sia=figures)]
+
+
+BUILT_IN["source"] = Source()

@@ -1,0 +1,264 @@
+"""Runs attacks on pictures, a group at a time, and keeps each picture's evidence in a cache."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+from statistics import mode
+from uuid import uuid4
+
+import torch
+
+from cia_cli.base.errors import CiaError
+from cia_cli.base.hashing import digest
+from cia_cli.base.parallel import team
+from cia_cli.base.progress import Event, Listener, Note, Partial, Step, silent, track
+from cia_cli.base.runtime import Runtime
+from cia_cli.base.settings import Options
+from cia_cli.core.cache import Cache, Tensors
+from cia_cli.diffusion.embedders import Embedder, load_embedder
+from cia_cli.diffusion.loading import load_target
+from cia_cli.diffusion.pictures import Picture, printable
+from cia_cli.diffusion.places import cache_folder
+from cia_cli.diffusion.reference import Reference
+from cia_cli.diffusion.reference_loading import load_reference
+from cia_cli.pictures.estimate import Clock, estimate, within_budget
+from cia_cli.pictures.findings import Finding, Ways, preview, stored
+from cia_cli.pictures.request import Method, Request
+from cia_cli.schema.documents.t2i import T2ISetup
+from cia_cli.schema.specs import Spec
+from cia_cli.sources.case import Case
+from cia_cli.threat.pictures import Context, Query, Status
+from cia_cli.threat.runner import faulty
+
+# Also the most work that an interruption can lose.
+_GROUP = 32
+_PREVIEWS = 10
+
+
+@dataclass(frozen=True)
+class _Job:
+    key: str
+    picture: Picture
+    inputs: Mapping[str, str]
+    """The key of each attack that this one builds on."""
+
+
+class PictureCase(Case):
+    """A model, and pictures whose names and folders are the truth."""
+
+    def __init__(self, request: Request, progress: Listener, live: bool = False) -> None:
+        self.request, self.listener, self._live = request, progress, live
+        self._cache = Cache(cache_folder())
+        self._runtime = Runtime.create(request.settings.runtime)
+        self._precision = f"{self._runtime.half_dtype} on {self._runtime.device.type}"
+        progress(Note(f"Loading {request.model} ({self._runtime.description})"))
+        self.target = load_target(
+            request.model, request.lora, request.settings.model, self._runtime
+        )
+        self._identity, self._clock = uuid4().hex, Clock(self.target)
+        self._embedders: dict[str, Embedder] = {}
+        self._references: dict[object, Reference] = {}
+
+    @property
+    def embedder(self) -> Embedder:
+        if (name := self.request.embedder) not in self._embedders:
+            self._embedders = {name: load_embedder(name, self._runtime)}
+        return self._embedders[name]
+
+    @property
+    def reference(self) -> Reference:
+        request = self.request
+        if (names := (request.base, request.shadow)) not in self._references:
+            self._references.clear()
+            options = request.settings.model
+            self._references[names] = load_reference(self.target, request.model, *names, options)
+        return self._references[names]
+
+    def fit_budget(self, methods: Mapping[str, Method]) -> dict[str, Method]:
+        """The methods with the options that they can afford, which the request then has too."""
+        for name, method in methods.items():
+            self.request = within_budget(self.request, name, partial(self._clock.a_picture, rows=1))
+            now = self.request.method(name).option_values
+            if less := [f"{k}={v}" for k, v in now.items() if v != method.option_values[k]]:
+                self.listener(Note(f"To fit --minutes, {name} runs with {', '.join(less)}."))
+        return {name: self.request.method(name, each.inputs) for name, each in methods.items()}
+
+    def options(self, spec: Spec) -> Options:
+        return self.request.method(spec.name).options
+
+    def setup(self, methods: Mapping[str, Method]) -> T2ISetup:
+        embeds = any(method.spec.needs_embedder for method in methods.values())
+        refers = any(method.needs_reference for method in methods.values())
+        request, target = self.request, self.target
+        return T2ISetup(
+            model=printable(Path(request.model)),
+            lora=request.lora and printable(Path(request.lora)),
+            model_fingerprint=target.fingerprint,
+            prediction=target.prediction,
+            resolution=target.resolution,
+            guidance=target.guidance,
+            embedder=self.embedder.name if embeds else None,
+            embedder_fingerprint=self.embedder.fingerprint if embeds else None,
+            seed=request.settings.seed,
+            precision=self._precision.removeprefix("torch."),
+            base=request.base and printable(Path(request.base)) if refers else None,
+            shadow=request.shadow and printable(Path(request.shadow)) if refers else None,
+            reference_fingerprint=self.reference.fingerprint if refers else None,
+        )
+
+    def score(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[Finding]]:
+        """Each method's findings, in the order of `pictures`. A method follows its inputs."""
+        found = self.score_ways(pictures, methods)
+        return {name: [ways.best for ways in own] for name, own in found.items()}
+
+    @torch.no_grad()
+    def score_ways(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[Ways]]:
+        found = self._findings([way for picture in pictures for way in picture.ways], methods)
+        ends = list(accumulate((len(picture.ways) for picture in pictures), initial=0))
+
+        def best(name: str, rows: range) -> int:
+            if methods[name].spec.needs_members and methods[name].inputs:
+                return mode(best(other, rows) for other in methods[name].inputs)
+            return max(rows, key=lambda row: found[name][row].evidence.score)
+
+        def ways(name: str, rows: range) -> Ways:
+            # Ways that the method cannot tell apart share one finding.
+            every = {id(found[name][row]): found[name][row] for row in rows}
+            return Ways(found[name][best(name, rows)], list(every.values()))
+
+        return {name: [ways(name, range(*pair)) for pair in pairwise(ends)] for name in methods}
+
+    def _findings(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[Finding]]:
+        jobs = self._jobs(pictures, methods)
+        every = {job.key: job for own in jobs.values() for job in own}
+        found = {key: Finding.read(entry) for key in every if (entry := self._cache.get(key))}
+        # Sorted by key: a picture's place in the list could tell an attack its label.
+        missing = {
+            name: [every[key] for key in sorted({job.key for job in own} - found.keys())]
+            for name, own in jobs.items()
+        }
+        group = min(_GROUP, self.target.batcher.start)
+        workload = [(methods[name], len(own)) for name, own in missing.items()]
+        self.listener(Note(estimate(self._clock, workload, group, cached=len(found))))
+        for name, own in missing.items():
+            scored = zip(own, self._entries(methods[name], own, found, group), strict=True)
+            for job, entry in track(scored, f"Scoring with {name}", len(own), self.listener):
+                found[job.key] = self._kept(name, job, entry)
+        return {name: [found[job.key] for job in own] for name, own in jobs.items()}
+
+    def _jobs(
+        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
+    ) -> dict[str, list[_Job]]:
+        jobs: dict[str, list[_Job]] = {}
+        described = None
+        for name, method in methods.items():
+            spec = method.spec
+            if spec.captions == "required":
+                given = described = described or self._described(pictures)
+            elif spec.captions == "optional" and self.target.takes_text:
+                given = [replace(picture, caption=picture.caption or "") for picture in pictures]
+            else:
+                given = [replace(picture, caption="") for picture in pictures]
+            embedder = self.embedder.fingerprint if spec.needs_embedder else None
+            source = (
+                self.target.fingerprint,
+                embedder,
+                self._precision,
+                self.request.settings.seed,
+                *([self.reference.fingerprint] if method.needs_reference else []),
+            )
+            jobs[name] = []
+            for row, picture in enumerate(given):
+                inputs = {other: jobs[other][row].key for other in method.inputs}
+                attack = (name, spec.version, method.options, inputs)
+                key = digest(source, attack, picture.digest, picture.caption)
+                jobs[name].append(_Job(key, picture, inputs))
+        return jobs
+
+    def _described(self, pictures: Sequence[Picture]) -> list[Picture]:
+        bare = sum(picture.caption is None for picture in pictures)
+        if not bare:
+            return list(pictures)
+        from cia_cli.diffusion.captioner import BLIP, Captioner
+
+        self.listener(Note(f"Captioning {bare:,} picture(s) with {BLIP}"))
+        describe = Captioner(self._runtime)
+        return [replace(p, caption=describe(p)) if p.caption is None else p for p in pictures]
+
+    def _entries(
+        self, method: Method, jobs: Sequence[_Job], found: Mapping[str, Finding], most: int
+    ) -> Iterator[Tensors]:
+        size = max(min(most, -(-len(jobs) // team.size())), 1)
+        groups = (
+            [(job.picture.path, self._query(job, found)) for job in jobs[start : start + size]]
+            for start in range(0, len(jobs), size)
+        )
+        _cases[self._identity] = self
+        work = partial(_in_any_process, self._identity, self.request, method)
+        try:
+            for entries in team.share(work, groups, self._runtime):
+                yield from entries
+        finally:
+            _cases.clear()
+
+    def _query(self, job: _Job, found: Mapping[str, Finding]) -> Query:
+        evidence = {name: found[key].evidence for name, key in job.inputs.items()}
+        return Query(
+            job.picture.pixels(self.target.resolution), job.picture.caption or "", evidence
+        )
+
+    @torch.no_grad()
+    def attack(self, method: Method, group: Sequence[tuple[Path, Query]]) -> list[Tensors]:
+        queries = [replace(each, pixels=each.pixels.to(self._runtime.device)) for _, each in group]
+        embedder = self.embedder if method.spec.needs_embedder else None
+        report = partial(self._report, [path for path, _ in group], queries)
+        reference = self.reference if method.needs_reference else None
+        context = Context(self.target, self.request.settings.seed, embedder, _reference=reference)
+        started = time.perf_counter()
+        results = list(self.call(method.spec, context, queries, listener=report))
+        seconds = (time.perf_counter() - started) / len(group)
+        if len(results) != len(group):
+            raise faulty(method.spec, f"{len(results)} results for {len(group)} pictures")
+        pairs = zip(results, queries, strict=True)
+        return [stored(evidence, query.caption, seconds) for evidence, query in pairs]
+
+    def _kept(self, name: str, job: _Job, entry: Tensors) -> Finding:
+        # A NaN loses every comparison, and would come out as a verdict.
+        if not all(tensor.isfinite().all() for tensor in entry.values()):
+            raise CiaError(
+                f"The attack {name} gave no finite result for {job.picture.name}.",
+                "Check the model's weights, or try --set runtime.device=cpu.",
+            )
+        self._cache.put(job.key, entry)
+        return Finding.read(entry)
+
+    def _report(self, paths: Sequence[Path], queries: Sequence[Query], event: Event) -> None:
+        if not (isinstance(event, Partial) and isinstance(status := event.results, Status)):
+            self.listener(event)
+            return
+        self.listener(Step(status.stage, status.done, status.total))
+        if self._live and status.done % max(1, status.total // _PREVIEWS) == 0:
+            self.listener(Partial(preview(self.target, paths, queries, status)))
+
+
+_cases: dict[str, PictureCase] = {}
+
+
+def _in_any_process(
+    identity: str, request: Request, method: Method, group: Sequence[tuple[Path, Query]], _: Runtime
+) -> list[Tensors]:
+    """Another process loads the model for itself, once."""
+    if identity not in _cases:
+        _cases.clear()
+        _cases[identity] = PictureCase(request, silent)
+    _cases[identity].request = request
+    return _cases[identity].attack(method, group)

@@ -1,0 +1,178 @@
+"""Finds the calibration for a command, and refuses one that was made for something else."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cia_cli.base.errors import InputError
+from cia_cli.base.files import runs_root
+from cia_cli.base.progress import Listener, Note, silent
+from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable
+from cia_cli.diffusion.places import home
+from cia_cli.diffusion.reference_loading import trained_on
+from cia_cli.pictures.calibration import FILE, SHADOW, Calibration
+from cia_cli.pictures.case import PictureCase
+from cia_cli.pictures.request import Asked, Method, Request, default_among
+from cia_cli.pictures.source import looks_of
+
+
+@dataclass(frozen=True)
+class Match:
+    folder: Path
+    calibration: Calibration
+
+    @classmethod
+    def at(cls, folder: str | Path) -> "Match":
+        return cls(Path(folder), Calibration.read(Path(folder)))
+
+    @property
+    def name(self) -> str:
+        return printable(self.folder)
+
+    def request(self, asked: Asked) -> Request:
+        """Whatever the user leaves unsaid is as it was in the calibration."""
+        made, setup = self.calibration, self.calibration.setup
+        of_the_file = set() if asked.model is None else {"variant", "config"}
+        stored = {
+            "seed": setup.seed,
+            "model": made.model_options.model_dump(exclude=of_the_file),
+            "t2i": {name: method.options for name, method in made.methods.items()},
+        }
+        if asked.model is None:
+            asked = replace(asked, model=setup.model, lora=asked.lora or setup.lora)
+        whole = replace(
+            asked,
+            base=asked.base or (setup.base if setup.base != setup.model else None),
+            shadow=asked.shadow or (self.folder / SHADOW if made.shadow_pictures else setup.shadow),
+            embedder=asked.embedder or setup.embedder,
+        )
+        return Request.create(whole, stored)
+
+    @property
+    def default_method(self) -> str:
+        return default_among(list(self.calibration.methods))
+
+    def methods(self, request: Request, names: Sequence[str]) -> dict[str, Method]:
+        """The named methods, or all, after their inputs. Refuses other options than its own."""
+        made = self.calibration
+        chosen: dict[str, Method] = {}
+        for name in names or made.methods:
+            if name not in made.methods:
+                raise self._refusal(f"it holds {', '.join(made.methods)}, and not {name}")
+            stored = made.methods[name]
+            if stored.inputs:
+                chosen |= self.methods(request, stored.inputs)
+            method = chosen[name] = request.method(name, stored.inputs)
+            values = method.option_values
+            # An option that came later had its default then.
+            then = method.spec.parse_options({}).model_dump(mode="json") | stored.options
+            compared = [
+                ("seed", made.setup.seed, request.settings.seed),
+                (f"{name}'s version", stored.version, method.spec.version),
+                *((f"t2i.{name}.{k}", was, values.get(k)) for k, was in then.items()),
+            ]
+            if method.spec.needs_embedder:
+                compared.append(("the embedder", made.setup.embedder, request.embedder))
+            for what, was, now in compared:
+                if was != now:
+                    raise self._refusal(f"{what} was {was}, and is now {now}")
+        return chosen
+
+    def require_weights(self, case: PictureCase, methods: Mapping[str, Method]) -> None:
+        made = self.calibration.setup
+        if made.model_fingerprint != case.target.fingerprint:
+            lora = f" with the LoRA {made.lora}" if made.lora else ""
+            raise self._refusal(
+                f"it is of another model: {made.model}{lora} as it then was "
+                f"({made.prediction}, {made.resolution} pixels, guidance {made.guidance:g})"
+            )
+        now = case.setup(methods)
+        if now.embedder_fingerprint not in (None, made.embedder_fingerprint):
+            raise self._refusal(f"its embedder {made.embedder} had other weights")
+        if now.reference_fingerprint not in (None, made.reference_fingerprint):
+            raise self._refusal(f"it compared with {made.shadow or made.base} as it then was")
+
+    def overlap(self, pictures: Sequence[Picture]) -> list[Path]:
+        known = {picture.digest for picture in self.calibration.pictures}
+        made = self.calibration
+        return among(pictures, known.union(made.shadow_pictures or trained_on(made.setup.shadow)))
+
+    def in_source(self, pictures: Sequence[Picture]) -> list[bool | None]:
+        """For distinct pictures. None where the calibration cannot tell."""
+        if (source := self.calibration.source) is None:
+            return [None] * len(pictures)
+        side = self.calibration.setup.resolution
+        seen = [[looks_of(each, side) for each in picture.orientations] for picture in pictures]
+        return [bool(each) for each in source.holds(seen)]
+
+    def warnings(
+        self, case: PictureCase, methods: Mapping[str, Method], pictures: Sequence[Picture]
+    ) -> Iterator[str]:
+        """Ways in which these pictures were not scored as the calibration's were."""
+        made, now = self.calibration, case.setup(methods)
+        if made.setup.precision != now.precision:
+            yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
+        reads_captions = any(method.reads_captions for method in methods.values())
+        if reads_captions and case.target.takes_text:
+            then = {picture.captioned for picture in made.non_members}
+            unlike = sum((picture.caption is not None) not in then for picture in pictures)
+            if unlike:
+                yield (
+                    f"The calibration's pictures {'all had' if True in then else 'had no'} "
+                    f"captions, unlike {unlike:,} of these. Their scores are not comparable, so a "
+                    "verdict can be wrong either way. Caption both alike, or use --method ti-ga."
+                )
+
+    def _refusal(self, reason: str) -> "MismatchError":
+        return MismatchError(
+            f"The calibration {self.name} does not apply: {reason}.",
+            "Run with what it was made for, or make another with `cia t2i calibrate`.",
+        )
+
+
+class MismatchError(InputError):
+    """A calibration was made for another model, embedder, method or options."""
+
+
+def stored_calibrations(progress: Listener) -> list[Match]:
+    """Those under the runs folder, newest first."""
+    found = []
+    for path in [*home().glob(f"*/{FILE}"), *runs_root().glob(f"*/{FILE}")]:
+        try:
+            found.append(Match.at(path.parent))
+        except InputError as error:
+            progress(Note(f"Passing over a calibration. {error.cause}"))
+    return sorted(found, key=lambda match: match.calibration.created, reverse=True)
+
+
+def named_match(asked: Asked, names: Sequence[str]) -> Match | None:
+    """The newest that was made for these names. Only the weights can show that it still applies."""
+    request = Request.create(asked)
+    for match in stored_calibrations(silent):
+        made = match.calibration.setup
+        if (made.model, made.lora) == (from_anywhere(request.model), from_anywhere(request.lora)):
+            with suppress(MismatchError):
+                match.methods(match.request(asked), names)
+                return match
+    return None
+
+
+def newest_match(
+    case: PictureCase, asked: Asked, names: Sequence[str], progress: Listener
+) -> Match | None:
+    """The case takes on its options."""
+    own = case.request
+    for match in stored_calibrations(progress):
+        if match.calibration.setup.model_fingerprint != case.target.fingerprint:
+            continue
+        case.request = match.request(replace(asked, model=own.model)).loaded_like(own)
+        try:
+            match.require_weights(case, match.methods(case.request, names))
+        except MismatchError as error:
+            progress(Note(error.cause))
+        else:
+            progress(Note(f"Using the newest calibration that matches, {match.name}"))
+            return match
+    case.request = own
+    return None

@@ -1,0 +1,1 @@
+"""What was handed over, and the case that it opens to."""

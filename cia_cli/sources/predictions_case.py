@@ -1,0 +1,96 @@
+"""A table of predictions under attack. It has the holder's view, less the model's weights."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from cia_cli.base.arrays import Floats, Ints
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.core.records import Records
+from cia_cli.core.stream import held
+from cia_cli.data.outputs import Outputs
+from cia_cli.data.predictions import LOT
+from cia_cli.models.layout import Layout
+from cia_cli.schema.specs import MembershipAttack, Spec, ViewName
+from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.run_case import RunCase
+from cia_cli.threat.adversary import Grants
+from cia_cli.threat.predictions import ListedSignals, PredictionsContext, listed_model
+from cia_cli.threat.runner import checked
+from cia_cli.threat.views import View
+
+
+@dataclass(frozen=True)
+class PredictionsCase(RunCase):
+    outputs: Outputs = field(kw_only=True)
+    """The audited model's, as the table has them."""
+    has_model = False
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout((), {}, (), None, None, has_statistics=False)
+
+    @property
+    def shadow_count(self) -> int:
+        return self.dataset.records.stored.shape[1] - 1
+
+    def obstacle(self, view: ViewName) -> str | None:
+        return None if view == "model" else "a table of predictions has no rounds"
+
+    def grants(self, spec: Spec) -> Grants:
+        if "training_recipe" in spec.granted and not self.shadow_count:
+            raise NotApplicableError(
+                "The table has no usable columns from reference models.",
+                "Add those of a model that trained on none of the rows, named ref1_ and so on.",
+            )
+        return TrainingCase.grants(self, spec)
+
+    def attack(self, spec: Spec, candidates: Records, last_round: int | None = None) -> Any:
+        cache, seed, grants = self.run.cache, self.profile.attack.seed, self.grants(spec)
+        signals = ListedSignals(self.architecture, self.runtime, cache)
+        handed = (candidates, grants.own_records, grants.known_members)
+        scope = (spec.kind, spec.name, spec.version, self.options(spec), seed)
+        context = PredictionsContext(
+            view=View("model", held(listed_model(0)), ()),
+            signals=signals,
+            _attack_seed=seed,
+            _cache=cache,
+            _cache_scope=(scope, [each.fingerprint for each in handed if each]),
+            _grants=grants,
+            references=self.shadow_count,
+        )
+        answer = self.call(spec, context, candidates)
+        if not isinstance(spec, MembershipAttack):
+            return answer
+        return _untied(checked(spec, answer, (len(candidates),)), candidates.fields[LOT].numpy())
+
+    def without_model(self, records: Records) -> Records:
+        """The labels, and how hard the reference models find each record."""
+        references = records.stored.unbind(dim=1)[1:]
+        margins = [self.task.margins(each, records.labels) for each in references]
+        return Records(torch.stack(margins or [torch.zeros(len(records))], dim=1), records.labels)
+
+    def as_if_memorised(self, rows: Ints) -> Records:
+        """With the best answers that outputs as coarse as the table's could give."""
+        records, decimals = self.dataset.records[rows], self.outputs.decimals
+        stored, labels = records.stored.clone(), records.labels
+        if self.task.labels == "class":
+            every = self.dataset.records.stored[:, 0]
+            stored[:, 0] = every.min()
+            stored[torch.arange(len(rows)), 0, labels] = every.max()
+        else:
+            stored[:, 0] = labels if decimals is None else labels.round(decimals=decimals)
+        return replace(records, stored=stored)
+
+
+def _untied(scores: Floats, lots: Floats) -> Floats:
+    """Equal scores in random order, which is what an attacker does at a threshold among them.
+
+    Trees and rounded outputs tie often. A threshold above a tie would flag none of its members.
+    """
+    distinct, places = np.unique(scores.clip(-1e300, 1e300), return_inverse=True)
+    room = np.append(np.diff(distinct), 1 + abs(distinct[-1]))
+    return np.asarray(distinct[places] + lots * room[places] / 1000)

@@ -1,0 +1,1 @@
+"""Reads the rounds of a recording, and corrects or names what is wrong with them."""

@@ -1,0 +1,177 @@
+"""A stored run under attack. It lets each plugin have only what its spec declares."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, get_args
+
+import numpy as np
+
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.hashing import digest
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Round
+from cia_cli.federation.stand_in import federate
+from cia_cli.models.architecture import skeleton
+from cia_cli.runs.reader import Run
+from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.documents.defences import DefenceUse
+from cia_cli.schema.manifest import Metrics
+from cia_cli.schema.profile import FederationOptions
+from cia_cli.schema.specs import Spec, ViewName
+from cia_cli.signals.cached import Signals
+from cia_cli.sources.case import TrainingCase
+from cia_cli.threat.adversary import Grants
+from cia_cli.threat.context import AttackContext
+from cia_cli.threat.views import View, as_weights, seen_rounds
+from cia_cli.training.privacy import voids_privacy
+from cia_cli.training.shadows import Imitation, ShadowTrainer
+
+_RECORDED = {"model": "only the final model", "aggregate": "no client's own update"}
+_SHADOWS_ON_GPU, _SHADOWS_ON_CPU = 100, 8
+# Shadows stop at the target's loss, so for a training of unknown length this is only a bound.
+_GUESSED_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class RunCase(TrainingCase):
+    """A stored run, with its model and records."""
+
+    run: Run
+    rounds: tuple[Round, ...]
+    final: Metrics
+    """Of the final model, on these members and test records."""
+    cautions: list[str] = field(default_factory=list)
+    unfit_to_judge: str | None = None
+    """Why the figures may be too low for a gate to pass on."""
+    problems: tuple[Problem, ...] = ()
+    coverage: dict[tuple[str, str], float] = field(default_factory=dict)
+    """For each attack that has run, by kind and name: the share of the parameters that it read."""
+
+    @cached_property
+    def privacy_flaw(self) -> str | None:
+        """Why an epsilon that is claimed for this model cannot hold."""
+        claims = (*self.run.manifest.defences, *self.declared_defences)
+        if not any(use.guarantee or use.options.get("epsilon") for use in claims):
+            return None
+        model, records = self.rounds[-1].result(), self.records("calibrate", "fit")
+        return voids_privacy(self.architecture, model, records, self.runtime)
+
+    @property
+    def defences(self) -> list[DefenceUse]:
+        """Those with which cia trained it, less a guarantee that does not hold."""
+        void = {"guarantee": None} if self.privacy_flaw else {}
+        return [use.model_copy(update=void) for use in self.run.manifest.defences]
+
+    @property
+    def declared_defences(self) -> tuple[DefenceUse, ...]:
+        return self.recipe.defences.uses if self.run.manifest.recording else ()
+
+    @property
+    def stored(self) -> list[int]:
+        return [round.number for round in self.rounds]
+
+    @property
+    def shadow_count(self) -> int:
+        default = _SHADOWS_ON_GPU if self.runtime.accelerated else _SHADOWS_ON_CPU
+        return self.profile.shadows.count or default
+
+    def obstacle(self, view: ViewName) -> str | None:
+        """Why nobody has that view of this run, if so."""
+        views, manifest = get_args(ViewName), self.run.manifest
+        for defence in manifest.defences:
+            if views.index(view) > views.index(defence.view):
+                return f"the defence {defence.name} withholds the {view}'s view"
+        widest = manifest.recording.view if manifest.recording else "server"
+        if widest == "server" and not any(round.updates for round in self.rounds):
+            widest = "aggregate"
+        if widest != "server" and view not in ("model", widest):
+            return f"the run holds {_RECORDED[widest]}"
+        if view == "participant":
+            if not self.truth.owners_known:
+                return "which client holds each member is not known (--client-column or --site)"
+            if self.held_by_participant[self.truth.rows("evaluate", member=True)].all():
+                return f"client {self.participant} holds all the evaluated members itself"
+        return None
+
+    def seen_by(self, *attackers: Spec | ViewName) -> "RunCase":
+        """The case as those attacks or views are scored on it, if anybody has their views."""
+        views = [each.view if isinstance(each, Spec) else each for each in attackers]
+        for obstacle in filter(None, map(self.obstacle, views)):
+            raise NotApplicableError(
+                f"Not tested: {obstacle}.",
+                "Choose an attack with another view. `cia plugins` lists them.",
+            )
+        if "participant" not in views:
+            return self
+        own = np.isin(self.truth.role, ("evaluate", "select")) & self.held_by_participant
+        return replace(self, truth=replace(self.truth, role=np.where(own, "own", self.truth.role)))
+
+    def attack(self, spec: Spec, candidates: Records, last_round: int | None = None) -> Any:
+        """What `spec.code(context, candidates, options)` returns, seeing up to `last_round`."""
+        last_round, grants = last_round or self.run.last_round, self.grants(spec)
+        seed, cache = self.profile.attack.seed, self.run.cache
+        signals = Signals(self.architecture, self.runtime, cache, self.run.scratch)
+        # A digest, since the checksums and the counts are not the attack's to see.
+        scope = digest(
+            (spec.kind, spec.name, spec.version, spec.view, self.options(spec), seed),
+            [marker for marker in self.run.markers if marker.number <= last_round],
+            [r.fingerprint for r in (candidates, grants.own_records, grants.known_members) if r],
+            grants.shadows and grants.shadows.count,
+            grants.recipe and grants.recipe.identity,
+            (signals.identity, spec.view == "participant" and self.participant),
+        )
+        view = self.view(spec.view, last_round)
+        context = AttackContext(view, signals, seed, cache, scope, _grants=grants)
+        answer = self.call(spec, context, candidates)
+        sizes = {
+            name: tensor.numel() for name, tensor in skeleton(self.architecture).named_parameters()
+        }
+        read = self.layout.trained if signals.tensors_read is None else signals.tensors_read
+        share = sum(sizes[name] for name in read) / sum(sizes[n] for n in self.layout.trained)
+        self.coverage.setdefault((spec.kind, spec.name), share)
+        return answer
+
+    def without_model(self, records: Records) -> Records:
+        """What is known of those records apart from the model, for the blind control."""
+        return records
+
+    def view(self, name: ViewName, last_round: int) -> View:
+        self.seen_by(name)
+        rounds = [round for round in self.rounds if round.number <= last_round]
+        known = self.recipe if self.plan and name != "model" else None
+        seen = as_weights(seen_rounds(rounds, name, self.participant), self.layout, known)
+        own = np.flatnonzero(self.held_by_participant) if name == "participant" else None
+        return View(
+            name, rounds[-1].result, seen, None if own is None else self.dataset.select(own)
+        )
+
+    def grants(self, spec: Spec) -> Grants:
+        grants = super().grants(spec)
+        if not (grants.own_records and "training_recipe" in spec.granted):
+            return grants
+        pool, seed = grants.own_records, self.profile.attack.seed
+        setup = pool, self.shadow_count, seed, self.runtime, self.run.cache, federate
+        return replace(grants, shadows=ShadowTrainer(self.architecture, self._imitation(), *setup))
+
+    def _imitation(self) -> Imitation:
+        run, recipe, options = self.run, self.recipe, self.profile.training
+        members, present = int(self.truth.member.sum()), len(run.markers[-1].participants)
+        rounds = max(run.last_round, _GUESSED_ROUNDS) if run.manifest.recording else run.last_round
+        epochs, protocol = options.local_epochs * rounds, self.profile.federation.protocol
+        if protocol == "sgd":
+            epochs = math.ceil(rounds * present * options.batch_size / members)
+        model, known = self.rounds[-1].result(), self.records("fit", member=True)
+        frozen = {name: model[name] for name in self.layout.frozen}
+        of_updates = recipe.defences.act_in("learner", "send", "receive", "release")
+        if not (of_updates or options.proximal or options.schedule != "constant"):
+            signals = Signals(self.architecture, self.runtime, run.cache)
+            loss = float(signals.losses(model, known).mean()) if len(known) else None
+            return Imitation(recipe, epochs, members, loss, frozen)
+        # A file of weights has no clients or rounds to count.
+        clients, rounds = len(self.truth.clients) or 1, run.last_round if present else rounds
+        share = min(present / clients, 1) or 1
+        federation = FederationOptions(
+            protocol=protocol, clients=clients, fraction=share, rounds=rounds
+        )
+        return Imitation(replace(recipe, rounds=rounds), epochs, members, None, frozen, federation)
