@@ -1,5 +1,6 @@
 """The one place that knows the hardware."""
 
+import hashlib
 import multiprocessing
 import random
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from cia_cli.base.settings import RuntimeOptions
 
 # CUDA's words, and those of torch's check of cuDNN.
 _UNSUPPORTED = ("no kernel image is available", "is not compatible with devices")
+# The CPU generator's saved state has 24 bytes of counters, and then its 624 words in 8 bytes each.
+_TWISTER_WORDS = slice(3, 3 + 624)
 
 
 def process_state() -> PartialState:
@@ -51,6 +54,25 @@ def _require_supported(device: torch.device) -> None:
             "Install a build of torch for a CUDA version that has it (12.6 for a GTX 10, P100 or "
             "V100), or use the CPU with --set runtime.device=cpu.",
         ) from error
+
+
+def _seed_in_full(secret: bytes) -> None:
+    """Fills the generators' whole states.
+
+    Of a number, torch's CPU generator and NumPy's keep 32 bits, and anyone could try all of those.
+    A GPU's generator takes 64 bits.
+    """
+
+    def drawn(generator: bytes, size: int) -> bytes:
+        return hashlib.shake_256(generator + secret).digest(size)
+
+    torch.manual_seed(int.from_bytes(drawn(b"device", 8)))
+    state = torch.get_rng_state()
+    words = state.numpy().view(np.uint64)[_TWISTER_WORDS]
+    words[:] = np.frombuffer(drawn(b"torch", 4 * len(words)), "<u4")
+    torch.set_rng_state(state)
+    random.seed(drawn(b"python", 32))
+    np.random.seed(np.frombuffer(drawn(b"numpy", 32), "<u4"))
 
 
 @dataclass(frozen=True)
@@ -122,13 +144,16 @@ class Runtime:
         return may_fork and not has_device and self.options.workers != 0
 
     @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
+    def seeded(self, seed: int | bytes) -> Iterator[None]:
         """Seeds the global generators inside the block. Users' code may draw from any of them."""
         states = random.getstate(), np.random.get_state()
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
+            if isinstance(seed, bytes):
+                _seed_in_full(seed)
+            else:
+                torch.manual_seed(seed)
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
             try:
                 yield
             finally:

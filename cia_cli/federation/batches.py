@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from cia_cli.base.arrays import Flags, Ints
-from cia_cli.base.hashing import derive_rng, derive_seed
+from cia_cli.base.hashing import derive_noise_seed, derive_rng
 from cia_cli.base.runtime import Runtime
 from cia_cli.federation.protocol import Schedule
 from cia_cli.schema.profile import TrainingOptions
@@ -28,6 +28,8 @@ class OneBatchEach:
     learners: Mapping[str, Learner]
     seed: int
     runtime: Runtime
+    secret: bytes | None = field(default=None, repr=False)
+    """What the learners draw their batches from. None: they draw from `seed`."""
 
     def __call__(self, number: int, client: str) -> Ints:
         rows = self.holdings[client]
@@ -39,7 +41,8 @@ class OneBatchEach:
 
     def _batches(self, client: str, epoch: int) -> list[Ints]:
         if learner := self.learners.get(client):
-            with self.runtime.seeded(derive_seed(self.seed, "batches", client, epoch)):
+            seed = derive_noise_seed(self.seed, self.secret, "batches", client, epoch)
+            with self.runtime.seeded(seed):
                 return [batch.cpu().numpy() for batch in learner.batches()]
         size = len(self.holdings[client])
         order = derive_rng(self.seed, "batches", client, epoch).permutation(size)

@@ -37,6 +37,7 @@ class FedAvg(Federation):
             safeguards=self.defences.safeguards,
             learner=self.learner(client),
             keeps_state=client in self.attackers,
+            noise_seed=self.local_seed(number, client),
         )
 
     def aggregate(

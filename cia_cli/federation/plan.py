@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,7 @@ from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.architecture import as_in, choose_architecture, initial_weights
 from cia_cli.models.layout import Layout
+from cia_cli.runs.noise_secret import RemovedSecret, needs_secret
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import MAX_ROUNDS, Profile, ScenarioOptions
 from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
@@ -44,9 +45,13 @@ class Plan:
     architecture: Architecture
     runtime: Runtime
     scenario: Scenario | None
+    secret: bytes | RemovedSecret | None = field(repr=False)
+    """What the defences draw from. None: they draw from the profile's seed."""
 
     @classmethod
-    def draw(cls, profile: Profile, dataset: Dataset) -> "Plan":
+    def draw(
+        cls, profile: Profile, dataset: Dataset, secret: bytes | RemovedSecret | None = None
+    ) -> "Plan":
         local = profile.training.model_dump(include={"optimiser", "weight_decay", "proximal"})
         if local and profile.federation.protocol == "sgd":
             raise InputError(
@@ -65,12 +70,14 @@ class Plan:
         options = profile.federation.model_copy(update={"rounds": _rounds(profile, dealt)})
         schedule = draw_schedule(dealt.clients, options, profile.seed)
         architecture, runtime = _architecture(profile, dataset), Runtime.create(profile.runtime)
-        plan = cls(profile, dataset, dealt, schedule, architecture, runtime, scenario)
+        plan = cls(profile, dataset, dealt, schedule, architecture, runtime, scenario, secret)
         plan._require_sound()
         return plan
 
     @cached_property
     def truth(self) -> Truth:
+        if isinstance(self.secret, RemovedSecret):
+            return self.secret.truth
         seen = ever_drawn(self.rows, self.schedule, self.holdings, len(self.dataset.records))
         return without_unseen(self.dealt, seen)
 
@@ -85,8 +92,9 @@ class Plan:
         if self.profile.federation.protocol == "fedavg":
             return lambda number, client: self.holdings[client]
         size, learners = self.profile.training.batch_size, self.defences.learners
+        secret = self.require_secret() if learners else None
         return OneBatchEach(
-            self.holdings, self.schedule, size, learners, self.profile.seed, self.runtime
+            self.holdings, self.schedule, size, learners, self.profile.seed, self.runtime, secret
         )
 
     @cached_property
@@ -133,7 +141,18 @@ class Plan:
         uses = tuple(use.model_copy(update={"guarantee": None}) for use in defences.uses)
         return replace(defences, uses=uses)
 
+    def require_secret(self) -> bytes | None:
+        """The secret, if the run has one. Work that needs a removed one is refused."""
+        if isinstance(self.secret, RemovedSecret):
+            raise needs_secret(self.secret.folder)
+        return self.secret
+
+    def actual_federation(self) -> Federation:
+        """The one that trains the run. It holds the secret, so no attacker may be given it."""
+        return replace(self.federation(), secret=self.require_secret())
+
     def federation(self) -> Federation:
+        """Without the secret: its noise follows from the seed. An attacker rehearses with it."""
         profile, attackers = self.profile, {}
         if self.scenario and (weight := profile.scenario.active):
             attacker = ActiveAttacker(weight, profile.training, self.scenario.size)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from cia_cli.base.hashing import derive_rng, derive_seed
+from cia_cli.base.hashing import derive_noise_seed, derive_rng
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
@@ -44,6 +44,8 @@ class Federation(ABC):
     runtime: Runtime
     attackers: Mapping[str, Learner] = field(default_factory=dict)
     """Clients that compute something other than the main task's gradient."""
+    secret: bytes | None = field(default=None, repr=False)
+    """What the defences draw from. None: they draw from `seed`."""
 
     def rounds(
         self, start: Weights, after: Round | None = None, listener: Listener = silent
@@ -87,15 +89,22 @@ class Federation(ABC):
     def learner(self, client: str) -> Learner | None:
         return self.attackers.get(client) or self.defences.learners.get(client)
 
+    def local_seed(self, number: int, client: str) -> int | bytes:
+        """Seeds a client's own training, which is secret only if a defence can add noise to it."""
+        secret = self.secret if self.defences.act_on_gradients else None
+        return derive_noise_seed(self.seed, secret, "local training", number, client)
+
     def sent(self, start: Weights, number: int, client: str, model: Weights) -> Weights:
-        with self.runtime.seeded(derive_seed(self.seed, "client defences", number, client)):
+        seed = derive_noise_seed(self.seed, self.secret, "client defences", number, client)
+        with self.runtime.seeded(seed):
             return self.defences.send(start, model, self.layout.trained)
 
     def defended_mean(
         self, start: Weights, number: int, models: Iterable[Weights], counts: Sequence[float]
     ) -> Weights:
         names = self.layout.trained
-        with self.runtime.seeded(derive_seed(self.seed, "server defences", number)):
+        seed = derive_noise_seed(self.seed, self.secret, "server defences", number)
+        with self.runtime.seeded(seed):
             mean = weighted_mean((self.defences.receive(start, m, names) for m in models), counts)
             return self.defences.release(start, mean, names, max(counts) / sum(counts))
 

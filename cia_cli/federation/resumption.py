@@ -1,4 +1,4 @@
-"""Checks that a resumed run is the run that was started."""
+"""Finds a stored run's secret, and checks that a resumed run is the run that was started."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -6,11 +6,27 @@ from pathlib import Path
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note
 from cia_cli.federation.plan import Plan
+from cia_cli.runs.noise_secret import RemovedSecret, needs_secret, new_secret, read_secret
+from cia_cli.runs.reader import Run
 from cia_cli.runs.stored import fetch, is_intact
 from cia_cli.runs.truth_table import encode_truth, same_truth
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.manifest import Manifest
 from cia_cli.schema.profile import Profile, movable_keys, setting, training_settings
+
+
+def secret_of(folder: Path, manifest: Manifest) -> bytes | RemovedSecret | None:
+    """What the run's defences draw from, as `Plan.draw` takes it."""
+    if not (manifest.simulation and manifest.simulation.secret_noise):
+        return None
+    if manifest.records is None:
+        # The run was stopped before it had stored anything that depends on a secret.
+        return new_secret()
+    if secret := read_secret(folder):
+        return secret
+    if manifest.rounds is None:
+        raise needs_secret(folder)
+    return RemovedSecret(folder, Run.open(folder).truth())
 
 
 def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:

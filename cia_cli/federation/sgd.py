@@ -10,7 +10,6 @@ from functools import cached_property
 
 import torch
 
-from cia_cli.base.hashing import derive_seed
 from cia_cli.base.progress import Listener, silent
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Update, held
@@ -35,7 +34,7 @@ class SynchronisedSgd(Federation):
     ) -> Iterator[Update]:
         rate = self.recipe.in_round(number).learning_rate
         for client, batch in work:
-            seed = derive_seed(self.seed, "local training", number, client)
+            seed = self.local_seed(number, client)
             gradient, buffers = self._batch.gradient(start, batch, seed, self.learner(client))
             if self.defences.safeguards:
                 sent = self.sent(_zeros(gradient), number, client, _scaled(gradient, -rate))

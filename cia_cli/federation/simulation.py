@@ -49,7 +49,7 @@ def simulate(
     done, planned = after.number if after else 0, len(plan.schedule)
     began = time.monotonic()
     seconds_left = {}
-    for round in play(plan, after, listener):
+    for round in play(plan, after, listener) if done < planned else ():
         try:
             if round.number % _ROUNDS_BETWEEN_CHECKS == 0 and not is_finite(round.result()):
                 raise _diverged(plan, round, math.nan)
@@ -115,7 +115,8 @@ def _diverged(plan: Plan, round: Round, loss: float) -> DivergenceError:
 def play(plan: Plan, after: Round | None, listener: Listener) -> Iterator[Round]:
     """The rounds, with one progress bar for them all if most are not stored."""
     sparse = len(plan.kept) < len(plan.schedule)
-    for round in plan.federation().rounds(plan.start, after, silent if sparse else listener):
+    federation = plan.actual_federation()
+    for round in federation.rounds(plan.start, after, silent if sparse else listener):
         yield round
         if sparse:
             listener(Step("Rounds", round.number, len(plan.schedule)))

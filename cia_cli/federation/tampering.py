@@ -17,7 +17,7 @@ def tampered_round(
     # Only the plain trainer takes any network.
     options = plan.runtime.options.model_copy(update={"trainer": "plain"})
     runtime, start = replace(plan.runtime, options=options), imprint.before(model)
-    federation = replace(plan.federation(), architecture=architecture, runtime=runtime)
+    federation = replace(plan.actual_federation(), architecture=architecture, runtime=runtime)
     clients = federation.schedule[number - 1]
     work = [(client, federation.records(number, client)) for client in clients]
     updates = tuple(federation.updates(start, number, work, listener))

@@ -16,12 +16,14 @@ from cia_cli.federation.resumption import (
     require_same_defences,
     require_same_draw,
     require_same_training,
+    secret_of,
     warn_about_platform,
 )
 from cia_cli.federation.simulation import simulate
 from cia_cli.models.layout import Layout
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
 from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, require_sound
+from cia_cli.runs.noise_secret import new_secret, store_secret
 from cia_cli.runs.reader import training_data
 from cia_cli.runs.stored import is_intact
 from cia_cli.runs.tensor_files import bytes_to_store
@@ -41,6 +43,7 @@ from cia_cli.schema.profile import (
     with_source,
 )
 from cia_cli.tasks.catalogue import task_named
+from cia_cli.training.defences import Defences
 from cia_cli.training.privacy import voids_privacy
 
 _SPARE_BYTES = 10**7
@@ -94,7 +97,7 @@ def run_named(profile: object) -> Path | None:
 
 
 def _trained_like(run: Path) -> Profile:
-    """The code that it names stays untrusted."""
+    """The profile that trained the run. The code that it names is not trusted by that."""
     if (simulation := read_manifest(run).simulation) is None:
         raise InputError(f"{run} was recorded, so it has no profile.", "Give a TOML file.")
     return simulation.profile
@@ -133,7 +136,8 @@ def _start(
     dataset = load_dataset(profile, task_named(profile.task))
     if profile.task is None:
         require_no_fractions(dataset.classes, profile.data.label)
-    plan = Plan.draw(profile, dataset)
+    secret_noise = not profile.seeded_noise and Defences.of(profile, profile.defence).may_add_noise
+    plan = Plan.draw(profile, dataset, new_secret() if secret_noise else None)
     if any(use.guarantee for use in plan.defences.uses) and (
         flaw := voids_privacy(plan.architecture, plan.start, plan.members, plan.runtime)
     ):
@@ -150,13 +154,14 @@ def _start(
             data_fingerprint=plan.dataset.fingerprint,
             hardware=plan.runtime.description,
             rounds=len(plan.schedule),
+            secret_noise=secret_noise,
         ),
     )
     watcher = watch(plan) if watch else None
     folder = out or reserve_run_folder(source)
     with create_run(folder, manifest) as writer:
         listener(Note(f"Training {folder} on {plan.runtime.description}"))
-        writer.attach_truth(plan.truth)
+        _store_draws(plan, writer)
         return simulate(plan, writer, listener, watcher and partial(watcher, writer))
 
 
@@ -176,7 +181,8 @@ def _resume(
     require_sound(folder, manifest)
     if profile.data.source != stored.data.source:
         profile = with_source(profile, locate(profile.data.source))
-    plan = Plan.draw(profile, training_data(folder, manifest.simulation, profile))
+    dataset = training_data(folder, manifest.simulation, profile)
+    plan = Plan.draw(profile, dataset, secret_of(folder, manifest))
     require_same_defences(folder, manifest, plan)
     with reopen_run(folder) as writer:
         require_same_draw(plan, writer)
@@ -187,11 +193,19 @@ def _resume(
         _require_room(plan, folder, done)
         listener(Note(f"Resuming {folder}, which has {done} of {len(plan.schedule)} rounds"))
         if done < len(plan.schedule):
+            plan.require_secret()
             warn_about_platform(manifest, plan, listener)
             writer.discard_later_rounds()
         if not (writer.manifest.records and is_intact(folder, writer.manifest.records)):
-            writer.attach_truth(plan.truth)
+            _store_draws(plan, writer)
         return simulate(plan, writer, listener)
+
+
+def _store_draws(plan: Plan, writer: RunWriter) -> None:
+    """The secret goes first, so that a run with a table of records has stored its secret."""
+    if secret := plan.require_secret():
+        store_secret(writer.folder, secret)
+    writer.attach_truth(plan.truth)
 
 
 def _require_room(plan: Plan, folder: Path, rounds_done: int) -> None:

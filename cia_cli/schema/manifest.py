@@ -12,7 +12,7 @@ from cia_cli.schema.documents.defences import DefenceUse
 from cia_cli.schema.profile import Lora, StoredProfile
 from cia_cli.schema.specs import LabelForm, ViewName
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 UpdateKind = Literal["weights", "gradient", "difference"]
 UpdateStage = Literal["before_defence", "after_defence"]
@@ -56,6 +56,8 @@ class Simulation(Part):
     hardware: str
     rounds: int | None = None
     """The rounds planned, which may follow from a number of epochs. Null: as in the profile."""
+    secret_noise: bool = added(False)
+    """Whether the defences drew from a secret of the run's own, and not from the profile's seed."""
 
     @property
     def rounds_planned(self) -> int:

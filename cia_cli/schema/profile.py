@@ -220,6 +220,8 @@ class SweepOptions(Options):
 class Profile(Options):
     description: str = ""
     seed: int = 0
+    seeded_noise: bool = added(False)
+    """Whether the defences draw from `seed` too, and not from a secret. Giving a seed sets it."""
     task: str | None = added(None)
     """None is classification, with a check that the labels look like classes."""
     data: DataOptions = DataOptions()
@@ -289,7 +291,7 @@ def load_profile(name: str | Path | Profile, overrides: Mapping[str, Any]) -> Pr
             f"The profile {path} is not TOML in UTF-8: {error}.",
             "Correct it, or start from a copy: cia profiles digits > mine.toml",
         ) from error
-    tables = overridden(tables, overrides)
+    tables = _with_seeded_noise(overridden(tables, overrides))
     profile = validated(Profile, overridden(tables, _code_named_in(tables)))
     _check_plugin_options(profile)
     return profile
@@ -302,7 +304,7 @@ def amended(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
     its profile mentions has been uninstalled.
     """
     mentioned = overridden({}, overrides)
-    overrides = {**overrides, **_code_named_in(mentioned)}
+    overrides = _with_seeded_noise({**overrides, **_code_named_in(mentioned)})
     result = validated(Profile, overridden(profile.model_dump(), overrides))
     _check_plugin_options(result, only=mentioned)
     return result
@@ -361,6 +363,11 @@ def _by_key(profile: Profile) -> dict[str, Any]:
         else:
             settings[name] = section
     return settings
+
+
+def _with_seeded_noise(given: dict[str, Any]) -> dict[str, Any]:
+    """A user who gives a seed wants a run that can be repeated. No shipped profile gives one."""
+    return {"seeded_noise": True} | given if "seed" in given else given
 
 
 def _code_named_in(tables: Mapping[str, Any]) -> dict[str, str]:

@@ -25,6 +25,7 @@ from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_ta
 from cia_cli.data.labels import fit_labels, require_no_fractions
 from cia_cli.data.sources import locate
 from cia_cli.federation.plan import Plan
+from cia_cli.federation.resumption import secret_of
 from cia_cli.federation.train import run_named
 from cia_cli.models.architecture import as_in
 from cia_cli.models.networks import NETWORKS
@@ -154,7 +155,7 @@ def _simulated(
 
 
 def _plan_again(run: Run, profile: Profile, dataset: Dataset, truth: Truth) -> Plan:
-    plan = Plan.draw(profile, dataset)
+    plan = Plan.draw(profile, dataset, secret_of(run.folder, run.manifest))
     if not same_truth(encode_truth(plan.truth), encode_truth(truth)):
         raise InputError(
             f"The training of {run.folder} cannot be played again: its seed no longer gives its "

@@ -74,6 +74,15 @@ class Defences:
     def act_on_received(self) -> bool:
         return self.act_in("receive")
 
+    @property
+    def act_on_gradients(self) -> bool:
+        return self.act_in("learner", "adjust_gradients")
+
+    @property
+    def may_add_noise(self) -> bool:
+        """Any defence that changes gradients or updates may, whatever it says of itself."""
+        return self.act_on_gradients or self.act_in("send", "receive", "release")
+
     def send(self, start: Weights, model: Weights, names: Sequence[str]) -> Weights:
         return _changed(start, model, names, [each.send for each in self.safeguards])
 

@@ -1,6 +1,6 @@
 """One model to train, as every path of `train_many` takes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -29,6 +29,8 @@ class Job:
     learner: Learner | None = None
     keeps_state: bool = False
     """Whether its learner remembers something, so that it must train in this process."""
+    noise_seed: int | bytes | None = field(default=None, repr=False)
+    """Seeds the global generators in place of `seed`, which still decides the records' order."""
 
     def order(self, epoch: int) -> torch.Tensor:
         rng = derive_rng(self.seed, "order", epoch)

@@ -20,7 +20,7 @@ from cia_cli.training.recipe import optimiser_for
 
 def train_one(architecture: Architecture, job: Job, runtime: Runtime) -> Weights:
     network = build(architecture, job.start, runtime)
-    with runtime.seeded(job.seed):
+    with runtime.seeded(job.seed if job.noise_seed is None else job.noise_seed):
         _train(network, job, runtime)
     return weights_of(network)
 

@@ -21,7 +21,7 @@ class SingleBatch:
         self._loaded: Weights | None = None
 
     def gradient(
-        self, model: Weights, batch: Records, seed: int, learner: Learner | None = None
+        self, model: Weights, batch: Records, seed: int | bytes, learner: Learner | None = None
     ) -> tuple[Weights, Weights]:
         """The gradient of each trainable tensor, and the buffers as that batch leaves them."""
         network = self._at(model)
