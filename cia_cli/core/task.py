@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
 from cia_cli.core.calling import called
+from cia_cli.core.forms import FORMS, Form
 from cia_cli.core.records import Records
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import LabelForm
@@ -32,6 +33,16 @@ class Task(ABC):
     standardised: ClassVar[bool] = False
     """Whether a simulated run scales such numbers to mean 0 and variance 1."""
     quality_name: ClassVar[str] = "quality"
+
+    @property
+    def form(self) -> Form:
+        """The traits that follow from `labels`, such as `form.one_class`."""
+        return FORMS[self.labels]
+
+    @property
+    def measures_accuracy(self) -> bool:
+        """Whether `quality` is the share of the records that the model gets right."""
+        return self.quality_name == "accuracy"
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -91,9 +102,9 @@ class Task(ABC):
         That is its class, its rarest flag, or the quarter in which its first number lies. What is
         rare, and where the quarters end, is taken from the labels `among`.
         """
-        if self.labels == "class":
+        if self.form.one_class:
             return labels.numpy()
-        if self.labels == "numbers":
+        if self.form.continuous:
             ends = np.quantile(among[:, 0].numpy(), [0.25, 0.5, 0.75])
             return np.searchsorted(ends, labels[:, 0].numpy())
         counts = torch.where(labels > 0, among.sum(dim=0), torch.inf)
@@ -101,4 +112,6 @@ class Task(ABC):
 
     def group_names(self, names: Sequence[str]) -> Sequence[str]:
         """The names of those groups, given the `names` of the classes, flags or numbers."""
-        return {"class": names, "flags": (*names, "no label"), "numbers": _QUARTERS}[self.labels]
+        if self.form.continuous:
+            return _QUARTERS
+        return (*names, "no label") if self.form.yes_or_no else names

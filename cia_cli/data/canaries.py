@@ -39,7 +39,7 @@ def with_canaries(dataset: Dataset, count: int, seed: int, secrets: Secrets | No
     rows = rng.choice(usable, count, replace=False)
     flags = np.isin(np.arange(len(labels)), rows)
     left_out = flags if dataset.left_out is None else flags | dataset.left_out
-    if dataset.task.labels == "tokens":
+    if dataset.task.form.generates:
         records = _scrambled(dataset.records, rows, rng)
         if secrets:
             places = np.arange(len(records))

@@ -32,7 +32,7 @@ _INSTRUCTIONS = (
 def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions:
     """For a language model, with its inputs and its answer settled. Its label is its text."""
     options = profile.data
-    if task.labels != "tokens":
+    if not task.form.generates:
         if options.answer:
             raise InputError("--answer is for a language model.", "Add --task language-model.")
         return options
@@ -57,7 +57,7 @@ def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions
 def encoder_for(
     table: Table, columns: list[str], options: DataOptions, model: str, task: Task, recorded: bool
 ) -> Encoder:
-    generates = task.labels == "tokens"
+    generates = task.form.generates
     if generates and options.preprocess:
         columns = list(dict.fromkeys([*columns, options.label]))
     if is_on_hub(model) and not options.preprocess:
@@ -81,7 +81,7 @@ def labels_by_position(
     """Those of tokens or pixels, if the task has such."""
     if isinstance(encoder, _Prompted):
         return _NextTokens(options.label, ("token",), encoder.whole)
-    return Masks.fit(table, options) if task.labels == "pixels" else None
+    return Masks.fit(table, options) if task.form.masks else None
 
 
 def _from_hub(
@@ -93,12 +93,12 @@ def _from_hub(
             model=model,
             columns=tuple(columns),
             answer=options.answer,
-            generates=task.labels == "tokens",
+            generates=task.form.generates,
             most=options.max_tokens,
         )
     if is_picture(kind):
         # A mask has to be resized with its picture.
-        own_size = options.size or task.labels == "pixels"
+        own_size = options.size or task.form.masks
         return Pictures(columns[0], options.size, fitted=None if own_size else sized_for(model))
     if is_array(kind) and Arrays(columns[0], False)(table).dtype == torch.uint8:
         return Arrays(columns[0], False)

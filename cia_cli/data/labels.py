@@ -97,13 +97,13 @@ def label_columns(label: str, names: Container[str]) -> list[str]:
 def fit_labels(table: Table, options: DataOptions, task: Task, scaled: bool) -> Labels:
     """`scaled` lets the task have its numbers standardised, for a model that `cia` trains."""
     label, columns = options.label, label_columns(options.label, table.names)
-    if task.labels == "class":
+    if task.form.one_class:
         if len(columns) > 1:
             raise InputError(
                 "--label names several columns.", "Add --task multi-label or --task regression."
             )
         return Labels(label, classes_of(table, options))
-    if task.labels == "flags" and len(columns) == 1 and not _holds_flags(table, label):
+    if task.form.yes_or_no and len(columns) == 1 and not _holds_flags(table, label):
         kept = options.classes if options.encoding > 1 else GAPS
         found = {name for row in _lists(table, label, kept) for name in row}
         _require_names(found, label)
@@ -112,16 +112,16 @@ def fit_labels(table: Table, options: DataOptions, task: Task, scaled: bool) -> 
     values, names = _values(table, label)
     # Sorted, so that rounding does not depend on the order of the rows.
     mean, spread = (each(np.sort(values, axis=0), axis=0) for each in (np.mean, np.std))
-    if task.labels == "numbers" and not (ranges := np.ptp(values, axis=0)).all():
+    if task.form.continuous and not (ranges := np.ptp(values, axis=0)).all():
         raise InputError(
             f"The label '{names[ranges.argmin()]}' is the same for every record.", "Check --label."
         )
     scale = (mean, spread) if scaled and task.standardised else (0, 1)
-    return Values(label, names, task.labels == "flags", scale)
+    return Values(label, names, task.form.yes_or_no, scale)
 
 
 def require_learnable(labels: Labels, task: Task) -> None:
-    fewest, count = 1 + (task.labels in ("class", "pixels")), len(labels.names)
+    fewest, count = 1 + task.form.exclusive, len(labels.names)
     if not fewest <= count <= MAX_CLASSES:
         raise InputError(
             f"The label column '{labels.column}' has {count:,} distinct value(s), "

@@ -104,7 +104,7 @@ def _member_flags(table: Table, column: str) -> Flags:
 def _labels_and_outputs(
     table: Table, free: list[str], profile: Profile, task: Task
 ) -> tuple[Labels, dict[str, Outputs]]:
-    if task.labels not in ("class", "numbers"):
+    if not (task.form.one_class or task.form.continuous):
         raise InputError(
             f"--predictions is not for the task {profile.task}.",
             "Give classification or regression. Audit one label of several at a time.",
@@ -112,10 +112,10 @@ def _labels_and_outputs(
     labels, models = fit_labels(table, profile.data, task, scaled=False), columns_by_model(free)
     if profile.task is None:
         require_no_fractions(labels.names, labels.column)
-    if task.labels == "class":
+    if task.form.one_class:
         labels = replace(labels, names=classes_in(table, models[AUDITED], labels.names))
     require_learnable(labels, task)
-    read = class_outputs if task.labels == "class" else number_outputs
+    read = class_outputs if task.form.one_class else number_outputs
     return labels, {name: read(table, each, labels.names, name) for name, each in models.items()}
 
 

@@ -53,7 +53,8 @@ def load_dataset(profile: Profile, task: Task) -> Dataset:
 def _load(profile: Profile, task: Task) -> Dataset:
     options = profile.data
     source = locate(options.source)
-    if source in NAMES and task.labels not in ("class", source == GENERATED and "tokens"):
+    suits = task.form.one_class or (source == GENERATED and task.form.generates)
+    if source in NAMES and not suits:
         raise InputError(
             f"The data set {source} has one class a record, so the task {profile.task} cannot "
             "learn from it.",
@@ -76,9 +77,10 @@ def _load(profile: Profile, task: Task) -> Dataset:
 def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task) -> Dataset:
     options = options_for_table(train, profile, task)
     needed = dict.fromkeys(label_columns(options.label, train.names), "--label")
+    may_be_empty = task.form.yes_or_no or task.form.generates
     for name in needed:
-        (train.column if task.labels in ("flags", "tokens") else train.filled)(name, "--label")
-    if test is not None and task.labels != "tokens":
+        (train.column if may_be_empty else train.filled)(name, "--label")
+    if test is not None and not task.form.generates:
         require_one_spelling(train, test, options)
     columns = input_columns(train, options)
     needed = dict.fromkeys(columns, "--input") | needed
@@ -102,7 +104,7 @@ def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task)
     encoding = Encoding(tuple(columns), inputs, labels)
     records = encoding(table)
     known, held_out = records.labels[: len(train)], records.labels[len(train) :]
-    if test is not None and task.labels == "class" and not torch.isin(held_out, known).any():
+    if test is not None and task.form.one_class and not torch.isin(held_out, known).any():
         raise InputError(
             f"No class in the test part of {train.where} occurs in its training part.",
             "If the test part is unlabelled, give only the training file with --data.",

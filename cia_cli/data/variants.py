@@ -60,9 +60,9 @@ class Variants:
 
 def label_names(dataset: Dataset) -> tuple[str, ...]:
     """The columns of labels whose values can be tried."""
-    if dataset.task.labels == "class":
+    if dataset.task.form.one_class:
         return (dataset.encoding.labels.column if dataset.encoding else "label",)
-    return dataset.classes if dataset.task.labels in ("flags", "numbers") else ()
+    return dataset.classes if dataset.task.form.columns else ()
 
 
 def _of_label(dataset: Dataset, place: int, column: str) -> Variants:

@@ -170,7 +170,7 @@ def _architecture(profile: Profile, dataset: Dataset) -> Architecture:
         tuple(dataset.records.stored.shape[1:]),
         len(dataset.classes),
         len(dataset.words) if dataset.words else None,
-        for_pictures="unet" if dataset.task.labels == "pixels" else for_classes,
+        for_pictures=dataset.task.form.picture_network or for_classes,
     )
     return as_in(profile, dataset.task, architecture)
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_on_hub, is_reference, load_reference, users_code
+from cia_cli.core.forms import FORMS
 from cia_cli.models import hugging_face, timm_models
 from cia_cli.models.adapters import add_adapter
 from cia_cli.models.freezing import freeze_all_but
@@ -105,7 +106,7 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
     if factory is None:
         from torchvision import models
 
-        options = {"weights_backbone": None} if architecture.labels == "pixels" else {}
+        options = {"weights_backbone": None} if FORMS[architecture.labels].masks else {}
         name, classes = architecture.name, architecture.classes
         built: nn.Module = models.get_model(name, num_classes=classes, **options)
         return built
@@ -148,13 +149,14 @@ def _adapt_output(
         output = output["out" if "out" in output else "logits"]
     output = getattr(output, "logits", output)
     values: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
-    if architecture.labels == "tokens":
+    form = FORMS[architecture.labels]
+    if form.generates:
         return values
     records = len(tree_leaves((given, named))[0])
     values = values.reshape(records, -1) if values.ndim < 2 else values
-    values = values[:, None] if architecture.labels == "pixels" and values.ndim == 3 else values
+    values = values[:, None] if form.masks and values.ndim == 3 else values
     single, limits = values.shape[1] == 1, torch.finfo(values.dtype)
-    if architecture.labels not in ("class", "pixels"):
+    if not form.exclusive:
         return values.logit(limits.eps) if architecture.output == "probabilities" else values
     if architecture.output == "probabilities":
         values = values.logit(limits.eps) if single else values.clamp_min(limits.tiny).log()

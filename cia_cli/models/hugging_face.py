@@ -9,6 +9,7 @@ from torch import nn
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.hub import from_hub, is_for_pictures, model_from_hub, padding_token
+from cia_cli.core.forms import FORMS
 from cia_cli.core.records import MASK, lengths_of
 from cia_cli.schema.manifest import Architecture
 
@@ -18,20 +19,19 @@ _WIDTH_STEP = 4
 
 def create(architecture: Architecture) -> tuple[nn.Module, list[str]]:
     """With its pretrained weights. Also gives the tensors that must train: a head, or new ones."""
-    name, form, options = architecture.name, architecture.labels, dict[str, Any]()
+    name, form, options = architecture.name, FORMS[architecture.labels], dict[str, Any]()
     if (pictures := is_for_pictures(name)) != (len(architecture.input_shape) == 3):
         raise InputError(
             f"{name} takes {'pictures' if pictures else 'text'}, and these records have shape "
             f"{architecture.input_shape}.",
             "Name the column with --input, or choose another --model.",
         )
-    kind = {"tokens": "CausalLM", "pixels": "SemanticSegmentation"}.get(form)
-    kind = kind or ("ImageClassification" if pictures else "SequenceClassification")
-    if form != "tokens":
+    kind = form.hub_head or ("ImageClassification" if pictures else "SequenceClassification")
+    if not form.generates:
         options = {"num_labels": architecture.classes, "ignore_mismatched_sizes": True}
     network, report = model_from_hub(f"AutoModelFor{kind}", name, **options)
     new = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
-    if form == "tokens" and new:
+    if form.generates and new:
         raise InputError(
             f"{name} lacks {len(new)} of a language model's tensors, such as {min(new)}.",
             "Name a causal language model, such as hf:distilbert/distilgpt2.",
@@ -43,7 +43,7 @@ def create(architecture: Architecture) -> tuple[nn.Module, list[str]]:
         _take_tokens(network, name)
     body = set(network.base_model.parameters())
     tensors = network.named_parameters()
-    return network, [n for n, t in tensors if n in new or (form != "tokens" and t not in body)]
+    return network, [n for n, t in tensors if n in new or not (form.generates or t in body)]
 
 
 def _take_tokens(network: Any, name: str) -> None:
@@ -84,7 +84,7 @@ def _take_pictures(network: nn.Module, architecture: Architecture) -> None:
     blank = torch.zeros(1, 3, *architecture.input_shape[1:], dtype=torch.uint8)
     if process(blank)["pixel_values"].shape == blank.shape:
         process = partial(process, do_resize=False, do_center_crop=False)
-    elif architecture.labels == "pixels":
+    elif FORMS[architecture.labels].masks:
         process = partial(process, do_center_crop=False)
     network.register_forward_pre_hook(partial(_processed, process))
 

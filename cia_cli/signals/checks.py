@@ -10,6 +10,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_on_hub, is_reference, users_code
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.calling import called
+from cia_cli.core.forms import FORMS
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
@@ -25,19 +26,20 @@ def outputs_of(
     architecture: Architecture, weights: Weights, records: Records, runtime: Runtime
 ) -> int:
     """The number of the model's outputs."""
-    is_large = is_on_hub(architecture.name) or architecture.labels in ("tokens", "pixels")
+    form = FORMS[architecture.labels]
+    is_large = is_on_hub(architecture.name) or form.costly
     batch = records[: _OF_A_LARGE_MODEL if is_large else _RECORDS].to(runtime.device)
     network = build(architecture, weights, runtime)
     shape, name = tuple(batch.stored.shape[1:]), architecture.name
     remedy = "Check --model, and that --preprocess or --input gives what the model takes."
-    if architecture.labels == "tokens" and not (is_reference(name) or is_on_hub(name)):
+    if form.generates and not (is_reference(name) or is_on_hub(name)):
         raise InputError(f"{name} is no language model.", "Name one with --model hf:ID.")
     if batch.fields and not (is_reference(name) or is_on_hub(name)):
         raise InputError(
             f"The records have several tensors ({', '.join(batch.fields)}), and {name} takes one.",
             "Name a model of your own that takes them, with --model path.py:factory.",
         )
-    if architecture.labels == "numbers" and architecture.output != "logits":
+    if form.continuous and architecture.output != "logits":
         raise InputError(
             "model.output=probabilities is for classes and flags, and these labels are numbers.",
             "Leave it out.",
@@ -52,18 +54,18 @@ def outputs_of(
                 f"{name} answers differently each time, even in evaluation mode.",
                 "Switch off its randomness there, as with dropout(x, training=self.training).",
             )
-        if architecture.labels == "tokens":
+        if form.generates:
             _require_causal(network, batch[:1], name)
             return 1
-        if architecture.labels == "pixels":
+        if form.masks:
             answer = partial(_by_pixel, network)
             logits = answer(batch)
         known = name in NETWORKS or is_on_hub(name)
-        if known or architecture.output != "logits" or architecture.labels == "numbers":
+        if known or architecture.output != "logits" or form.continuous:
             return int(logits.shape[1])
         scales = (_WILD, -_WILD) if batch.inputs.is_floating_point() else (1,)
         wild = torch.cat([answer(replace(batch, stored=batch.inputs * each)) for each in scales])
-    if _look_like_probabilities(logits, wild, one_class=architecture.labels != "flags"):
+    if _look_like_probabilities(logits, wild, one_class=form.exclusive):
         raise InputError(
             f"{name} gives probabilities. Taken for logits, they would hide a leak.",
             "Add --set model.output=probabilities, or leave out the last softmax or sigmoid.",
@@ -95,10 +97,11 @@ def require_sound_task(
 
 def require_outputs(outputs: int, names: tuple[str, ...], architecture: Architecture) -> None:
     """A classifier may know more classes than the data has."""
-    what = {"flags": "labels", "numbers": "number(s)"}.get(architecture.labels, "classes")
-    if outputs < len(names) or (outputs > len(names) and what != "classes"):
+    form = FORMS[architecture.labels]
+    if outputs < len(names) or (outputs > len(names) and form.columns):
         raise InputError(
-            f"{architecture.name} answers with {outputs} {what}, and the data has {len(names)}.",
+            f"{architecture.name} answers with {outputs} {form.outputs}, "
+            f"and the data has {len(names)}.",
             "Check --label and --task. A factory that requires `classes` is told their number.",
         )
 

@@ -1,14 +1,14 @@
 """Finds a task by its name, or in the user's code."""
 
-from typing import cast, get_args
+from typing import cast
 
 from torch import nn
 
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.references import is_reference, load_reference, users_code
+from cia_cli.core.forms import FORMS
 from cia_cli.core.task import Task
 from cia_cli.models.architecture import TASK_TAG
-from cia_cli.schema.specs import LabelForm
 from cia_cli.tasks.classification import Classification
 from cia_cli.tasks.language_model import LanguageModel
 from cia_cli.tasks.multi_label import MultiLabel
@@ -35,8 +35,8 @@ def task_named(name: str | None) -> Task:
     with users_code(f"Making the task {name}", "Name a subclass of cia_cli.plugin.Task."):
         if not isinstance(task := found() if isinstance(found, type) else found, Task):
             raise TypeError(f"it is {type(task).__name__}")
-        if task.labels not in get_args(LabelForm):
-            raise ValueError(f"its labels are not among {get_args(LabelForm)}")
+        if task.labels not in FORMS:
+            raise ValueError(f"its labels are not among {tuple(FORMS)}")
     return task
 
 

@@ -1,7 +1,6 @@
 """A class for each pixel. A record's loss is the mean cross-entropy of its labelled pixels."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -58,9 +57,6 @@ class Segmentation(Task):
         # Of classes that are equally common, the first is likelier to be the background.
         counts = counts - torch.arange(classes) / classes
         return torch.where(_areas(labels, classes) > 0, counts, torch.inf).argmin(dim=1).numpy()
-
-    def group_names(self, names: Sequence[str]) -> Sequence[str]:
-        return names
 
 
 def _areas(maps: Tensor, classes: int | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from cia_cli.base.hashing import derive_rng, derive_seed, digest
 from cia_cli.base.progress import relay, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
+from cia_cli.core.forms import FORMS
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights, is_finite, size_in_bytes
 from cia_cli.models.architecture import OUTPUT_UNITS, build, identity_of, initial_weights
@@ -120,7 +121,7 @@ class ShadowTrainer:
 
     def _require_learnt(self, number: int, model: Weights) -> None:
         """A guessed recipe may not suit the data, and such shadows would find nothing."""
-        if self.imitation.recipe.declared or self.architecture.labels != "numbers":
+        if self.imitation.recipe.declared or not FORMS[self.architecture.labels].continuous:
             return
         network = build(self.architecture, model, self.runtime)
         task, records = task_of(network), self.pool[self._rows(number)[0]][:PROBE_SIZE]

@@ -45,7 +45,7 @@ def score(context: AttackContext, candidates: Records, options: PredictionOption
 
 def _answers(context: AttackContext, model: Any, records: Records) -> tuple[Floats, Ints]:
     groups = context.task.groups(records.labels, context.own_records.labels)
-    if context.task.labels == "class":
+    if context.task.form.one_class:
         return softmax(context.signals.logits(model, records), axis=1), groups
     margins = context.signals.margins(model, records) - unit_of_margins(context)
     return np.arcsinh(margins)[:, None], groups

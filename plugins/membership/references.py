@@ -25,7 +25,7 @@ def shadow_margins(
 
 def unit_of_margins(context: AttackContext) -> float:
     """Where labels are numbers, their unit shifts every margin by this much."""
-    if context.task.labels != "numbers":
+    if not context.task.form.continuous:
         return 0
     usual = context.signals.margins(context.view.final_model(), context.own_records[:_FOR_THE_UNIT])
     return float(np.median(usual))

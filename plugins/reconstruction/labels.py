@@ -11,12 +11,12 @@ from cia_cli.plugin import NotApplicableError, ReconstructionContext, Records
 @torch.no_grad()
 def likely_labels(context: ReconstructionContext, network: nn.Module, own: Records) -> torch.Tensor:
     """Classes are counted. Numbers and flags start as some of the attacker's, to be optimised."""
-    if context.task.labels == "pixels":
+    if context.task.form.masks:
         raise NotApplicableError("Inversion cannot guess masks.", "Use --method malicious-server.")
     outputs = context.task.forward(network, own)
     classes, drawn = outputs.shape[1], own.labels[torch.arange(context.count) % len(own)]
     biases = [d for name, d in context.change.items() if d.shape == (classes,) and "bias" in name]
-    if context.task.labels != "class" or not biases:
+    if not context.task.form.one_class or not biases:
         return drawn
     if context.count == 1:
         return biases[-1].argmin()[None].to(drawn)
