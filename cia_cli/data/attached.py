@@ -89,6 +89,7 @@ class Attachment:
         dataset = Dataset(
             records, names, size, sites, groups, encoding=encoding, notes=notes, task=task
         )
+        dataset = replace(dataset, group_column=options.group_column)
         return replace(dataset, tables=self._both if len(encoding.columns) > 1 else ())
 
     def truth(self, dataset: Dataset, clients: tuple[str, ...]) -> Truth:

@@ -40,6 +40,10 @@ class Dataset:
     """Its rows as they were read, if the inputs are several columns."""
     unlabelled: bool = False
     """Whether the records of unknown membership came without labels, and so have blank ones."""
+    group_column: str | None = None
+    """The column behind `groups`, whether the user named it or it was found."""
+    repeating: tuple[str, ...] = ()
+    """Columns that repeat as an identifier does, and whose rows `groups` does not keep together."""
     task: Task = field(kw_only=True)
 
     @cached_property

@@ -113,6 +113,7 @@ def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task)
         len(train),
         sites,
         groups=groups_of(table, options),
+        group_column=options.group_column,
         has_property=has_property,
         encoding=encoding,
         task=task,
