@@ -6,6 +6,7 @@ from cia_cli.base.errors import CiaError, InputError, NotApplicableError
 from cia_cli.base.lazy import lazy_attributes
 from cia_cli.base.settings import Options
 from cia_cli.schema.documents.defences import Guarantee
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.specs import (
     ChainAttack,
     Defence,
@@ -31,6 +32,7 @@ __all__ = [
     "Guarantee",
     "Imprint",
     "InputError",
+    "Inspection",
     "Ints",
     "Kind",
     "Learner",
@@ -40,6 +42,7 @@ __all__ = [
     "Observation",
     "ObserverContext",
     "Options",
+    "Premise",
     "PropertyAttack",
     "PropertyContext",
     "PropertyEvidence",
@@ -49,6 +52,7 @@ __all__ = [
     "Records",
     "Round",
     "Safeguard",
+    "Source",
     "SourceAttack",
     "Spec",
     "T2IAttack",
@@ -63,6 +67,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cia_cli.base.arrays import Flags, Floats, Ints
+    from cia_cli.checks.base import Inspection
     from cia_cli.core.records import Records
     from cia_cli.core.stream import Round
     from cia_cli.core.task import Task
@@ -72,6 +77,7 @@ if TYPE_CHECKING:
     from cia_cli.signals.matching import Matching
     from cia_cli.signals.rules.registry import layer_rule
     from cia_cli.signals.tap import Tap
+    from cia_cli.sources.custom import Source
     from cia_cli.stats.intervals import share
     from cia_cli.threat.context import AttackContext, ChainEvidence
     from cia_cli.threat.observation import Observation

@@ -7,13 +7,14 @@ labels, so the same fit serves hundreds of shuffles of them.
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from scipy import stats
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.metrics.pairwise import euclidean_distances, rbf_kernel
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
@@ -31,6 +32,8 @@ _SHUFFLES = 300
 # The kernel is pictures x pictures. This many already show a gap of 0.03 in AUC.
 _MOST_ON_A_SIDE = 1000
 _TOPICS = 16
+# A difference withholds the verdict, and nobody can vouch against it. So it must be beyond doubt.
+_LEVEL = 0.001
 
 
 def blind_control(
@@ -51,15 +54,38 @@ def blind_control(
 
 
 def blind_control_of_records(members: Records, non_members: Records) -> BlindControl | None:
-    """The records must be in an order that has nothing to do with what they show."""
-    if min(len(members), len(non_members)) < FOLDS:
+    """The records must be in an order that has nothing to do with what they show.
+
+    One sample may differ by chance, so where it seems to, the next records are tried too.
+    """
+    figures: list[Figure] = []
+    for start in (0, _MOST_ON_A_SIDE):
+        inside, outside = (each[start : start + _MOST_ON_A_SIDE] for each in (members, non_members))
+        if min(len(inside), len(outside)) < FOLDS or (figures and figures[0].low < 0.5):
+            break
+        groups = _of_inputs(records := inside + outside)
+        groups += [_of_labels(records), *_typical_of_class(np.hstack(groups), records.labels)]
+        figures.append(cross_validated_auc(groups, len(inside)))
+    if not figures:
         return None
-    members = members[:_MOST_ON_A_SIDE]
-    records = members + non_members[:_MOST_ON_A_SIDE]
-    inputs = records.inputs, *(each for name, each in records.fields.items() if name != MASK)
-    groups = [group for each in inputs for group in _features(each, records.fields.get(MASK))]
-    figure = cross_validated_auc([*groups, _of_labels(records)], len(members))
-    return BlindControl(auc=figure, sets_differ=figure.low > 0.5)
+    weights = np.array([max(each.value - each.low, 1e-6) ** -2 for each in figures])
+    value = float(np.average([each.value for each in figures], weights=weights))
+    reach = weights.sum() ** -0.5
+    chance = float(stats.norm.sf((value - 0.5) / reach * stats.norm.isf(TAIL)))
+    pooled = Figure(value=value, low=max(value - reach, 0), high=min(value + reach, 1))
+    return BlindControl(auc=pooled, sets_differ=chance < _LEVEL, p_value=chance)
+
+
+def unlike(records: Records, others: Records) -> Flags:
+    """Which of the `records` differ from the `others` in their inputs, as a set or singly."""
+    blank = [replace(r, labels=torch.zeros(len(r), dtype=torch.int64)) for r in (records, others)]
+    if (control := blind_control_of_records(*blank)) and control.sets_differ:
+        return np.ones(len(records), dtype=bool)
+    points = np.hstack(_of_inputs(records + others[:_MOST_ON_A_SIDE]))
+    radii = np.linalg.norm(StandardScaler().fit_transform(points), axis=1)
+    own, usual = np.split(radii, [len(records)])
+    # A like record may lie just outside the others' range, so that is widened by their spread.
+    return np.asarray((own < usual.min() - usual.std()) | (own > usual.max() + usual.std()))
 
 
 def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
@@ -127,6 +153,31 @@ def _topics(texts: Sequence[Sequence[object]]) -> Floats:
     return np.asarray(
         words.toarray() if few else TruncatedSVD(_TOPICS, random_state=0).fit_transform(words)
     )
+
+
+def _of_inputs(records: Records) -> list[Floats]:
+    inputs = records.inputs, *(each for name, each in records.fields.items() if name != MASK)
+    return [group for each in inputs for group in _features(each, records.fields.get(MASK))]
+
+
+def _typical_of_class(features: Floats, labels: torch.Tensor) -> list[Floats]:
+    """How much nearer each record is to the rest of its class than to another class.
+
+    It shows a set that was cleaned of its hard cases, which no single feature does.
+    """
+    if labels.ndim > 1 or len(labels.unique()) < 2:
+        return []
+    points, own = (
+        StandardScaler().fit_transform(features),
+        np.unique(labels, return_inverse=True)[1],
+    )
+    sizes, rows = np.bincount(own), np.arange(len(own))
+    centres = np.stack([points[own == each].mean(axis=0) for each in range(len(sizes))])
+    distances = euclidean_distances(points, centres, squared=True)
+    # As if the record had no part in its own centre.
+    near = distances[rows, own] * (sizes[own] / np.maximum(sizes[own] - 1, 1)) ** 2
+    distances[rows, own] = np.inf
+    return [(distances.min(axis=1) - near)[:, None]]
 
 
 def _features(inputs: torch.Tensor, mask: torch.Tensor | None) -> list[Floats]:

@@ -1,4 +1,4 @@
-"""Near-copies of members among the non-members. They score as members, and raise the threshold."""
+"""Copies of members among the non-members. They score as members do, and raise the threshold."""
 
 from collections.abc import Iterator
 
@@ -7,22 +7,47 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from cia_cli.base.arrays import Ints
-from cia_cli.schema.documents.audit import RATES, Problem
-from cia_cli.sources.run_case import RunCase
+from cia_cli.base.arrays import Flags, Ints
+from cia_cli.checks.base import Inspection, check
+from cia_cli.schema.documents.audit import RATES
+from cia_cli.schema.documents.premises import Premise, Status
 from cia_cli.stats.intervals import proportion
 
 _MOST_MEMBERS, _MOST_OTHERS, _WIDTH, _WORD_BINS, _BLOCK = 20_000, 4000, 128, 1024, 256
 # Of the usual distance from one member to the next: rounded by an export, or compressed again.
 _NEAR = (0.03, 0.3)
 _LEVEL = 0.005
+# A twin is ten times nearer than the 16th neighbour, though it differs in many of its inputs.
 _NEIGHBOURS, _FAR_NEARER, _MANY_INPUTS = 16, 0.1, 8
+_REMEDY = (
+    "They hide the leak. Take them out, or keep each record's copies on one side of the split, as "
+    "--group-column does."
+)
 
 
-def near_copies(case: RunCase) -> Iterator[Problem]:
+@check()
+def exact_copies(inspection: Inspection) -> Iterator[Premise]:
+    """Where records repeat by nature, members repeat each other as often, and the user decides."""
+    case = inspection.case
+    members = case.copies[case.truth.member]
+    copied = np.isin(case.copies[case.rows("evaluate", "calibrate", member=False)], members)
+    if copied.mean() < inspection.lowest_rate / 2:
+        return
+    _, places, counts = np.unique(members, return_inverse=True, return_counts=True)
+    status: Status = "failed" if _more_often(copied, counts[places] > 1) else "open"
+    what, remedy = "are copies of members", _REMEDY
+    if "weights" not in case.offers:
+        what = "have the very outputs and label of a member"
+        remedy += " If the model has few outputs, as a tree, add --set predictions.exact=true."
+    cause = f"{copied.sum():,} of {len(copied):,} non-members {what}"
+    yield Premise.of("non-members", status, cause, remedy)
+
+
+@check(reads="weights")
+def near_copies(inspection: Inspection) -> Iterator[Premise]:
+    case = inspection.case
     dataset, outsiders = case.dataset, case.rows("evaluate", "calibrate", member=False)
     members = dataset.in_content_order(np.flatnonzero(case.truth.member))[:_MOST_MEMBERS]
-    # Exact copies are counted elsewhere.
     outsiders = outsiders[~np.isin(dataset.content_rank[outsiders], dataset.content_rank[members])]
     if not len(outsiders := outsiders[:_MOST_OTHERS]):
         return
@@ -32,24 +57,25 @@ def near_copies(case: RunCase) -> Iterator[Problem]:
     across, places = _nearest(outside, inside)
     pairs = zip(outsiders, members[places[:, 0].numpy()], strict=True)
     count = _twins(across, torch.tensor([(stored[a] != stored[b]).sum() for a, b in pairs]))
-    if case.profile.records.members or dataset.train_size < len(dataset.records):
-        among = _nearest(inside[:_MOST_OTHERS], inside)[0]
-        count = max(count, _excess(across[:, 0], among[:, 1]))
-    if count:
-        yield Problem(
-            cause=f"{count:,} of {len(outsiders):,} non-members are near-copies of members",
-            advice="They hide the leak. Take them out, or keep each record's copies on one side of "
-            "the split, as --group-column does.",
-        )
+    excess = 0
+    if case.is_attached or dataset.train_size < len(dataset.records):
+        excess = _excess(across[:, 0], _nearest(inside[:_MOST_OTHERS], inside)[0][:, 1])
+    if count := max(count, excess):
+        cause = f"{count:,} of {len(outsiders):,} non-members are near-copies of members"
+        yield Premise.of("non-members", "failed" if excess else "open", cause, _REMEDY)
 
 
 def _excess(across: Tensor, among: Tensor) -> int:
     """Those near a member, if more are than among the members themselves."""
     for near in (share * among.median() for share in _NEAR):
-        table = [[int((d < near).sum()), int((d >= near).sum())] for d in (across, among)]
-        if stats.fisher_exact(table, alternative="greater").pvalue < _LEVEL:
-            return table[0][0]
+        if _more_often((across < near).numpy(), (among < near).numpy()):
+            return int((across < near).sum())
     return 0
+
+
+def _more_often(first: Flags, second: Flags) -> bool:
+    table = [[int(each.sum()), int((~each).sum())] for each in (first, second)]
+    return bool(stats.fisher_exact(table, alternative="greater").pvalue < _LEVEL)
 
 
 def _twins(across: Tensor, differing: Tensor) -> int:

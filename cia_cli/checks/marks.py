@@ -7,20 +7,18 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from cia_cli.schema.documents.audit import Problem
+from cia_cli.checks.base import Inspection, check
+from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Defence, Mark
+from cia_cli.sources.rounds.rounding import ROUNDED_AWAY
 from cia_cli.sources.run_case import RunCase
 
 _UPDATES_READ, _SIDE, _NARROWEST, _FEWEST_ENTRIES = 3, 256, 8, 500
+# The share of zeros, the gap above them as a share of the median, and the values of 8 bits or so.
 _SPARSE, _GAP, _MOST_LEVELS = 0.3, 0.1, 300
 # How flat a spectrum must be for noise to be possible, and to be certain.
 _MAY_BE_NOISE, _IS_NOISE = 0.7, 0.9
-_FLAGS: dict[Mark, str] = {
-    "noisy": "client-noise or dp-sgd",
-    "sparse": "top-k or random-k",
-    "quantised": "quantisation",
-}
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,9 @@ class Marks:
             (round.result, "weights")
         ]
         for load, kind in sent:
-            tensors = {n: t for n, t in load().items() if n in case.layout.trained and t.ndim > 1}
+            # In the model's order, since the last layer is read apart and files have any order.
+            whole = load()
+            tensors = {n: whole[n] for n in case.layout.trained if n in whole and whole[n].ndim > 1}
             origin = {n: 0 * t if kind == "gradient" else start[n] for n, t in tensors.items()}
             tensors.pop(case.layout.embedding or "", None)
             found.append(_read([(origin[n].flatten(1), t.flatten(1)) for n, t in tensors.items()]))
@@ -48,13 +48,21 @@ class Marks:
         """Those of the declared defences that show."""
         return self.possible & _declared(case)
 
-    def undeclared(self, case: RunCase) -> Iterator[Problem]:
-        for mark in sorted(self.certain - _declared(case)):
-            yield Problem(
-                cause=f"the updates are {mark}, and no such defence was declared",
-                advice=f"An attack that knows of it may find more. Add --defence {_FLAGS[mark]}.",
-                views=("participant", "aggregate", "server"),
-            )
+    def undeclared(self, case: RunCase) -> list[Mark]:
+        # Rounding leaves the same marks as sparsification or quantisation.
+        readable = case.run.manifest.recording and ROUNDED_AWAY not in case.premises
+        return sorted(self.certain - _declared(case)) if readable else []
+
+
+@check(reads="weights")
+def undeclared_defences(inspection: Inspection) -> Iterator[Premise]:
+    case, defences = inspection.case, installed().of_kind(Defence)
+    if case.run.manifest.recording and any(each.name in ON_ROUNDS for each in inspection.tested):
+        for mark in Marks.of(case).undeclared(case):
+            names = " or ".join(name for name, spec in defences.items() if mark in spec.marks)
+            cause = f"the updates are {mark}, and no such defence was declared"
+            remedy = f"An attack that knows of it may find more. Add --defence {names}."
+            yield Premise.of("power", "failed", cause, remedy, adversaries=ON_ROUNDS)
 
 
 def _declared(case: RunCase) -> set[Mark]:

@@ -5,31 +5,24 @@ from itertools import product
 
 import numpy as np
 
-from cia_cli.base.errors import listed
-from cia_cli.kinds.audit.assessment import Assessment
+from cia_cli.checks.base import Inspection, check
 from cia_cli.kinds.membership import rates_for
-from cia_cli.schema.documents.audit import RATES, Problem
-from cia_cli.sources.run_case import RunCase
+from cia_cli.schema.documents.audit import RATES
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.stats.intervals import TAIL, proportion, share
 from cia_cli.stats.thresholds import Threshold
 
-_ADVICE = "Check --client-column or --site against the names that the recording has."
-_CLEARLY, _MOSTLY, _FOUND = 0.2, 0.7, 0.2
+CHECK_THE_NAMES = "Check --client-column or --site against the names that the recording has."
+# An attack that finds a fifth of the members names the client of well over 70% of those.
+_FOUND, _MOSTLY, _CLEARLY = 0.2, 0.7, 0.2
 
 
-def misnamed_clients(case: RunCase) -> Iterator[Problem]:
-    """Members of a client that the run does not know are left out, and may be another's."""
-    if not (case.profile.records.members and case.dataset.sites and case.truth.owners_known):
+@check()
+def mixed_up_clients(inspection: Inspection) -> Iterator[Premise]:
+    servers = [each for each in inspection.assessments if each.sources]
+    if not (servers and inspection.case.is_attached):
         return
-    named, known = set(case.dataset.sites[: case.dataset.train_size]), set(case.truth.clients)
-    if named - known and known - named:
-        strangers, missing = listed(sorted(named - known)), listed(sorted(known - named))
-        cause = f"the members of {strangers} are left out, while {missing} has none"
-        yield Problem(cause=cause, advice=_ADVICE)
-
-
-def mixed_up_clients(server: Assessment) -> Iterator[Problem]:
-    case, clients = server.case, server.case.truth.clients
+    server, case, clients = servers[0], inspection.case, inspection.case.truth.clients
     rows, outsiders = case.rows("evaluate", "select", member=True), case.rows("calibrate")
     owner = case.truth.owner[rows]
     for attack, place in product(server.sources, np.unique(owner)):
@@ -45,7 +38,7 @@ def mixed_up_clients(server: Assessment) -> Iterator[Problem]:
         )
         if theirs.low > max(own.high, usual.high + _CLEARLY, 0.5):
             cause = f"the records of {clients[place]} match the updates of {clients[other]}"
-            yield Problem(cause=cause, advice=_ADVICE)
+            yield Premise.of("members", "failed", cause, CHECK_THE_NAMES)
             return
     # An attack that finds a record in one client's updates also knows which client that was.
     rates = rates_for(case)
@@ -57,5 +50,5 @@ def mixed_up_clients(server: Assessment) -> Iterator[Problem]:
         right = share((source.answer[rows].argmax(axis=1) == owner)[found])
         if right and found.mean() > _FOUND and right.high < _MOSTLY:
             cause = f"{1 - right.value:.0%} of the members found are in another client's updates"
-            yield Problem(cause=cause, advice=_ADVICE)
+            yield Premise.of("members", "failed", cause, CHECK_THE_NAMES)
             return

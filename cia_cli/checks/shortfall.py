@@ -6,25 +6,36 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import stats
 
-from cia_cli.kinds.audit.assessment import Assessment
+from cia_cli.checks.base import Inspection, check
+from cia_cli.checks.marks import Marks
 from cia_cli.kinds.audit.rehearsal import plausible_recipes, rehearsed_scores, spare_rows
-from cia_cli.schema.documents.audit import RATES, AdversaryResult, Problem
+from cia_cli.schema.documents.audit import RATES
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import Defence, Mark, ViewName
+from cia_cli.schema.specs import Defence, ViewName
 from cia_cli.sources.run_case import RunCase
 from cia_cli.training.defences import Defences
 
 _MOST_REHEARSED = 1000
+# Far enough apart that a correct recording seldom falls short by chance, or by a guessed recipe.
 _LITTLE_AUC, _MUCH_AUC, _MUCH_TPR = 0.62, 0.75, 0.3
 
 
-def unexplained_shortfall(
-    assessment: Assessment, result: AdversaryResult, shown: frozenset[Mark]
-) -> Iterator[Problem]:
-    """For the widest view of the rounds, where its control was found and those marks show."""
-    case, view = assessment.case, assessment.name
-    highest_auc = max(trial.auc.high for trial in result.tried)
-    highest_tpr = max((t.rates[0].tpr.high for t in result.tried if t.rates[0].tpr), default=1)
+@check(reads="weights")
+def unexplained_shortfall(inspection: Inspection) -> Iterator[Premise]:
+    """For the widest view of the rounds, where its control was found."""
+    widest = [each for each in inspection.assessments if each.name != "model"][-1:]
+    if not (widest and inspection.case.is_attached and inspection.case.run.has_all_rounds):
+        return
+    assessment, case, view = widest[0], widest[0].case, widest[0].name
+    result, marks = inspection.findings.adversary(view), Marks.of(case)
+    shown, failed = marks.borne_out(case), any(each.status == "failed" for each in case.premises)
+    # Noise depends on a client's size and steps, so a smaller rehearsal cannot stand in for it.
+    if result.control.outcome != "found" or failed or marks.undeclared(case) or "noisy" in shown:
+        return
+    highest_auc = max(trial.auc.high for trial in assessment.trials.values())
+    tprs = (trial.rates[0].tpr for trial in assessment.trials.values())
+    highest_tpr = max((tpr.high for tpr in tprs if tpr), default=1)
     if highest_auc > _LITTLE_AUC and highest_tpr > 0.5:
         return
     spec = next(a.spec for a in assessment.membership if a.spec.name == result.control.method)
@@ -46,9 +57,11 @@ def unexplained_shortfall(
     area, tpr = np.min(expected, axis=0)
     if (area > _MUCH_AUC and highest_auc <= _LITTLE_AUC) or tpr > max(_MUCH_TPR, 2 * highest_tpr):
         found = "nothing ties the members to the run" if highest_auc <= _LITTLE_AUC else ""
-        yield Problem(
-            cause=found or "far fewer members are found than in a rehearsal",
-            advice=f"A rehearsal at the clients' size finds about {tpr:.0%} in one round. Check "
+        yield Premise.of(
+            "members",
+            "failed",
+            found or "far fewer members are found than in a rehearsal",
+            f"A rehearsal at the clients' size finds about {tpr:.0%} in one round. Check "
             "that --members trained this run, that --model and --preprocess are exactly those that "
             "did, and each update's count. Declare any defence with --defence, and the recipe "
             "with --set training.KEY=VALUE.",

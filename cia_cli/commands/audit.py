@@ -41,6 +41,14 @@ def audit(
             help="Exit 3 unless the figure is shown to be within it, as in server.tpr=0.05.",
         ),
     ] = None,
+    vouch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FACT",
+            help="State what only you know, to close an open premise: members, non-members, model, "
+            "independence, privacy or no-base. Repeatable.",
+        ),
+    ] = None,
     weights: flags.Weights = None,
     predictions: flags.Predictions = None,
     scores: flags.PValues = None,
@@ -48,7 +56,7 @@ def audit(
 ) -> None:
     """Run every attack that applies, give a verdict and write a report."""
     from cia_cli.display import audit as display
-    from cia_cli.verdict.gate import parse_limits
+    from cia_cli.verdict.limits import parse_limits
     from cia_cli.workflows.audit import audit
 
     shown = display.audit_summary, display.live_audit, display.latest

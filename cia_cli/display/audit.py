@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
+from rich.table import Table
 
 from cia_cli.display import recovery
 from cia_cli.display.console import line, table, text, warnings
@@ -12,9 +13,11 @@ from cia_cli.reports.figures import percent
 from cia_cli.reports.summaries import summary
 from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, AuditDocument
 from cia_cli.schema.documents.training import TrainingProgress
+from cia_cli.verdict.severity import severity
 
 _ROWS_ON_SCREEN = 10
 _STYLES = {"leak": "bold red", "no evidence": "bold", "not tested": "bold yellow"}
+_PREMISE_STYLES = {"failed": "bold red", "open": "bold yellow", "vouched": "cyan"}
 
 
 def live_audit(so_far: TrainingProgress | Sequence[AnyAttack]) -> RenderableType:
@@ -38,12 +41,13 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         *(part for each in document.recoveries for part in recovery.figures(each)),
         *_by_site(document),
         *_own_records(document),
+        *_premises(document),
         *_section("Covered", sign_off.covered(document)),
         *_section("Not covered", sign_off.not_covered(document), "yellow"),
         *(text(each, "dim") for each in wording.not_applying(document.not_applicable)),
         *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
         *map(text, declared),
-        *warnings(document.warnings),
+        *warnings(document.remarks),
         *_section("Next", document.next_steps),
         text(""),
         verdict(document),
@@ -55,12 +59,21 @@ def _section(title: str, lines: Iterable[str], style: str = "") -> list[Renderab
     return [text(f"\n{title}", "bold"), *shown] if shown else []
 
 
+def _premises(document: AuditDocument) -> Iterator[RenderableType]:
+    grid = Table("Premise", "Status", "Why", box=None, pad_edge=False)
+    for column in grid.columns[:2]:
+        column.no_wrap = True
+    for name, status, why in sign_off.premise_rows(document):
+        grid.add_row(name, text(status, _PREMISE_STYLES.get(status, "")), line(why))
+    yield from (text(""), grid) if document.premises else ()
+
+
 def verdict(document: AuditDocument) -> RenderableType:
+    style = _STYLES[document.verdict] if wording.passed(document.gate) else _STYLES["leak"]
+    level = f"Severity: {document.severity or severity(document)}."
     return Group(
-        text(f"Verdict: {wording.verdict(document)}", _STYLES[document.verdict]),
-        line(
-            " ".join([f"Severity: {sign_off.severity(document)}.", *sign_off.worst_off(document)])
-        ),
+        line(f"Verdict: {wording.verdict(document, document.gate)}", style),
+        line(" ".join([level, *sign_off.worst_off(document), *sign_off.vouching(document)])),
         *([text(sign_off.epsilon(document.epsilon))] if document.epsilon else []),
         *(
             line(wording.judgement(each), "" if each.outcome == "within" else "bold red")
@@ -84,7 +97,7 @@ def _by_site(document: AuditDocument) -> Iterator[RenderableType]:
         assert adversary.breakdown is not None
         sites = adversary.breakdown.by_client
         if any(site.fpr for site in sites):
-            worst = sorted(sites, key=lambda site: -(site.fpr.value if site.fpr else 0))
+            worst = sorted(sites, key=lambda site: -site.tpr.value)
             rows = (
                 [site.name or "the small ones", percent(site.tpr), percent(site.fpr)]
                 for site in worst[:_ROWS_ON_SCREEN]
@@ -112,10 +125,10 @@ def _adversary(adversary: AdversaryResult) -> Iterator[RenderableType]:
     yield text(wording.finding(adversary))
     if (trial := adversary.strongest) is None or adversary.counts is None:
         return
-    facts = [f"Strongest: {trial.method}."]
+    facts = [f"Strongest: {trial.title}."]
     facts += [] if isinstance(adversary.source, str) else [f"Source: {adversary.source.method}."]
     facts += [f"{wording.needed(adversary)}."] if trial.rates[0].tpr is None else []
-    yield text(" ".join(facts), "dim")
+    yield line(" ".join(facts), "dim")
     columns = ["FPR", "TPR", *(["Chain accuracy", "Chain recall"] * bool(adversary.sources_tried))]
     rows = [
         [wording.rate(at.fpr_target), *map(percent, (at.tpr, at.chain_accuracy, at.chain_recall))]

@@ -4,33 +4,34 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cia_cli.core.task import Task
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.models.layout import Layout
+from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.manifest import Architecture, Metrics
 from cia_cli.schema.profile import Profile
 
 
-def about_training(profile: Profile, architecture: Architecture) -> Iterator[str]:
+def about_training(profile: Profile, architecture: Architecture) -> Iterator[Caveat]:
     if profile.scenario.active:
-        yield "The first client is an active attacker: it steers the model towards the property."
+        text = "The first client is an active attacker: it steers the model towards the property."
+        yield Caveat.of("active-attacker", text)
     if profile.defence and Layout.of(architecture).has_statistics:
-        yield (
-            "The defences leave BatchNorm's statistics as they are, and no attack here reads those."
+        yield Caveat.of(
+            "undefended-statistics",
+            "The defences leave BatchNorm's statistics as they are, and no attack here reads them.",
         )
 
 
-def about_model(dataset: Dataset, truth: Truth, final: Metrics) -> Iterator[str]:
-    task = dataset.task
-    if final.train_accuracy.low <= task.baseline(
-        dataset.records[np.flatnonzero(truth.member)].labels
-    ):
-        yield (
-            f"The model does no better than {guessing(task)}. That it leaks little says nothing "
-            "about a model that has learnt."
+def has_learnt(dataset: Dataset, truth: Truth, final: Metrics) -> bool:
+    members = dataset.records[np.flatnonzero(truth.member)]
+    return final.train_accuracy.low > dataset.task.baseline(members.labels)
+
+
+def about_model(dataset: Dataset, truth: Truth, final: Metrics) -> Iterator[Caveat]:
+    if not has_learnt(dataset, truth, final):
+        yield Caveat.of(
+            "nothing-learnt",
+            f"The model does no better than {dataset.task.form.guessing}. That it leaks little "
+            "says nothing about a model that has learnt.",
         )
-
-
-def guessing(task: Task) -> str:
-    return "naming the commonest class" if task.labels == "class" else "one answer for all"

@@ -44,7 +44,7 @@ def simulate(
         *about_training(plan.profile, plan.architecture),
     ]
     for warning in warnings:
-        listener(Note(f"Warning: {warning}"))
+        listener(Note(f"Warning: {warning.text}"))
     after = stored_round(writer.folder, writer.markers[-1]) if writer.markers else None
     done, planned = after.number if after else 0, len(plan.schedule)
     began = time.monotonic()
@@ -85,7 +85,7 @@ def simulate(
         ),
         rounds=_results(writer),
         defences=list(writer.manifest.defences),
-        warnings=[*warnings, *about_model(plan.dataset, plan.truth, final)],
+        warnings=[c.text for c in (*warnings, *about_model(plan.dataset, plan.truth, final))],
     )
 
 

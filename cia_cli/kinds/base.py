@@ -1,7 +1,7 @@
 """A kind of attack: its spec, its call, its judge and its documents."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, get_args
 
 from cia_cli.base.arrays import Ints
@@ -11,7 +11,7 @@ from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Spec, ViewName
 from cia_cli.sources.case import TrainingCase
-from cia_cli.sources.caveats import about_run
+from cia_cli.sources.caveats import warnings_of
 from cia_cli.sources.run_case import RunCase
 
 SpecT = TypeVar("SpecT", bound=Spec)
@@ -67,6 +67,12 @@ def kinds() -> dict[str, Kind[Any]]:
     return {kind.spec.kind: kind for kind in installed().kinds} | BUILT_IN
 
 
+def on_stored_rounds(case: RunCase, specs: Iterable[Spec]) -> list[Spec]:
+    """Those attacks that see only the rounds that the run has kept."""
+    following = {name for name, kind in kinds().items() if kind.follows_training(case)}
+    return [spec for spec in specs if spec.kind not in following]
+
+
 def common_fields(
     case: RunCase,
     specs: Sequence[Spec],
@@ -76,7 +82,6 @@ def common_fields(
 ) -> dict[str, Any]:
     """The fields of `AttackDocument`, which say what its figures are figures of."""
     member, views = case.truth.member[evaluated], get_args(ViewName)
-    following = {name for name, kind in kinds().items() if kind.follows_training(case)}
     return {
         "run": str(case.run.folder),
         "view": max((spec.view for spec in specs), key=views.index, default=views[0]),
@@ -90,7 +95,7 @@ def common_fields(
         "fpr_target": fpr_target,
         "member_share": prior or float(member.mean()),
         "evaluated_member_share": float(member.mean()),
-        "warnings": list(about_run(case, [s for s in specs if s.kind not in following])),
+        "warnings": warnings_of(case, on_stored_rounds(case, specs)),
     }
 
 

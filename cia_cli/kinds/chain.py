@@ -15,7 +15,6 @@ from cia_cli.schema.documents.attacks import ChainDocument, ChainFigures, ChainP
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import ChainAttack, SourceAttack, Spec
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.intervals import share
 from cia_cli.stats.prior import product
 from cia_cli.threat.context import ChainEvidence
 from cia_cli.threat.runner import checked, faulty
@@ -27,22 +26,24 @@ def chain_figures(
     """`attribute` names a client, or NOBODY, for each record, given which ones are flagged."""
     member = verdicts.member
 
-    def measure(hits: Callable[[Flags, Flags], Flags]) -> Figure | None:
+    def measure(pick: Callable[[Flags, Flags], tuple[Flags, Flags]]) -> Figure | None:
+        """`pick` gives the hits, and the records among which they are counted."""
+
         def figure(flagged: Flags) -> Figure | None:
             guess = attribute(flagged)
-            return share(hits(guess != NOBODY, member & (guess == owner)))
+            return verdicts.share(*pick(guess != NOBODY, member & (guess == owner)))
 
         return verdicts.threshold.measure(verdicts.scores, figure)
 
-    accuracy = measure(lambda named, right: right[named])
-    among_members = measure(lambda named, right: right[named & member])
+    accuracy = measure(lambda named, right: (right, named))
+    among_members = measure(lambda named, right: (right, named & member))
     if verdicts.prior is not None:
-        precision = verdicts.at_prior(measure(lambda named, right: member[named]))
+        precision = verdicts.at_prior(measure(lambda named, right: (member, named)))
         accuracy = product(precision, among_members) if precision and among_members else precision
     return ChainFigures(
         method=method,
         accuracy=accuracy,
-        recall=measure(lambda named, right: right[member]),
+        recall=measure(lambda named, right: (right, member)),
         accuracy_without_non_members=among_members,
     )
 

@@ -1,11 +1,14 @@
 """Scores a membership attack against the truth."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import Partial
+from cia_cli.core.forms import FORMS
 from cia_cli.kinds.base import BUILT_IN, common_fields
 from cia_cli.kinds.scoring import ScoringKind, scores_by_row
 from cia_cli.schema.documents.attacks import (
@@ -17,10 +20,11 @@ from cia_cli.schema.documents.attacks import (
 from cia_cli.schema.documents.audit import RATES, AnyAttack
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import MembershipAttack, Spec
+from cia_cli.schema.specs import MembershipAttack, Spec, ViewName
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.intervals import auc, exactly, share
+from cia_cli.stats.clusters import auc_by_group, share_by_group
+from cia_cli.stats.intervals import exactly
 from cia_cli.stats.prior import require_prior, restated_precision
 from cia_cli.stats.thresholds import Threshold, calibration_needed, require_rate
 
@@ -36,11 +40,16 @@ class Verdicts:
     scores: Floats
     threshold: Threshold
     member: Flags
+    groups: Ints
+    """Records with the same number, such as one person's, are not independent."""
     prior: float | None = None
 
     @property
     def flagged(self) -> Flags:
         return self.threshold.flag(self.scores)
+
+    def share(self, hits: Flags, among: Flags) -> Figure | None:
+        return share_by_group(hits[among], self.groups[among])
 
     def at_prior(self, precision: Figure | None) -> Figure | None:
         if precision is None or self.prior is None:
@@ -52,10 +61,10 @@ def membership_figures(verdicts: Verdicts) -> MembershipFigures:
     scores, member, measure = verdicts.scores, verdicts.member, verdicts.threshold.measure
     figures = MembershipFigures(
         method=verdicts.method,
-        auc=auc(scores[member], scores[~member]),
-        precision=verdicts.at_prior(measure(scores, lambda flagged: share(member[flagged]))),
-        tpr=measure(scores[member], share),
-        fpr=measure(scores[~member], share),
+        auc=auc_by_group(scores, member, verdicts.groups),
+        precision=verdicts.at_prior(measure(scores, partial(verdicts.share, member))),
+        tpr=measure(scores, partial(verdicts.share, among=member)),
+        fpr=measure(scores, partial(verdicts.share, among=~member)),
         true_positives=int(verdicts.flagged[member].sum()),
         false_positives=int(verdicts.flagged[~member].sum()),
     )
@@ -115,10 +124,10 @@ class MembershipStage:
         for rate in filter(None, self.rates):
             require_rate(rate, len(case.truth.rows("calibrate")))
         if self.spec is None:
-            member = case.is_member("evaluate")
+            member, groups = case.is_member("evaluate"), case.units[case.rows("evaluate")]
             # It flags no non-member, so no prior changes its figures.
             ideal = member.astype(float)
-            return [Verdicts(ORACLE, ideal, Threshold(0.5, rate), member) for rate in self.rates]
+            return [Verdicts(ORACLE, ideal, Threshold(0.5, r), member, groups) for r in self.rates]
         case.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
         BUILT_IN["membership"].require(case, self.spec)
         # Scored as one set, so that the attack cannot treat the calibration records differently.
@@ -127,14 +136,16 @@ class MembershipStage:
     def judged(self, case: RunCase, scores: Floats) -> list[Verdicts]:
         """The same, from scores that are indexed by the data set's rows."""
         assert self.spec is not None
-        rows, calibration = case.rows("evaluate"), scores[case.rows("calibrate")]
+        rows, own = case.rows("evaluate"), Threshold(self.spec.decision or 0)
+        thresholds = (threshold_at(case, scores, rate) if rate else own for rate in self.rates)
+        truth = case.truth.member[rows], case.units[rows]
+        return [Verdicts(self.spec.name, scores[rows], t, *truth, self.prior) for t in thresholds]
 
-        def threshold(rate: float | None, decision: float | None) -> Threshold:
-            return Threshold.calibrated(calibration, rate) if rate else Threshold(decision or 0)
 
-        thresholds = (threshold(rate, self.spec.decision) for rate in self.rates)
-        member = case.truth.member[rows]
-        return [Verdicts(self.spec.name, scores[rows], t, member, self.prior) for t in thresholds]
+def threshold_at(case: RunCase, scores: Floats, rate: float) -> Threshold:
+    """The one for that false-positive rate. The `scores` are indexed by the data set's rows."""
+    rows = case.rows("calibrate")
+    return Threshold.calibrated(scores[rows], rate, case.units[rows])
 
 
 def rates_for(case: RunCase) -> tuple[float, ...]:
@@ -154,12 +165,12 @@ class Membership(ScoringKind[MembershipAttack]):
     spec = MembershipAttack
 
     def require(self, case: TrainingCase, spec: MembershipAttack) -> None:
-        if spec.for_predictions and case.has_model:
+        if spec.reads not in case.offers:
             raise NotApplicableError(
-                f"{spec.name} is for a table of predictions.", "Use `cia audit --predictions FILE`."
+                f"{spec.name} needs the model's {spec.reads}.", "Audit the model with --weights."
             )
-        if spec.labels not in (None, case.task.labels):
-            what = "language models" if spec.labels == "tokens" else f"labels of {spec.labels}"
+        if spec.labels and FORMS[spec.labels] is not case.task.form:
+            what = "language models" if FORMS[spec.labels].generates else f"labels of {spec.labels}"
             raise NotApplicableError(
                 f"{spec.name} is for {what}.", "Choose another attack. `cia plugins` lists them."
             )
@@ -169,3 +180,14 @@ class Membership(ScoringKind[MembershipAttack]):
 
 
 BUILT_IN["membership"] = Membership()
+
+
+def quick_attacks(case: RunCase, view: ViewName) -> list[MembershipAttack]:
+    """The cheap attacks with that view that apply. The strongest of the simplest comes first."""
+    found = []
+    for spec in installed().of_kind(MembershipAttack).values():
+        with suppress(NotApplicableError):
+            if (spec.kind, spec.view, spec.cost) == (MembershipAttack.kind, view, "low"):
+                Membership().require(case, spec)
+                found.append(spec)
+    return sorted(found, key=lambda spec: (len(spec.granted), not spec.carries_gate))

@@ -21,7 +21,7 @@ from cia_cli.models.layout import Layout
 from cia_cli.schema.documents.recovery import ReconstructionDocument, ReconstructionFigures
 from cia_cli.schema.specs import ReconstructionAttack
 from cia_cli.sources.case import TrainingCase
-from cia_cli.sources.caveats import about_run
+from cia_cli.sources.caveats import warnings_of
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import mean, outranks, proportion
 from cia_cli.threat.reconstruction import ReconstructionContext
@@ -130,7 +130,7 @@ class Reconstruction(Kind[ReconstructionAttack]):
         )
         fields = common_fields(case, [spec], np.concatenate([answer.update.rows, *sets]))
         fields["counts"] = fields["counts"].model_copy(update={"calibration": 0})
-        fields["warnings"] = [*about_run(case, []), *answer.update.caveats()]
+        fields["warnings"] = [*warnings_of(case, []), *answer.update.caveats()]
         return [
             ReconstructionDocument(**fields, reconstruction=figures, malicious=bool(spec.tamper))
         ]

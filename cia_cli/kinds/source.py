@@ -1,24 +1,26 @@
 """Scores a source attack against the truth, beside what the labels alone give away."""
 
+from typing import cast
+
 import numpy as np
 
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import NotApplicableError
-from cia_cli.core.truth import NOBODY, Truth
+from cia_cli.core.truth import Truth
 from cia_cli.kinds.base import BUILT_IN, common_fields
 from cia_cli.kinds.scoring import ScoringKind
 from cia_cli.schema.documents.attacks import SourceDocument, SourceFigures
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import SourceAttack
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.intervals import proportion
+from cia_cli.stats.clusters import share_by_group
 from cia_cli.threat.runner import checked
 
 
-def source_accuracy(guess: Ints, owner: Ints) -> Figure:
-    """The share of the members that are given to their owner."""
-    member = owner != NOBODY
-    return proportion(int((guess == owner)[member].sum()), int(member.sum()))
+def source_accuracy(case: RunCase, guess: Ints, rows: Ints) -> Figure:
+    """The share of the members among those `rows` that are given to their owner."""
+    member, right = case.truth.member[rows], guess == case.truth.owner[rows]
+    return cast(Figure, share_by_group(right[member], case.units[rows][member]))
 
 
 def label_only_guess(labels: Ints, truth: Truth) -> Ints:
@@ -36,8 +38,8 @@ def judge_sources(
     return SourceFigures(
         method=spec.name,
         round=round,
-        accuracy=source_accuracy(by_client.argmax(axis=1), case.truth.owner[rows]),
-        label_only_accuracy=source_accuracy(by_label[rows], case.truth.owner[rows]),
+        accuracy=source_accuracy(case, by_client.argmax(axis=1), rows),
+        label_only_accuracy=source_accuracy(case, by_label[rows], rows),
         chance=1 / len(case.truth.clients),
         by_round=[],
     )

@@ -27,6 +27,7 @@ from cia_cli.kinds.base import BUILT_IN, Kind, SpecT, kinds
 from cia_cli.kinds.scoring import CANDIDATES
 from cia_cli.runs.manifest import metrics_by_round
 from cia_cli.runs.writer import RunWriter
+from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.manifest import Metrics, RoundMarker
 from cia_cli.schema.profile import TrainingOptions, training_settings
 from cia_cli.schema.specs import Spec
@@ -40,9 +41,10 @@ from cia_cli.training.recipe import Recipe
 
 # Raise it when observations change, so that cached conclusions are not used.
 _VERSION = 1
-_INEXACT = (
+_INEXACT = Caveat.of(
+    "inexact-replay",
     "Played again here, the training ended with other weights than the run's, as rounding differs "
-    "between machines. The figures are those of a like training."
+    "between machines. The figures are those of a like training.",
 )
 
 
@@ -110,22 +112,23 @@ class StreamingKind(Kind[SpecT]):
             return feed.tensors | ({} if exact else {"inexact": torch.ones(1)})
 
         tensors = run.cache.get_or_compute(self.key(case, spec, final), replayed)
-        if "inexact" in tensors and _INEXACT not in case.cautions:
-            case.cautions.append(_INEXACT)
+        if "inexact" in tensors and _INEXACT not in case.caveats:
+            case.caveats.append(_INEXACT)
         return Conclusions(tensors)
 
-    def as_stored(self, case: RunCase, spec: SpecT) -> SpecT:
-        """The latest version whose conclusions the run holds, where that spares a training."""
+    def as_stored(self, case: RunCase, spec: SpecT) -> SpecT | None:
+        """The latest version that needs no training played again. None if there is none."""
         if not (_must_train_again(case) and spec.version.isdecimal()):
             return spec
         final = case.rounds[-1].result()
         versions = (replace(spec, version=str(n)) for n in range(int(spec.version), 0, -1))
-        held = next((s for s in versions if case.run.cache.get(self.key(case, s, final))), spec)
-        if held.version != spec.version:
-            case.cautions.append(
+        held = next((s for s in versions if case.run.cache.get(self.key(case, s, final))), None)
+        if held and held.version != spec.version:
+            text = (
                 f"The figures of {spec.name} are those that its version {held.version} stored, and "
                 "may be too low. `cia audit RUN` plays the training again for the present one."
             )
+            case.caveats.append(Caveat.of("older-attack", text))
         return held
 
     def key(self, case: TrainingCase, spec: SpecT, final: Weights) -> object:
@@ -203,7 +206,8 @@ def while_training(specs: Sequence[Spec], report: Report | None = None) -> Watch
         case, feeds = TrainingCase.of_plan(plan), []
         for spec in (spec for spec in specs if kinds()[spec.kind].follows_training(case)):
             with suppress(*(() if report else (Exception,))):
-                feeds.append(Feed(case, spec, report))
+                cases = [case] if report else case.cases_for(spec)
+                feeds += [Feed(each, spec, report) for each in cases]
 
         def watcher(writer: RunWriter, round: Round) -> None:
             for feed in list(feeds):
@@ -216,7 +220,7 @@ def while_training(specs: Sequence[Spec], report: Report | None = None) -> Watch
                     feeds.remove(feed)
                     continue
                 if round.number == len(plan.schedule):
-                    key = feed.kind.key(case, feed.spec, round.result())
+                    key = feed.kind.key(feed.case, feed.spec, round.result())
                     Cache(writer.folder / "cache").put(key, feed.tensors)
 
         return watcher

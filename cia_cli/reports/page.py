@@ -12,6 +12,8 @@ from cia_cli.reports.property_plots import score_over_time
 from cia_cli.reports.recovery import account
 from cia_cli.reports.summaries import summary
 from cia_cli.schema.documents.audit import AuditDocument
+from cia_cli.verdict.severity import RULE, severity
+from cia_cli.verdict.steps import next_steps
 
 OPENING = "<!doctype html><!-- cia report -->"
 
@@ -37,9 +39,10 @@ def render(audit: AuditDocument) -> str:
         "report.html",
         audit=audit,
         name=name,
-        level=sign_off.severity(audit),
+        level=audit.severity or severity(audit),
+        rule=RULE,
         # The page may be passed on, so it names no folder.
-        steps=sign_off.next_steps(audit, name),
+        steps=next_steps(audit, name),
         sign_off=sign_off,
         methods=methods,
         plots=plots,

@@ -37,7 +37,7 @@ def roc_curves(adversary: AdversaryResult, order: Sequence[str]) -> bytes:
     with matplotlib.rc_context(STYLE):
         canvas = Canvas(figsize=_PAGE_WIDE)
         axes, lowest = canvas.add_axes((0.11, 0.13, 0.56, 0.84)), 1 / adversary.counts.non_members
-        for trial in adversary.tried:
+        for trial in {each.method: each for each in adversary.tried[::-1]}.values():
             colour = COLOURS[order.index(trial.method) % len(COLOURS)]
             width = 2.5 if trial == adversary.strongest else 1.1
             # A logarithmic axis has no zero, so those points lie just outside it.

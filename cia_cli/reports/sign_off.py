@@ -1,44 +1,26 @@
-"""What the person who signs reads first: severity, the worst off, coverage and next steps."""
+"""What the person who signs reads first: the worst off, the premises, and what was covered."""
 
 import math
-import shlex
 from collections.abc import Iterator
-from typing import cast
 
 from cia_cli.reports.figures import percent
-from cia_cli.reports.wording import TITLES, rate, skips
-from cia_cli.schema.documents.audit import RATES, EpsilonBound, Findings, Severity, Trial
-from cia_cli.verdict.gate import could_vouch
-
-# The least share of members recognised at 1% FPR. Where that rate cannot be set, the least AUC.
-_LEVELS: dict[Severity, tuple[float, float]] = {"critical": (0.5, 0.9), "high": (0.1, 0.75)}
-_FEW_TRAINED = 0.5
-_FROM_A_TABLE = "cia audit --predictions FILE"
-RULE = (
-    "Critical: half of the members, overall or at one site, are recognised at 1% false alarms, or "
-    "a claimed epsilon is refuted. High: a tenth are. Moderate: any other leak. Where that rate "
-    "cannot be set, an AUC of 0.9 or 0.75 stands in. Unknown: no leak was found, and the audit "
-    "could not vouch for that."
-)
+from cia_cli.reports.wording import rate, skips
+from cia_cli.schema.documents.audit import RATES, EpsilonBound, Findings
+from cia_cli.schema.documents.premises import Status
+from cia_cli.verdict.steps import trained_on_few
 
 
-def severity(findings: Findings) -> Severity:
-    if findings.epsilon and findings.epsilon.refuted:
-        return "critical"
-    leaking = [a for a in findings.adversaries if a.verdict == "leak" and a.strongest]
-    for level, (least_tpr, least_auc) in _LEVELS.items():
-        for adversary in leaking:
-            trial, site = cast(Trial, adversary.strongest), adversary.worst_site
-            if (tpr := trial.rates[0].tpr) is None:
-                if trial.auc.value >= least_auc:
-                    return level
-            elif max(tpr.value, site.tpr.low if site else 0) >= least_tpr:
-                return level
-    if findings.verdict == "leak":
-        return "moderate"
-    unsure = findings.problems or findings.verdict == "not tested"
-    unsure = unsure or any(each.failed for each in findings.skipped)
-    return "unknown" if unsure or not could_vouch(findings) else "none found"
+def premise_rows(findings: Findings) -> Iterator[tuple[str, Status, str]]:
+    """Each as its name, its status and why. Only one that is not everyone's names adversaries."""
+    everyone = {name for each in findings.premises for name in each.adversaries}
+    for each in findings.premises:
+        whose = "" if everyone <= {*each.adversaries} else f"For {', '.join(each.adversaries)}: "
+        yield each.name, each.status, whose + each.words
+
+
+def vouching(findings: Findings) -> Iterator[str]:
+    if facts := findings.vouched:
+        yield f"Vouched for by the user, and not checked: {', '.join(facts)}."
 
 
 def worst_off(findings: Findings) -> Iterator[str]:
@@ -93,16 +75,11 @@ def covered(findings: Findings) -> Iterator[str]:
 
 
 def not_covered(findings: Findings) -> Iterator[str]:
-    if findings.rows and findings.rows_trained and _few_trained(findings):
+    if findings.rows and findings.rows_trained and trained_on_few(findings):
         yield (
             f"Only {findings.rows_trained / findings.rows:.0%} of the {findings.rows:,} rows "
             "trained this simulation. A training on all of them may leak otherwise."
         )
-    for each in findings.adversaries:
-        if each.strongest and each.control.outcome == "missed":
-            yield f"{TITLES[each.name]}: its attacks missed a rehearsed leak, so it could not see."
-        elif each.strongest and each.control.reason:
-            yield f"{TITLES[each.name]}: no rehearsal, as {each.control.reason}."
     if not any(each.sources_tried for each in findings.adversaries):
         yield "Naming a record's client (source inference): not tested."
     yield from skips(findings.skipped)
@@ -111,56 +88,6 @@ def not_covered(findings: Findings) -> Iterator[str]:
             "Only these outputs were attacked. The model itself may give away far more: a forest's "
             "leaves, support vectors and nearest neighbours hold training records."
         )
-        yield (
-            "Nothing checks that the members trained the model, that their outputs are its own and "
-            "not out-of-fold, or that the non-members' inputs are like theirs and no copies."
-        )
-    elif findings.recorded and findings.verdict != "leak":
-        if all(each.control.outcome != "found" for each in findings.adversaries[1:]):
-            yield "With the final model alone, nothing checks that the members really trained it."
-        elif findings.declared_defences:
-            yield "A defence that hides the members also hides whether they really trained the run."
-    if findings.claims_epsilon and findings.epsilon is None:
+        yield "Nothing checks that the non-members' inputs are like the members'."
+    if findings.claim and findings.epsilon is None:
         yield "The claimed epsilon was not tested, for lack of canaries."
-
-
-def next_steps(findings: Findings, run: str) -> list[str]:
-    """Shell commands, each with its reason as a comment."""
-    name, steps = shlex.quote(run), []
-
-    def again(suffix: str, flags: str) -> str:
-        return f"cia audit --profile {name} {flags} --out {shlex.quote(f'{run}-{suffix}')}"
-
-    if findings.from_predictions:
-        if findings.problems or findings.unfit_to_judge:
-            steps.append((_FROM_A_TABLE, "after mending what the warnings name"))
-        elif all(t.method != "lira" for a in findings.adversaries for t in a.tried):
-            steps.append((_FROM_A_TABLE, "with ref1_ columns from a model of other records"))
-    elif findings.problems:
-        given = "--members PATH --non-members PATH"
-        steps.append((f"cia audit {name} {given}", "after mending what the warnings name"))
-    if any(each.by_choice for each in findings.skipped):
-        steps.append((f"cia audit {name}", "run the attacks that were left out"))
-    blind = any(each.control.outcome == "missed" for each in findings.adversaries)
-    if blind and findings.recorded and not findings.from_predictions:
-        steps.append((f"cia audit {name} --set training.KEY=VALUE", "say how the clients trained"))
-    if findings.claims_epsilon and findings.epsilon is None:
-        own = "cia canaries --data PATH --count 400 --out canaries"
-        simulated = again("canaries", "--canaries 100")
-        steps.append((own if findings.recorded else simulated, "test the claimed epsilon"))
-    elif findings.verdict == "leak" and not (findings.claims_epsilon or findings.from_predictions):
-        if findings.recorded:
-            steps.append(("cia sweep --profile defences --data PATH", "see which defence holds"))
-        else:
-            steps.append((again("dp", "--defence dp-sgd"), "train again with privacy"))
-            steps.append((f"cia compare {name} {shlex.quote(f'{run}-dp')}", "see what it costs"))
-    if _few_trained(findings):
-        more = again("larger", "--set split.members=0.8")
-        steps.append((more, "train on more of the rows"))
-    if severity(findings) == "none found":
-        steps.append((f"cia audit {name} --fail-above {findings.widest.name}.tpr=0.05", "gate it"))
-    return [f"{command}  # {why}" for command, why in steps]
-
-
-def _few_trained(findings: Findings) -> bool:
-    return bool(findings.rows and (findings.rows_trained or 0) < _FEW_TRAINED * findings.rows)

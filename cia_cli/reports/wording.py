@@ -7,6 +7,7 @@ from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.recovery import account
 from cia_cli.schema.documents.attacks import CustomDocument
 from cia_cli.schema.documents.audit import (
+    NARROWER_VIEW,
     WORST_SITE,
     AdversaryResult,
     AtRate,
@@ -36,7 +37,13 @@ _SUBJECTS = {
 }
 
 
-def verdict(findings: Findings) -> str:
+def verdict(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
+    """Where no leak was found and a gate is not passed, it says that first."""
+    if findings.verdict != "leak" and (withheld := [a for a in findings.adversaries if a.withheld]):
+        return (
+            "The attacks tell the members from the others, but that is no sign of membership here, "
+            f"since {withheld[-1].reason}."
+        )
     if findings.verdict == "not tested" and findings.from_predictions and is_blind(findings.widest):
         return (
             "The audit could not see: in outputs as coarse as these, even records that were learnt "
@@ -47,10 +54,12 @@ def verdict(findings: Findings) -> str:
             "The audit could not see: its attacks missed a leak that was put into a rehearsal on "
             "this model. That they found none here says nothing."
         )
-    if findings.verdict == "no evidence" and findings.problems:
-        return f"No leak was found, but that says little: {findings.problems[0].cause}."
-    if findings.verdict == "no evidence" and findings.from_predictions and findings.unfit_to_judge:
-        return f"No leak was found, but that says little: {findings.unfit_to_judge}."
+    if findings.verdict == "no evidence" and any(each.outcome == "above" for each in gate):
+        return "The gate is not passed. No attack beat chance, but that does not prove the limit."
+    if findings.verdict == "no evidence" and not passed(gate):
+        return "The gate is not passed. No attack beat chance, but the limit could not be judged."
+    if findings.verdict == "no evidence" and findings.doubt:
+        return f"No leak was found, but that says little: {findings.doubt}."
     if findings.verdict == "not tested":
         return "No attack could be run, so this audit says nothing about the model."
     if findings.verdict == "no evidence":
@@ -76,16 +85,26 @@ def verdict(findings: Findings) -> str:
 
 
 def is_blind(adversary: AdversaryResult) -> bool:
-    return adversary.verdict == "not tested" and adversary.control.outcome == "missed"
+    missed = adversary.control.outcome == "missed"
+    return adversary.verdict == "not tested" and missed and not adversary.withheld
+
+
+def passed(gate: Sequence[Judgement]) -> bool:
+    return all(each.outcome == "within" for each in gate)
 
 
 def outcome(adversary: AdversaryResult) -> str:
+    if adversary.withheld:
+        return "withheld"
     return "could not see" if is_blind(adversary) else VERDICTS[adversary.verdict]
 
 
-def headline(findings: Findings) -> str:
-    blind = findings.verdict == "not tested" and any(map(is_blind, findings.adversaries))
-    return "could not see" if blind else VERDICTS[findings.verdict]
+def headline(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
+    if findings.verdict == "no evidence" and not passed(gate):
+        return "gate not passed"
+    unsure = (outcome(a) for a in findings.adversaries[::-1] if a.withheld or is_blind(a))
+    words = VERDICTS[findings.verdict]
+    return next(unsure, words) if findings.verdict == "not tested" else words
 
 
 def custom(document: CustomDocument) -> str:
@@ -106,6 +125,8 @@ def _on_records(adversary: AdversaryResult) -> list[str]:
 
 def finding(adversary: AdversaryResult) -> str:
     """What the adversary achieves, or else what was tried and what could have been missed."""
+    if NARROWER_VIEW in adversary.shown_by:
+        return "Its own attacks find little, but it holds a narrower view that finds a leak."
     only_others = adversary.verdict != "not tested" and not adversary.strongest
     words = ["Membership was not tested." if only_others else _about_members(adversary)]
     words += [_about_property(auc)] if (auc := adversary.property_auc) else []
@@ -166,11 +187,12 @@ def blind(control: BlindControl) -> str:
 
 
 def unknown(records: UnknownRecords) -> str:
+    unlike = f" {records.unlike:,} differ from those even without the model, and are not judged."
     return (
         f"Of {records.count:,} records of unknown membership, {_SUBJECTS[records.adversary]} flags "
         f"{records.flagged:,} at {rate(records.fpr_target)} false alarms. That rate holds if they "
         "come from the same source as the non-members."
-    )
+    ) + unlike * bool(records.unlike)
 
 
 def _about_property(auc: Figure) -> str:
@@ -187,7 +209,9 @@ def _about_members(adversary: AdversaryResult) -> str:
         return f"Not tested: {adversary.reason}."
     if is_blind(adversary):
         return "Its attacks missed the leak in a rehearsal, so a low figure here says nothing."
-    tried, at = [each.method for each in adversary.tried], trial.rates[0]
+    if adversary.withheld:
+        return f"It tells the two sets apart, which is no sign of membership: {adversary.reason}."
+    tried, at = list(dict.fromkeys(each.method for each in adversary.tried)), trial.rates[0]
     if not (shown_by := _on_records(adversary)):
         auc = math.ceil(1000 * max(each.auc.high for each in adversary.tried)) / 1000
         missed = f"an AUC of up to {auc:g}"
@@ -236,14 +260,10 @@ def judgement(judged: Judgement) -> str:
         f"{judged.figure} = {judged.limit:g}",
         f": {judged.reason}" if judged.reason else "",
     )
-    if judged.outcome == "not judged" or judged.upper_end is None:
+    if judged.outcome == "not judged":
         return f"Not judged against {limit}{reason}."
-    if judged.figure == "epsilon":
-        word = "Above" if judged.outcome == "above" else "Not shown to be above"
-        why = f", {judged.reason}" if judged.reason else ""
-        return f"{word} the limit {limit}: epsilon is at least {judged.upper_end:.3g}{why}."
-    if judged.outcome == "above" and judged.reason:
-        return f"Above the limit {limit}{reason}."
+    if judged.figure == "epsilon" or (judged.outcome == "above" and judged.reason):
+        return f"{judged.outcome.capitalize()} the limit {limit}{reason}."
     if judged.outcome == "above":
         return f"Above the limit {limit}: the interval reaches {judged.upper_end:.4g}."
     without = f", {judged.reason}" if judged.reason else ""
@@ -251,13 +271,13 @@ def judgement(judged: Judgement) -> str:
 
 
 def skips(skipped: Sequence[Skipped]) -> Iterator[str]:
-    for reason, failed, gap in dict.fromkeys((s.reason, s.failed, s.gap) for s in skipped):
+    for reason, why in dict.fromkeys((each.reason, each.why) for each in skipped):
         names = (
             f"source {each.name}" if each.kind == "source" else each.name or "a plugin"
             for each in skipped
             if each.reason == reason
         )
-        word = "Failed" if failed else "Gap, could not work" if gap else "Skipped"
+        word = {"failed": "Failed", "gap": "Gap, could not work"}.get(why, "Skipped")
         yield f"{word}: {', '.join(names)} ({reason.rstrip('.')})."
 
 
@@ -299,7 +319,7 @@ def defence(use: DefenceUse) -> str:
         bound = use.guarantee
         return (
             f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}, "
-            "if the seed is secret and the records' preprocessing is public."
+            "if its noise is secret and the records' preprocessing is public."
         )
     return words if use.options.get("epsilon") else f"{words} It comes with no epsilon."
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.metadata import entry_points
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +26,8 @@ class Registry:
     specs: list[Spec] = field(default_factory=list)
     kinds: list[Any] = field(default_factory=list)
     """The kinds of attack that plugins brought."""
+    checks: list[Any] = field(default_factory=list)
+    sources: list[Any] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """Why plugins were left out. One that is broken does not take the others with it."""
 
@@ -60,13 +63,22 @@ def _discovered(files: tuple[Path, ...]) -> Registry:
     own = {entry.value for entry in entries if entry.dist and entry.dist.name == _DISTRIBUTION}
     for source, load in loaders.items():
         try:
-            specs, kinds = _provided_by(load())
-            registry.kinds += kinds
-            for spec in specs:
+            provided = _provided_by(load())
+            registry.kinds += provided.kinds
+            registry.checks += provided.checks
+            registry.sources += provided.sources
+            for spec in provided.specs:
                 providers[spec.kind, spec.name].append((source, spec))
         except (Exception, SystemExit) as error:
             registry.problems.append(f"The plugin {source} failed to load: {error!r}.")
-    for (_, name), found in providers.items():
+    known = {each.kind for each in (*BUILT_IN_SPECS, *(kind.spec for kind in registry.kinds))}
+    for (kind, name), found in providers.items():
+        if kind not in known:
+            registry.problems.append(
+                f"The attack '{name}' of {found[0][0]} is left out: no plugin registers its kind, "
+                f"'{kind}'. Return a Kind for it from register_kinds."
+            )
+            continue
         built_in = [spec for source, spec in found if source in own]
         others = " and ".join(source for source, _ in found if source not in own)
         registry.specs += built_in or [spec for _, spec in found if len(found) == 1]
@@ -88,16 +100,18 @@ def load_plugin(path: str | Path) -> list[str]:
     return list(installed().problems)
 
 
-def _provided_by(plugin: object) -> tuple[list[Spec], list[Any]]:
+def _provided_by(plugin: object) -> Registry:
     manager = pluggy.PluginManager("cia")
     manager.add_hookspecs(hookspecs)
     manager.register(plugin)
     manager.check_pending()
-    answers = [*manager.hook.register_attacks(), *manager.hook.register_defences()]
-    specs = [spec for specs in answers for spec in specs]
-    kinds = [kind for kinds in manager.hook.register_kinds() for kind in kinds]
-    if not (answers or kinds) or not all(isinstance(spec, Spec) for spec in specs):
+    attacks, defences, kinds, checks, sources = (
+        list(chain.from_iterable(getattr(manager.hook, f"register_{what}")()))
+        for what in ("attacks", "defences", "kinds", "checks", "sources")
+    )
+    specs = attacks + defences
+    if not (specs or kinds or checks or sources) or not all(isinstance(s, Spec) for s in specs):
         raise TypeError("it needs a function marked @hookimpl that returns a list of specs")
     if taken := {kind.spec.kind for kind in kinds} & {kind.kind for kind in BUILT_IN_SPECS}:
         raise TypeError(f"there is a built-in kind named {taken.pop()}")
-    return specs, kinds
+    return Registry(specs, kinds, checks, sources)

@@ -19,6 +19,7 @@ hookimpl = pluggy.HookimplMarker("cia")
 ViewName = Literal["model", "participant", "aggregate", "server"]
 LabelForm = Literal["class", "flags", "numbers", "tokens", "pixels"]
 Mark = Literal["noisy", "sparse", "quantised"]
+Reading = Literal["outputs", "weights"]
 Grant = Literal["own_records", "known_members", "training_recipe"]
 
 
@@ -34,6 +35,10 @@ class Spec:
         code: The function, or a `module:function` reference that is imported on use.
         view: What the attacker sees of the run: model, participant, aggregate or server.
         options: The class of its options, a subclass of `Options`.
+        cost: `low` attacks are those that --quick runs. `high` ones take passes or trainings of
+            their own, and are left out by default where the task makes those slow.
+        carries_gate: Whether it is among the strongest for its view. If it applies to a run, no
+            gate on that adversary passes unless it ran.
     """
 
     kind: ClassVar[str] = "custom"
@@ -45,6 +50,8 @@ class Spec:
     code: str | Callable[..., Any]
     view: ViewName = "model"
     options: type[Options] = Options
+    cost: Literal["low", "medium", "high"] = "medium"
+    carries_gate: bool = False
 
     def __post_init__(self) -> None:
         for value, kind in ((self.view, ViewName), *((grant, Grant) for grant in self.granted)):
@@ -93,8 +100,8 @@ class MembershipAttack(Spec):
     """The score above which the attack itself says "member", if it has one."""
     labels: LabelForm | None = None
     """The one form of labels that it is for, if so: `tokens` for a language model."""
-    for_predictions: bool = False
-    """Whether it is only for a table of predictions, in which `shadows` are its references."""
+    reads: Reading = "outputs"
+    """With `weights` it needs the model itself, and so does not apply to a table of predictions."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,9 +225,24 @@ def register_kinds() -> Iterable[Any]:
     return ()
 
 
+@hookspec
+def register_checks() -> Iterable[Callable[..., Any]]:
+    """Returns functions that each take an `Inspection`, and yield a `Premise` for each answer."""
+    return ()
+
+
+@hookspec
+def register_sources() -> Iterable[Any]:
+    """Returns a `Source` for each new thing that a user can hand to `cia audit`."""
+    return ()
+
+
 MAY_USE: dict[ViewName, tuple[ViewName, ...]] = {
     "model": ("model",),
     "participant": ("model", "participant"),
     "aggregate": ("model", "aggregate"),
     "server": ("model", "aggregate", "server"),
 }
+"""The views of the attacks that are scored on each adversary's records."""
+HOLDS: dict[ViewName, tuple[ViewName, ...]] = MAY_USE | {"server": get_args(ViewName)}
+"""The views that each adversary has. A server can work out what any participant sees."""

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -19,16 +19,19 @@ from cia_cli.core.truth import Role, Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.federation.plan import Plan
 from cia_cli.models.layout import Layout
+from cia_cli.schema.documents.audit import SMALLEST_GROUP
 from cia_cli.schema.manifest import Architecture
-from cia_cli.schema.profile import Profile, TrainingOptions, amended, options_for
+from cia_cli.schema.profile import Profile, TrainingOptions, options_for
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import Defence, Spec
+from cia_cli.schema.specs import Defence, MembershipAttack, Reading, Spec
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.runner import run_plugin
 from cia_cli.training.defences import Defences
 from cia_cli.training.recipe import Recipe
 
 _CHECKPOINTS = 6
+# Each participant takes its attacks again, so of more clients than this a sample is tried.
+_MOST_PARTICIPANTS = 4
 
 
 class Case(ABC):
@@ -54,16 +57,19 @@ class TrainingCase(Case):
     plan: Callable[[], Plan] | None
     """Draws a simulated run's plan."""
     listener: Listener = field(default=silent, kw_only=True)
-    has_model: ClassVar[bool] = True
-    """Whether the model can be run, or only its outputs on these records are known."""
+    attacker: str | None = field(default=None, kw_only=True)
+    """The client that plays the participant. None leaves that to `participant`."""
+    offers: ClassVar[tuple[Reading, ...]] = ("outputs", "weights")
+    """What attacks can read of the model. With its weights, it can be run on any record."""
 
     @staticmethod
     def of_plan(plan: Plan) -> "TrainingCase":
-        profile, first = plan.profile, plan.schedule[min(plan.kept) - 1][0]
+        profile, first = plan.profile, None
         if profile.attack.participant is None and plan.scenario is None:
             # The stored run will list its clients in their order of appearance.
-            profile = amended(profile, {"attack.participant": first})
-        return TrainingCase(profile, plan.dataset, plan.truth, plan.architecture, lambda: plan)
+            first = plan.schedule[min(plan.kept) - 1][0]
+        known = profile, plan.dataset, plan.truth, plan.architecture
+        return TrainingCase(*known, lambda: plan, attacker=first)
 
     @property
     def stored(self) -> list[int]:
@@ -90,7 +96,7 @@ class TrainingCase(Case):
     @cached_property
     def participant(self) -> str:
         """The client that attacks: the first, or one that holds none of the user's records."""
-        truth, wanted = self.truth, self.profile.attack.participant
+        truth, wanted = self.truth, self.attacker or self.profile.attack.participant
         if wanted is not None and wanted not in truth.clients:
             raise unknown_name("client", wanted, truth.clients)
         if self.profile.data.property:
@@ -98,6 +104,51 @@ class TrainingCase(Case):
         holders = set(truth.owner.tolist())
         idle = (client for place, client in enumerate(truth.clients) if place not in holders)
         return wanted or next(idle, truth.clients[0] if truth.clients else "")
+
+    @cached_property
+    def participants(self) -> list[str]:
+        """The clients that an audit tries in that part: all, or the first, largest and smallest."""
+        if self.profile.attack.participant or self.profile.data.property:
+            return [self.participant]
+        sizes, owners = self.sizes, self.truth.owner[self.truth.rows("evaluate", member=True)]
+        able = sorted(
+            (sizes[client], client)
+            for place, client in enumerate(self.truth.clients)
+            if (owners != place).sum() >= SMALLEST_GROUP
+        )
+        tried = able if len(able) <= _MOST_PARTICIPANTS else [able[-1], able[0]]
+        return list(dict.fromkeys([self.participant, *(client for _, client in tried)]))
+
+    def as_participant(self, client: str) -> Self:
+        return self if client == self.participant else replace(self, attacker=client)
+
+    def cases_for(self, spec: Spec) -> list[Self]:
+        """In an audit, each of the `participants` makes a participant's membership attack."""
+        each = spec.view == "participant" and isinstance(spec, MembershipAttack)
+        return [self.as_participant(client) for client in self.participants] if each else [self]
+
+    @property
+    def sizes(self) -> dict[str, float]:
+        """How many records each client has."""
+        return {c: (self.truth.owner == n).sum() for n, c in enumerate(self.truth.clients)}
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the user gave the members and the non-members. Otherwise cia drew them."""
+        return self.profile.records.members is not None
+
+    @property
+    def copies(self) -> Ints:
+        """A number for each row, which only its exact copies share."""
+        return self.dataset.content_rank
+
+    @cached_property
+    def units(self) -> Ints:
+        """A number for each row. Rows that share one count once in each test and interval."""
+        if (groups := self.dataset.groups) is None:
+            return self.copies
+        further = np.arange(len(groups), len(self.truth.role))
+        return np.concatenate([np.unique(groups, return_inverse=True)[1], further])
 
     @property
     def task(self) -> Task:

@@ -3,45 +3,65 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import stats
 from scipy.optimize import linear_sum_assignment
 
 from cia_cli.data.predictions import Predictions
-from cia_cli.schema.documents.audit import RATES, Problem
+from cia_cli.schema.documents.audit import RATES
+from cia_cli.schema.documents.premises import Premise
+from cia_cli.stats.chance import chance_of_gap
 
 _LEVEL, _SLACK = 0.001, 0.02
+# With a gap in logits this small, a model is wrong on a third of the records or more.
+_UNSURE, _FEWEST_UNSURE = 0.7, 15
 _REMEDY = "Check that each row's outputs are its own, the order of the classes, and the units."
 
 
-def mismatched_outputs(table: Predictions) -> Iterator[Problem]:
+def mismatched_outputs(table: Predictions) -> Iterator[Premise]:
     members = table.dataset.records[: table.dataset.train_size]
     outputs, labels = members.stored[:, 0].numpy(), members.labels.numpy()
-    if table.dataset.task.labels == "numbers":
+    if table.dataset.task.form.continuous:
         if ((outputs - labels) ** 2).mean(axis=0).sum() >= labels.var(axis=0).sum():
             cause = "the members' predictions are further off than their mean label is"
-            yield Problem(cause=cause, advice=_REMEDY)
+            yield Premise.of("model", "failed", cause, _REMEDY)
         return
     # By ranks, since a model of a rare class may seldom name it and still know it.
     sides = ((outputs[:, n] - outputs.mean(axis=1), labels == n) for n in np.unique(labels))
-    chances = [_chance(said[own], said[~own], "greater") for said, own in sides]
+    chances = [chance_of_gap(said, own, np.arange(len(own))) for said, own in sides]
     counts = np.zeros((outputs.shape[1],) * 2)
     np.add.at(counts, (labels, outputs.argmax(axis=1)), 1)
     gain = counts[linear_sum_assignment(counts, maximize=True)].sum() - counts.trace()
     if gain > _SLACK * len(labels) + 3 * np.sqrt(counts.sum() - counts.trace()):
-        yield Problem(cause="the outputs suit the classes better in another order", advice=_REMEDY)
+        cause = "the outputs suit the classes better in another order"
+        yield Premise.of("model", "failed", cause, _REMEDY)
     elif min(chances) * len(chances) > _LEVEL:
-        yield Problem(
-            cause="the members' outputs say next to nothing of their labels",
-            advice=f"{_REMEDY} Or else the model has learnt too little to judge.",
-        )
+        cause = "the members' outputs say next to nothing of their labels"
+        remedy = f"{_REMEDY} Or else the model has learnt too little to judge."
+        yield Premise.of("model", "failed", cause, remedy)
 
 
-def reversed_members(table: Predictions) -> Iterator[Problem]:
-    if _chance_of_gap(table, 0, "less") < _LEVEL:
-        yield Problem(
-            cause="the model fits the members worse than the non-members",
-            advice="Check that the member column is not reversed, and that both were predicted "
-            "alike: by the final model, without dropout or augmentation.",
+def labels_from_outputs(table: Predictions) -> Iterator[Premise]:
+    """A model is often wrong where it is unsure, unless its answers were saved as the labels."""
+    records = table.dataset.records[table.dataset.train_size :]
+    outputs, labels = records.stored[:, 0].numpy(), records.labels.numpy()
+    if table.dataset.task.form.continuous:
+        suspect = np.allclose(outputs, labels, rtol=1e-6)
+    else:
+        second, first = np.sort(outputs, axis=1)[:, -2:].T
+        unsure = (first - second < _UNSURE).sum() >= _FEWEST_UNSURE
+        suspect = unsure and (outputs[np.arange(len(labels)), labels] == first).all()
+    if suspect:
+        cause = "every non-member's label is the model's own answer, even where it is unsure"
+        yield Premise.of("model", "open", cause, "Give the true outcomes as the labels.")
+
+
+def reversed_members(table: Predictions) -> Iterator[Premise]:
+    if 1 - _chance_of_gap(table, 0) < _LEVEL:
+        yield Premise.of(
+            "members",
+            "failed",
+            "the model fits the members worse than the non-members",
+            "Check that the member column is not reversed, and that both were predicted alike: by "
+            "the final model, without dropout or augmentation.",
         )
 
 
@@ -50,30 +70,32 @@ def biased_references(table: Predictions) -> list[str]:
     return [
         name
         for place, name in enumerate(table.references, start=1)
-        if _chance_of_gap(table, place, "two-sided") * len(table.references) < _LEVEL
+        if (1 - abs(1 - 2 * _chance_of_gap(table, place))) * len(table.references) < _LEVEL
     ]
 
 
-def too_coarse(table: Predictions, exact: bool) -> str | None:
-    """Why finer outputs might show much more. `exact` says that the model has no finer ones."""
+def too_coarse(table: Predictions, exact: bool) -> Iterator[Premise]:
+    """Finer outputs might show much more. `exact` says that the model has no finer ones."""
     if table.outputs.form == "classes":
-        return "the outputs are classes alone, and the model's scores may give away much more"
+        cause = "the outputs are classes alone, and the model's scores may give away much more"
+        yield Premise.of("power", "open", cause, "Give unrounded probabilities or logits.")
+        return
     size = table.dataset.train_size
     given, labels = table.outputs.given[size:], table.dataset.records.labels[size:].numpy()
     best = labels if table.outputs.form == "numbers" else np.eye(given.shape[1])[labels]
     # The threshold then lies in a tie, where no member can stand out.
     if (share := (given == best).all(axis=1).mean()) > RATES[0] and not exact:
-        return f"{share:.0%} of the non-members have a perfect output, which no member can beat"
-    return None
+        yield Premise.of(
+            "power",
+            "open",
+            f"{share:.0%} of the non-members have a perfect output, which no member can beat",
+            "Give unrounded outputs, or logits. If the model has no finer ones, as a forest, say "
+            "so with --set predictions.exact=true.",
+        )
 
 
-def _chance_of_gap(table: Predictions, model: int, side: str) -> float:
-    member = table.truth.member
-    margins = table.margins(model, np.arange(len(member)))
-    return _chance(margins[member], margins[~member], side)
-
-
-def _chance(first: np.ndarray, second: np.ndarray, side: str) -> float:
-    if not (len(first) and len(second)):
-        return 1
-    return float(np.nan_to_num(stats.mannwhitneyu(first, second, alternative=side).pvalue, nan=1))
+def _chance_of_gap(table: Predictions, model: int) -> float:
+    """Near 0 if that model fits the members better, and near 1 if it fits them worse."""
+    member, groups = table.truth.member, table.dataset.groups
+    units = np.arange(len(member)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    return chance_of_gap(table.margins(model, np.arange(len(member))), member, units)

@@ -12,24 +12,25 @@ from cia_cli.base.settings import RuntimeOptions
 from cia_cli.core.stream import held
 from cia_cli.data.predictions import Predictions
 from cia_cli.data.sources import locate
-from cia_cli.recording.weights import run_of_model
 from cia_cli.runs.reader import Run
-from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Architecture, Metrics, Recording
 from cia_cli.schema.profile import Profile, RecordsOptions, amended
 from cia_cli.sources.prediction_slips import (
     biased_references,
+    labels_from_outputs,
     mismatched_outputs,
     reversed_members,
     too_coarse,
 )
 from cia_cli.sources.predictions_case import PredictionsCase
+from cia_cli.sources.weights import run_of_model
 from cia_cli.tasks.catalogue import task_named
 from cia_cli.threat.predictions import listed_model
 
-_NO_REFERENCES = (
-    "The table has no reference model. An attacker who trains one may recognise several times as "
-    "many members."
+_KNOWN = (
+    Premise.of("model", "known", "the table's outputs are what is audited"),
+    Premise.of("view", "known", "this adversary holds the outputs alone"),
 )
 _OPEN = (
     *("task", "data.label", "data.classes", "data.client_column", "data.group_column"),
@@ -67,15 +68,15 @@ def open_predictions(run: Run, stored: Profile, settings: Mapping[str, Any]) -> 
     table = Predictions.read(locate(profile.records.members or ""), profile, task)
     dataset, records = table.dataset, table.dataset.records
     # Outputs that are not the records' own are most wrong on the members, as if reversed.
-    problems = list(mismatched_outputs(table)) or list(reversed_members(table))
+    premises = [*_KNOWN, *(list(mismatched_outputs(table)) or reversed_members(table))]
+    premises += [*labels_from_outputs(table), *too_coarse(table, profile.predictions.exact)]
     if biased := biased_references(table):
-        problems.append(
-            Problem(
-                cause=f"the reference models {listed(biased)} tell members from non-members",
-                advice="They are left out. Either they trained on some of the rows, or the two "
-                "sets differ in source.",
-            )
+        cause = f"the reference models {listed(biased)} tell members from non-members"
+        remedy = (
+            "They are left out. Either they trained on some of the rows, or the two sets differ "
+            "in source."
         )
+        premises.append(Premise.of("non-members", "failed", cause, remedy))
         kept = [0, *(1 + n for n, name in enumerate(table.references) if name not in biased)]
         dataset = replace(dataset, records=replace(records, stored=records.stored[:, kept]))
     sides = records[: dataset.train_size], records[dataset.train_size :]
@@ -92,24 +93,20 @@ def open_predictions(run: Run, stored: Profile, settings: Mapping[str, Any]) -> 
         task=profile.task or "classification",
         labels=task.labels,
     )
-    unfit = too_coarse(table, profile.predictions.exact)
     known = profile, dataset, table.truth, architecture, None, run, run.rounds(), fit
-    cautions = [*_about_coarseness(table, unfit), *([] if table.references else [_NO_REFERENCES])]
-    return PredictionsCase(*known, cautions, unfit, tuple(problems), outputs=table.outputs)
+    return PredictionsCase(*known, tuple(premises), list(_caveats(table)), outputs=table.outputs)
 
 
-def _about_coarseness(table: Predictions, unfit: str | None) -> Iterator[str]:
-    outputs = table.outputs
-    if unfit:
-        remedy = "Give unrounded probabilities or logits."
-        if outputs.form != "classes":
-            remedy = (
-                "Give unrounded outputs, or logits. If the model has no finer ones, as a forest, "
-                "say so with --set predictions.exact=true."
-            )
-        yield f"No gate can pass: {unfit}. {remedy}"
-    elif outputs.form == "probabilities" and outputs.decimals:
-        yield (
-            f"The probabilities have only {outputs.decimals} decimal(s). If they were rounded, "
-            "the model's own may give away more."
+def _caveats(table: Predictions) -> Iterator[Caveat]:
+    if table.outputs.form == "probabilities" and (decimals := table.outputs.decimals):
+        yield Caveat.of(
+            "rounded-outputs",
+            f"The probabilities have only {decimals} decimal(s). If they were rounded, the model's "
+            "own may give away more.",
+        )
+    if not table.references:
+        yield Caveat.of(
+            "no-references",
+            "The table has no reference model. An attacker who trains one may recognise several "
+            "times as many members.",
         )

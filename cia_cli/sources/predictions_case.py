@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import NotApplicableError
@@ -22,12 +23,35 @@ from cia_cli.threat.predictions import ListedSignals, PredictionsContext, listed
 from cia_cli.threat.runner import checked
 from cia_cli.threat.views import View
 
+# Where the next other output lies this many rounding steps away, under 0.2% tie by chance.
+_STEPS_APART, _COMPARED = 100, 3
+# More rows than this with one output are a leaf of a tree, or a model that is certain.
+_MOST_COPIES = 50
+
 
 @dataclass(frozen=True)
 class PredictionsCase(RunCase):
     outputs: Outputs = field(kw_only=True)
     """The audited model's, as the table has them."""
-    has_model = False
+    offers = ("outputs",)
+
+    @cached_property
+    def copies(self) -> Ints:
+        """Equal outputs mark copies only where the outputs are too fine to agree by chance."""
+        given, labels = self.outputs.given, self.dataset.label_groups
+        alone = np.arange(len(given))
+        if self.profile.predictions.exact:
+            return alone
+        rows = np.column_stack([given, labels])
+        _, tie, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+        highest = np.sort(given, axis=1)[:, -_COMPARED:]
+        distinct, tied = np.unique(highest, axis=0), np.flatnonzero(counts[tie] > 1)
+        step = np.diff(np.unique(highest[:, -1]), append=np.inf).min()
+        steps = np.maximum(step, np.finfo(np.float32).eps * abs(highest[tied, -1]))
+        apart = KDTree(distinct).query(highest[tied], k=2)[0][:, 1] > _STEPS_APART * steps
+        copied = tied[apart & (counts[tie[tied]] <= _MOST_COPIES)]
+        alone[copied] = len(given) + tie[copied]
+        return alone
 
     @cached_property
     def layout(self) -> Layout:
@@ -60,7 +84,7 @@ class PredictionsCase(RunCase):
             _cache=cache,
             _cache_scope=(scope, [each.fingerprint for each in handed if each]),
             _grants=grants,
-            references=self.shadow_count,
+            _references=self.shadow_count,
         )
         answer = self.call(spec, context, candidates)
         if not isinstance(spec, MembershipAttack):
@@ -77,7 +101,7 @@ class PredictionsCase(RunCase):
         """With the best answers that outputs as coarse as the table's could give."""
         records, decimals = self.dataset.records[rows], self.outputs.decimals
         stored, labels = records.stored.clone(), records.labels
-        if self.task.labels == "class":
+        if self.task.form.one_class:
             every = self.dataset.records.stored[:, 0]
             stored[:, 0] = every.min()
             stored[torch.arange(len(rows)), 0, labels] = every.max()

@@ -14,13 +14,14 @@ from cia_cli.core.stream import Round
 from cia_cli.federation.stand_in import federate
 from cia_cli.models.architecture import skeleton
 from cia_cli.runs.reader import Run
-from cia_cli.schema.documents.audit import Problem
-from cia_cli.schema.documents.defences import DefenceUse
+from cia_cli.schema.documents.defences import DefenceUse, claim_of
+from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.profile import FederationOptions
 from cia_cli.schema.specs import Spec, ViewName
 from cia_cli.signals.cached import Signals
 from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.rounds.received import as_received
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.context import AttackContext
 from cia_cli.threat.views import View, as_weights, seen_rounds
@@ -41,18 +42,16 @@ class RunCase(TrainingCase):
     rounds: tuple[Round, ...]
     final: Metrics
     """Of the final model, on these members and test records."""
-    cautions: list[str] = field(default_factory=list)
-    unfit_to_judge: str | None = None
-    """Why the figures may be too low for a gate to pass on."""
-    problems: tuple[Problem, ...] = ()
+    premises: tuple[Premise, ...] = ()
+    """The source's answers: what is known by construction, and what opening it has shown."""
+    caveats: list[Caveat] = field(default_factory=list)
     coverage: dict[tuple[str, str], float] = field(default_factory=dict)
     """For each attack that has run, by kind and name: the share of the parameters that it read."""
 
     @cached_property
     def privacy_flaw(self) -> str | None:
         """Why an epsilon that is claimed for this model cannot hold."""
-        claims = (*self.run.manifest.defences, *self.declared_defences)
-        if not any(use.guarantee or use.options.get("epsilon") for use in claims):
+        if claim_of(self.run.manifest.defences, self.declared_defences) is None:
             return None
         model, records = self.rounds[-1].result(), self.records("calibrate", "fit")
         return voids_privacy(self.architecture, model, records, self.runtime)
@@ -70,6 +69,14 @@ class RunCase(TrainingCase):
     @property
     def stored(self) -> list[int]:
         return [round.number for round in self.rounds]
+
+    @property
+    def sizes(self) -> dict[str, float]:
+        """The members of a recording may be a sample, so its updates' counts say more."""
+        updates = (update for marker in self.run.markers for update in marker.updates)
+        counts = {update.client: update.count for update in updates}
+        said = self.is_attached and len(set(counts.values())) > 1
+        return {c: counts.get(c, 0) for c in self.truth.clients} if said else super().sizes
 
     @property
     def shadow_count(self) -> int:
@@ -120,31 +127,40 @@ class RunCase(TrainingCase):
             grants.shadows and grants.shadows.count,
             grants.recipe and grants.recipe.identity,
             (signals.identity, spec.view == "participant" and self.participant),
+            spec.view == "aggregate" and self.received is not None,
         )
         view = self.view(spec.view, last_round)
         context = AttackContext(view, signals, seed, cache, scope, _grants=grants)
         answer = self.call(spec, context, candidates)
-        sizes = {
-            name: tensor.numel() for name, tensor in skeleton(self.architecture).named_parameters()
-        }
-        read = self.layout.trained if signals.tensors_read is None else signals.tensors_read
-        share = sum(sizes[name] for name in read) / sum(sizes[n] for n in self.layout.trained)
-        self.coverage.setdefault((spec.kind, spec.name), share)
+        # An attack on the rounds counts as reading only the tensors that it is seen to match.
+        if read := self.layout.trained if spec.view == "model" else signals.tensors_read:
+            sizes = {name: t.numel() for name, t in skeleton(self.architecture).named_parameters()}
+            share = sum(sizes[n] for n in read) / sum(sizes[n] for n in self.layout.trained)
+            self.coverage.setdefault((spec.kind, spec.name), share)
         return answer
 
     def without_model(self, records: Records) -> Records:
         """What is known of those records apart from the model, for the blind control."""
         return records
 
+    @cached_property
+    def received(self) -> tuple[Round, ...] | None:
+        """The rounds with their updates' mean as the result. None if that is the result anyway."""
+        rounds = as_weights(self.rounds, self.layout, self.recipe if self.plan else None)
+        # One site's updates are no aggregate, unless the server is known to have added to them.
+        if len(self.truth.clients) < 2 and not self.recipe.defences.act_in("release"):
+            return None
+        return as_received(rounds, self.layout, self.run.cache)
+
     def view(self, name: ViewName, last_round: int) -> View:
         self.seen_by(name)
-        rounds = [round for round in self.rounds if round.number <= last_round]
+        count = sum(round.number <= last_round for round in self.rounds)
+        rounds = ((name == "aggregate" and self.received) or self.rounds)[:count]
         known = self.recipe if self.plan and name != "model" else None
         seen = as_weights(seen_rounds(rounds, name, self.participant), self.layout, known)
         own = np.flatnonzero(self.held_by_participant) if name == "participant" else None
-        return View(
-            name, rounds[-1].result, seen, None if own is None else self.dataset.select(own)
-        )
+        final = self.rounds[count - 1].result
+        return View(name, final, seen, None if own is None else self.dataset.select(own))
 
     def grants(self, spec: Spec) -> Grants:
         grants = super().grants(spec)

@@ -1,13 +1,10 @@
 """How strong a membership attack is, in the forms that an audit needs."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from scipy import stats
 from sklearn.metrics import roc_curve
 
 from cia_cli.base.arrays import Flags, Floats
-from cia_cli.schema.documents.attacks import MembershipFigures
 from cia_cli.stats.intervals import proportion
 from cia_cli.stats.thresholds import p_values
 
@@ -51,16 +48,6 @@ def telling_threshold(members: Floats, non_members: Floats, delta: float) -> flo
 def empirical_epsilon(members_flagged: Flags, non_members_flagged: Flags, delta: float) -> float:
     """log((TPR_low - delta) / FPR_high). The threshold must come from other records."""
     return float(np.log(max(_ratio(members_flagged, non_members_flagged, delta), 1)))
-
-
-def chance_of(scores: Floats, member: Flags, points: Sequence[MembershipFigures]) -> float:
-    """The p-value of "no better than guessing", over the AUC and each threshold."""
-    members, non_members = int(member.sum()), int((~member).sum())
-    chances = [stats.mannwhitneyu(scores[member], scores[~member], alternative="greater").pvalue]
-    for point in points:
-        hits, flagged = point.true_positives, point.true_positives + point.false_positives
-        chances.append(stats.hypergeom.sf(hits - 1, members + non_members, members, flagged))
-    return float(min(np.nan_to_num(chances, nan=1).min() * len(chances), 1))
 
 
 def _ratio(members_flagged: Flags, non_members_flagged: Flags, delta: float) -> float:

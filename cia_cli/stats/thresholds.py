@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import InputError
 from cia_cli.schema.documents.base import Figure
+from cia_cli.stats.clusters import design_effect
 from cia_cli.stats.intervals import TAIL, widened
 
 # 0.29 * 100 is 28.999999999999996, and must count as 29.
@@ -57,12 +58,19 @@ class Threshold:
     """The ends of the 95% interval for the threshold that would give `fpr_target` exactly."""
 
     @classmethod
-    def calibrated(cls, calibration: Floats, fpr: float) -> "Threshold":
-        """The threshold that flags exactly the scores whose p-value is at most `fpr`."""
-        size = len(calibration)
+    def calibrated(cls, calibration: Floats, fpr: float, groups: Ints | None = None) -> "Threshold":
+        """The threshold that flags exactly the scores whose p-value is at most `fpr`.
+
+        Records in the same one of the `groups` count for less, which widens the `alternatives`.
+        """
+        size, effect = len(calibration), 1.0
         require_rate(fpr, size)
         by_rank = np.concatenate([[np.inf], np.sort(calibration)[::-1], [-np.inf]])
-        fewest, most = (int(count) for count in stats.binom.interval(1 - 2 * TAIL, size, fpr))
+        if groups is not None:
+            # Too few records pass the threshold to show how they cluster, so the top tenth does.
+            effect = design_effect((calibration >= by_rank[size // 10 + 1]).astype(float), groups)
+        counts = stats.binom.interval(1 - 2 * TAIL, round(size / effect), fpr)
+        fewest, most = (min(round(count * effect), size) for count in counts)
         value = by_rank[min(_rank(fpr, size), size)]
         return cls(float(value), fpr, (float(by_rank[fewest]), float(by_rank[most + 1])))
 

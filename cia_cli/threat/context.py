@@ -8,6 +8,7 @@ import torch
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.core.cache import Cache
 from cia_cli.core.task import Task
+from cia_cli.core.weights import Weights
 from cia_cli.signals.cached import Signals
 from cia_cli.threat.adversary import FederatedAdversary
 from cia_cli.threat.views import View
@@ -27,6 +28,10 @@ class AttackContext(FederatedAdversary):
     def task(self) -> Task:
         """How the model meets a record: the form of its labels, its loss and its groups."""
         return self.signals.task
+
+    def references(self) -> list[Weights]:
+        """Like models that trained on none of the records, where the source comes with some."""
+        return []
 
     def cached(self, inputs: object, compute: Callable[[], Floats]) -> Floats:
         """`compute()`, kept for these `inputs` and for all that the attack was handed.

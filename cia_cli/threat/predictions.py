@@ -36,9 +36,11 @@ class ListedSignals(Signals):
 
 @dataclass(frozen=True)
 class PredictionsContext(AttackContext):
-    references: int
+    _references: int
+
+    def references(self) -> list[Weights]:
+        return [listed_model(1 + place) for place in range(self._references)]
 
     def shadows(self) -> Iterator[Shadow]:
-        """The reference models, which trained on none of the records."""
         rows = np.arange(len(self.own_records))
-        return (Shadow(listed_model(1 + n), rows[:0], rows) for n in range(self.references))
+        return (Shadow(model, rows[:0], rows) for model in self.references())

@@ -117,9 +117,7 @@ def attack_sia(
         for number in track(numbers, "Accuracy by round", len(numbers), progress):
             progress(Partial(SourceDocument(**fields, sia=figures)))
             guess = scores_of(case, spec, rows, number).argmax(axis=1)
-            point = RoundAccuracy(
-                round=number, accuracy=source_accuracy(guess, case.truth.owner[rows])
-            )
+            point = RoundAccuracy(round=number, accuracy=source_accuracy(case, guess, rows))
             figures = figures.model_copy(update={"by_round": [*figures.by_round, point]})
         return SourceDocument(**fields, sia=figures)
 

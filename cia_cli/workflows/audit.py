@@ -18,16 +18,20 @@ from cia_cli.kinds.audit.recoveries import sensitive_columns
 from cia_cli.kinds.audit.selection import Selection
 from cia_cli.kinds.streaming import while_training
 from cia_cli.models.finished import settings_of
-from cia_cli.recording.weights import run_of_weights
-from cia_cli.reports.sign_off import next_steps, severity
 from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.audit import AuditDocument
 from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.custom import run_of_source, source_of
 from cia_cli.sources.opening import open_after_training, open_case
 from cia_cli.sources.predictions import run_of_predictions
-from cia_cli.verdict.gate import Limit
+from cia_cli.sources.weights import run_of_weights
+from cia_cli.verdict.gate import judge
+from cia_cli.verdict.limits import Limit
+from cia_cli.verdict.premises import checked_facts
+from cia_cli.verdict.severity import severity
+from cia_cli.verdict.steps import next_steps
 from cia_cli.workflows import provenance, unknown
 from cia_cli.workflows.findings import examine
 from cia_cli.workflows.report import REPORT, store_audit
@@ -46,6 +50,7 @@ def audit(
     skip: str | Sequence[str] = (),
     quick: bool = False,
     fail_above: Mapping[str, float] | None = None,
+    vouch: str | Sequence[str] = (),
     weights: str | Path | None = None,
     predictions: str | Path | None = None,
     model: str | None = None,
@@ -61,7 +66,8 @@ def audit(
     """Runs every attack that applies, gives a verdict and writes the report.
 
     Args:
-        run: The run to audit. Without it, `weights` or `predictions`, one is trained.
+        run: The run to audit, or a path that a plugin's source takes. Without it,
+            `weights` or `predictions`, one is trained.
         profile: A shipped profile's name, or the path of a TOML file, to train by.
         settings: Overrides by dotted key, as --set gives them. With a run, data.source says where
             its data has moved to.
@@ -71,6 +77,8 @@ def audit(
         skip: The attacks to leave out.
         quick: Whether to run the strongest attacks alone, on a sample of the records.
         fail_above: Limits by figure. Their outcomes are the result's `gate`.
+        vouch: Facts that only you know, to close open premises: members, non-members, model,
+            independence, privacy or no-base. The report says what was vouched for.
         weights: A safetensors or .npz file, or a folder from save_pretrained, in place of a run.
         predictions: A table of a model's outputs, with a member column, in place of a run.
         model: A built-in or torchvision name, timm:NAME, hf:ID, or your code as path.py:name.
@@ -92,7 +100,8 @@ def audit(
     named |= {"records.members": members, "records.non_members": non_members}
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
     selection, limits = Selection.named(only, skip, quick), Limit.all_of(fail_above or {})
-    require_run_or_training(run, profile, out, resume)
+    vouched, source = checked_facts(vouch), source_of(run) if run else None
+    require_run_or_training(run, profile, None if source else out, resume)
     if predictions is not None and (run or weights or profile or resume):
         raise InputError(
             "--predictions stands in for a run, and a run, weights or a training is given too.",
@@ -120,6 +129,9 @@ def audit(
             elif predictions is not None:
                 with run_of_predictions(predictions, out, settings) as folder:
                     case = open_case(folder, None, None, progress)
+            elif run and source:
+                with run_of_source(source, run, out) as folder:
+                    case = open_case(folder, None, settings, progress)
             elif run is not None:
                 case = open_case(run, None, settings, progress)
             else:
@@ -134,7 +146,7 @@ def audit(
             case, [s for s in selection.chosen if not selection.excludes(s, case)]
         ):
             progress(Note(wait))
-        findings = examine(case, selection, by_round=not quick)
+        findings = examine(case, selection, limits, vouched)
     if findings.unknown:
         path = Path(scores or case.run.folder / _P_VALUES)
         # Recovered labels are private, and a run gets passed around.
@@ -146,7 +158,7 @@ def audit(
         run=str(case.run.folder),
         report=str(case.run.folder / REPORT),
         created=datetime.now(UTC),
-        gate=[limit.judge(findings) for limit in limits],
+        gate=[judge(limit, findings) for limit in limits],
         severity=severity(findings),
         next_steps=next_steps(findings, str(case.run.folder)),
         settings=provenance.settings(case),

@@ -8,12 +8,12 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import replaceable_file, runs_root, write_atomically
 from cia_cli.base.progress import Listener, silent
 from cia_cli.reports.plots import leakage_against_accuracy
-from cia_cli.reports.sign_off import severity
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.manifest import read_manifest
 from cia_cli.schema.documents.audit import AuditDocument
 from cia_cli.schema.documents.comparison import ComparedRun, ComparisonDocument
 from cia_cli.schema.documents.sweep import Cell
+from cia_cli.verdict.severity import severity
 from cia_cli.workflows.report import latest_audit
 
 _PNG = "\x89PNG"
@@ -73,7 +73,7 @@ def _row(run: str, audit: AuditDocument, differences: dict[str, Any]) -> Compare
     return ComparedRun(
         run=run,
         differences=differences,
-        severity=severity(audit),
+        severity=audit.severity or severity(audit),
         quality=audit.quality,
         test_accuracy=audit.test_accuracy,
         adversary=adversary.name,
@@ -85,22 +85,10 @@ def _row(run: str, audit: AuditDocument, differences: dict[str, Any]) -> Compare
 
 
 def _warnings(rows: Sequence[ComparedRun], audits: Sequence[AuditDocument]) -> Iterator[str]:
-    if len({frozenset(s.name for s in audit.skipped if s.by_choice) for audit in audits}) > 1:
+    if len({frozenset(s.name for s in audit.skipped if s.why == "choice") for audit in audits}) > 1:
         yield "The audits left out different attacks, so a lower figure may only be a weaker audit."
-    if (
-        len(
-            {
-                (row.quality, a.settings.get("data.source"))
-                for row, a in zip(rows, audits, strict=True)
-            }
-        )
-        > 1
-    ):
+    if len({(audit.quality, audit.settings.get("data.source")) for audit in audits}) > 1:
         yield "The runs differ in their data or task, so their figures are not alike."
     for row, audit in zip(rows, audits, strict=True):
-        causes = [audit.unfit_to_judge, *(problem.cause for problem in audit.problems)]
-        causes.append(
-            "the audit could not see" if audit.widest.control.outcome == "missed" else None
-        )
-        for cause in list(filter(None, causes))[:1]:
-            yield f"The figures of {row.run} may be too low: {cause}."
+        if audit.doubt:
+            yield f"The figures of {row.run} may be too low: {audit.doubt}."

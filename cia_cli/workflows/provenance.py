@@ -28,7 +28,7 @@ def settings(case: RunCase) -> dict[str, Any]:
         shown["federation.rounds"] = case.run.last_round
     if case.dataset.notes:
         shown["columns"] = " ".join(case.dataset.notes)
-    if not case.has_model:
+    if "weights" not in case.offers:
         shown |= {"model.name": None, **{f"predictions.{k}": v for k, v in profile.predictions}}
         return {key: value for key, value in shown.items() if value is not None}
     shown["model.name"] = case.architecture.name

@@ -129,7 +129,7 @@ def attack_reconstruct(
 
 
 def _with_model(case: RunCase) -> RunCase:
-    if not case.has_model:
+    if "weights" not in case.offers:
         raise NotApplicableError(
             "This attack runs the model, and the run has only its predictions.",
             "Give a run that was trained or recorded.",

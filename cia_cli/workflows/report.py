@@ -17,11 +17,12 @@ _PARTIAL = "partial-"
 
 
 def store_audit(folder: Path, document: AuditDocument) -> AuditDocument:
-    """One that leaves attacks out goes beside a full one, and not over it."""
+    """One that leaves attacks out goes beside a full one, unless it outdates that."""
     prefix = ""
-    if _is_partial(document):
-        with suppress(OSError, InputError):
-            prefix = "" if _is_partial(read_audit(folder)) else _PARTIAL
+    with suppress(OSError, InputError):
+        prefix = _PARTIAL if _still_holds(read_audit(folder), document) else ""
+    for name in (AUDIT, REPORT):
+        (folder / f"{_PARTIAL}{name}").unlink(missing_ok=True)
     document = document.model_copy(update={"report": str(folder / f"{prefix}{REPORT}")})
     counts = document.unknown and document.unknown.model_copy(update={"records": []})
     stored = document.model_copy(update={"unknown": counts})
@@ -30,13 +31,19 @@ def store_audit(folder: Path, document: AuditDocument) -> AuditDocument:
     return document
 
 
+def _still_holds(full: AuditDocument, later: AuditDocument) -> bool:
+    """A partial audit of other records, or one that finds more, shows the full one to be stale."""
+    same = full.settings == later.settings and later.verdict in (full.verdict, "no evidence")
+    return same and _is_partial(later) and not _is_partial(full)
+
+
 def _is_partial(document: AuditDocument) -> bool:
-    return any(each.by_choice for each in document.skipped)
+    return any(each.why == "choice" for each in document.skipped)
 
 
-def read_audit(folder: Path) -> AuditDocument:
+def read_audit(folder: Path, prefix: str = "") -> AuditDocument:
     newest, remedy = AuditDocument.model_fields["version"].default, "Run `cia audit` on it again."
-    return read_versioned(folder / AUDIT, "version", newest, remedy, AuditDocument)
+    return read_versioned(folder / f"{prefix}{AUDIT}", "version", newest, remedy, AuditDocument)
 
 
 def latest_audit(folder: Path, trust: bool, progress: Listener) -> AuditDocument:
@@ -45,7 +52,8 @@ def latest_audit(folder: Path, trust: bool, progress: Listener) -> AuditDocument
 
         progress(Note(f"{folder} has not been audited yet, so that comes first."))
         audit(folder, trust=trust, progress=progress)
-    return read_audit(folder)
+    prefixes = ["", *[_PARTIAL] * (folder / f"{_PARTIAL}{AUDIT}").exists()]
+    return max((read_audit(folder, prefix) for prefix in prefixes), key=lambda each: each.created)
 
 
 def report(
@@ -59,7 +67,7 @@ def report(
 
     Args:
         run: A run's folder, or its name under the runs folder.
-        out: The HTML file. None is report.html in the run.
+        out: The HTML file. None is the audit's own page in the run.
         trust: Whether to import the code that the run names.
         progress: Called with each event of the work. The events are internal.
 
@@ -68,8 +76,10 @@ def report(
     """
     folder = find_run(run, progress)
     read_manifest(folder)
-    path = folder / REPORT if out is None else replaceable_file(out, "--out", "a report", OPENING)
+    path = out and replaceable_file(out, "--out", "a report", OPENING)
     document = latest_audit(folder, trust, progress)
+    is_beside = Path(document.report).name == f"{_PARTIAL}{REPORT}"
+    path = Path(path or folder / f"{_PARTIAL * is_beside}{REPORT}")
     document = document.model_copy(update={"run": str(folder), "report": str(path)})
     write_atomically(path, render(document).encode())
     return document

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cia_cli.base.arrays import Flags, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.files import as_csv
+from cia_cli.checks.blind import unlike
 from cia_cli.data.variants import Variants, label_names
 from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.kinds.membership import rates_for
@@ -15,7 +17,7 @@ from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.thresholds import p_values
 
 OPENING = "record,p_value,verdict,guess"
-_MOST_SEARCHED = 1000
+_MOST_SEARCHED, _FEWEST_OF_ITS_LABELS = 1000, 30
 
 
 def judge_unknown(case: RunCase, assessments: Sequence[Assessment]) -> UnknownRecords | None:
@@ -47,14 +49,15 @@ def judge_unknown(case: RunCase, assessments: Sequence[Assessment]) -> UnknownRe
         scores = {a: a.answer[np.concatenate([rows, calibration])] for a in attacks.values()}
         owners = widest.best_source.answer[rows] if widest.best_source else None
     by_view = {view: p_values(*np.split(scores[a], [len(rows)])) for view, a in attacks.items()}
+    strange = _unlike_non_members(case, rows)
     for place, p_value in enumerate(by_view[widest.name]):
-        flagged = p_value <= rate * (1 + 1e-9)
+        flagged = p_value <= rate * (1 + 1e-9) and not strange[place]
         guess = owners[place].argmax() if owners is not None and flagged else None
         records.append(
             RecordVerdict(
                 record=place,
                 p_value=p_value,
-                verdict="member" if flagged else "no evidence",
+                verdict="member" if flagged else "not judged" if strange[place] else "no evidence",
                 p_values={view: values[place] for view, values in by_view.items()},
                 guess=None if guess is None else case.truth.clients[guess],
                 label=labels[place] if flagged else None,
@@ -62,8 +65,24 @@ def judge_unknown(case: RunCase, assessments: Sequence[Assessment]) -> UnknownRe
         )
     count = sum(record.verdict == "member" for record in records)
     return UnknownRecords(
-        adversary=widest.name, fpr_target=rate, count=len(rows), flagged=count, records=records
+        adversary=widest.name,
+        fpr_target=rate,
+        count=len(rows),
+        flagged=count,
+        unlike=int(strange.sum()),
+        records=records,
     )
+
+
+def _unlike_non_members(case: RunCase, rows: Ints) -> Flags:
+    """A p-value compares a record with the non-members, so it holds only for records like them."""
+    dataset, others = case.dataset, case.rows("evaluate", "calibrate", "fit", member=False)
+    like = np.isin(dataset.label_groups[others], dataset.label_groups[rows])
+    others = (
+        others[like] if like.sum() >= _FEWEST_OF_ITS_LABELS and not dataset.unlabelled else others
+    )
+    order = np.argsort(dataset.content_rank[rows])
+    return unlike(dataset.records[rows[order]], dataset.records[others])[np.argsort(order)]
 
 
 def p_value_csv(unknown: UnknownRecords, with_labels: bool) -> bytes:

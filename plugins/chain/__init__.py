@@ -11,6 +11,7 @@ def register_attacks() -> list[ChainAttack]:
             version="1",
             summary="Gives each flagged record to the client that the source attack ranks first.",
             paper="A Study on the Feasibility of Chained Inference Attacks in Federated Learning",
+            carries_gate=True,
             code=f"{__name__}.sequential:attribute",
         )
     ]

@@ -40,6 +40,7 @@ def register_attacks() -> list[MembershipAttack]:
             options=PredictionOptions,
             grants=("own_records", "training_recipe"),
             decision=0.5,
+            cost="high",
         ),
         MembershipAttack(
             name="grad",
@@ -50,6 +51,8 @@ def register_attacks() -> list[MembershipAttack]:
             options=GradOptions,
             grants=("known_members", "own_records"),
             decision=0,
+            cost="high",
+            reads="weights",
         ),
         MembershipAttack(
             name="loss",
@@ -57,6 +60,7 @@ def register_attacks() -> list[MembershipAttack]:
             summary="Takes a low loss for a member.",
             paper="Yeom et al., arXiv 1709.01604",
             code=f"{__name__}.loss:score",
+            cost="low",
         ),
         MembershipAttack(
             name="lira",
@@ -66,6 +70,8 @@ def register_attacks() -> list[MembershipAttack]:
             code=f"{__name__}.lira:score",
             options=LiraOptions,
             grants=("own_records", "training_recipe"),
+            cost="high",
+            carries_gate=True,
         ),
         MembershipAttack(
             name="rmia",
@@ -75,15 +81,18 @@ def register_attacks() -> list[MembershipAttack]:
             code=f"{__name__}.rmia:score",
             options=RmiaOptions,
             grants=("own_records", "training_recipe"),
+            cost="high",
+            carries_gate=True,
         ),
         MembershipAttack(
             name="outputs",
             version="1",
-            summary="Learns from known members how their rows in a table of predictions look.",
+            summary="Learns from known members how the model's outputs on them look.",
             paper="Nasr et al., arXiv 1812.00910",
             code=f"{__name__}.outputs:score",
             grants=("known_members", "own_records"),
-            for_predictions=True,
+            cost="low",
+            carries_gate=True,
         ),
         MembershipAttack(
             name="reference-ratio",
@@ -91,6 +100,8 @@ def register_attacks() -> list[MembershipAttack]:
             summary="Compares a text's loss with its loss under the base model.",
             paper="Carlini et al., arXiv 2012.07805",
             code=f"{__name__}.tokens:reference_ratio",
+            cost="low",
+            carries_gate=True,
             labels="tokens",
         ),
         MembershipAttack(

@@ -10,7 +10,7 @@ Departure: Nasr et al. train a network. A forest needs no scaling, and suits out
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
-from cia_cli.plugin import AttackContext, Floats, Options, Records
+from cia_cli.plugin import AttackContext, Floats, Ints, Options, Records
 
 _MOST_ON_A_SIDE, _HIGHEST, _TREES, _LEAF = 10_000, 3, 100, 10
 
@@ -27,15 +27,19 @@ def score(context: AttackContext, candidates: Records, options: Options) -> Floa
 
 
 def _features(context: AttackContext, records: Records) -> Floats:
-    signals, model = context.signals, context.view.final_model()
-    margins, outputs = signals.margins(model, records), signals.logits(model, records)
-    features = [margins, records.labels.numpy()]
-    if context.task.labels == "class":
-        ranked = -np.sort(-outputs, axis=1)
+    signals, model, task = context.signals, context.view.final_model(), context.task
+    margins = signals.margins(model, records)
+    features: list[Floats | Ints] = [
+        margins,
+        task.groups(records.labels, context.own_records.labels),
+    ]
+    if task.form.one_class:
+        ranked = -np.sort(-signals.logits(model, records), axis=1)
         features += [ranked[:, 0], ranked[:, :1] - ranked[:, 1:_HIGHEST]]
-    else:
-        features += [outputs - records.labels.numpy()]
-    if references := [signals.margins(each.model, records) for each in context.shadows()]:
+    elif task.form.columns:
+        features += [records.labels.numpy(), signals.logits(model, records)]
+    if references := [signals.margins(each, records) for each in context.references()]:
         usual = np.mean(references, axis=0)
         features += [usual, margins - usual]
-    return np.column_stack(features)
+    # The forest works in 32 bits, and refuses what they cannot hold.
+    return np.column_stack(features).clip(-1e30, 1e30)

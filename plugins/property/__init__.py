@@ -27,6 +27,7 @@ def register_attacks() -> list[EmbeddingAttack | PropertyAttack]:
             code=f"{__name__}.words:WordSets",
             grants=("own_records",),
             decision=0,
+            carries_gate=True,
         ),
         PropertyAttack(
             name="property-classifier",
@@ -35,5 +36,6 @@ def register_attacks() -> list[EmbeddingAttack | PropertyAttack]:
             paper=_MELIS,
             code=f"{__name__}.classifier:BatchClassifier",
             options=ClassifierOptions,
+            carries_gate=True,
         ),
     ]

@@ -12,5 +12,6 @@ def register_attacks() -> list[SourceAttack]:
             summary="Names the client whose local model has the lowest loss.",
             paper="Hu et al., arXiv 2310.00222",
             code=f"{__name__}.loss:score",
+            cost="high",
         )
     ]

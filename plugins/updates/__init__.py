@@ -26,13 +26,17 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         "paper": f"After {_FEDMIA}",
         "options": PlainOptions,
         "grants": ("own_records",),
+        "cost": "high",
     }
     trajectory: dict[str, Any] = plain | {
         "version": "2",
         "options": TrajectoryOptions,
         "grants": ("own_records", "known_members"),
+        "cost": "low",
+        "carries_gate": True,
     }
     fedmia: dict[str, Any] = {"name": "fedmia", "version": "1", "paper": _FEDMIA, "view": "server"}
+    fedmia["cost"] = "high"
     return [
         MembershipAttack(
             name="trajectory",

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, cast
 
 from cia_cli.base.hashing import derive_seed
 from cia_cli.core.truth import CANARIES
 from cia_cli.kinds.audit.assessment import Assessment, delta_for
 from cia_cli.schema.documents.audit import EpsilonBound
+from cia_cli.schema.documents.defences import claim_of
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats import epsilon
 from cia_cli.training.gradient_canaries import observed_gradients, sampling
@@ -15,24 +15,19 @@ from cia_cli.training.gradient_canaries import observed_gradients, sampling
 _CONFIDENCE = 0.95
 
 
-def claim_of(case: RunCase) -> tuple[float, float, str] | None:
-    """The lowest epsilon that was claimed, its delta, and by whom."""
-    accounted = (use.guarantee for use in case.defences)
-    claims = [(each.epsilon, each.delta, "accounted") for each in accounted if each]
-    for options in (use.options for use in case.declared_defences):
-        if options.get("epsilon") and options.get("delta"):
-            claims.append((options["epsilon"], options["delta"], "declared"))
-    return min(claims, default=None)
-
-
 def bound_epsilon(case: RunCase, assessments: Sequence[Assessment]) -> EpsilonBound | None:
-    """By the widest view's strongest attack, and by the loss, which suits wrong labels."""
+    """By the widest view's strongest attack, and by the plainest ones, which suit wrong labels."""
     rows = case.rows(*CANARIES)
     if not (len(rows) and assessments):
         return None
-    claimed, delta, claim = claim_of(case) or (None, delta_for(case), None)
+    claimed, delta, claim = claim_of(case.defences, case.declared_defences) or (
+        None,
+        delta_for(case),
+        None,
+    )
     widest, level = assessments[-1], (1 - _CONFIDENCE) / 2
-    tried = {widest.strongest, *(each for each in widest.membership if each.spec.name == "loss")}
+    plain = (each for each in widest.membership if each.spec.cost == "low")
+    tried = {widest.strongest, *(each for each in plain if not each.spec.granted)}
     scores = [each.answer[rows] for each in tried]
     of_records = epsilon.from_scores(scores, case.truth.role[rows] == "planted", delta, level)
     of_gradients = _from_gradients(case, delta, level)
@@ -40,7 +35,7 @@ def bound_epsilon(case: RunCase, assessments: Sequence[Assessment]) -> EpsilonBo
     return EpsilonBound(
         lower=lower,
         claimed=claimed,
-        claim=cast(Any, claim),
+        claim=claim,
         delta=delta,
         confidence=_CONFIDENCE,
         refuted=claimed is not None and lower > claimed,

@@ -5,79 +5,93 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cia_cli.base.errors import listed
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
+from cia_cli.schema.documents.premises import Caveat
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.thresholds import calibration_to_settle
+from cia_cli.verdict.leaks import beats_chance
 
 
-def about_findings(case: RunCase, findings: Findings) -> Iterator[str]:
-    yield from (problem.words for problem in findings.problems)
-    if case.privacy_flaw:
-        yield f"The epsilon that is claimed does not hold for this model: {case.privacy_flaw}."
+def about_findings(case: RunCase, findings: Findings) -> Iterator[Caveat]:
     yield from _about_the_threshold(case, findings.adversaries)
-    if findings.blind and findings.blind.sets_differ:
-        yield (
-            "The members and the non-members differ in source: without the model, they can be "
-            f"told apart with an AUC of {findings.blind.auc.value:.2f}. The figures may overstate "
-            "the leak, or hide it. Give both from one source, as the model saw them."
+    # Members that stand out at a site without non-members of its own may merely be easy.
+    sites = (site for each in findings.adversaries for site in each.sites if site.p_value is None)
+    names = sorted({site.title for site in sites if site.tpr.low > 2 * RATES[0]})
+    if names and not any(
+        beats_chance(findings, each) for a in findings.adversaries for each in a.tried
+    ):
+        yield Caveat.of(
+            "site-without-non-members",
+            f"There are no non-members of {listed(names)}, so a high figure there may also mean "
+            "that its records are easy. Give the non-members the column of sites too.",
         )
     if findings.embeddings:
-        yield (
+        yield Caveat.of(
+            "embedding",
             "A server can read the embedding's rows too, and with each client's update it learns "
-            "whose words they are. Its figures are for whole records, and do not count words."
+            "whose words they are. Its figures are for whole records, and do not count words.",
         )
     yield from _about_the_choice(findings.adversaries)
     yield from _about_owners(case, findings.adversaries)
 
 
-def _about_the_threshold(case: RunCase, adversaries: Sequence[AdversaryResult]) -> Iterator[str]:
+def _about_the_threshold(case: RunCase, adversaries: Sequence[AdversaryResult]) -> Iterator[Caveat]:
     at = (each.strongest.rates[0] for each in adversaries if each.strongest)
     have, needed = len(case.truth.rows("calibrate")), calibration_to_settle(RATES[0])
     if have < needed and any(each.tpr and each.tpr.low < each.tpr.value / 2 > 0.05 for each in at):
         given = len(case.truth.rows("evaluate", "calibrate", member=False))
-        if case.profile.records.members:
+        if case.is_attached:
             given = len(case.truth.rows("evaluate", "calibrate", "fit", "select", member=False))
-        yield (
+        yield Caveat.of(
+            "few-calibration-records",
             f"A TPR's interval reaches far down because only {have:,} non-members set the "
             f"threshold, so the true one could lie above them all. About "
-            f"{math.ceil(given * needed / have):,} non-members, in place of {given:,}, settle it."
+            f"{math.ceil(given * needed / have):,} non-members, in place of {given:,}, settle it.",
         )
 
 
-def _about_the_choice(adversaries: Sequence[AdversaryResult]) -> Iterator[str]:
+def _about_the_choice(adversaries: Sequence[AdversaryResult]) -> Iterator[Caveat]:
     """Where the select records, being few, named the wrong attack."""
     for adversary in adversaries:
         if (chosen := adversary.strongest) is None:
             continue
         if chosen.strength is None and len(adversary.tried) > 1:
-            yield f"There are no select records to choose the {adversary.name} view's attack on."
-        for other in adversary.tried:
+            text = f"There are no select records to choose the {adversary.name} view's attack on."
+            yield Caveat.of("choice-of-attack", text)
+        for other in (
+            each for each in adversary.tried if each.participant in (None, chosen.participant)
+        ):
             tprs = ((a.tpr, b.tpr) for a, b in zip(other.rates, chosen.rates, strict=True))
             if any(a and b and a.low > b.high for a, b in ((other.auc, chosen.auc), *tprs)):
-                yield (
+                yield Caveat.of(
+                    "choice-of-attack",
                     f"With the {adversary.name} view, {other.method} beat {chosen.method} on one "
-                    "of the figures, though not on the select records. Read both."
+                    "of the figures, though not on the select records. Read both.",
                 )
 
 
-def _about_owners(case: RunCase, adversaries: Sequence[AdversaryResult]) -> Iterator[str]:
+def _about_owners(case: RunCase, adversaries: Sequence[AdversaryResult]) -> Iterator[Caveat]:
     """What can point to a record's client, and is not in the verdict."""
     truth = case.truth
     if any(0 < len(marker.participants) < len(truth.clients) for marker in case.run.markers):
-        yield (
+        yield Caveat.of(
+            "partial-participation",
             "Not all clients train in every round. Even under secure aggregation, who took part "
-            "can point to a record's client. That was not tested."
+            "can point to a record's client. That was not tested.",
         )
     holders = len(np.unique(truth.owner[truth.member]))
     for source in (each.source for each in adversaries if each.source != "not tested"):
         if holders < len(truth.clients):
-            yield (
+            yield Caveat.of(
+                "some-clients",
                 f"The members are those of {holders} of the {len(truth.clients)} clients. So the "
-                "source accuracy is theirs alone, and its control by the label is too high."
+                "source accuracy is theirs alone, and its control by the label is too high.",
             )
         elif source.chance < source.accuracy.low <= source.label_only_accuracy.high:
-            yield (
+            yield Caveat.of(
+                "source-by-class",
                 f"The server names a member's client {source.accuracy.value:.0%} of the time. "
                 "Knowing which client holds which classes would do as well, so it may learn only "
-                "that, which can be private too."
+                "that, which can be private too.",
             )

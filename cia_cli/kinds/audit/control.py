@@ -14,9 +14,9 @@ from cia_cli.kinds.audit.rehearsal import (
     rehearsed_scores,
     spare_rows,
 )
+from cia_cli.kinds.membership import quick_attacks
 from cia_cli.schema.documents.audit import RATES, PositiveControl
-from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import MembershipAttack, Spec
+from cia_cli.schema.specs import Spec
 from cia_cli.sources.predictions_case import PredictionsCase
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.thresholds import Threshold
@@ -28,15 +28,19 @@ _STEPS_TO_MEMORISE, _FAST, _FOUND_AUC = 40, 10, 0.7
 
 def control_of_model(assessment: Assessment) -> PositiveControl:
     """A model of few parameters can memorise only a few records at a time."""
-    case, loss = assessment.case, installed().find(MembershipAttack, "loss")
-    size = min(_RECORDS_EACH, len(spare_rows(case)) // 2)
+    case, size = assessment.case, min(_RECORDS_EACH, len(spare_rows(assessment.case)) // 2)
+    plain = [spec for spec in quick_attacks(case, "model") if size and not spec.granted]
     if isinstance(case, PredictionsCase):
-        return _best([(loss, partial(planted_scores, case, loss))] if size else [])
-    # Beside its base, a language model shows its members after a few steps.
-    ratios = [each.spec for each in assessment.membership if each.spec.name == "reference-ratio"]
-    ways = [(spec, 1, size // 2, _STEPS_TO_MEMORISE // 5, _FAST) for spec in ratios]
-    ways += [(loss, 1, size, _STEPS_TO_MEMORISE, 1), (loss, 4, size // 4, _STEPS_TO_MEMORISE, 1)]
-    return _best((way[0], partial(memorised_scores, case, *way)) for way in ways if size)
+        return _best((spec, partial(planted_scores, case, spec)) for spec in plain)
+    # An attack that has the base to compare with sees the members after a few steps.
+    few_steps = [(1, size // 2, _STEPS_TO_MEMORISE // 5, _FAST)]
+    many_steps = [(1, size, _STEPS_TO_MEMORISE, 1), (4, size // 4, _STEPS_TO_MEMORISE, 1)]
+    return _best(
+        (spec, partial(memorised_scores, case, spec, *way))
+        for spec in plain
+        for way in (few_steps if spec.carries_gate else many_steps)
+        if not spec.carries_gate or any(each.spec == spec for each in assessment.membership)
+    )
 
 
 def control_of_rounds(assessment: Assessment) -> PositiveControl:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
 import torch
 
@@ -11,19 +10,12 @@ from cia_cli.base.progress import roughly
 from cia_cli.core.truth import Role
 from cia_cli.kinds.scoring import CANDIDATES
 from cia_cli.models.architecture import build
+from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.specs import Spec
 from cia_cli.signals.batching import batches
 from cia_cli.sources.run_case import RunCase
 from cia_cli.training.plain import batch_loss
 
-QUICK_ATTACKS = (
-    *("loss", "reference-ratio", "outputs"),
-    *("trajectory", "trajectory-aggregate", "trajectory-participant"),
-)
-_FURTHER_PASSES = (
-    *(("membership", "grad"), ("source", "loss")),
-    *product(("membership", "source"), ("fedmia", "trajectory-plain")),
-)
 _SAMPLE: dict[tuple[Role, bool], int] = {
     ("evaluate", True): 400,
     ("evaluate", False): 400,
@@ -34,7 +26,7 @@ _SAMPLE: dict[tuple[Role, bool], int] = {
 _TIMED_RECORDS, _WORTH_SAYING = 32, 120
 # In steps of training on one record: a forward pass, and matching its gradient with updates.
 _FORWARD, _MATCHING = 0.3, 1.5
-# In such matchings: `trajectory` under augmentation, and where its first metric finds little.
+# In such matchings: an attack under augmentation, and where its first metric finds little.
 _VIEWS, _FURTHER_METRICS = 8, 3
 _OWN_RECORDS_SCORED = 2000
 
@@ -44,29 +36,31 @@ def sampled(case: RunCase) -> RunCase:
     role = case.truth.role.copy()
     for (name, member), most in _SAMPLE.items():
         role[case.rows(name, member=member)[most:]] = "unused"
-    caution = (
+    caveat = Caveat.of(
+        "quick",
         "This is a quick audit: a few attacks on a sample of the records. The intervals are wider "
-        "than they need be, and another attack may find more."
+        "than they need be, and another attack may find more.",
     )
-    return replace(case, truth=replace(case.truth, role=role), cautions=[*case.cautions, caution])
+    return replace(case, truth=replace(case.truth, role=role), caveats=[*case.caveats, caveat])
 
 
 def is_too_dear(spec: Spec, case: RunCase) -> bool:
     """A language model's base is a reference for free, while a shadow costs a whole training."""
-    trains = "training_recipe" in spec.granted and case.profile.shadows.count is None
-    return case.task.labels == "tokens" and (trains or (spec.kind, spec.name) in _FURTHER_PASSES)
+    asked_for = "training_recipe" in spec.granted and case.profile.shadows.count is not None
+    return case.task.form.generates and spec.cost == "high" and not asked_for
 
 
 def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     """From a timed step of training. None where the wait is short."""
-    if not case.has_model:
+    if "weights" not in case.offers:
         return None
     possible = [spec for spec in specs if case.obstacle(spec.view) is None]
-    on_rounds = {s.name for s in possible if s.view != "model" and s.kind == "membership"}
+    matching = (s for s in possible if s.view != "model" and s.kind == "membership")
+    on_rounds = sum(len(case.cases_for(spec)) for spec in matching)
     scored = len(case.rows(*CANDIDATES)) + min(len(case.rows("fit")), _OWN_RECORDS_SCORED)
     step = _seconds_a_record(case)
     # An adapter's gradients are taken once for all attacks, and matching them costs little.
-    passes = min(len(on_rounds), 1) if case.architecture.lora else _matching(case) * len(on_rounds)
+    passes = min(on_rounds, 1) if case.architecture.lora else _matching(case) * on_rounds
     attacks = step * scored * passes * len(case.rounds)
     shadows = 0.0
     for spec in [spec for spec in possible if "training_recipe" in spec.granted][:1]:

@@ -75,7 +75,12 @@ def rehearsed_scores(
         update={"attack": attack, "defence": kept, "training": options}
     )
     staged = replace(
-        case, profile=profile, truth=Truth(names, owner, role), rounds=(round,), coverage={}
+        case,
+        profile=profile,
+        truth=Truth(names, owner, role),
+        rounds=(round,),
+        coverage={},
+        attacker=None,
     )
     staged = staged.seen_by(spec)
     scores = scores_of(staged, spec, staged.rows("evaluate"))
@@ -91,7 +96,7 @@ def memorised_scores(
     """
     outsiders_wanted = _MOST_OUTSIDERS if pace == 1 else 3 * size
     records = case.dataset.records[spare_rows(case)[: models * size + outsiders_wanted]]
-    if case.task.labels != "tokens":  # A text is its own label, and as hard to guess.
+    if not case.task.form.generates:  # A text is its own label, and as hard to guess.
         records = replace(records, labels=records.labels.roll(1, dims=0))
     options = case.recipe.in_round(1).model_copy(update={"augment": "none", "proximal": 0})
     faster = {"batch_size": size, "learning_rate": pace * options.learning_rate}

@@ -1,7 +1,8 @@
 """Runs every attack that applies to a run, and notes why the others did not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from cia_cli.base.errors import (
@@ -12,13 +13,15 @@ from cia_cli.base.errors import (
     WorkerError,
     unknown_name,
 )
-from cia_cli.kinds.audit.effort import QUICK_ATTACKS, is_too_dear
-from cia_cli.kinds.base import kinds
+from cia_cli.kinds.audit.effort import is_too_dear
+from cia_cli.kinds.audit.sites import strata_of
+from cia_cli.kinds.base import Kind, kinds
 from cia_cli.kinds.streaming import StreamingKind
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, PropertyAttack, SourceAttack, Spec
 from cia_cli.sources.run_case import RunCase
+from cia_cli.stats.chance import chance_of
 
 _FIRST = (MembershipAttack, SourceAttack, PropertyAttack, Spec)
 
@@ -45,14 +48,17 @@ class Selection:
             raise InputError("No membership attack is left to run.", "Change --only or --skip.")
         return selection
 
-    def excludes(self, spec: Spec, case: RunCase | None = None) -> str | None:
+    def excludes(self, spec: Spec, case: RunCase | None = None) -> Skipped | None:
         if case and not self.only and is_too_dear(spec, case):
-            return "left out for a language model, to save time (--only runs it)"
+            reason = "left out for a language model, to save time (--only runs it)"
+            return _skipped(spec, "cost", reason)
         if _names_of(spec) & self.skip:
-            return "left out by --skip"
-        if self.quick and not self.only and spec.name not in QUICK_ATTACKS:
-            return "left out by --quick"
-        return "not among --only" if self.only and not _names_of(spec) & self.only else None
+            return _skipped(spec, "choice", "left out by --skip")
+        if self.quick and not self.only and spec.cost != "low":
+            return _skipped(spec, "choice", "left out by --quick")
+        if self.only and not _names_of(spec) & self.only:
+            return _skipped(spec, "choice", "not among --only")
+        return None
 
     @property
     def chosen(self) -> list[Spec]:
@@ -65,6 +71,22 @@ class Outcome:
     answer: Any
     """Scores are indexed by the data set's rows."""
     documents: Sequence[AnyAttack]
+    case: RunCase
+    """As the attack is scored on it."""
+
+    @property
+    def participant(self) -> str | None:
+        """The client that made it, if it is one of the attacks that each participant makes."""
+        each = self.spec.view == "participant" and isinstance(self.spec, MembershipAttack)
+        return self.case.participant if each else None
+
+    @cached_property
+    def p_value(self) -> float:
+        """Of a membership attack: the chance of such scores without any leak."""
+        case, rows = self.case, self.case.rows("evaluate", "calibrate", "select")
+        return chance_of(
+            self.answer[rows], case.truth.member[rows], case.units[rows], strata_of(case, rows)
+        )
 
 
 @dataclass
@@ -77,40 +99,50 @@ class Attempts:
 
     def __post_init__(self) -> None:
         self.skipped += [
-            Skipped(name="", kind="plugin", view=None, reason=problem, failed=True)
+            Skipped(name="", kind="plugin", view=None, reason=problem, failed=True, why="failed")
             for problem in installed().problems
         ]
 
     def attempt(self, spec: Spec) -> bool:
-        case, kind, applies, failed = self.case, kinds()[spec.kind], False, False
-        gap = False
+        """Whether the attack ran."""
+        kind, listing = kinds()[spec.kind], self.not_applicable
         try:
-            kind.require(case, spec)
-            applies, reason = True, self.selection.excludes(spec, case) or case.obstacle(spec.view)
-            if reason is None:
-                if self.selection.as_stored and isinstance(kind, StreamingKind):
-                    spec = kind.as_stored(case, spec)
-                answer = kind.call(case, spec)
-                documents = kind.judge(case.seen_by(spec), spec, answer)
-                self.outcomes.append(Outcome(spec, answer, documents))
+            kind.require(self.case, spec)
+            listing, obstacle = self.skipped, self.case.obstacle(spec.view)
+            skipped = _skipped(spec, "run", obstacle) if obstacle else None
+            if not (skipped := self.selection.excludes(spec, self.case) or skipped):
+                self.outcomes += list(self._outcomes(kind, spec))
                 return True
         except NotApplicableError as error:
-            reason, gap = error.cause, applies
+            skipped = _skipped(spec, "gap" if listing is self.skipped else "run", error.cause)
         except Exception as error:
             # A damaged run or a full disk is no fault of this attack's.
             if isinstance(error, InputError | OSError | WorkerError) and not isinstance(
                 error, DivergenceError
             ):
                 raise
-            reason, failed = str(error) if isinstance(error, CiaError) else repr(error), True
-        about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
-        listing = self.skipped if applies or failed else self.not_applicable
-        listing.append(Skipped(**about, reason=reason, failed=failed, gap=gap))
+            reason = str(error) if isinstance(error, CiaError) else repr(error)
+            listing, skipped = self.skipped, _skipped(spec, "failed", reason)
+        listing.append(skipped)
         return False
 
-    @property
-    def documents(self) -> list[AnyAttack]:
-        return [document for outcome in self.outcomes for document in outcome.documents]
+    def documents(self, participant: str) -> list[AnyAttack]:
+        theirs = (each for each in self.outcomes if each.participant in (None, participant))
+        return [document for outcome in theirs for document in outcome.documents]
+
+    def _outcomes(self, kind: Kind[Any], wanted: Spec) -> Iterator[Outcome]:
+        for case in self.case.cases_for(wanted):
+            spec: Spec | None = wanted
+            if self.selection.as_stored and isinstance(kind, StreamingKind):
+                spec = kind.as_stored(case, wanted) or (wanted if case is self.case else None)
+            if spec:
+                answer, seen = kind.call(case, spec), case.seen_by(spec)
+                yield Outcome(spec, answer, kind.judge(seen, spec, answer), seen)
+
+
+def _skipped(spec: Spec, why: Any, reason: str) -> Skipped:
+    about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
+    return Skipped(**about, reason=reason, failed=why == "failed", why=why)
 
 
 def audit_specs() -> list[Spec]:

@@ -1,77 +1,155 @@
 """The sites, labels and people that an adversary recognises best."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.core.truth import CANARIES, Role
 from cia_cli.kinds.audit.assessment import Assessment
-from cia_cli.kinds.audit.breakdown import large_groups, sites_of
-from cia_cli.kinds.membership import rates_for
-from cia_cli.schema.documents.audit import RATES, Exposure, PersonLeak
+from cia_cli.kinds.audit.selection import Outcome
+from cia_cli.kinds.audit.sites import sites_of
+from cia_cli.kinds.membership import rates_for, threshold_at
+from cia_cli.schema.documents.audit import RATES, SMALLEST_GROUP, Exposure, PersonLeak
 from cia_cli.schema.documents.base import Figure
 from cia_cli.sources.run_case import RunCase
+from cia_cli.stats.chance import chance_of, chance_of_gap
 from cia_cli.stats.clusters import share_by_group
-from cia_cli.stats.intervals import TAIL, auc, proportion, share
+from cia_cli.stats.intervals import TAIL, auc, share
 from cia_cli.stats.thresholds import Threshold
 
 _FEWEST_PEOPLE = 10
+# A threshold from a site's few records is unsure, so it takes this much evidence of a difference.
+_DIFFERENT = 0.001
+_SCORED: tuple[Role, ...] = ("evaluate", "calibrate", "select")
 
 
-def exposures_of(assessment: Assessment) -> dict[str, Any]:
-    """The fields of an adversary's result."""
-    case, rows = assessment.case, assessment.case.rows("evaluate")
-    sites = _exposures(assessment, *sites_of(case, rows))
-    classes = _exposures(assessment, case.dataset.label_groups[rows], case.dataset.group_names)
-    others = np.flatnonzero(case.truth.member & ~np.isin(case.truth.role, CANARIES))
-    if assessment.name == "participant":
-        others = others[~case.held_by_participant[others]]
-    holders = len(np.unique(sites_of(case, others)[0])) if sites else 0
-    return {
-        "sites": sites,
-        "small_sites": max(holders - sum(site.name is not None for site in sites), 0),
-        "worst_site": _worst(sites),
-        "worst_class": _worst(classes),
-        "person": _person(case, assessment.strongest.answer),
-    }
+@dataclass(frozen=True, eq=False)
+class _Group:
+    """A site's or a label's scored records, under one attack."""
+
+    case: RunCase
+    attack: Outcome
+    usual: Threshold
+    rows: Ints
+    is_site: bool
+
+    @cached_property
+    def members(self) -> Ints:
+        return self._having(self.rows, "evaluate", member=True)
+
+    @cached_property
+    def threshold(self) -> Threshold:
+        """A site whose own non-members score unlike the others' gets one that is set on those."""
+        own, scores = self._having(self.rows, "calibrate", "select"), self.attack.answer
+        if not self.is_site or len(own) < SMALLEST_GROUP:
+            return self.usual
+        every, units = self.case.truth.rows("calibrate", "select", member=False), self.case.units
+        chance = chance_of_gap(scores[every], np.isin(every, own), units[every])
+        if min(chance, 1 - chance) > _DIFFERENT / 2:
+            return self.usual
+        rate = max(cast(float, self.usual.fpr_target), 1 / (len(own) + 1))
+        return Threshold.calibrated(scores[own], rate, units[own])
+
+    def flagged(self, rows: Ints, tail: float = TAIL) -> Figure:
+        interval = partial(share_by_group, groups=self.case.units[rows], tail=tail)
+        return cast(Figure, self.threshold.measure(self.attack.answer[rows], interval))
+
+    def exposure(self, name: str | None, tpr: Figure, attacks: int) -> Exposure:
+        case, others = self.case, self._having(self.rows, "evaluate")
+        stands_out = self.is_site and tpr.value > cast(float, self.threshold.fpr_target)
+        chance = self._chance() if stands_out else None
+        return Exposure(
+            name=name,
+            members=len(self.members),
+            groups=None if case.dataset.groups is None else len({*case.units[self.members]}),
+            tpr=tpr,
+            fpr=self.flagged(others) if len(others) >= SMALLEST_GROUP else None,
+            method=self.attack.spec.name,
+            own_threshold=self.threshold is not self.usual,
+            p_value=None if chance is None else min(chance * attacks, 1),
+        )
+
+    def _chance(self) -> float | None:
+        """Against its own non-members. Everyone's will do where cia dealt the records at random."""
+        case, rows = self.case, self.rows
+        if case.dataset.sites is None and not case.is_attached:
+            rows = np.union1d(rows, case.truth.rows(*_SCORED, member=False))
+        if (member := case.truth.member[rows := case.dataset.in_content_order(rows)]).all():
+            return None
+        labels = case.dataset.label_groups[rows]
+        return chance_of(self.attack.answer[rows], member, case.units[rows], labels)
+
+    def _having(self, rows: Ints, *roles: Role, member: bool = False) -> Ints:
+        truth = self.case.truth
+        return np.compress(np.isin(truth.role[rows], roles) & (truth.member[rows] == member), rows)
 
 
-def _worst(exposures: Sequence[Exposure]) -> Exposure | None:
+def by_site(assessments: Sequence[Assessment]) -> list[Exposure]:
+    return _exposures(assessments, is_site=True)
+
+
+def by_class(assessments: Sequence[Assessment]) -> list[Exposure]:
+    return _exposures(assessments, is_site=False)
+
+
+def worst(exposures: Sequence[Exposure]) -> Exposure | None:
     return max(exposures, key=lambda each: (each.tpr.low, each.tpr.value), default=None)
 
 
-def _exposures(assessment: Assessment, groups: Ints, names: Sequence[str]) -> list[Exposure]:
-    """Each under the attack that does best on it, at one threshold for all groups."""
-    case, attacks = assessment.case, assessment.membership
-    rows, member, rate = case.rows("evaluate"), case.is_member("evaluate"), rates_for(case)[0]
-    calibration, large = case.rows("calibrate"), list(large_groups(groups, names, member))
-    thresholds = [Threshold.calibrated(each.answer[calibration], rate) for each in attacks]
-    people = case.dataset.groups
+def small_sites(assessments: Sequence[Assessment], sites: Sequence[Exposure]) -> int:
+    """How many of the members' sites have too few scored records for a figure of their own."""
+    case = assessments[0].case
+    rows = np.flatnonzero(case.truth.member & ~np.isin(case.truth.role, CANARIES))
+    if len(assessments) == 1 and assessments[0].name == "participant":
+        rows = rows[~case.held_by_participant[rows]]
+    holders = len(np.unique(sites_of(case, rows)[0])) if sites else 0
+    return max(holders - sum(site.name is not None for site in sites), 0)
 
-    def figures(inside: Ints, tail: float) -> Iterator[Figure]:
-        def interval(hits: Flags) -> Figure | None:
-            if people is None:
-                return proportion(hits.sum(), len(hits), tail)
-            return share_by_group(hits, people[inside], tail)
 
-        for attack, threshold in zip(attacks, thresholds, strict=True):
-            yield cast(Figure, threshold.measure(attack.answer[inside], interval))
-
+def _exposures(assessments: Sequence[Assessment], is_site: bool) -> list[Exposure]:
+    """Each under the attack, and the participant, that does best on it."""
+    tried: dict[str | None, list[_Group]] = defaultdict(list)
+    for assessment in assessments:
+        case, rows = assessment.case, assessment.case.rows(*_SCORED)
+        labels = case.dataset.label_groups[rows], case.dataset.group_names
+        evaluated = case.truth.member[rows] & (case.truth.role[rows] == "evaluate")
+        large = list(_large(*(sites_of(case, rows) if is_site else labels), evaluated))
+        for attack in assessment.membership:
+            usual = threshold_at(case, attack.answer, rates_for(case)[0])
+            for name, inside in large:
+                tried[name].append(_Group(case, attack, usual, rows[inside], is_site))
     exposures = []
-    for name, group in large:
-        inside = rows[group & member]
-        best = max(
-            figures(inside, TAIL / len(large) / len(attacks)), key=lambda f: (f.low, f.value)
-        )
-        tpr = best.model_copy(update={"high": max(each.high for each in figures(inside, TAIL))})
-        count = None if people is None else len(np.unique(people[inside]))
-        exposures.append(Exposure(name=name, members=len(inside), groups=count, tpr=tpr))
+    for name, groups in tried.items():
+        figures = {
+            each: each.flagged(each.members, TAIL / len(tried) / len(groups)) for each in groups
+        }
+        best = max(groups, key=lambda each: (figures[each].low, figures[each].value))
+        high = max(each.flagged(each.members).high for each in groups)
+        tpr = figures[best].model_copy(update={"high": high})
+        exposures.append(best.exposure(name, tpr, len(groups)))
     return exposures
 
 
-def _person(case: RunCase, scores: Floats) -> PersonLeak | None:
+def _large(
+    places: Ints, names: Sequence[str], counted: Flags
+) -> Iterator[tuple[str | None, Flags]]:
+    """Those with enough `counted` records, and then the rest together, without a name."""
+    small = np.zeros(len(places), dtype=bool)
+    for place, name in enumerate(names):
+        if (counted & (inside := places == place)).sum() >= SMALLEST_GROUP:
+            yield name, inside
+        else:
+            small |= inside
+    if (small & counted).sum() >= SMALLEST_GROUP:
+        yield None, small
+
+
+def person_leak(case: RunCase, scores: Floats) -> PersonLeak | None:
     """A person scores the sum of its records' standardised scores, over their number's root."""
     if (groups := case.dataset.groups) is None:
         return None

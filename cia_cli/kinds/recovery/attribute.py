@@ -25,7 +25,9 @@ from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.recovery import AttributeDocument, AttributeFigures
 from cia_cli.schema.specs import ViewName
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.intervals import outranks, proportion
+from cia_cli.stats.chance import chance_of_gap
+from cia_cli.stats.intervals import proportion
+from cia_cli.verdict.leaks import FOR_OTHERS
 
 _MOST_ROWS, _MOST_GUESSES, _MOST_KNOWN = 1000, 6000, 2000
 _MOST_FEATURES, _FEWEST_TUNING = 1000, 60
@@ -56,7 +58,9 @@ class AttributeSearch:
         return found
 
     def document(self, attackers: Attackers, guesses: dict[ViewName, Ints]) -> AttributeDocument:
-        figures = [self._figures(view, attackers[view].name, guesses[view]) for view in attackers]
+        figures = [
+            self._figures(v, attackers[v].name, guesses[v], len(attackers)) for v in attackers
+        ]
         specs = list(dict.fromkeys(attackers.values()))
         return AttributeDocument(
             **common_fields(self.case, specs, self.evaluated),
@@ -71,11 +75,21 @@ class AttributeSearch:
     def baseline_guesses(self) -> Ints:
         return np.asarray(self._baseline[: len(self.evaluated)].argmax(axis=1))
 
-    def _figures(self, view: ViewName, method: str, guesses: Ints) -> AttributeFigures:
+    def _figures(
+        self, view: ViewName, method: str, guesses: Ints, adversaries: int
+    ) -> AttributeFigures:
         true, member = self.variants.true[self.evaluated], self.case.truth.member[self.evaluated]
         right, anyway = guesses == true, self.baseline_guesses == true
         inside = member & self._hidden(view, self.evaluated)
         accuracy, baseline = _share(right[inside]), _share(anyway[inside])
+        # What it gets right on outsiders too, the model has learnt about everyone.
+        both, tests = (
+            inside | ~member,
+            adversaries * max(len(self.case.profile.attack.sensitive), 1),
+        )
+        chance = chance_of_gap(
+            1.0 * right[both], member[both], self.case.units[self.evaluated][both]
+        )
         return AttributeFigures(
             view=view,
             method=method,
@@ -83,8 +97,7 @@ class AttributeSearch:
             baseline=baseline,
             non_members=_share(right[~member]),
             non_member_baseline=_share(anyway[~member]),
-            # What it gets right on outsiders too, the model has learnt about everyone.
-            leak=accuracy.value > baseline.value and outranks(right[inside], right[~member]),
+            leak=accuracy.value > baseline.value and chance * tests <= FOR_OTHERS,
         )
 
     def _hidden(self, view: ViewName, rows: Ints) -> Flags:

@@ -1,6 +1,7 @@
 """Scores guesses at a record by a membership attack. The true one tends to score highest."""
 
 from collections.abc import Mapping
+from typing import get_args
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.records import Records
 from cia_cli.data.variants import Variants
 from cia_cli.kinds.base import BUILT_IN
+from cia_cli.kinds.membership import quick_attacks
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, ViewName
 from cia_cli.sources.run_case import RunCase
@@ -16,13 +18,6 @@ from cia_cli.threat.runner import checked
 
 Attackers = Mapping[ViewName, MembershipAttack]
 """Each adversary's attack, the widest view last."""
-
-_USUAL: dict[ViewName, str] = {
-    "model": "loss",
-    "participant": "trajectory-participant",
-    "aggregate": "trajectory-aggregate",
-    "server": "trajectory",
-}
 
 
 def attackers_of(case: RunCase, method: str | None) -> Attackers:
@@ -33,11 +28,8 @@ def attackers_of(case: RunCase, method: str | None) -> Attackers:
             raise NotApplicableError(f"{method} cannot score guesses.", "Leave out --method.")
         BUILT_IN["membership"].require(case.seen_by(spec), spec)
         return {spec.view: spec}
-    names = dict(_USUAL)
-    if case.task.labels == "tokens":
-        names["model"] = "reference-ratio"
-    possible = (view for view in names if case.obstacle(view) is None)
-    return {view: installed().find(MembershipAttack, names[view]) for view in possible}
+    possible = (view for view in get_args(ViewName) if case.obstacle(view) is None)
+    return {view: spec for view in possible for spec in quick_attacks(case, view)[:1]}
 
 
 def scored(case: RunCase, spec: MembershipAttack, guesses: Records) -> Floats:

@@ -28,8 +28,9 @@ from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import mean, proportion
 from cia_cli.stats.strength import chance_of_top_ranks
 from cia_cli.stats.thresholds import p_values
+from cia_cli.verdict.leaks import FOR_OTHERS
 
-_GUESSES, _LEVEL = 100, 0.005
+_GUESSES = 100
 
 
 def secrets_document(case: RunCase, attackers: Attackers) -> SecretsDocument:
@@ -53,13 +54,14 @@ def secrets_document(case: RunCase, attackers: Attackers) -> SecretsDocument:
     ) -> SecretExposure:
         own, others = np.split(scores, [len(rows)])
         first = own[hidden] > others.max()
+        chance = chance_of_top_ranks(own[hidden], np.append(others, own[~planted]))
         return SecretExposure(
             view=view,
             method=method,
             planted=mean(bits[hidden]),
             withheld=mean(bits[~planted]),
             first=proportion(int(first.sum()), len(first)),
-            leak=chance_of_top_ranks(own[hidden], np.append(others, own[~planted])) <= _LEVEL,
+            leak=chance * (len(attackers) + 1) <= FOR_OTHERS,
         )
 
     losses = Signals(case.architecture, case.runtime, case.run.cache).losses(model, records)

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, model_validator
 
 from cia_cli.schema.documents.attacks import (
     ChainDocument,
@@ -14,8 +14,9 @@ from cia_cli.schema.documents.attacks import (
     SourceFigures,
 )
 from cia_cli.schema.documents.base import Document, Figure, Part
-from cia_cli.schema.documents.defences import DefenceUse
+from cia_cli.schema.documents.defences import Claim, DefenceUse, claim_of
 from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
+from cia_cli.schema.documents.premises import Caveat, Fact, Premise, PremiseName
 from cia_cli.schema.documents.recovery import (
     AttributeDocument,
     ReconstructionDocument,
@@ -26,9 +27,9 @@ from cia_cli.schema.specs import ViewName
 RATES = (0.01, 0.001)
 SMALLEST_GROUP = 10
 """A figure on fewer records would come close to telling of single ones."""
-WORST_SITE = "worst site"
+WORST_SITE, NARROWER_VIEW = "worst site", "narrower view"
 Verdict = Literal["leak", "no evidence", "not tested"]
-Severity = Literal["critical", "high", "moderate", "unknown", "none found"]
+Severity = Literal["critical", "high", "moderate", "low", "unknown", "none found"]
 AnyAttack = Annotated[
     MembershipDocument
     | SourceDocument
@@ -72,6 +73,19 @@ class Trial(Part):
     """On the select records: the members' mean of minus the log of their p-values."""
     roc: list[tuple[float, float]]
     """Some points (FPR, TPR) of the curve."""
+    p_value: float | None = None
+    """The chance of doing this well without any leak, before allowing for the other attacks."""
+    participant: str | None = None
+    """The client that made the attack, if it has a participant's view."""
+
+    @property
+    def title(self) -> str:
+        return self.method if self.participant is None else f"{self.method} (as {self.participant})"
+
+    @property
+    def found(self) -> float:
+        """The TPR at the first rate, or the AUC where that rate cannot be set."""
+        return (self.rates[0].tpr or self.auc).value
 
 
 class RoundLeak(Part):
@@ -80,22 +94,40 @@ class RoundLeak(Part):
     tpr: Figure | None
 
 
-class GroupLeak(Part):
+class Exposure(Part):
+    """A site's or a label's TPR, under the attack that does best on it.
+
+    The low end of the interval allows for all the groups and attacks that were compared.
+    """
+
     name: str | None
     """Null for the groups that are too small to show singly, taken together."""
     members: int
-    tpr: Figure | None
-    fpr: Figure | None
-    """Null where the group has too few non-members, or a client has none of its own."""
+    groups: int | None = None
+    """How many people or groups those are from. The interval is then by group."""
+    tpr: Figure
+    fpr: Figure | None = None
+    """Null where it has too few non-members of its own."""
+    method: str | None = None
+    own_threshold: bool = False
+    """Whether a site's non-members score unlike the others', and so set its threshold alone."""
+    p_value: float | None = None
+    """For a site: the chance of its members standing out so far from non-members like them.
+
+    Null where there are no such non-members, or the members do not stand out.
+    """
+
+    @property
+    def title(self) -> str:
+        return "the pool of small ones" if self.name is None else self.name
 
 
 class Breakdown(Part):
-    """Of the strongest attack, at one threshold for all groups."""
-
     fpr_target: float
     by_round: list[RoundLeak]
-    by_client: list[GroupLeak]
-    by_class: list[GroupLeak]
+    """Of the strongest attack."""
+    by_client: list[Exposure]
+    by_class: list[Exposure]
 
 
 class PositiveControl(Part):
@@ -108,21 +140,6 @@ class PositiveControl(Part):
     method: str | None = None
     reason: str | None = None
     """Why it was not run."""
-
-
-class Exposure(Part):
-    """A site's or a label's TPR. The low end allows for all the groups and attacks compared."""
-
-    name: str | None
-    """Null for the groups that are too small to show singly, taken together."""
-    members: int
-    groups: int | None = None
-    """With --group-column, how many groups those are from. The interval is then by group."""
-    tpr: Figure
-
-    @property
-    def title(self) -> str:
-        return "the pool of small ones" if self.name is None else self.name
 
 
 class PersonLeak(Part):
@@ -138,15 +155,20 @@ class PersonLeak(Part):
 
 class AdversaryResult(Part):
     name: ViewName
-    verdict: Verdict
+    verdict: Verdict = "not tested"
     reason: str | None = None
-    """Why it was not tested, or could not see."""
+    """Why it was not tested, could not see, or had its verdict withheld."""
+    withheld: bool = False
+    """Whether attacks told the two sets apart, and something other than membership may be why."""
     counts: Counts | None = None
     strongest: Trial | None = None
-    """Chosen on the select records."""
+    """Chosen on the select records, unless a narrower view's choice finds more."""
     tried: list[Trial] = Field(default_factory=list)
+    participants: list[str] = Field(default_factory=list)
+    """For the participant: the clients that were tried in that part."""
     shown_by: list[str] = Field(default_factory=list)
-    """The attacks that beat chance, or `worst site` if only its members stand out."""
+    """The attacks that beat chance. `worst site`: only one site's members stand out. `narrower
+    view`: only an adversary whose view this one holds has found the leak."""
     source: SourceFigures | Literal["not tested"] = "not tested"
     """The source attack that did best on the select records. The chains use it."""
     sources_tried: list[SourceFigures] = Field(default_factory=list)
@@ -155,7 +177,7 @@ class AdversaryResult(Part):
     """The highest of the property attacks'."""
     control: PositiveControl = PositiveControl(outcome="not run")
     coverage: float | None = None
-    """The share of the trained parameters that its strongest attack on its own view reads."""
+    """The share of the trained parameters that its attacks on its own view are seen to read."""
     sites: list[Exposure] = Field(default_factory=list)
     small_sites: int = 0
     """How many have too few scored members for a figure of their own."""
@@ -171,24 +193,27 @@ class Skipped(Part):
     """Null for a plugin that did not load."""
     reason: str
     failed: bool
-    gap: bool = False
-    """Whether it was tried, and could not work on this run."""
+    why: Literal["choice", "cost", "run", "gap", "failed"]
+    """`choice`: a flag left it out. `cost`: it is too slow to run by default. `run`: the run lacks
+    what it needs. `gap`: it was tried, and could not work here."""
 
-    @property
-    def by_choice(self) -> bool:
-        return self.reason.startswith(("left out by", "not among"))
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        """cia 0.1.0 stored the cause in words alone."""
+        if not isinstance(stored, dict) or "why" in stored:
+            return stored
+        chosen = str(stored.get("reason")).startswith(("left out by", "not among"))
+        flagged = (why for why in ("failed", "gap") if stored.get(why))
+        return stored | {"why": next(flagged, "choice" if chosen else "run")}
 
 
 class Problem(Part):
-    """Something that was handed over and cannot be right. No gate passes on those views."""
+    """A premise that has failed. No gate passes on those views."""
 
     cause: str
     advice: str
     views: tuple[ViewName, ...] = get_args(ViewName)
-
-    @property
-    def words(self) -> str:
-        return f"{self.cause[0].upper()}{self.cause[1:]}. {self.advice}"
 
 
 class EpsilonBound(Part):
@@ -211,13 +236,16 @@ class BlindControl(Part):
 
     auc: Figure
     sets_differ: bool
+    p_value: float | None = None
+    """The chance of such an AUC on two sets from one source."""
 
 
 class RecordVerdict(Part):
     record: int
     p_value: float
     """That of the adversary with the widest view. It holds for records like the non-members."""
-    verdict: Literal["member", "no evidence"]
+    verdict: Literal["member", "no evidence", "not judged"]
+    """It is not judged if it is unlike the non-members, since its p-value then means nothing."""
     p_values: dict[ViewName, float]
     guess: str | None
     """Its client, if it is a member."""
@@ -230,48 +258,75 @@ class UnknownRecords(Part):
     fpr_target: float
     count: int
     flagged: int
+    unlike: int = 0
+    """How many differ from the non-members even without the model, and so cannot be judged."""
     file: str | None = None
     records: list[RecordVerdict] = Field(default_factory=list)
     """Left out of the stored audit and the report."""
 
 
 class Findings(Part):
-    verdict: Verdict
+    # Keys that only an earlier release wrote stay in its stored audits.
+    model_config = ConfigDict(extra="allow")
+
+    verdict: Verdict = "not tested"
     adversaries: list[AdversaryResult]
+    premises: list[Premise] = Field(default_factory=list)
+    """Each has one status for each adversary that was tested, and a row for each cause of it."""
     attacks: list[AnyAttack]
     skipped: list[Skipped]
-    warnings: list[str]
+    caveats: list[Caveat] = Field(default_factory=list)
+    problems: list[Problem] = Field(default_factory=list)
+    """The premises that have failed."""
+    warnings: list[str] = Field(default_factory=list)
+    """The problems and the caveats, in words."""
     train_accuracy: Figure
     test_accuracy: Figure
     defences: list[DefenceUse]
     delta: float
     """That of the empirical epsilons."""
     participant: str
-    all_updates_stored: bool
-    copied_share: float
-    """Of the test records, those that are copies of members."""
+    """Of the clients that were tried as the participant, the one that finds most."""
     quality: str = "accuracy"
     """What the accuracies measure, which follows from the task."""
     not_applicable: list[Skipped] = Field(default_factory=list)
     """Attacks on what the run does not have: an embedding, or a property."""
-    all_rounds_stored: bool = True
-    has_batch_norm: bool = False
-    augmented: bool = False
-    """Whether the clients are known to train on changed views of their records."""
     recorded: bool = False
     from_predictions: bool = False
     """Whether the attacks had a table of the model's outputs, and not the model."""
-    unfit_to_judge: str | None = None
-    """Why no gate can pass on these figures."""
     blind: BlindControl | None = None
     unknown: UnknownRecords | None = None
-    problems: list[Problem] = Field(default_factory=list)
     epsilon: EpsilonBound | None = None
     declared_defences: list[DefenceUse] = Field(default_factory=list)
     """Those that the user says a recorded run had."""
     rows: int | None = None
     """Of the data, if cia split it. `rows_trained` of them are members."""
     rows_trained: int | None = None
+
+    def adversary(self, name: ViewName) -> AdversaryResult:
+        return next(each for each in self.adversaries if each.name == name)
+
+    def unmet(self, adversary: ViewName, *names: PremiseName) -> list[Premise]:
+        """Its open and failed premises of those `names`. None given: all but `privacy`."""
+        theirs = (each for each in self.premises if adversary in each.adversaries)
+        named = (p for p in theirs if (p.name in names if names else p.name != "privacy"))
+        return sorted((p for p in named if not p.holds), key=lambda p: p.status != "failed")
+
+    @property
+    def doubt(self) -> str | None:
+        """The first reason why the widest view's figures may be too low."""
+        causes = [each.cause for each in self.problems]
+        return next(iter(causes + [each.cause for each in self.unmet(self.widest.name)]), None)
+
+    @property
+    def vouched(self) -> list[Fact]:
+        """The facts on which a premise rests."""
+        return sorted({p.vouch for p in self.premises if p.vouch and p.status == "vouched"})
+
+    @property
+    def remarks(self) -> list[str]:
+        """The warnings that the table of premises does not repeat."""
+        return [each.text for each in self.caveats] if self.premises else self.warnings
 
     @property
     def properties(self) -> list[PropertyDocument]:
@@ -286,9 +341,9 @@ class Findings(Part):
         return [d for d in self.attacks if isinstance(d, AttributeDocument | SecretsDocument)]
 
     @property
-    def claims_epsilon(self) -> bool:
-        declared = any(use.options.get("epsilon") for use in self.declared_defences)
-        return declared or any(use.guarantee for use in self.defences)
+    def claim(self) -> Claim | None:
+        """The lowest epsilon that an accountant gave, or that the user declared."""
+        return claim_of(self.defences, self.declared_defences)
 
     @property
     def custom(self) -> list[CustomDocument]:
@@ -303,16 +358,14 @@ class Findings(Part):
     def server(self) -> AdversaryResult:
         """The server that this run has: with secure aggregation, if its updates are withheld."""
         withheld = any(defence.view != "server" for defence in self.defences)
-        return next(
-            a for a in self.adversaries if a.name == ("aggregate" if withheld else "server")
-        )
+        return self.adversary("aggregate" if withheld else "server")
 
 
 class Judgement(Part):
     figure: str
     limit: float
     upper_end: float | None
-    """The highest among all of the adversary's attacks. For epsilon, its lower bound."""
+    """The highest among the adversary's attacks. For epsilon: the claim, or what refutes it."""
     outcome: Literal["within", "above", "not judged"]
     reason: str | None = None
 

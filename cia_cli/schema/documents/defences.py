@@ -1,6 +1,7 @@
 """How a run was defended."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from cia_cli.schema.documents.base import Part
 from cia_cli.schema.specs import ViewName
@@ -22,3 +23,18 @@ class DefenceUse(Part):
     """The widest view that it leaves an attacker."""
     guarantee: Guarantee | None
     """That of the least protected client."""
+
+
+class Claim(NamedTuple):
+    epsilon: float
+    delta: float
+    by: Literal["accounted", "declared"]
+
+
+def claim_of(used: Sequence[DefenceUse], declared: Sequence[DefenceUse]) -> Claim | None:
+    """The lowest epsilon among the defences that cia `used`, and those that the user `declared`."""
+    claims = [Claim(g.epsilon, g.delta, "accounted") for use in used if (g := use.guarantee)]
+    for options in (use.options for use in declared):
+        if options.get("epsilon") and options.get("delta"):
+            claims.append(Claim(options["epsilon"], options["delta"], "declared"))
+    return min(claims, default=None)

@@ -112,8 +112,10 @@ class PropertyDocument(AttackDocument):
     plots: list[str] = Field(default_factory=list)
 
     def shows_leak(self) -> tuple[str, bool] | None:
-        auc = self.property.auc
-        return (f"property {self.property.method}", auc.low > 0.5) if auc else None
+        if (auc := self.property.auc) is None:
+            return None
+        # The 95% interval is stretched to 99%, since the verdict rests on other tests too.
+        return f"property {self.property.method}", auc.value - 1.31 * (auc.value - auc.low) > 0.5
 
 
 class EmbeddingUnderWay(Part):

@@ -11,7 +11,7 @@ from cia_cli.core.stream import Round
 from cia_cli.core.weights import Weights, is_finite
 from cia_cli.models.layout import Layout
 from cia_cli.runs.reader import Run
-from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.documents.premises import ON_ROUNDS, Caveat, Premise
 
 # Of an update's trained entries. With more numbers than this, it may still give records away.
 _READABLE = 0.5
@@ -19,7 +19,7 @@ _READABLE = 0.5
 
 def without_diverged(
     run: Run, rounds: Sequence[Round], layout: Layout
-) -> tuple[tuple[Round, ...], list[str], list[Problem]]:
+) -> tuple[tuple[Round, ...], list[Caveat], list[Premise]]:
     """The rest of the rounds, a word on what is left out, and where that may hide a leak."""
 
     def scan() -> Weights:
@@ -41,18 +41,16 @@ def without_diverged(
             + (f", as do the updates of {named}." if diverged else "."),
             "Have the server leave out such updates, and record the training again.",
         )
-    notes = [f"Updates with NaN or infinity are left out: {named}."] if diverged else []
-    problems = []
+    note = Caveat.of("diverged-updates", f"Updates with NaN or infinity are left out: {named}.")
+    premises = []
     if any(share > _READABLE for share in diverged.values()):
-        advice = "A server can read those, so it may learn more than these figures say."
         cause = "an update that is left out for its NaN holds mostly numbers"
-        problems.append(Problem(cause=cause, advice=advice, views=("server",)))
+        remedy = "A server can read those, so it may learn more than these figures say."
+        premises.append(Premise.of("view", "failed", cause, remedy, adversaries=("server",)))
     if broken:
         cause = f"the global model holds NaN or infinity in round {listed(list(map(str, broken)))}"
-        advice = "What the clients sent there is not audited."
-        problems.append(
-            Problem(cause=cause, advice=advice, views=("participant", "aggregate", "server"))
-        )
+        remedy = "What the clients sent there is not audited."
+        premises.append(Premise.of("view", "failed", cause, remedy, adversaries=ON_ROUNDS))
     kept = [round for round in rounds if round.number not in broken]
     taken_part = Counter(client for round in kept for client in round.participants)
     taken_part.subtract(client for number, client in diverged if number not in broken)
@@ -64,7 +62,7 @@ def without_diverged(
         updates = tuple(update for update in round.updates if update.client not in out)
         return replace(round, participants=present, updates=updates)
 
-    return tuple(map(cleaned, kept)), notes, problems
+    return tuple(map(cleaned, kept)), [note] * bool(diverged), premises
 
 
 def _scan(round: Round, layout: Layout) -> torch.Tensor:

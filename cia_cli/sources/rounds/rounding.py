@@ -7,14 +7,16 @@ import torch
 from cia_cli.core.stream import Loader, Round
 from cia_cli.core.weights import half_type
 from cia_cli.models.layout import Layout
-from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
 
 # The usual change, in steps from one 16-bit number to the next, below which the attacks lose power.
 _FEWEST_STEPS = 3
-ROUNDED_AWAY = Problem(
+ROUNDED_AWAY = Premise(
+    name="view",
+    status="failed",
     cause="the weights are rounded to 16 bits, which hides much of each change",
-    advice="If anyone sees them more exactly, record them in float32, or record the differences.",
-    views=("participant", "aggregate", "server"),
+    remedy="If anyone sees them more exactly, record them in float32, or record the differences.",
+    adversaries=ON_ROUNDS,
 )
 
 

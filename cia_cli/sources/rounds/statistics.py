@@ -17,14 +17,16 @@ from cia_cli.core.stream import Loader, Round
 from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
 from cia_cli.models.architecture import build, skeleton
-from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import outputs
 
 _RECORDS = 512
-LOCAL_STATISTICS = Problem(
+LOCAL_STATISTICS = Premise(
+    name="model",
+    status="failed",
     cause="BatchNorm stays with the clients, so its statistics are taken from the non-members",
-    advice="A client's own model may leak more. Audit that too, with --weights.",
+    remedy="A client's own model may leak more. Audit that too, with --weights.",
 )
 
 

@@ -11,10 +11,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cia_cli.base.references import is_on_hub
+from cia_cli.checks.base import Inspection, check
 from cia_cli.models.architecture import build
-from cia_cli.schema.documents.audit import Problem
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.signals import outputs
-from cia_cli.sources.run_case import RunCase
 
 # With the right model, no swap lowers the loss by more than a few percent.
 _RECORDS, _CLEARLY_LOWER = 256, 0.88
@@ -46,10 +46,13 @@ class _Swap(TorchFunctionMode):
         return self._new(*given[:4], **window)
 
 
-def wrong_model(case: RunCase) -> Iterator[Problem]:
+@check(reads="weights")
+def wrong_model(inspection: Inspection) -> Iterator[Premise]:
     """Training made the weights for one function, so no other should suit the members better."""
-    if is_on_hub(case.architecture.name):
-        return  # Its own config says what it computes.
+    case = inspection.case
+    # A model from the hub has a config that says what it computes.
+    if not case.run.manifest.recording or is_on_hub(case.architecture.name):
+        return
     records = case.records("evaluate", "fit", "select", member=True)[:_RECORDS]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
     # A defence can leave the outputs far too large or too small, which a swap would mend.
@@ -71,8 +74,10 @@ def wrong_model(case: RunCase) -> Iterator[Problem]:
                     better.append((lower, old, new))
     if better:
         lower, old, new = min(better)
-        yield Problem(
-            cause=f"the weights suit {new} better than the model's {old}",
-            advice=f"The members' loss falls from {loss:.3g} to {lower:.3g}. Give the --model that "
+        yield Premise.of(
+            "model",
+            "failed",
+            f"the weights suit {new} better than the model's {old}",
+            f"The members' loss falls from {loss:.3g} to {lower:.3g}. Give the --model that "
             "trained, since the attacks follow its gradients.",
         )

@@ -1,0 +1,68 @@
+"""Did the strongest attacks for each view run, and would they have seen a leak?"""
+
+from collections.abc import Iterator
+
+from cia_cli.base.errors import listed
+from cia_cli.checks.base import Inspection, check
+from cia_cli.federation.caveats import has_learnt
+from cia_cli.schema.documents.audit import AdversaryResult
+from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import HOLDS, MembershipAttack, PropertyAttack
+
+_LEAST_COVERAGE = 0.5
+
+
+@check()
+def strong_enough(inspection: Inspection) -> Iterator[Premise]:
+    for adversary in inspection.tested:
+        only = (adversary.name,)
+        for cause, remedy in _weaknesses(inspection, adversary):
+            yield Premise.of("power", "open", cause, remedy, adversaries=only)
+        for each in inspection.findings.skipped:
+            if each.failed and each.view in (None, *HOLDS[adversary.name]):
+                cause = f"{each.name or 'a plugin'} failed, and might have found more"
+                yield Premise.of("power", "failed", cause, each.reason, adversaries=only)
+        rehearsed = ", and found the leak in a rehearsal" * (adversary.control.outcome == "found")
+        cause = f"the strongest attacks ran{rehearsed}"
+        yield Premise.of("power", "shown", cause, adversaries=only)
+
+
+def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[tuple[str, str]]:
+    """Each as a cause and a remedy."""
+    case, findings, view = inspection.case, inspection.findings, adversary.name
+    kind = PropertyAttack if inspection.is_about_property(view) else MembershipAttack
+    strongest = {(s.kind, n) for n, s in installed().of_kind(kind).items() if s.carries_gate}
+    lacking = [s for s in findings.skipped if s.view == view and (s.kind, s.name) in strongest]
+    if left_out := [each.name for each in lacking if each.why == "choice"]:
+        yield (
+            f"{listed(left_out)} did not run, and may find more",
+            "Audit without --quick, --only and --skip.",
+        )
+    # For a table of predictions, the check on its references takes this part.
+    for each in (each for each in lacking if each.why == "gap" and "weights" in case.offers):
+        yield f"{each.name} could not work here, and may find more", each.reason
+    if kind is PropertyAttack:
+        return
+    if (control := adversary.control).outcome == "missed":
+        yield (
+            "the attacks missed the leak in a rehearsal, so the audit could not see",
+            "Check that --model and the training's settings are those that trained.",
+        )
+    elif control.outcome == "not run" and not lacking:
+        yield f"the positive control was not run: {control.reason}", "Give more non-members."
+    elif "weights" in case.offers and not lacking and (adversary.coverage or 0) < _LEAST_COVERAGE:
+        yield (
+            f"the attacks read only {adversary.coverage or 0:.0%} of the trained parameters",
+            "Add a plugin with a rule for the model's other layers.",
+        )
+    if view in ON_ROUNDS and case.profile.training.augment != "none" and not findings.claim:
+        yield (
+            "the attacks on updates try only a few of the views that augmentation makes",
+            "Train with a defence that has an epsilon, or without augmentation.",
+        )
+    if case.plan and not (case.defences or has_learnt(case.dataset, case.truth, case.final)):
+        yield (
+            "the model has learnt nothing, so it says nothing about one that has",
+            "Check the data, and train for longer or at another learning rate.",
+        )

@@ -1,0 +1,48 @@
+"""Is a claimed epsilon what the training did? Evidence can refute that, and never shows it."""
+
+from collections.abc import Iterator
+
+from cia_cli.checks.base import Inspection, check
+from cia_cli.checks.marks import Marks
+from cia_cli.schema.documents.premises import Premise
+
+_MEND = "Check the clipping, the noise and the sampling of the training against its accountant."
+
+
+@check()
+def epsilon_holds(inspection: Inspection) -> Iterator[Premise]:
+    case, claim = inspection.case, inspection.findings.claim
+    asked = [limit.value for limit in inspection.limits if limit.field == "epsilon"]
+    if flaw := case.privacy_flaw:
+        cause = f"no epsilon holds for this model: {flaw}"
+        yield Premise.of("privacy", "failed", cause, "Change the model, and train it again.")
+    if not (claim or asked):
+        return
+    for cause in _contradictions(inspection, claim.epsilon if claim else asked[0]):
+        yield Premise.of("privacy", "failed", cause, _MEND)
+    if (simulation := case.run.manifest.simulation) is None:
+        cause = "what was handed over cannot show the clipping or the sampling of the training"
+        yield Premise.of("privacy", "open", cause)
+    elif claim is None:
+        cause = "cia trained it with no defence that has an epsilon"
+        yield Premise.of("privacy", "failed", cause, "Train with --defence dp-sgd.")
+    elif simulation.secret_noise:
+        cause = f"cia trained it to an epsilon of {claim.epsilon:.3g}, with secret noise"
+        yield Premise.of("privacy", "known", cause)
+    else:
+        cause = "its noise was drawn from a seed, and whoever knows that can take it off again"
+        yield Premise.of("privacy", "open", cause, "Train again without a seed.")
+
+
+def _contradictions(inspection: Inspection, epsilon: float) -> Iterator[str]:
+    case, findings = inspection.case, inspection.findings
+    if findings.epsilon and findings.epsilon.lower > epsilon:
+        yield f"canaries show that epsilon is at least {findings.epsilon.lower:.3g}"
+    # A person's other rows, or non-members from elsewhere, give away more than one record does.
+    alone = case.dataset.groups is None and not (findings.blind and findings.blind.sets_differ)
+    trials = (trial for adversary in findings.adversaries for trial in adversary.tried)
+    if alone and (found := max((t.empirical_epsilon for t in trials), default=0)) > epsilon:
+        yield f"the attacks find as much as an epsilon of {found:.3g} would allow"
+    recorded = case.run.manifest.recording and "weights" in case.offers
+    if recorded and "noisy" not in Marks.of(case).possible:
+        yield "the recorded changes of the model show no noise"

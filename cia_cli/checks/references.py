@@ -1,0 +1,45 @@
+"""Can a table of predictions be judged without reference models that trained on none of its rows?
+
+Only if the members do so little better than the others that references could not add much.
+"""
+
+from collections.abc import Iterator
+
+from cia_cli.checks.base import Inspection, check
+from cia_cli.schema.documents.premises import Premise
+from cia_cli.stats.clusters import auc_by_group
+from cia_cli.stats.intervals import auc
+from cia_cli.verdict.limits import Limit
+
+# A rule of thumb: with references, a figure rises above chance by up to twice as much as the AUC
+# of the plain loss does.
+_GAIN = 2
+# With no gate, the question is whether the leak could be of the severity `high`.
+_USUAL = Limit.named("model.tpr", 0.1)
+
+
+@check()
+def enough_without_references(inspection: Inspection) -> Iterator[Premise]:
+    case = inspection.case
+    if "weights" in case.offers:
+        return
+    rows = case.rows("evaluate", "calibrate", "select", "fit")
+    records, member = case.dataset.records[rows], case.truth.member[rows]
+    own, *others = (case.task.margins(s, records.labels).numpy() for s in records.stored.unbind(1))
+    gap = auc_by_group(own, member, case.units[rows])
+    # A reference that trained on the non-members fits them as the model fits its members.
+    halfway = 0.5 + max(gap.value - 0.5, 0) / 2
+    if others and all(auc(each[~member], own[~member]).low <= halfway for each in others):
+        return
+    lack = (
+        "the references seem to have trained on these rows" if others else "there is no reference"
+    )
+    for limit in inspection.limits_on("model") or [_USUAL]:
+        if (reach := min(limit.chance + _GAIN * (gap.high - 0.5), 1)) > limit.value:
+            yield Premise.of(
+                "power",
+                "open",
+                f"{lack}, and an attacker who trains one could bring {limit.name} to {reach:.2f}",
+                "Add the outputs of a like model that trained on none of the rows, in columns that "
+                "start with ref1_.",
+            )

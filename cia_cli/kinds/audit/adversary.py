@@ -1,0 +1,56 @@
+"""One adversary's figures. It is judged elsewhere, once its premises are known."""
+
+from collections.abc import Sequence
+
+from cia_cli.kinds.audit.assessment import Assessment
+from cia_cli.kinds.audit.by_round import leak_by_round
+from cia_cli.kinds.audit.control import control_of_model, control_of_rounds
+from cia_cli.kinds.audit.selection import Outcome
+from cia_cli.kinds.audit.worst_off import by_class, by_site, person_leak, small_sites, worst
+from cia_cli.kinds.membership import rates_for
+from cia_cli.schema.documents.audit import AdversaryResult, Breakdown
+from cia_cli.schema.specs import ViewName
+from cia_cli.sources.run_case import RunCase
+
+
+def assessments_of(name: ViewName, case: RunCase, outcomes: Sequence[Outcome]) -> list[Assessment]:
+    """One for each client that is tried as the participant, and else just one.
+
+    The one that finds most comes first. There is none if no membership attack ran.
+    """
+    clients = case.participants if name == "participant" else [case.participant]
+    every = (Assessment.of(name, case.as_participant(client), outcomes) for client in clients)
+    tested = [each for each in every if each.membership]
+    return sorted(tested, key=lambda each: -max(trial.found for trial in each.trials.values()))
+
+
+def adversary_result(
+    assessments: Sequence[Assessment], with_breakdown: bool, by_round: bool
+) -> AdversaryResult:
+    first, *others = assessments
+    name, case, strongest = first.name, first.case, first.strongest
+    theirs = (trial for each in others for trial in each.trials.values() if trial.participant)
+    sites, classes, rate = by_site(assessments), by_class(assessments), rates_for(case)[0]
+    # For a language model, each earlier global model would take a pass of its own.
+    by_round &= with_breakdown and not (case.task.form.generates and strongest.spec.view == "model")
+    rounds = list(leak_by_round(case, strongest, rate)) if by_round else []
+    breakdown = Breakdown(fpr_target=rate, by_round=rounds, by_client=sites, by_class=classes)
+    own = (each.spec for each in first.membership if each.spec.view == name)
+    shares = [case.coverage.get((spec.kind, spec.name)) for spec in own]
+    return AdversaryResult(
+        name=name,
+        counts=first.documents[0].counts,
+        strongest=first.trials[strongest],
+        tried=[*first.trials.values(), *theirs],
+        participants=[each.case.participant for each in assessments if name == "participant"],
+        source=first.source_figures[first.best_source] if first.best_source else "not tested",
+        sources_tried=list(first.source_figures.values()),
+        breakdown=breakdown if with_breakdown else None,
+        control=control_of_model(first) if name == "model" else control_of_rounds(first),
+        coverage=max(filter(None, shares), default=None),
+        sites=sites,
+        small_sites=small_sites(assessments, sites),
+        worst_site=worst(sites),
+        worst_class=worst(classes),
+        person=person_leak(case, strongest.answer),
+    )

@@ -1,0 +1,36 @@
+"""What a server with secure aggregation receives: the mean update, before its step or noise."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from cia_cli.base.hashing import digest
+from cia_cli.core.cache import Cache
+from cia_cli.core.stream import Round
+from cia_cli.core.weights import Weights
+from cia_cli.federation.protocol import weighted_mean
+from cia_cli.models.layout import Layout
+from cia_cli.sources.rounds.sample import LOCAL, samples_of
+
+
+def as_received(rounds: Sequence[Round], layout: Layout, cache: Cache) -> tuple[Round, ...] | None:
+    """None where the results are weighted sums of the updates already, as in plain averaging."""
+    whole = [round for round in rounds if 0 < len(round.updates) == len(round.participants)]
+    if all(each.shares_in_result(LOCAL) is not None for each in samples_of(whole, layout)):
+        return None
+
+    def received(round: Round) -> Round:
+        models, counts = (u.load() for u in round.updates), [u.count for u in round.updates]
+        mean = round.result() | weighted_mean(models, counts)
+        # It goes through the cache, so that nothing leads from the view to the single updates.
+        cache.get_or_compute(key := digest("received", mean), lambda: mean)
+        return replace(round, result=partial(_stored, cache, key))
+
+    numbers = {round.number for round in whole}
+    return tuple(received(round) if round.number in numbers else round for round in rounds)
+
+
+def _stored(cache: Cache, key: str) -> Weights:
+    if (mean := cache.get(key)) is None:
+        raise FileNotFoundError(f"{cache.folder} was emptied during the audit")
+    return mean
