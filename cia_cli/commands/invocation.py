@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial, wraps
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
@@ -15,6 +15,7 @@ from cia_cli.display.live import watch
 
 Command = Callable[..., None]
 Render = Callable[[Any], Any]
+REQUIRED = Parameter.empty
 
 _keyword = partial(Parameter, kind=Parameter.KEYWORD_ONLY, default=None)
 _ALWAYS = [_keyword("plugin", annotation=Plugin), _keyword("assignments", annotation=Set)]
@@ -30,14 +31,26 @@ class Flag:
     help: str
     type: Any = str
     option: Callable[..., Any] = Option
+    _: KW_ONLY
+    default: Any = None
+    """`REQUIRED` for an option that must be given."""
+    shown: str | None = None
+    """What the help gives as the default, in place of its value."""
+    name: str | None = None
+    """The workflow's parameter, if the flag is not named after it."""
 
     @property
     def parameter(self) -> Parameter:
         flag, _, metavar = self.spelling.partition(" ")
-        option = self.option(flag, metavar=metavar or None, help=self.help)
+        shown = {"show_default": self.shown} if self.shown else {}
+        option = self.option(flag, metavar=metavar or None, help=self.help, **shown)
         kind, default = (bool, False) if self.type is bool else (self.type | None, None)
-        name = flag.strip("-").replace("-", "_")
-        return _keyword(name, default=default, annotation=Annotated[kind, option])
+        name = self.name or flag.partition("/")[0].strip("-").replace("-", "_")
+        return _keyword(name, default=self.default or default, annotation=Annotated[kind, option])
+
+
+argument = partial(Flag, None)
+"""Makes a flag whose value goes to the workflow as an argument, and not as a setting."""
 
 
 @dataclass(frozen=True)

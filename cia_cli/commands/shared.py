@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -22,15 +21,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on s
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting or a plugin's option."),
-]
-Prior = Annotated[
-    float | None,
-    typer.Option(
-        metavar="SHARE", help="Restate the figures for this share of members among candidates."
-    ),
-]
-Scores = Annotated[
-    Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each evaluated record.")
 ]
 
 
