@@ -82,16 +82,16 @@ def calibration(document: T2ICalibrationDocument) -> RenderableType:
 
 
 def evaluation(document: T2IEvaluationDocument) -> RenderableType:
+    own_rules = {each.method for each in document.methods if each.tpr and each.fpr_target is None}
     rows = [
         [
-            result.method + ("*" if result.tpr and result.fpr_target is None else ""),
+            result.method + ("*" if result.method in own_rules else ""),
             _auc(result.auc),
             *map(_rate, (result.tpr, result.tnr, result.accuracy)),
             f"{result.seconds_per_image:.3f}"[:5].rstrip("."),
         ]
         for result in document.methods
     ]
-    own_rules = any(row[0].endswith("*") for row in rows)
     rows.append(["blind", _auc(document.blind.auc), "", "", "", ""])
     counts = document.counts
     legend = (

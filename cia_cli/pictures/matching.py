@@ -13,8 +13,10 @@ from cia_cli.diffusion.places import home
 from cia_cli.diffusion.reference_loading import trained_on
 from cia_cli.pictures.calibration import FILE, SHADOW, Calibration
 from cia_cli.pictures.case import PictureCase
-from cia_cli.pictures.request import Asked, Method, Request, default_among
+from cia_cli.pictures.request import Asked, Method, Request, preferred
 from cia_cli.pictures.source import looks_of
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import T2IAttack
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class Match:
 
     @property
     def default_method(self) -> str:
-        return default_among(list(self.calibration.methods))
+        """The one with the highest preference that it holds, or else its first."""
+        preferences = {n: spec.preference for n, spec in installed().of_kind(T2IAttack).items()}
+        return max(self.calibration.methods, key=lambda name: preferences.get(name, 0))
 
     def methods(self, request: Request, names: Sequence[str]) -> dict[str, Method]:
         """The named methods, or all, after their inputs. Refuses other options than its own."""
@@ -94,8 +98,9 @@ class Match:
             raise self._refusal(f"it compared with {made.shadow or made.base} as it then was")
 
     def overlap(self, pictures: Sequence[Picture]) -> list[Path]:
-        known = {picture.digest for picture in self.calibration.pictures}
+        """Those that the calibration scored, or that trained its shadow."""
         made = self.calibration
+        known = {picture.digest for picture in made.pictures}
         return among(pictures, known.union(made.shadow_pictures or trained_on(made.setup.shadow)))
 
     def in_source(self, pictures: Sequence[Picture]) -> list[bool | None]:
@@ -118,10 +123,11 @@ class Match:
             then = {picture.captioned for picture in made.non_members}
             unlike = sum((picture.caption is not None) not in then for picture in pictures)
             if unlike:
+                other = preferred(lambda spec: spec.captions == "unused")
                 yield (
                     f"The calibration's pictures {'all had' if True in then else 'had no'} "
                     f"captions, unlike {unlike:,} of these. Their scores are not comparable, so a "
-                    "verdict can be wrong either way. Caption both alike, or use --method ti-ga."
+                    f"verdict can be wrong either way. Caption both alike, or use --method {other}."
                 )
 
     def _refusal(self, reason: str) -> "MismatchError":
@@ -161,7 +167,7 @@ def named_match(asked: Asked, names: Sequence[str]) -> Match | None:
 def newest_match(
     case: PictureCase, asked: Asked, names: Sequence[str], progress: Listener
 ) -> Match | None:
-    """The case takes on its options."""
+    """The newest calibration that fits the loaded weights. The case takes on its options."""
     own = case.request
     for match in stored_calibrations(progress):
         if match.calibration.setup.model_fingerprint != case.target.fingerprint:

@@ -1,6 +1,6 @@
 """What a text-to-image command was asked to run, checked before any model loads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -15,8 +15,6 @@ from cia_cli.diffusion.tuning import TuningOptions
 from cia_cli.schema.documents.t2i import T2ISkipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import T2IAttack
-
-WITH_REFERENCE, WITHOUT_REFERENCE = "weight-change", "ti-ga"
 
 
 class PictureSettings(Options):
@@ -53,7 +51,7 @@ class Method:
         return self.options.model_dump(mode="json")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Asked:
     """The arguments as the user gave them. A calibration fills in those that are None."""
 
@@ -103,7 +101,7 @@ class Request:
 
     @property
     def default_method(self) -> str:
-        return WITH_REFERENCE if self.has_reference else WITHOUT_REFERENCE
+        return preferred(lambda spec: self.has_reference or spec.needs_reference is not True)
 
     def method(self, name: str, inputs: Sequence[str] = ()) -> Method:
         spec = installed().find(T2IAttack, name)
@@ -119,11 +117,10 @@ class Request:
         return replace(self, settings=self.settings.model_copy(update={"t2i": every}))
 
 
-def default_among(names: Sequence[str]) -> str:
-    """A calibration's method, where none is named."""
-    return next(
-        (n for n in (WITH_REFERENCE, "reference", WITHOUT_REFERENCE) if n in names), names[0]
-    )
+def preferred(suits: Callable[[T2IAttack], object]) -> str:
+    """The name of the installed attack with the highest preference among those that suit."""
+    specs = filter(suits, installed().of_kind(T2IAttack).values())
+    return max(specs, key=lambda spec: spec.preference).name
 
 
 def choose_methods(

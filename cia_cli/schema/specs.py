@@ -180,6 +180,8 @@ class T2IAttack(Spec):
     """Whether it uses `context.reference`, or does so under these options."""
     cheaper: Callable[[Any], Mapping[str, int]] | None = None
     """The options to change for about half the work, which is asked until it fits the budget."""
+    preference: int = 0
+    """If the user names no attack, the one with the highest preference among the usable runs."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -122,28 +122,31 @@ def _work_of_two_models(o: ReferenceOptions) -> dict[Any, int]:
     return {"denoise": 4 * o.pairs * (len(o.timesteps) if o.timesteps else 2)}
 
 
+def _attack(name: str, version: str = "1", **traits: Any) -> T2IAttack:
+    """Each attack is the function `attack` in the module that is named after it."""
+    code = f"{__name__}.{name.replace('-', '_')}:attack"
+    return T2IAttack(name=name, version=version, code=code, **traits)
+
+
 @hookimpl
 def register_attacks() -> Iterable[T2IAttack]:
     return [
-        T2IAttack(
-            name="ti-ga",
-            version="1",
+        _attack(
+            "ti-ga",
             summary="Learns a token for the picture, and compares what it generates.",
             paper=_TI_GA_PAPER,
-            code=f"{__name__}.ti_ga:attack",
             options=TiGaOptions,
             needs_text=True,
             needs_embedder=True,
             needs_reference=lambda o: o.fitness == "gain",
             work=_work_of_ti_ga,
             cheaper=_less_of_ti_ga,
+            preference=1,
         ),
-        T2IAttack(
-            name="paper-rule",
-            version="1",
+        _attack(
+            "paper-rule",
             summary="The ti-ga paper's own verdict: a member if any of four measures passes.",
             paper=_TI_GA_PAPER,
-            code=f"{__name__}.paper_rule:attack",
             options=PaperRuleOptions,
             needs_text=True,
             builds_on=("ti-ga",),
@@ -151,12 +154,10 @@ def register_attacks() -> Iterable[T2IAttack]:
             needs_members=True,
             decision=0,
         ),
-        T2IAttack(
-            name="caption",
-            version="1",
+        _attack(
+            "caption",
             summary="Generates one picture from the caption, and compares it with the query.",
             paper="Wu et al., arXiv 2210.00968",
-            code=f"{__name__}.caption:attack",
             options=CaptionOptions,
             needs_text=True,
             needs_embedder=True,
@@ -164,97 +165,81 @@ def register_attacks() -> Iterable[T2IAttack]:
             fit=f"{__name__}.classifier:fit",
             work=lambda o: {"generate": o.sampling_steps},
         ),
-        T2IAttack(
-            name="loss",
-            version="1",
+        _attack(
+            "loss",
             summary="The denoising loss at one timestep.",
             paper="Matsumoto et al., arXiv 2302.03262",
-            code=f"{__name__}.loss:attack",
             options=LossOptions,
             captions="optional",
             work=lambda o: {"denoise": o.noises},
         ),
-        T2IAttack(
-            name="pia",
-            version="1",
+        _attack(
+            "pia",
             summary="The denoising error on the noise that the model itself sees in the picture.",
             paper="Kong et al., arXiv 2305.18355",
-            code=f"{__name__}.pia:attack",
             options=PiaOptions,
             captions="optional",
             work=lambda o: {"denoise": 2},
         ),
-        T2IAttack(
-            name="secmi",
-            version="1",
+        _attack(
+            "secmi",
             summary="The error of one deterministic step up the noise schedule and back.",
             paper="Duan et al., arXiv 2302.01316",
-            code=f"{__name__}.secmi:attack",
             options=SecMiOptions,
             captions="optional",
             work=lambda o: {"denoise": o.strides + 2},
         ),
-        T2IAttack(
-            name="clid",
-            version="1",
+        _attack(
+            "clid",
             summary="How much the loss rises when the caption is cut short.",
             paper="Zhai et al., arXiv 2405.14800",
-            code=f"{__name__}.clid:attack",
             options=ClidOptions,
             needs_text=True,
             captions="required",
             work=lambda o: {"denoise": 5 * o.noises},
         ),
-        T2IAttack(
-            name="lofit",
-            version="1",
+        _attack(
+            "lofit",
             summary="How much of the error without the caption the caption explains.",
             paper="LoFIT",
-            code=f"{__name__}.lofit:attack",
             options=LoFitOptions,
             needs_text=True,
             captions="required",
             work=lambda o: {"denoise": 2 * len(o.timesteps) * o.noises},
         ),
-        T2IAttack(
-            name="mofit",
-            version="1",
+        _attack(
+            "mofit",
             summary="How much the loss rises under a prompt that was fitted to an altered copy.",
             paper="MoFit, arXiv 2602.22689",
-            code=f"{__name__}.mofit:attack",
             options=MoFitOptions,
             needs_text=True,
             work=lambda o: {"invert": 2 * o.steps, "denoise": 2},
             cheaper=lambda o: {"steps": max(o.steps // 2, min(o.steps, 5))},
         ),
-        T2IAttack(
-            name="reference",
-            version="1",
+        _attack(
+            "reference",
             summary="How much lower the denoising loss is than under the base or a shadow.",
             paper="After Watson et al., arXiv 2111.08440",
-            code=f"{__name__}.reference:attack",
             options=ReferenceOptions,
             captions="optional",
             needs_reference=True,
             work=_work_of_two_models,
+            preference=2,
         ),
-        T2IAttack(
-            name="weight-change",
-            version="1",
+        _attack(
+            "weight-change",
             summary="How steeply the loss falls along the whitened change of the weights.",
             paper="After Zhu et al., arXiv 2402.06289",
-            code=f"{__name__}.weight_change:attack",
             options=WeightChangeOptions,
             captions="optional",
             needs_reference=True,
             work=_work_of_two_models,
+            preference=3,
         ),
-        T2IAttack(
-            name="combined",
-            version="1",
+        _attack(
+            "combined",
             summary="A logistic regression over the other attacks' scores.",
             paper="After Dubinski et al., arXiv 2411.12858",
-            code=f"{__name__}.combined:attack",
             builds_on=(
                 "ti-ga",
                 "caption",

@@ -27,7 +27,7 @@ from cia_cli.pictures.calibration import (
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match
-from cia_cli.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.pictures.request import Asked, Method, Request, choose_methods, preferred
 from cia_cli.pictures.source import looks_of
 from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
 
@@ -66,16 +66,7 @@ def calibrate(
     Example:
         calibrate("my-model", "held-out/", methods=["loss"]).calibration
     """
-    request = Request.create(
-        Asked(
-            model=model,
-            lora=lora,
-            base=base,
-            shadow=shadow,
-            embedder=embedder,
-            overrides=settings or {},
-        )
-    )
+    request = Request.create(Asked(model, lora, base, shadow, embedder, settings or {}))
     for name in methods:
         request.method(name)
     known = KnownPictures.read(request, members, non_members, shadow_pictures, progress)
@@ -190,9 +181,10 @@ class KnownPictures:
 
 def _require_use_of_shadow(methods: Mapping[str, Method]) -> None:
     if not any(method.needs_reference for method in methods.values()):
+        other = preferred(lambda spec: spec.needs_reference)
         raise InputError(
             f"A shadow is of no use to {', '.join(methods)}.",
-            "Add --method weight-change, or leave out --shadow-pictures.",
+            f"Add --method {other}, or leave out --shadow-pictures.",
         )
 
 

@@ -87,14 +87,7 @@ def evaluate(
     if match is None and model is None and (stored := stored_calibrations(progress)):
         match = stored[0]
         progress(Note(f"Using the newest calibration, {match.name}"))
-    asked = Asked(
-        model=model,
-        lora=lora,
-        base=base,
-        shadow=shadow,
-        embedder=embedder,
-        overrides=settings or {},
-    )
+    asked = Asked(model, lora, base, shadow, embedder, settings or {})
     request = match.request(asked) if match else Request.create(asked)
     for name in methods:
         request.method(name)

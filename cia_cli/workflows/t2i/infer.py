@@ -71,14 +71,7 @@ def infer(
     """
     require_rate(fpr)
     _require_one_calibration(calibration, non_members, shadow_pictures)
-    asked = Asked(
-        model=model,
-        lora=lora,
-        base=base,
-        shadow=shadow,
-        embedder=embedder,
-        overrides=settings or {},
-    )
+    asked = Asked(model, lora, base, shadow, embedder, settings or {})
     match, names = (
         None if calibration is None else Match.at(calibration),
         [method] if method else [],
