@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from cia_cli.base.errors import InputError
@@ -72,10 +73,7 @@ def _field(row: object, keys: Sequence[str], where: str) -> str:
 
 
 def _read_text(file: Path) -> str:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text.", "Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{file} is not UTF-8 text.", "Save it as UTF-8.")
-    return text
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := file.read_text(encoding="utf-8-sig")):
+            return text
+    raise InputError(f"{file} is not UTF-8 text.", "Save it as UTF-8.")

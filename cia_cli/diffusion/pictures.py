@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from cia_cli.base.errors import InputError
+from cia_cli.base.errors import InputError, listed
 from cia_cli.base.files import runs_root
 from cia_cli.base.hashing import digest
 from cia_cli.base.progress import Listener, Note, track
@@ -123,9 +123,7 @@ def from_anywhere(name: str | None) -> str | None:
 
 
 def some(paths: Sequence[Path]) -> str:
-    named = ", ".join(map(printable, paths[:_NAMED_IN_A_NOTE]))
-    more = len(paths) - _NAMED_IN_A_NOTE
-    return f"{named} and {more:,} more" if more > 0 else named
+    return listed([printable(path) for path in paths], _NAMED_IN_A_NOTE)
 
 
 def _pictures_in(folder: Path, progress: Listener) -> list[Path]:

@@ -47,9 +47,8 @@ class Prompter:
 
     def first_guess(self) -> torch.Tensor:
         """The mean of all words, since nothing is known of what a query shows."""
-        return torch.cat([table.weight.float().mean(dim=0) for table in self._tables]).to(
-            self._device
-        )
+        means = [table.weight.float().mean(dim=0) for table in self._tables]
+        return torch.cat(means).to(self._device)
 
     def no_longer_than_words(self, tokens: torch.Tensor) -> torch.Tensor:
         parts = zip(self._per_encoder(tokens), self._word_lengths, strict=True)

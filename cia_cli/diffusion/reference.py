@@ -9,14 +9,9 @@ from typing import Any, TypeVar, cast
 import torch
 
 from cia_cli.base.hashing import digest
+from cia_cli.core.weights import Weights
 from cia_cli.diffusion.target import Target
-from cia_cli.diffusion.weights import (
-    Weights,
-    lora_layers,
-    merged_weights,
-    owners,
-    plain_parameters,
-)
+from cia_cli.diffusion.weights import lora_layers, merged_weights, owners, plain_parameters
 
 T = TypeVar("T")
 
@@ -68,10 +63,9 @@ class Reference:
                     undo.callback(layer.enable_adapters, True)
             for name in self.weights.keys() | shift.keys():
                 swap = _Swap(plain[name], self.weights.get(name), share, shift.get(name), scale)
-                undo.enter_context(layers[name].register_forward_pre_hook(swap.put))
-                undo.enter_context(
-                    layers[name].register_forward_hook(swap.restore, always_call=True)
-                )
+                layer = layers[name]
+                undo.enter_context(layer.register_forward_pre_hook(swap.put))
+                undo.enter_context(layer.register_forward_hook(swap.restore, always_call=True))
             yield
 
     def once(self, key: object, compute: Callable[[], T]) -> T:

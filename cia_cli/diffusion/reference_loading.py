@@ -7,13 +7,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from cia_cli.base.errors import InputError
+from cia_cli.core.weights import Weights
 from cia_cli.diffusion.hub import loading
 from cia_cli.diffusion.loading import read_pipeline, scheduler_of
 from cia_cli.diffusion.lora import add_lora, is_lora_file
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.reference import Reference
 from cia_cli.diffusion.target import Target
-from cia_cli.diffusion.weights import DENOISER, Weights, merged_weights, plain_parameters
+from cia_cli.diffusion.weights import DENOISER, merged_weights, plain_parameters
 
 TRAINED_ON = "cia shadow"
 """In the metadata of a shadow that `calibrate` trained: the digests of its pictures. The file holds
@@ -56,9 +57,8 @@ def trained_on(shadow: str | None) -> set[str]:
 def _differing(target: Target, model: str, lora: str | None, options: PipelineOptions) -> Weights:
     with loading(f"the reference {model}", _REMEDY):
         pipeline = read_pipeline(model, options)
-        if (
-            predicts := scheduler_of(pipeline, options).config.prediction_type
-        ) != target.prediction:
+        predicts = scheduler_of(pipeline, options).config.prediction_type
+        if predicts != target.prediction:
             raise ValueError(f"it predicts {predicts}, and the model {target.prediction}")
         if lora:
             add_lora(pipeline, lora)

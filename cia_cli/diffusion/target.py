@@ -10,10 +10,11 @@ import torch
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.runtime import Runtime
+from cia_cli.core.weights import Weights
 from cia_cli.diffusion.batching import Batcher, on_device
 from cia_cli.diffusion.hub import weights_digest
 from cia_cli.diffusion.prompts import Conditioning, Prompter
-from cia_cli.diffusion.weights import Weights, is_lora
+from cia_cli.diffusion.weights import is_lora
 
 _SMALL_SIDE = 32
 # The schedule by its recipe: the last digits of its computed values depend on the processor.

@@ -1,13 +1,13 @@
-"""A pipeline's weights under the names that they have without a LoRA."""
+"""A pipeline's weights under the names that they have without a LoRA.
+
+A name begins with its part, as in `unet.conv_in.weight`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
-
-Weights = dict[str, torch.Tensor]
-"""By part and name, as in `unet.conv_in.weight`."""
 
 DENOISER = "unet"
 _TUNED_PARTS = (DENOISER, "text_encoder", "text_encoder_2")

@@ -7,35 +7,28 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord
 from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import (
-    DifferentialPrivacyServerSideAdaptiveClipping,
-    DifferentialPrivacyServerSideFixedClipping,
-    Result,
-    Strategy,
-)
+from flwr.serverapp.strategy import Result, Strategy
 
 from cia_cli.recording.flower_strategy import (
     NAME_KEYS,
     NOT_OUTERMOST,
     RecordedFitStrategy,
+    Wrapper,
     layers_of,
     source_of,
+    stage_of,
 )
 from cia_cli.recording.recorder import Recorder
 from cia_cli.recording.servers import looking_on, note_accuracy
-from cia_cli.schema.manifest import UpdateStage
+from cia_cli.recording.tensors import Decoded
 
-_CLIPPING_AT_THE_SERVER = (
-    DifferentialPrivacyServerSideAdaptiveClipping,
-    DifferentialPrivacyServerSideFixedClipping,
-)
 _WATCHED = ("configure_train", "aggregate_train", "aggregate_evaluate")
 
 
-class RecordedStrategy(Strategy):
+class RecordedStrategy(Wrapper, Strategy):
     """Wraps any `strategy`, of the Message API or of the `Strategy` API. Put it outermost.
 
     A client's name is `client-name` or `partition-id` in a ConfigRecord of its reply or in its
@@ -73,8 +66,7 @@ class RecordedStrategy(Strategy):
         self.recorder = Recorder(
             out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source_of(layers)
         )
-        clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
-        self._stage: UpdateStage = "before_defence" if clips else "after_defence"
+        self._stage = stage_of(layers)
         self._count_key = getattr(layers[-1], "weighted_by_key", "num-examples")
         self._own = {name: getattr(strategy, name) for name in _WATCHED}
         self._arrays, self._started = ArrayRecord(), False
@@ -97,7 +89,7 @@ class RecordedStrategy(Strategy):
         if not self._started:
             self.recorder.note_problem(NOT_OUTERMOST)
         self._arrays = arrays
-        self.recorder.start_round(_Tensors(arrays))
+        self.recorder.start_round(Decoded(Array.numpy, arrays))
         messages: Iterable[Message] = self._own["configure_train"](
             server_round, arrays, config, grid
         )
@@ -113,7 +105,7 @@ class RecordedStrategy(Strategy):
             for reply in sorted(answered, key=self._name):
                 self._add(reply)
         arrays, metrics = self._own["aggregate_train"](server_round, replies)
-        self.recorder.end_round(_Tensors(self._arrays if arrays is None else arrays))
+        self.recorder.end_round(Decoded(Array.numpy, self._arrays if arrays is None else arrays))
         return arrays, metrics
 
     def configure_evaluate(
@@ -128,13 +120,6 @@ class RecordedStrategy(Strategy):
 
     def summary(self) -> None:
         self.strategy.summary()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        ours = name in ("strategy", "recorder") or name.startswith("_")
-        object.__setattr__(self if ours else self.strategy, name, value)
 
     @contextmanager
     def _in_the_strategys_place(self) -> Iterator[None]:
@@ -156,7 +141,7 @@ class RecordedStrategy(Strategy):
         # Beside the model or a part of it, a reply may hold others, such as control variates.
         known = [each for each in records if each.keys() <= self._arrays.keys()]
         model = max(known or records, key=len, default=None)
-        tensors = None if model is None else _Tensors(model)
+        tensors = None if model is None else Decoded(Array.numpy, model)
         self.recorder.add_update(self._name(reply), tensors, count=count, stage=self._stage)
 
     @staticmethod
@@ -209,22 +194,6 @@ class RecordedWorkflow:
 
     def __exit__(self, *exception: object) -> None:
         self.recorder.close()
-
-
-class _Tensors(Mapping[str, Any]):
-    """Decodes on use, so that a failure happens inside the recorder's guard."""
-
-    def __init__(self, record: ArrayRecord) -> None:
-        self._record = record
-
-    def __getitem__(self, name: str) -> Any:
-        return self._record[name].numpy()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._record)
-
-    def __len__(self) -> int:
-        return len(self._record)
 
 
 def _parameters(context: Context) -> list[Any]:

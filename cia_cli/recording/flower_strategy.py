@@ -7,12 +7,10 @@ from typing import Any
 
 from flwr.common import FitIns, FitRes, Parameters, bytes_to_ndarray
 from flwr.server import ClientManager
+from flwr.server import strategy as fit_api
 from flwr.server.client_proxy import ClientProxy
-from flwr.server.strategy import (
-    DifferentialPrivacyServerSideAdaptiveClipping,
-    DifferentialPrivacyServerSideFixedClipping,
-    Strategy,
-)
+from flwr.server.strategy import Strategy
+from flwr.serverapp import strategy as message_api
 
 from cia_cli.recording.recorder import OpenEndedRecorder
 from cia_cli.recording.servers import looking_on, note_accuracy
@@ -24,19 +22,31 @@ NOT_OUTERMOST = (
     "recording lacks the updates as sent and the models as released."
 )
 _CLIPPING_AT_THE_SERVER = (
-    DifferentialPrivacyServerSideAdaptiveClipping,
-    DifferentialPrivacyServerSideFixedClipping,
+    fit_api.DifferentialPrivacyServerSideAdaptiveClipping,
+    fit_api.DifferentialPrivacyServerSideFixedClipping,
+    message_api.DifferentialPrivacyServerSideAdaptiveClipping,
+    message_api.DifferentialPrivacyServerSideFixedClipping,
 )
 
 
-class RecordedFitStrategy(Strategy):
+class Wrapper:
+    """Reads and sets the attributes of its `strategy`, as if it were that."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "strategy"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = name in ("strategy", "recorder") or name.startswith("_")
+        object.__setattr__(self if ours else self.strategy, name, value)
+
+
+class RecordedFitStrategy(Wrapper, Strategy):
     """What `RecordedStrategy` makes of a strategy with `configure_fit` and `aggregate_fit`."""
 
     def __init__(self, strategy: Strategy, out: str | Path | None = None, **options: Any) -> None:
         self.strategy, layers = strategy, list(layers_of(strategy, Strategy))
         self.recorder = OpenEndedRecorder(out, source=source_of(layers), **options)
-        clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
-        self._stage: UpdateStage = "before_defence" if clips else "after_defence"
+        self._stage = stage_of(layers)
         self._global: list[bytes] = []
         self._evaluated = 0
 
@@ -64,10 +74,8 @@ class RecordedFitStrategy(Strategy):
         # Now, since clipping at the server overwrites the results.
         with looking_on(self.recorder):
             for client, result in sorted(results, key=lambda pair: _name(*pair)):
-                name, arrays = (
-                    _name(client, result),
-                    map(bytes_to_ndarray, result.parameters.tensors),
-                )
+                name = _name(client, result)
+                arrays = map(bytes_to_ndarray, result.parameters.tensors)
                 self.recorder.add_update(name, arrays, count=result.num_examples, stage=self._stage)
         parameters, metrics = self.strategy.aggregate_fit(server_round, results, failures)
         self._global = list(parameters.tensors) if parameters else self._global
@@ -92,13 +100,6 @@ class RecordedFitStrategy(Strategy):
             note_accuracy(self.recorder, metrics)
         return loss, metrics
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        ours = name in ("strategy", "recorder") or name.startswith("_")
-        object.__setattr__(self if ours else self.strategy, name, value)
-
     def _require_released(self, parameters: Parameters) -> None:
         if self._global and parameters.tensors != self._global:
             self.recorder.note_problem(NOT_OUTERMOST)
@@ -111,11 +112,15 @@ def layers_of(strategy: object, kind: type) -> Iterator[object]:
         yield from layers_of(inner, kind)
 
 
+def stage_of(layers: list[object]) -> UpdateStage:
+    clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
+    return "before_defence" if clips else "after_defence"
+
+
 def source_of(layers: list[object]) -> str:
     return f"Flower {version('flwr')}, " + " around ".join(type(each).__name__ for each in layers)
 
 
 def _name(client: ClientProxy, result: FitRes) -> str:
-    return str(
-        next((result.metrics[key] for key in NAME_KEYS if key in result.metrics), client.cid)
-    )
+    names = (result.metrics[key] for key in NAME_KEYS if key in result.metrics)
+    return str(next(names, client.cid))

@@ -1,7 +1,7 @@
 """Recording in NVFlare, from its server's events. It changes no message and draws no number."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
 from cia_cli.recording.recorder import Recorder, SortingRecorder
 from cia_cli.recording.servers import looking_on
+from cia_cli.recording.tensors import Decoded
 from cia_cli.schema.manifest import UpdateKind
 
 _KINDS: dict[str, UpdateKind] = {DataKind.WEIGHTS: "weights", DataKind.WEIGHT_DIFF: "difference"}
@@ -110,10 +111,10 @@ class RecordingFilter(Filter):  # type: ignore[misc]
             raise ValueError(f"a site sent {sent.data_kind}, and not weights or their difference")
         if not self._training:
             self._training = True
-            recorder.start_round(_Tensors(start))
+            recorder.start_round(Decoded(_read, start))
         recorder.add_update(
             context.get_peer_context().get_identity_name(),
-            _Tensors(sent.data),
+            Decoded(_read, sent.data),
             count=sent.get_meta_prop(MetaKey.NUM_STEPS_CURRENT_ROUND) or 1,
             kind=_KINDS[sent.data_kind],
         )
@@ -123,27 +124,15 @@ class RecordingFilter(Filter):  # type: ignore[misc]
         if self._training:
             self._training = False
             model = context.get_prop(AppConstants.GLOBAL_MODEL)
-            recorder.end_round(_Tensors(model[ModelLearnableKey.WEIGHTS]))
+            recorder.end_round(Decoded(_read, model[ModelLearnableKey.WEIGHTS]))
 
     def _ending(self, recorder: Recorder, context: Any) -> None:
         recorder.close()
 
 
-class _Tensors(Mapping[str, Any]):
-    """Reads the tensors that NVFlare has moved to disk."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
-
-    def __getitem__(self, name: str) -> Any:
-        value = self._values[name]
-        return value.materialize() if hasattr(value, "materialize") else value
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
+def _read(value: Any) -> Any:
+    """NVFlare may have moved a tensor to disk."""
+    return value.materialize() if hasattr(value, "materialize") else value
 
 
 def _round_of(message: Any) -> Any:

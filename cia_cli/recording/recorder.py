@@ -180,10 +180,8 @@ class Recorder:
 
     def _store(self, round: _OpenRound, result: Weights) -> None:
         assert self._writer is not None
-        start, result = (
-            round.start,
-            parts.completed(round.start, parts.named_as(round.start, result)),
-        )
+        start = round.start
+        result = parts.completed(start, parts.named_as(start, result))
         all_seen = len(round.updates) == len(round.participants) and round.size <= self._budget
         seen = round.updates if all_seen else ()
         steady = self._steady = parts.steady_tensors(self._steady, start, result, seen)

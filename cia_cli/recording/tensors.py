@@ -1,6 +1,6 @@
 """Copies of a user's weights, in whatever form their training holds them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,22 @@ ModelLike = nn.Module | Mapping[str, Any] | Iterable[Any]
 
 A dict or a list may hold only the part that is federated.
 """
+
+
+class Decoded(Mapping[str, Any]):
+    """A server's tensors, decoded on use, so that a failure happens inside the recorder's guard."""
+
+    def __init__(self, decode: Callable[[Any], Any], encoded: Mapping[str, Any]) -> None:
+        self._decode, self._encoded = decode, encoded
+
+    def __getitem__(self, name: str) -> Any:
+        return self._decode(self._encoded[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._encoded)
+
+    def __len__(self) -> int:
+        return len(self._encoded)
 
 
 def as_weights(model: ModelLike) -> Weights:

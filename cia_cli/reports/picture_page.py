@@ -3,7 +3,6 @@
 import io
 from collections.abc import Mapping, Sequence
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure as Canvas
 from PIL import Image
@@ -13,7 +12,7 @@ from cia_cli.diffusion.pictures import Picture
 from cia_cli.pictures.calibration import Judge
 from cia_cli.reports import picture_wording
 from cia_cli.reports.page import filled
-from cia_cli.reports.plots import CHANCE, COLOURS, STYLE, saved
+from cia_cli.reports.plots import CHANCE, COLOURS, saved, styled
 from cia_cli.schema.documents.t2i import T2IEvaluationDocument, T2IInferenceDocument
 
 _THUMBNAIL, _MOST_SHOWN = 96, 200
@@ -22,14 +21,14 @@ _THUMBNAIL, _MOST_SHOWN = 96, 200
 def inference_page(
     document: T2IInferenceDocument,
     pictures: Sequence[Picture],
-    sheets: Sequence[bytes | None],
+    sheets: Sequence[Image.Image | None],
     judge: Judge | None,
     fpr: float,
 ) -> str:
     """The highest scores come first. The page may be passed on, so it names no folder."""
     rows = sorted(zip(document.images, pictures, sheets, strict=True), key=lambda r: -r[0].score)
     shown = [
-        (image, _jpeg(to_pil_image(picture.pixels(_THUMBNAIL))), sheet and _jpeg(_opened(sheet)))
+        (image, _jpeg(to_pil_image(picture.pixels(_THUMBNAIL))), sheet and _jpeg(sheet))
         for image, picture, sheet in rows[:_MOST_SHOWN]
     ]
     plot = judge and _scores(document, judge, fpr)
@@ -43,22 +42,23 @@ def inference_page(
     )
 
 
+@styled
 def evaluation_page(
     document: T2IEvaluationDocument, curves: Mapping[str, Sequence[tuple[float, float]]]
 ) -> str:
-    with matplotlib.rc_context(STYLE):
-        canvas = Canvas(figsize=(7.2, 4))
-        axes = canvas.add_axes((0.1, 0.13, 0.57, 0.84))
-        for place, (name, points) in enumerate(curves.items()):
-            style = "-" if place < len(COLOURS) else "--"
-            axes.plot(*zip((0, 0), *points, strict=True), style, label=name)
-        axes.plot([0, 1], [0, 1], label="guessing", **CHANCE)
-        axes.set(xlabel="Non-members wrongly accused (FPR)", ylabel="Members recognised (TPR)")
-        canvas.legend(loc="upper left", bbox_to_anchor=(0.68, 1), frameon=False)
-        plot = saved(canvas, "svg")
+    canvas = Canvas(figsize=(7.2, 4))
+    axes = canvas.add_axes((0.1, 0.13, 0.57, 0.84))
+    for place, (name, points) in enumerate(curves.items()):
+        style = "-" if place < len(COLOURS) else "--"
+        axes.plot(*zip((0, 0), *points, strict=True), style, label=name)
+    axes.plot([0, 1], [0, 1], label="guessing", **CHANCE)
+    axes.set(xlabel="Non-members wrongly accused (FPR)", ylabel="Members recognised (TPR)")
+    canvas.legend(loc="upper left", bbox_to_anchor=(0.68, 1), frameon=False)
+    plot = saved(canvas, "svg")
     return filled("picture_methods.html", document=document, plot=plot, short=_short)
 
 
+@styled
 def _scores(document: T2IInferenceDocument, judge: Judge, fpr: float) -> bytes:
     groups = {
         "Known non-members": judge.reference,
@@ -67,29 +67,23 @@ def _scores(document: T2IInferenceDocument, judge: Judge, fpr: float) -> bytes:
         "Yours, no verdict": np.array([i.score for i in document.images if i.in_source is False]),
     }
     groups = {name: scores for name, scores in groups.items() if len(scores)}
-    with matplotlib.rc_context(STYLE):
-        canvas = Canvas(figsize=(7.2, 1 + 0.5 * len(groups)))
-        axes = canvas.add_axes(
-            (0.24, 0.5 / canvas.get_figheight(), 0.73, 1 - 0.8 / canvas.get_figheight())
-        )
-        for place, scores in enumerate(groups.values()):
-            spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(scores))
-            axes.plot(scores, spread - place, ".", alpha=0.7)
-        threshold = judge.threshold(fpr).value
-        axes.axvline(threshold, **CHANCE)
-        axes.text(threshold, 1.02, "threshold", ha="center", transform=axes.get_xaxis_transform())
-        axes.set_yticks(-np.arange(len(groups)), list(groups))
-        axes.set(xlabel=f"Score of {document.method}", ylim=(0.5 - len(groups), 0.5))
-        return saved(canvas, "svg")
+    canvas = Canvas(figsize=(7.2, 1 + 0.5 * len(groups)))
+    height = canvas.get_figheight()
+    axes = canvas.add_axes((0.24, 0.5 / height, 0.73, 1 - 0.8 / height))
+    for place, scores in enumerate(groups.values()):
+        spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(scores))
+        axes.plot(scores, spread - place, ".", alpha=0.7)
+    threshold = judge.threshold(fpr).value
+    axes.axvline(threshold, **CHANCE)
+    axes.text(threshold, 1.02, "threshold", ha="center", transform=axes.get_xaxis_transform())
+    axes.set_yticks(-np.arange(len(groups)), list(groups))
+    axes.set(xlabel=f"Score of {document.method}", ylim=(0.5 - len(groups), 0.5))
+    return saved(canvas, "svg")
 
 
 def _short(path: str) -> str:
     """The last two parts, which for a hub id is all of it."""
     return "/".join(path.replace("\\", "/").rstrip("/").split("/")[-2:])
-
-
-def _opened(content: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(content))
 
 
 def _jpeg(picture: Image.Image) -> bytes:

@@ -18,11 +18,9 @@ from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.sweep import Cell, is_about_the_participant
 
 # Names are users' text, in which a dollar sign must not start a formula.
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
+styled = matplotlib.rc_context(
+    {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+)
 # The page's plots are laid out by hand. Matplotlib's own layout took longer than a small audit.
 _PAGE_WIDE = (7.2, 3.8)
 _MARKERS = "osD^vP"
@@ -31,79 +29,79 @@ CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
 _LONGEST_LABEL, _CAPTION_WIDTH = 50, 120
 
 
+@styled
 def roc_curves(adversary: AdversaryResult, order: Sequence[str]) -> bytes:
     """SVG. An attack's colour follows from its place in `order`."""
     assert adversary.counts is not None
-    with matplotlib.rc_context(STYLE):
-        canvas = Canvas(figsize=_PAGE_WIDE)
-        axes, lowest = canvas.add_axes((0.11, 0.13, 0.56, 0.84)), 1 / adversary.counts.non_members
-        for trial in adversary.tried:
-            colour = COLOURS[order.index(trial.method) % len(COLOURS)]
-            width = 2.5 if trial == adversary.strongest else 1.1
-            # A logarithmic axis has no zero, so those points lie just outside it.
-            points = [[max(value, lowest / 2) for value in point] for point in trial.roc]
-            axes.plot(*zip(*points, strict=True), color=colour, linewidth=width, label=trial.method)
-        axes.plot([lowest, 1], [lowest, 1], label="guessing", **CHANCE)
-        axes.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1.1))
-        axes.set(xlabel="Outsiders wrongly accused (FPR)", ylabel="Members recognised (TPR)")
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(FuncFormatter(lambda value, _: wording.rate(value)))
-            axis.set_minor_locator(NullLocator())
-        canvas.legend(loc="upper left", bbox_to_anchor=(0.68, 1), frameon=False)
-        return saved(canvas, "svg")
+    canvas = Canvas(figsize=_PAGE_WIDE)
+    axes, lowest = canvas.add_axes((0.11, 0.13, 0.56, 0.84)), 1 / adversary.counts.non_members
+    for trial in adversary.tried:
+        colour = COLOURS[order.index(trial.method) % len(COLOURS)]
+        width = 2.5 if trial == adversary.strongest else 1.1
+        # A logarithmic axis has no zero, so those points lie just outside it.
+        points = [[max(value, lowest / 2) for value in point] for point in trial.roc]
+        axes.plot(*zip(*points, strict=True), color=colour, linewidth=width, label=trial.method)
+    axes.plot([lowest, 1], [lowest, 1], label="guessing", **CHANCE)
+    axes.set(xscale="log", yscale="log", xlim=(lowest, 1), ylim=(lowest, 1.1))
+    axes.set(xlabel="Outsiders wrongly accused (FPR)", ylabel="Members recognised (TPR)")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: wording.rate(value)))
+        axis.set_minor_locator(NullLocator())
+    canvas.legend(loc="upper left", bbox_to_anchor=(0.68, 1), frameon=False)
+    return saved(canvas, "svg")
 
 
+@styled
 def leak_by_round(adversaries: Sequence[AdversaryResult]) -> bytes:
-    """SVG."""
-    with matplotlib.rc_context(STYLE):
-        canvas = Canvas(figsize=(7.2, 4.4))
-        axes = canvas.add_axes((0.11, 0.25, 0.86, 0.72))
-        for adversary, marker in zip(adversaries, _MARKERS, strict=False):
-            if adversary.breakdown is None:
-                continue
-            points = [(each.round, each.tpr) for each in adversary.breakdown.by_round if each.tpr]
-            rounds, label = [number for number, _ in points], wording.TITLES[adversary.name]
-            axes.plot(rounds, [tpr.value for _, tpr in points], marker=marker, label=label)
-            low, high = ([getattr(tpr, end) for _, tpr in points] for end in ("low", "high"))
-            axes.fill_between(rounds, low, high, alpha=0.15)
-            _tpr_axis(axes, adversary.breakdown.fpr_target)
-        axes.set(xlabel="Had training stopped after this round", ylim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        canvas.legend(loc="lower center", ncols=2, frameon=False)
-        return saved(canvas, "svg")
+    """An SVG of what each adversary would find, had the training stopped after each round."""
+    canvas = Canvas(figsize=(7.2, 4.4))
+    axes = canvas.add_axes((0.11, 0.25, 0.86, 0.72))
+    for adversary, marker in zip(adversaries, _MARKERS, strict=False):
+        if adversary.breakdown is None:
+            continue
+        points = [(each.round, each.tpr) for each in adversary.breakdown.by_round if each.tpr]
+        rounds, label = [number for number, _ in points], wording.TITLES[adversary.name]
+        axes.plot(rounds, [tpr.value for _, tpr in points], marker=marker, label=label)
+        low, high = ([getattr(tpr, end) for _, tpr in points] for end in ("low", "high"))
+        axes.fill_between(rounds, low, high, alpha=0.15)
+        _tpr_axis(axes, adversary.breakdown.fpr_target)
+    axes.set(xlabel="Had training stopped after this round", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    canvas.legend(loc="lower center", ncols=2, frameon=False)
+    return saved(canvas, "svg")
 
 
+@styled
 def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
     """PNG, with a point for each run."""
     qualities = dict.fromkeys(cell.findings.quality for cell in cells if cell.findings)
     labels = dict.fromkeys(cell.label for cell in cells)
     looks = dict(zip(labels, cycle(product(_MARKERS, COLOURS)), strict=False))
-    with matplotlib.rc_context(STYLE):
-        canvas = Canvas(figsize=(11, 4.8), layout="constrained")
-        left, right = canvas.subplots(1, 2, sharex=True)
-        participants, handles = is_about_the_participant(cells), {}
-        for cell in cells:
-            if findings := cell.findings:
-                for axes, figure in zip((left, right), _leaks(findings, participants), strict=True):
-                    if figure:
-                        point = _point(axes, findings.test_accuracy, figure, *looks[cell.label])
-                        handles[cell.label] = point
-        if participants:
-            left.axhline(0.5, **CHANCE)
-            left.set_ylabel("AUC of membership from the embedding")
-        else:
-            _tpr_axis(left, RATES[0])
-        right.axhline(0.5, **CHANCE)
-        right.set_ylabel("AUC of the property" if participants else "AUC")
-        for axes in (left, right):
-            axes.set_xlabel(f"Test {' or '.join(qualities)}")
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
-            axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
-        caption = f"{wording.swept(cells)} Bars are 95% intervals; dotted is guessing."
-        canvas.suptitle(textwrap.fill(caption, _CAPTION_WIDTH), fontsize=10)
-        names = [label[:_LONGEST_LABEL] for label in handles]
-        canvas.legend(handles.values(), names, loc="outside right center", frameon=False)
-        return saved(canvas, "png")
+    canvas = Canvas(figsize=(11, 4.8), layout="constrained")
+    left, right = canvas.subplots(1, 2, sharex=True)
+    participants, handles = is_about_the_participant(cells), {}
+    for cell in cells:
+        if findings := cell.findings:
+            for axes, figure in zip((left, right), _leaks(findings, participants), strict=True):
+                if figure:
+                    point = _point(axes, findings.test_accuracy, figure, *looks[cell.label])
+                    handles[cell.label] = point
+    if participants:
+        left.axhline(0.5, **CHANCE)
+        left.set_ylabel("AUC of membership from the embedding")
+    else:
+        _tpr_axis(left, RATES[0])
+    right.axhline(0.5, **CHANCE)
+    right.set_ylabel("AUC of the property" if participants else "AUC")
+    for axes in (left, right):
+        axes.set_xlabel(f"Test {' or '.join(qualities)}")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
+    caption = f"{wording.swept(cells)} Bars are 95% intervals; dotted is guessing."
+    canvas.suptitle(textwrap.fill(caption, _CAPTION_WIDTH), fontsize=10)
+    names = [label[:_LONGEST_LABEL] for label in handles]
+    canvas.legend(handles.values(), names, loc="outside right center", frameon=False)
+    return saved(canvas, "png")
 
 
 def _leaks(findings: Findings, participants: bool) -> tuple[Figure | None, Figure | None]:

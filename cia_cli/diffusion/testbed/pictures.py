@@ -28,9 +28,8 @@ def embedded_pictures() -> torch.Tensor:
     tiles = torch.cat([_tiles(photograph) for photograph in photographs])
     # Patches of sky are copies of each other, so none of them could be called a non-member.
     coarse = functional.avg_pool2d(tiles, 4)
-    detail = (coarse - functional.avg_pool2d(coarse, 3, 1, 1, count_include_pad=False)).std(
-        (1, 2, 3)
-    )
+    blurred = functional.avg_pool2d(coarse, 3, 1, 1, count_include_pad=False)
+    detail = (coarse - blurred).std((1, 2, 3))
     tiles = tiles[detail.argsort(descending=True, stable=True)[:_KEPT]]
     # Evened out, or a small model would learn the bold tiles and pass over the faint ones.
     means = tiles.mean(dim=(2, 3), keepdim=True)

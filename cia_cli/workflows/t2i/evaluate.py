@@ -17,12 +17,7 @@ from cia_cli.pictures.calibration import Judge
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.findings import Finding
-from cia_cli.pictures.matching import (
-    Match,
-    named_match,
-    newest_match,
-    stored_calibrations,
-)
+from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
 from cia_cli.pictures.request import Asked, Method, Request, choose_methods
 from cia_cli.reports.picture_page import evaluation_page
 from cia_cli.schema.documents.t2i import (

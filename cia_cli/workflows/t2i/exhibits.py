@@ -24,8 +24,8 @@ _LONGEST_STEM = 40
 class Exhibit:
     contact_sheet: str | None = None
     embedding: str | None = None
-    sheet: bytes | None = None
-    """The contact sheet's content."""
+    sheet: Image.Image | None = None
+    """The contact sheet itself, for the report."""
 
 
 def save_report(folder: Path, page: str) -> None:
@@ -54,14 +54,15 @@ def save_exhibits(
         if generations is not None:
             shown = target.screened(generations.to(target.runtime.device)).cpu()
             sheet = _contact_sheet(picture.pixels(shown.shape[-1]), shown)
-            path = save(f"{stem}.png", sheet)
+            sheet.save(content := io.BytesIO(), "PNG")
+            path = save(f"{stem}.png", content.getvalue())
         if token is not None:
             embedding = save(f"{stem}.safetensors", serialised(target.prompter.as_saved(token)))
         exhibits.append(Exhibit(path, embedding, sheet))
     return exhibits
 
 
-def _contact_sheet(query: torch.Tensor, generations: torch.Tensor) -> bytes:
+def _contact_sheet(query: torch.Tensor, generations: torch.Tensor) -> Image.Image:
     cells = {"query": query} | {f"generated {n}": g for n, g in enumerate(generations, start=1)}
     size = (len(cells) * (_CELL + _MARGIN) + _MARGIN, _CELL + _LABEL + 2 * _MARGIN)
     sheet = Image.new("RGB", size, "white")
@@ -71,6 +72,4 @@ def _contact_sheet(query: torch.Tensor, generations: torch.Tensor) -> bytes:
         cell = to_pil_image(pixels).resize((_CELL, _CELL), Image.Resampling.NEAREST)
         sheet.paste(cell, (left, _MARGIN + _LABEL))
         draw.text((left, _MARGIN), label, "black", font)
-    content = io.BytesIO()
-    sheet.save(content, "PNG")
-    return content.getvalue()
+    return sheet

@@ -72,10 +72,8 @@ def infer(
     require_rate(fpr)
     _require_one_calibration(calibration, non_members, shadow_pictures)
     asked = Asked(model, lora, base, shadow, embedder, settings or {})
-    match, names = (
-        None if calibration is None else Match.at(calibration),
-        [method] if method else [],
-    )
+    match = None if calibration is None else Match.at(calibration)
+    names = [method] if method else []
     request = match.request(asked) if match else Request.create(asked)
     request.method(method or request.default_method)
     pictures = find_pictures(
@@ -230,15 +228,8 @@ def _warnings(
 
 
 def _calibrate_command(request: Request, asked: Asked, method: str) -> str:
-    words = [
-        "cia",
-        "t2i",
-        "calibrate",
-        "--model",
-        printable(Path(request.model)),
-        "--method",
-        method,
-    ]
+    words = ["cia", "t2i", "calibrate"]
+    words += ["--model", printable(Path(request.model)), "--method", method]
     for flag, name in (("--lora", asked.lora), ("--base", asked.base), ("--shadow", asked.shadow)):
         words += [flag, printable(Path(name))] if name else []
     words += ["--embedder", asked.embedder] if asked.embedder else []

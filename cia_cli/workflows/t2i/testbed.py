@@ -87,10 +87,8 @@ def make_testbed(
     folder = output_folder(out, "testbed")
     if options.fine_tune:
         _save(pipeline, folder / "base")
-        target, tuning = (
-            Target(pipeline, pipeline.scheduler, runtime, SIDE, 1),
-            TuningOptions(epochs=options.epochs),
-        )
+        target = Target(pipeline, pipeline.scheduler, runtime, SIDE, 1)
+        tuning = TuningOptions(epochs=options.epochs)
         shown = pictures[members] / 255, [captions[row] for row in members]
         for _ in fine_tune(pipeline.unet, target, *shown, tuning, chosen.seed, progress):
             pass
