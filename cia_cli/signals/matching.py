@@ -15,26 +15,14 @@ from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass, Tensors, batch_size_for, probe, trained_tensors
 from cia_cli.signals.batch_norm import fix_statistics
 from cia_cli.signals.batching import batches
+from cia_cli.signals.factors import Lookups
 from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.own_moments import own_moments, positions, records_needed
 from cia_cli.signals.passes import KeptPass, Passes
-from cia_cli.signals.products import is_table, stacked
+from cia_cli.signals.products import stacked
 from cia_cli.signals.restoring import filled_in, without_adam
-from cia_cli.signals.whitening import (
-    Metric,
-    OwnMoments,
-    banded_metric,
-    own_metric,
-    pooled_metric,
-    scaled_metric,
-)
+from cia_cli.signals.whitening import METRICS, Metric, OwnMoments
 
-_METRICS = {
-    "own": own_metric,
-    "pooled": pooled_metric,
-    "banded": banded_metric,
-    "scaled": scaled_metric,
-}
 # Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
 _OWN_BATCH = 128
 _MOST_READ_ONCE = 900
@@ -95,7 +83,7 @@ class _Fitter:
         elif kind == "banded":
             updates = filled_in(updates, self.own)
         if kind not in self.fitted:
-            self.fitted[kind] = _METRICS[kind.removesuffix("-adam")](updates, self.own)
+            self.fitted[kind] = METRICS[kind.removesuffix("-adam")](updates, self.own)
         outputs, inputs = self.fitted[kind].length_maps()
         width = max(_WIDEST_SKETCH // self.positions, _NARROWEST_SKETCH)
         maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
@@ -119,10 +107,12 @@ def largest_tensors(
     probed = probe(network, tensors, own, runtime)
     sizes = {name: probed.shape(name).numel() for name in probed.used if name in changed}
     # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
-    rest = sorted((n for n in sizes if not is_table(probed, n)), key=lambda name: -sizes[name])
+    ruled = (name for name in probed.by_rule if name in sizes)
+    tables = {name for name in ruled if isinstance(next(probed.gradients(name)), Lookups)}
+    rest = sorted((name for name in sizes if name not in tables), key=lambda name: -sizes[name])
     *before, total = accumulate((sizes[name] for name in rest), initial=0)
     kept = [name for name, held in zip(rest, before, strict=True) if held < share * total]
-    return {name: size for name, size in sizes.items() if name in kept or name not in rest}
+    return {name: size for name, size in sizes.items() if name in kept or name in tables}
 
 
 def matches(

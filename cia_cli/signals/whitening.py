@@ -39,12 +39,9 @@ class Metric:
     scales: tuple[torch.Tensor, torch.Tensor] | None = None
     """For each axis. Their outer product is about the root of the weights."""
 
-    def whitened(self, updates: torch.Tensor) -> torch.Tensor:
-        return on_both_axes(self.outputs, self.inputs, updates)
-
     def filters(self, updates: torch.Tensor) -> torch.Tensor:
         """The matrices whose plain product with a gradient is the updates' in this metric."""
-        seen = self.whitened(updates)
+        seen = on_both_axes(self.outputs, self.inputs, updates)
         seen = seen if self.weights is None else seen * self.weights
         return on_both_axes(self.outputs.transposed(), self.inputs.transposed(), seen).contiguous()
 
@@ -53,18 +50,6 @@ class Metric:
         if self.scales is None:
             return self.outputs, self.inputs
         return self.outputs.scaled(self.scales[0]), self.inputs.scaled(self.scales[1])
-
-
-def metric_of_updates(updates: torch.Tensor, is_table: bool) -> Metric:
-    """Whitens each axis by the covariance of the updates alone."""
-    updates = unit(updates)
-    inputs = Covariance.of(updates).whitener(_INPUT_DAMPING)
-    columns = inputs(updates).mT
-    outputs = Covariance.of(columns, is_table).whitener(_OUTPUT_DAMPING)
-    # Every tensor's entries come out with a variance of about 1, so that tensors can be summed.
-    level = columns.square().mean()
-    scale = level.rsqrt() if level else level
-    return Metric(outputs.scaled(scale.expand(columns.shape[2])), inputs)
 
 
 def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
@@ -89,10 +74,8 @@ def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     Noise, rounding and entries that were not sent put a floor under every variance, which no
     product of one factor for each axis can follow. Directions of like rank share one estimate.
     """
-    (of_outputs, outputs), (of_inputs, inputs) = (
-        own.outputs.principal_axes,
-        own.inputs.principal_axes,
-    )
+    of_outputs, outputs = own.outputs.principal_axes
+    of_inputs, inputs = own.inputs.principal_axes
     squares = on_both_axes(outputs, inputs, unit(updates)).square().mean(dim=0)
     (rows, row_means), (columns, column_means) = _bands(of_outputs), _bands(of_inputs)
     variances = row_means.T @ squares @ column_means / squares.mean().clamp_min(TINY)
@@ -117,6 +100,14 @@ def scaled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
         outputs=banded.outputs.transposed().scaled(rows).transposed(),
         inputs=banded.inputs.transposed().scaled(columns).transposed(),
     )
+
+
+METRICS = {
+    "own": own_metric,
+    "pooled": pooled_metric,
+    "banded": banded_metric,
+    "scaled": scaled_metric,
+}
 
 
 def unit(updates: torch.Tensor) -> torch.Tensor:

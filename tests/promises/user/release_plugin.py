@@ -139,7 +139,7 @@ def owner(context, candidates, options):
         assert update.count > 0
         assert update.load().keys() == round.start().keys()
     ends = [update.load for update in round.updates]
-    return context.signals.cosines(model=round.start(), ends=ends, records=candidates, whiten=True)
+    return context.signals.cosines(model=round.start(), ends=ends, records=candidates)
 
 
 def chain(evidence, options):
