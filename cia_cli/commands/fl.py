@@ -10,10 +10,7 @@ app = typer.Typer(help="Simulate federated learning.", no_args_is_help=True)
 
 @app.command()
 @takes(*flags.FEDERATION)
-def train(
-    invoke: Invocation,
-    profile: flags.Profile = None,
-) -> None:
+def train(invoke: Invocation, profile: flags.Profile = None) -> None:
     """Train a federation and store it as a run."""
     from cia_cli.display.training import latest_round, live_rounds, training_summary
     from cia_cli.workflows.train import train

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 DocumentT = TypeVar("DocumentT", bound="Document")
 
+_FREE_SPACE = "Free some space and run the command again; training goes on with --resume."
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Set = Annotated[
     list[str] | None,
@@ -61,19 +63,14 @@ class MessagesNotTracebacks(TyperGroup):
         except MemoryError as error:
             show_error("Out of memory.", "Finished work is kept. Use fewer records or columns.")
             raise typer.Exit(CiaError.exit_code) from error
-        except BrokenPipeError:
-            raise
         except OSError as error:
             if is_full_disk(error):
-                show_error(
-                    "The disk is full.",
-                    "Free some space and run the command again; training goes on with --resume.",
-                )
+                cause = "The disk is full."
+                remedy = _FREE_SPACE
             elif error.filename:
-                show_error(
-                    f"Cannot use {error.filename}: {error.strerror}.",
-                    "Check the path and its permissions.",
-                )
+                cause = f"Cannot use {error.filename}: {error.strerror}."
+                remedy = "Check the path and its permissions."
             else:
                 raise
+            show_error(cause, remedy)
             raise typer.Exit(2) from error

@@ -28,35 +28,27 @@ def invert(
     tokens = target.prompter.first_guess().repeat(len(pixels), 1)
     optimiser = torch.optim.Adam([tokens], lr=learning_rate)
     times = derive_rng(seed, "inversion times").integers(target.timesteps, size=steps)
+
+    @torch.enable_grad()
+    def loss_and_gradient(rows: slice, noise: torch.Tensor, t: int) -> torch.Tensor:
+        part = tokens[rows].clone().requires_grad_()
+        conditioning = target.prompter.tokens(part)
+        noisy = target.add_noise(latents[rows], noise, t)
+        with target.half_precision():
+            output = target.denoise(noisy, t, conditioning)
+        losses = (output - target.wanted(latents[rows], noise, t)).square().flatten(1).mean(dim=1)
+        # A sum, so that no picture's gradient depends on how many others share its batch.
+        (gradient,) = torch.autograd.grad(_LOSS_SCALE * losses.sum(), part)
+        # A step that overflows half precision is passed over, as a gradient scaler would.
+        gradient = torch.where(gradient.isfinite().all(dim=1, keepdim=True), gradient, 0)
+        return torch.cat([losses.detach()[:, None], gradient], dim=1)
+
     for step, t in enumerate(times.tolist()):
         noise = target.noise(1, seed, f"inversion step {step}")
-        noisy, wanted = target.add_noise(latents, noise, t), target.wanted(latents, noise, t)
-        both = target.batcher.map(
-            "inversion", len(tokens), partial(_loss_and_gradient, target, tokens, noisy, wanted, t)
-        )
+        work = partial(loss_and_gradient, noise=noise, t=t)
+        both = target.batcher.map("inversion", len(tokens), work)
         tokens.grad = both[:, 1:].contiguous()
         optimiser.step()
         # A token that outgrows real words barely turns any more, and sticks in a poor minimum.
         tokens.copy_(target.prompter.no_longer_than_words(tokens))
         yield tokens.clone(), both[:, 0]
-
-
-def _loss_and_gradient(
-    target: Target,
-    tokens: torch.Tensor,
-    noisy: torch.Tensor,
-    wanted: torch.Tensor,
-    t: int,
-    rows: slice,
-) -> torch.Tensor:
-    with torch.enable_grad():
-        part = tokens[rows].clone().requires_grad_()
-        conditioning = target.prompter.tokens(part)
-        with target.half_precision():
-            output = target.denoise(noisy[rows], t, conditioning)
-        losses = (output - wanted[rows]).square().flatten(1).mean(dim=1)
-        # A sum, so that no picture's gradient depends on how many others share its batch.
-        (gradient,) = torch.autograd.grad(_LOSS_SCALE * losses.sum(), part)
-    # A step that overflows half precision is passed over, as a gradient scaler would.
-    gradient = torch.where(gradient.isfinite().all(dim=1, keepdim=True), gradient, 0)
-    return torch.cat([losses.detach()[:, None], gradient], dim=1)

@@ -73,9 +73,8 @@ def find_pictures(
         if len(lines) > _MOST_CAPTIONS:
             progress(Note(f"Taking the first {_MOST_CAPTIONS} captions of {printable(file)}."))
         first, others = next(iter(lines), None), lines[1:_MOST_CAPTIONS]
-        pictures.append(
-            Picture(file, own, image.size, first, others, None if unturned == own else unturned)
-        )
+        other_digest = None if unturned == own else unturned
+        pictures.append(Picture(file, own, image.size, first, others, other_digest))
     return pictures
 
 
@@ -129,11 +128,8 @@ def some(paths: Sequence[Path]) -> str:
 def _pictures_in(folder: Path, progress: Listener) -> list[Path]:
     files = list(_files_under(folder))
     pictures = [file for file in files if file.suffix.lower() in _SUFFIXES]
-    stray = [
-        file
-        for file in files
-        if file.suffix.lower() not in {*_SUFFIXES, *SUFFIXES} and file.name != METADATA
-    ]
+    known = {*_SUFFIXES, *SUFFIXES}
+    stray = [file for file in files if file.suffix.lower() not in known and file.name != METADATA]
     if stray:
         progress(Note(f"Skipping what is not JPEG, PNG, WebP or TIFF: {some(stray)}."))
     if not pictures:

@@ -1,7 +1,7 @@
 """Turns prompts into what the denoiser is conditioned on, with a learnt token if there is one."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -20,16 +20,13 @@ class Prompter:
     """A learnt token is one vector. For XL it is those of both text encoders, end to end."""
 
     def __init__(self, pipeline: Any, resolution: int, device: torch.device) -> None:
-        self._pipeline, self._device = pipeline, device
-        self._resolution = resolution
+        self._pipeline, self._resolution, self._device = pipeline, resolution, device
         self._is_xl = hasattr(pipeline, "text_encoder_2")
         suffixes = ("", "_2") if self._is_xl else ("",)
         self._tokenizers = [getattr(pipeline, f"tokenizer{suffix}") for suffix in suffixes]
         self._encoders = [getattr(pipeline, f"text_encoder{suffix}") for suffix in suffixes]
         self._tables = [encoder.get_input_embeddings() for encoder in self._encoders]
-        self._word_lengths = [
-            float(table.weight.float().norm(dim=1).mean()) for table in self._tables
-        ]
+        self._word_lengths = [float(t.weight.float().norm(dim=1).mean()) for t in self._tables]
 
     def texts(self, prompts: Sequence[str]) -> Conditioning:
         states, _, *pooled = self._encode(prompts, guided=False)
@@ -42,7 +39,12 @@ class Prompter:
 
     def tokens(self, tokens: torch.Tensor) -> Conditioning:
         """The template with each row of `tokens` as its last word."""
-        with self._last_word_replaced(tokens):
+        # A hook changes no tokenizer, and gives each row of a batch a vector of its own.
+        parts = self._per_encoder(tokens)
+        with ExitStack() as hooks:
+            for tokenizer, table, part in zip(self._tokenizers, self._tables, parts, strict=True):
+                place = len(tokenizer(TEMPLATE).input_ids) - 1
+                hooks.enter_context(table.register_forward_hook(partial(_replace, place, part)))
             return self.texts([f"{TEMPLATE} a"] * len(tokens))
 
     def first_guess(self) -> torch.Tensor:
@@ -79,16 +81,6 @@ class Prompter:
 
     def _per_encoder(self, tokens: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.split(tokens, [table.weight.shape[1] for table in self._tables], dim=1)
-
-    @contextmanager
-    def _last_word_replaced(self, tokens: torch.Tensor) -> Iterator[None]:
-        # A hook changes no tokenizer, and gives each row of a batch a vector of its own.
-        parts = self._per_encoder(tokens)
-        with ExitStack() as hooks:
-            for tokenizer, table, part in zip(self._tokenizers, self._tables, parts, strict=True):
-                place = len(tokenizer(TEMPLATE).input_ids) - 1
-                hooks.enter_context(table.register_forward_hook(partial(_replace, place, part)))
-            yield
 
 
 def _replace(

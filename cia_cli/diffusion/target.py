@@ -1,7 +1,8 @@
 """The model under audit, behind one interface for Stable Diffusion and unconditional DDPMs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,7 @@ _SCHEDULE = (
 )
 
 
+@dataclass(eq=False, repr=False)
 class Target:
     """A text-to-image model under attack. Tensors live on the runtime's device.
 
@@ -39,24 +41,17 @@ class Target:
         before_lora: The model's own weights that its LoRA changed, as they were.
     """
 
-    def __init__(
-        self,
-        pipeline: Any,
-        scheduler: Any,
-        runtime: Runtime,
-        resolution: int,
-        guidance: float,
-        before_lora: Weights | None = None,
-    ) -> None:
-        self.pipeline = pipeline
-        self.scheduler = scheduler
-        self.runtime = runtime
-        self.resolution = resolution
-        self.guidance = guidance
-        self.before_lora = before_lora or {}
-        self.takes_text = hasattr(pipeline, "text_encoder")
-        self.batcher = Batcher(_first_batch(runtime, resolution))
-        self._alpha_bars: torch.Tensor = scheduler.alphas_cumprod.to(runtime.device)
+    pipeline: Any
+    scheduler: Any
+    runtime: Runtime
+    resolution: int
+    guidance: float
+    before_lora: Weights = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.takes_text = hasattr(self.pipeline, "text_encoder")
+        self.batcher = Batcher(_first_batch(self.runtime, self.resolution))
+        self._alpha_bars: torch.Tensor = self.scheduler.alphas_cumprod.to(self.runtime.device)
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -107,20 +102,13 @@ class Target:
         if not self.takes_text:
             return centred
         vae = self.pipeline.vae
-        with on_device(self.runtime.device, vae):
-            return self.batcher.map(
-                "encoding",
-                len(pixels),
-                lambda rows: vae.encode(centred[rows]).latent_dist.mean * vae.config.scaling_factor,
-            )
+        means = self._by_vae("encoding", lambda rows: vae.encode(rows).latent_dist.mean, centred)
+        return means * float(vae.config.scaling_factor)
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
         vae = self.pipeline.vae
         scaled = latents / vae.config.scaling_factor
-        with on_device(self.runtime.device, vae):
-            centred = self.batcher.map(
-                "decoding", len(scaled), lambda r: vae.decode(scaled[r]).sample
-            )
+        centred = self._by_vae("decoding", lambda rows: vae.decode(rows).sample, scaled)
         return (centred / 2 + 0.5).clamp(0, 1)
 
     def conditioning(self, captions: Sequence[str]) -> Conditioning:
@@ -168,6 +156,10 @@ class Target:
                 2 * pixels - 1, self.runtime.device, torch.float32
             )
         return pixels * ~torch.tensor(objections, device=pixels.device)[:, None, None, None]
+
+    def _by_vae(self, work: str, compute: Callable[..., Any], given: torch.Tensor) -> torch.Tensor:
+        with on_device(self.runtime.device, self.pipeline.vae):
+            return self.batcher.map(work, len(given), lambda rows: compute(given[rows]))
 
 
 def _first_batch(runtime: Runtime, resolution: int) -> int:

@@ -19,6 +19,7 @@ from cia_cli.schema.documents.attacks import (
     RoundAccuracy,
     SourceDocument,
 )
+from cia_cli.schema.documents.base import Figure
 
 _VIEWS = {
     "model": "the final model",
@@ -70,13 +71,8 @@ def custom_tables(document: CustomDocument) -> RenderableType:
 
 def chain_tables(document: ChainDocument) -> RenderableType:
     rows = (
-        [
-            _threshold(point.fpr_target),
-            percent(point.chain.accuracy),
-            percent(point.chain.recall),
-            percent(point.chain.accuracy_without_non_members),
-        ]
-        for point in document.points
+        _row(p.fpr_target, p.chain.accuracy, p.chain.recall, p.chain.accuracy_without_non_members)
+        for p in document.points
     )
     return Group(
         *_membership(document),
@@ -92,13 +88,7 @@ def chain_tables(document: ChainDocument) -> RenderableType:
 def _membership(document: MembershipDocument | ChainDocument) -> Iterator[RenderableType]:
     yield text(f"Membership: {document.mia.method}, AUC {decimal(document.mia.auc)}", "bold")
     yield from _adversary(document, "membership")
-    rows = (
-        [
-            _threshold(point.fpr_target),
-            *map(percent, (point.mia.precision, point.mia.tpr, point.mia.fpr)),
-        ]
-        for point in document.points
-    )
+    rows = (_row(p.fpr_target, p.mia.precision, p.mia.tpr, p.mia.fpr) for p in document.points)
     yield table(_MEMBERSHIP_COLUMNS, rows)
 
 
@@ -122,20 +112,20 @@ def _curve(by_round: list[RoundAccuracy]) -> Iterator[RenderableType]:
 
 
 def _adversary(document: AttackDocument, kind: str) -> Iterator[RenderableType]:
-    for plugin in document.plugins:
-        if plugin.kind == kind:
-            yield text(_means(plugin), "dim")
+    return (text(_means(plugin), "dim") for plugin in document.plugins if plugin.kind == kind)
 
 
 def _means(plugin: PluginUse) -> str:
     side_data = [
-        _SIDE_DATA[each.name]
-        if each.records is None
-        else f"{each.records:,} {_SIDE_DATA[each.name]}"
+        ("" if each.records is None else f"{each.records:,} ") + _SIDE_DATA[each.name]
         for each in plugin.side_data
     ]
     shadows = f" It trains {plugin.shadow_models} shadow models." if plugin.shadow_models else ""
     return f"The attacker has {', '.join([_VIEWS[plugin.view], *side_data])}.{shadows}"
+
+
+def _row(fpr_target: float | None, *figures: Figure | None) -> list[str]:
+    return [_threshold(fpr_target), *map(percent, figures)]
 
 
 def _threshold(fpr_target: float | None) -> str:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, JustifyMethod, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -36,9 +36,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) 
     result = Table(box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, show_edge=False)
     result.pad_edge, result.collapse_padding = False, sys.stdout.isatty()
     for place, column in enumerate(columns):
-        result.add_column(
-            line(column), justify="left" if place < left else "right", overflow="fold"
-        )
+        side: JustifyMethod = "left" if place < left else "right"
+        result.add_column(line(column), justify=side, overflow="fold")
     for row in rows:
         result.add_row(*map(line, row))
     return result

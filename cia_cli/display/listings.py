@@ -44,14 +44,9 @@ def _run_cells(entry: RunEntry) -> list[str]:
     name = Path(entry.run).name
     if entry.data is None:
         return [name, "", entry.state, "", "", ""]
-    return [
-        name,
-        Path(entry.data).name,
-        entry.state,
-        str(entry.clients or ""),
-        f"{entry.rounds}/{entry.rounds_planned or '?'}",
-        f"{entry.test_accuracy.value:.1%}" if entry.test_accuracy else "",
-    ]
+    rounds = f"{entry.rounds}/{entry.rounds_planned or '?'}"
+    test = f"{entry.test_accuracy.value:.1%}" if entry.test_accuracy else ""
+    return [name, Path(entry.data).name, entry.state, str(entry.clients or ""), rounds, test]
 
 
 def _about(plugin: PluginEntry) -> str:

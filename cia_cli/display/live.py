@@ -8,83 +8,65 @@ from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TaskID,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from cia_cli.base.names import spelt_out
-from cia_cli.base.progress import Event, Listener, Note, Step
-from cia_cli.display.console import console, text
+from cia_cli.base.progress import Event, Listener, Note, Partial, Step
+from cia_cli.display.console import console, line, text
 
 _SECONDS_BETWEEN_LINES = 10
 
+Render = Callable[[Any], RenderableType]
+Describe = Callable[[Any], str]
+
 
 @contextmanager
-def watch(
-    render: Callable[[Any], RenderableType] | None = None,
-    line: Callable[[Any], str] | None = None,
-) -> Iterator[Listener]:
-    """A listener. Partial results go through `render` on a terminal and `line` in a pipe."""
+def watch(render: Render | None = None, describe: Describe | None = None) -> Iterator[Listener]:
+    """A listener. Partial results go through `render` on a terminal and `describe` in a pipe."""
     stderr = console(stderr=True)
     # What a user's code prints must not get into the JSON.
     with redirect_stdout(sys.stderr):
         if stderr.is_interactive:
             with Live(console=stderr, transient=True, redirect_stdout=False) as live:
-                yield _Screen(live, render)
+                yield _on_screen(live, render)
         else:
-            yield _Lines(stderr, line)
+            yield _in_lines(stderr, describe)
 
 
-class _Screen:
-    def __init__(self, live: Live, render: Callable[[Any], RenderableType] | None) -> None:
-        self.live = live
-        self.render = render
-        self.tasks: dict[str, TaskID] = {}
-        self.bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            speed_estimate_period=600,
-        )
-        live.update(self.bars)
+def _on_screen(live: Live, render: Render | None) -> Listener:
+    name, tasks = TextColumn("{task.description}", markup=False), dict[str, Any]()
+    columns = name, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    bars = Progress(*columns, speed_estimate_period=600)
+    live.update(bars)
 
-    def __call__(self, event: Event) -> None:
+    def show(event: Event) -> None:
         if isinstance(event, Note):
-            self.live.console.print(text(spelt_out(event.text), "dim"), soft_wrap=True)
+            live.console.print(line(event.text, "dim"), soft_wrap=True)
         elif isinstance(event, Step):
-            self._advance(event)
-        elif self.render:
-            self.live.update(Group(self.render(event.results), self.bars), refresh=True)
+            if event.task not in tasks:
+                tasks[event.task] = bars.add_task(text(event.task).plain, completed=event.done)
+            bars.update(tasks[event.task], completed=event.done, total=event.total)
+            if event.done >= event.total:
+                bars.remove_task(tasks.pop(event.task))
+        elif render:
+            live.update(Group(render(event.results), bars), refresh=True)
 
-    def _advance(self, step: Step) -> None:
-        if step.task not in self.tasks:
-            self.tasks[step.task] = self.bars.add_task(text(step.task).plain, completed=step.done)
-        self.bars.update(self.tasks[step.task], completed=step.done, total=step.total)
-        if step.done >= step.total:
-            self.bars.remove_task(self.tasks.pop(step.task))
+    return show
 
 
-class _Lines:
-    def __init__(self, stderr: Console, line: Callable[[Any], str] | None) -> None:
-        self.stderr = stderr
-        self.line = line
-        self.last_printed = time.monotonic()
+def _in_lines(stderr: Console, describe: Describe | None) -> Listener:
+    last_printed = time.monotonic()
 
-    def __call__(self, event: Event) -> None:
+    def show(event: Event) -> None:
+        nonlocal last_printed
         if isinstance(event, Note):
-            self._print(spelt_out(event.text))
-        elif isinstance(event, Step):
-            if time.monotonic() - self.last_printed >= _SECONDS_BETWEEN_LINES:
-                self._print(f"{event.task}: {event.done} of {event.total}")
-        elif self.line:
-            self._print(self.line(event.results))
+            words = line(event.text)
+        elif isinstance(event, Step) and time.monotonic() - last_printed >= _SECONDS_BETWEEN_LINES:
+            words = text(f"{event.task}: {event.done} of {event.total}")
+        elif isinstance(event, Partial) and describe:
+            words = text(describe(event.results))
+        else:
+            return
+        stderr.print(words, soft_wrap=True)
+        last_printed = time.monotonic()
 
-    def _print(self, words: str) -> None:
-        self.stderr.print(text(words), soft_wrap=True)
-        self.last_printed = time.monotonic()
+    return show

@@ -5,14 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from cia_cli.display.console import line, table, text, warnings
-from cia_cli.reports.recovery import account
-from cia_cli.schema.documents.recovery import (
-    AttributeDocument,
-    ReconstructionDocument,
-    SecretsDocument,
-)
+from cia_cli.reports.recovery import Recovery, account
+from cia_cli.schema.documents.recovery import SecretsDocument
 
-Recovery = AttributeDocument | SecretsDocument | ReconstructionDocument
 _MOST_LISTED = 30
 
 

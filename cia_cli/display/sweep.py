@@ -59,15 +59,12 @@ def _participants_figures(cell: Cell) -> list[str]:
 def _figures(cell: Cell) -> list[str]:
     if cell.findings is None:
         return ["diverged", "", "not tested", "not tested"]
-    server = cell.findings.server
-    at = server.strongest.rates[0] if server.strongest else None
+    trial, source = cell.findings.server.strongest, cell.findings.server.source
     return [
         f"{cell.findings.test_accuracy.value:.0%}",
-        server.strongest.method if server.strongest else "",
-        wording.at_rate(at, at.tpr) if at else "not tested",
-        server.source
-        if isinstance(server.source, str)
-        else wording.rate(server.source.accuracy.value),
+        trial.method if trial else "",
+        wording.at_rate(trial.rates[0], trial.rates[0].tpr) if trial else "not tested",
+        source if isinstance(source, str) else wording.rate(source.accuracy.value),
     ]
 
 

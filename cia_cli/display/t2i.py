@@ -44,17 +44,9 @@ def inference(document: T2IInferenceDocument) -> RenderableType:
     if document.calibrate_command:
         notes.append(text(f"A score means nothing alone. {say.CHOOSING} With 19 or more in DIR:"))
         notes.append(_command(shlex.split(document.calibrate_command)))
-    return Group(
-        *lines,
-        "",
-        verdicts,
-        "",
-        *notes,
-        *_warnings(document.warnings),
-        "",
-        text(say.headline(document), "bold"),
-        text(f"Report: {document.report}"),
-    )
+    notes += _warnings(document.warnings)
+    ending = text(say.headline(document), "bold"), text(f"Report: {document.report}")
+    return Group(*lines, "", verdicts, "", *notes, "", *ending)
 
 
 def calibration(document: T2ICalibrationDocument) -> RenderableType:

@@ -39,13 +39,9 @@ def _blocks(pixels: bytes) -> Text:
     """Two pixels to a character: a half block in one colour on a background of the other."""
     colours = [Color.from_rgb(*pixels[at : at + 3]) for at in range(0, len(pixels), 3)]
     side = isqrt(len(colours))
-    lines = (
-        Text.assemble(
-            *(
-                ("▀", Style(color=colours[at], bgcolor=colours[at + side]))
-                for at in range(top, top + side)
-            )
-        )
-        for top in range(0, len(colours), 2 * side)
-    )
-    return Text("\n").join(lines)
+    blocks = Text()
+    for top in range(0, len(colours), 2 * side):
+        for at in range(top, top + side):
+            blocks.append("▀", Style(color=colours[at], bgcolor=colours[at + side]))
+        blocks.append("\n")
+    return blocks[:-1]

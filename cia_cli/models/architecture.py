@@ -54,10 +54,9 @@ def as_in(profile: Profile, task: Task, architecture: Architecture) -> Architect
 
 
 def initial_weights(architecture: Architecture, seed: int, runtime: Runtime) -> Weights:
-    built_in = NETWORKS.get(architecture.name)
     # Drawn on the CPU, so that every device starts from the same model.
     with runtime.seeded(seed):
-        return weights_of(built_in(architecture) if built_in else custom.create(architecture))
+        return weights_of(NETWORKS.get(architecture.name, custom.create)(architecture))
 
 
 def skeleton(architecture: Architecture) -> nn.Module:
@@ -84,9 +83,8 @@ def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.
     network: nn.Module
     if rows := architecture.imprint:
         model = build(_honest(architecture), behind(weights), runtime)
-        network = Imprinted(model, architecture.input_shape, rows).load_imprint(
-            weights, runtime.device
-        )
+        imprinted = Imprinted(model, architecture.input_shape, rows)
+        network = imprinted.load_imprint(weights, runtime.device)
     elif architecture.name not in NETWORKS:
         network = custom.with_weights(architecture, weights).to(runtime.device)
     else:

@@ -43,14 +43,11 @@ def settings_of(folder: Path) -> dict[str, Any]:
         config = json.loads((folder / _ADAPTER).read_bytes())
         unusual = [key for key in _NOT_REBUILT if config.get(key)]
         unusual += ["peft_type"] * (config["peft_type"] != "LORA")
-        unusual += ["init_lora_weights"] * (
-            config.get("init_lora_weights", True) not in _PLAIN_STARTS
-        )
+        start = config.get("init_lora_weights", True)
+        unusual += ["init_lora_weights"] * (start not in _PLAIN_STARTS)
         if unusual:
-            raise InputError(
-                f"The adapter in {folder} has a {unusual[0]} that cia does not rebuild.",
-                _MERGE,
-            )
+            cause = f"The adapter in {folder} has a {unusual[0]} that cia does not rebuild."
+            raise InputError(cause, _MERGE)
         names = [name.removeprefix("base_model.model.") for name in weights_in(folder)]
         adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
         whole = {

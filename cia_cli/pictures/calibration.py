@@ -101,13 +101,9 @@ class Calibration(Part):
 
     def judge(self, method: Method) -> "Judge":
         """Fits the method, if it is one that is fitted, and scores the other non-members."""
-        members, non_members = (
-            [
-                Evidence(p.evidence[method.name].score, p.evidence[method.name].features)
-                for p in group
-            ]
-            for group in (self.members, self.non_members)
-        )
+        stored = [picture.evidence[method.name] for picture in self.pictures]
+        known = [Evidence(each.score, each.features) for each in stored]
+        members, non_members = known[: len(self.members)], known[len(self.members) :]
         score: Callable[[Evidence], float] = lambda evidence: evidence.score  # noqa: E731
         of_members = np.array([each.score for each in members])
         if method.spec.fit and (fitted := self.fitted_on(method)):

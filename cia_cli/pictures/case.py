@@ -55,9 +55,8 @@ class PictureCase(Case):
         self._runtime = Runtime.create(request.settings.runtime)
         self._precision = f"{self._runtime.half_dtype} on {self._runtime.device.type}"
         progress(Note(f"Loading {request.model} ({self._runtime.description})"))
-        self.target = load_target(
-            request.model, request.lora, request.settings.model, self._runtime
-        )
+        options = request.settings.model
+        self.target = load_target(request.model, request.lora, options, self._runtime)
         self._identity, self._clock = uuid4().hex, Clock(self.target)
         self._embedders: dict[str, Embedder] = {}
         self._references: dict[object, Reference] = {}
@@ -197,11 +196,13 @@ class PictureCase(Case):
     def _entries(
         self, method: Method, jobs: Sequence[_Job], found: Mapping[str, Finding], most: int
     ) -> Iterator[Tensors]:
+        def query(job: _Job) -> tuple[Path, Query]:
+            evidence = {name: found[key].evidence for name, key in job.inputs.items()}
+            pixels = job.picture.pixels(self.target.resolution)
+            return job.picture.path, Query(pixels, job.picture.caption or "", evidence)
+
         size = max(min(most, -(-len(jobs) // team.size())), 1)
-        groups = (
-            [(job.picture.path, self._query(job, found)) for job in jobs[start : start + size]]
-            for start in range(0, len(jobs), size)
-        )
+        groups = (list(map(query, jobs[at : at + size])) for at in range(0, len(jobs), size))
         _cases[self._identity] = self
         work = partial(_in_any_process, self._identity, self.request, method)
         try:
@@ -209,12 +210,6 @@ class PictureCase(Case):
                 yield from entries
         finally:
             _cases.clear()
-
-    def _query(self, job: _Job, found: Mapping[str, Finding]) -> Query:
-        evidence = {name: found[key].evidence for name, key in job.inputs.items()}
-        return Query(
-            job.picture.pixels(self.target.resolution), job.picture.caption or "", evidence
-        )
 
     @torch.no_grad()
     def attack(self, method: Method, group: Sequence[tuple[Path, Query]]) -> list[Tensors]:

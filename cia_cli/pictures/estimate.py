@@ -92,10 +92,9 @@ def forecast(
     speed = _operations_a_second(Runtime.create(request.settings.runtime).device)
     words += f", {operations / 1e12:,.0f} TFLOP in all" if operations > 1e12 else ""
     words += f". That takes roughly {roughly(operations / speed)} here."
-    if steps * a_step / speed > 60 * request.settings.minutes and any(
-        m.spec.cheaper for m in methods
-    ):
-        words += f" It will do less, to fit --minutes {request.settings.minutes:g} for a picture."
+    minutes, can_do_less = request.settings.minutes, any(method.spec.cheaper for method in methods)
+    if can_do_less and steps * a_step / speed > 60 * minutes:
+        words += f" It will do less, to fit --minutes {minutes:g} for a picture."
     return words
 
 

@@ -63,7 +63,7 @@ class Asked:
     overrides: Mapping[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request:
     model: str
     lora: str | None
@@ -82,14 +82,9 @@ class Request:
         embedder = asked.embedder or read_hints(model).embedder
         if embedder not in get_args(EmbedderName):
             raise unknown_name("embedder", embedder, get_args(EmbedderName))
-        request = cls(
-            model=model,
-            lora=lora,
-            base=base or (model if lora else None),
-            shadow=shadow,
-            embedder=cast(EmbedderName, embedder),
-            settings=validated(PictureSettings, overridden(stored or {}, asked.overrides)),
-        )
+        settings = validated(PictureSettings, overridden(stored or {}, asked.overrides))
+        base = base or (model if lora else None)
+        request = cls(model, lora, base, shadow, cast(EmbedderName, embedder), settings)
         for key in asked.overrides:
             if key.startswith("t2i."):
                 request.method(key.split(".")[1])

@@ -35,9 +35,8 @@ class Verdicts:
         Bonferroni's correction allows for.
         """
         unlike = NO_VERDICT.model_copy(update={"in_source": False})
-        tries = [
-            _tries(judge, *each) for each in zip(scores, by_way or scores[:, None], strict=True)
-        ]
+        ways = by_way or scores[:, None]
+        tries = [_tries(judge, score, own) for score, own in zip(scores, ways, strict=True)]
         each = [
             unlike if alike is False else _singly(judge, score, len(own), fpr, alike)
             for score, own, alike in zip(scores, tries, in_source, strict=True)
@@ -48,10 +47,8 @@ class Verdicts:
         most = max(len(tries[row]) for row in rows)
         sets = np.stack([np.resize(tries[row], most) for row in rows], axis=1)
         chance = min(1, most * min(set_p_value(own, judge.reference) for own in sets))
-        whole = T2ISet(
-            p_value=chance, verdict=_verdict(chance <= fpr), in_source=in_source[rows[0]]
-        )
-        return cls(each, whole)
+        verdict = _verdict(chance <= fpr)
+        return cls(each, T2ISet(p_value=chance, verdict=verdict, in_source=in_source[rows[0]]))
 
 
 def _tries(judge: Judge, score: float, ways: Floats) -> Floats:

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord
 from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
@@ -90,10 +90,8 @@ class RecordedStrategy(Wrapper, Strategy):
             self.recorder.note_problem(NOT_OUTERMOST)
         self._arrays = arrays
         self.recorder.start_round(Decoded(Array.numpy, arrays))
-        messages: Iterable[Message] = self._own["configure_train"](
-            server_round, arrays, config, grid
-        )
-        return messages
+        configure: Callable[..., Iterable[Message]] = self._own["configure_train"]
+        return configure(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -146,11 +144,8 @@ class RecordedStrategy(Wrapper, Strategy):
 
     @staticmethod
     def _name(reply: Message) -> str:
-        content = reply.content
-        records: list[Mapping[str, Any]] = [
-            *content.config_records.values(),
-            *content.metric_records.values(),
-        ]
+        configs, metrics = reply.content.config_records, reply.content.metric_records
+        records: list[Mapping[str, Any]] = [*configs.values(), *metrics.values()]
         names = (record[key] for key in NAME_KEYS for record in records if key in record)
         return str(next(names, reply.metadata.src_node_id))
 
@@ -159,7 +154,7 @@ class RecordedStrategy(Wrapper, Strategy):
         return metrics
 
 
-class RecordedWorkflow:
+class RecordedWorkflow(AbstractContextManager["RecordedWorkflow"]):
     """Wraps a fit `workflow` such as `SecAggPlusWorkflow`, and records the global models alone.
 
     Flower runs SecAgg+ only as a workflow. It hands the strategy the aggregate as if each client
@@ -188,9 +183,6 @@ class RecordedWorkflow:
         self.workflow(grid, context)
         with looking_on(self.recorder):
             self.recorder.end_round(_parameters(context))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.recorder.close()

@@ -64,7 +64,7 @@ class RecordingFilter(Filter):  # type: ignore[misc]
             EventType.BEFORE_TASK_RESULT_FILTER: self._received,
             EventType.AFTER_TASK_RESULT_FILTER: self._filtered,
             AppEventType.AFTER_SHAREABLE_TO_LEARNABLE: self._aggregated,
-            EventType.END_RUN: self._ending,
+            EventType.END_RUN: lambda recorder, _: recorder.close(),
         }.get(event_type)
         if handle is None:
             return
@@ -125,9 +125,6 @@ class RecordingFilter(Filter):  # type: ignore[misc]
             self._training = False
             model = context.get_prop(AppConstants.GLOBAL_MODEL)
             recorder.end_round(Decoded(_read, model[ModelLearnableKey.WEIGHTS]))
-
-    def _ending(self, recorder: Recorder, context: Any) -> None:
-        recorder.close()
 
 
 def _read(value: Any) -> Any:

@@ -33,16 +33,11 @@ def named_as(start: Weights, weights: Weights) -> Weights:
 
 def completed(earlier: Weights, weights: Weights) -> Weights:
     """With the tensors of the `earlier` model that they lack, if they are a part of that."""
-    names = matched(weights, earlier)
-    is_part = (
-        len(weights) < len(earlier)
-        and not is_list(weights)
-        and all(
-            name in earlier and weights[own].shape == earlier[name].shape
-            for own, name in names.items()
-        )
-    )
-    return earlier | {name: weights[own] for own, name in names.items()} if is_part else weights
+    if len(weights) >= len(earlier) or is_list(weights):
+        return weights
+    named = {name: weights[own] for own, name in matched(weights, earlier).items()}
+    is_part = all(n in earlier and each.shape == earlier[n].shape for n, each in named.items())
+    return earlier | named if is_part else weights
 
 
 def changes_only(start: Weights, sent: Weights, kind: UpdateKind) -> Weights:

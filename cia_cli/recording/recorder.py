@@ -4,10 +4,10 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, get_args
+from typing import get_args
 
 from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
@@ -34,7 +34,7 @@ class _OpenRound:
     size: int = 0
 
 
-class Recorder:
+class Recorder(AbstractContextManager["Recorder"]):
     """Call `start_round`, `add_update` for each client, and `end_round`. Then `close`.
 
     It copies what it is given at once, draws no random number, and never raises. What it could not
@@ -161,9 +161,6 @@ class Recorder:
                 self._amend(rounds=last)
         self._writer = self._round = None
         self._steady = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

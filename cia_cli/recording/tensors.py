@@ -1,6 +1,7 @@
 """Copies of a user's weights, in whatever form their training holds them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,20 +17,14 @@ A dict or a list may hold only the part that is federated.
 """
 
 
-class Decoded(Mapping[str, Any]):
+class Decoded(UserDict[str, Any]):
     """A server's tensors, decoded on use, so that a failure happens inside the recorder's guard."""
 
-    def __init__(self, decode: Callable[[Any], Any], encoded: Mapping[str, Any]) -> None:
-        self._decode, self._encoded = decode, encoded
+    def __init__(self, decode: Callable[[Any], Any], encoded: Any) -> None:
+        self._decode, self.data = decode, encoded
 
     def __getitem__(self, name: str) -> Any:
-        return self._decode(self._encoded[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._encoded)
-
-    def __len__(self) -> int:
-        return len(self._encoded)
+        return self._decode(self.data[name])
 
 
 def as_weights(model: ModelLike) -> Weights:

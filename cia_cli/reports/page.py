@@ -1,6 +1,7 @@
 """An audit as one HTML file that needs nothing else."""
 
 import base64
+from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -25,8 +26,9 @@ def filled(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate, svg=_svg)
+    environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate)
     environment.filters.update(embedded=_embedded, account=account)
+    environment.filters.update(svg=partial(_embedded, kind="svg+xml"))
     return OPENING + environment.get_template(template).render(values)
 
 
@@ -47,10 +49,6 @@ def render(audit: AuditDocument) -> str:
         summary=summary,
         score_over_time=score_over_time,
     )
-
-
-def _svg(drawing: bytes) -> str:
-    return _embedded(drawing, "svg+xml")
 
 
 def _embedded(picture: bytes, kind: str) -> str:

@@ -1,7 +1,6 @@
 """The findings and tables of the attacks that recover, for the terminal and the page alike."""
 
 from dataclasses import dataclass
-from functools import singledispatch
 
 from cia_cli.reports.figures import percent
 from cia_cli.schema.documents.base import Figure
@@ -11,6 +10,7 @@ from cia_cli.schema.documents.recovery import (
     SecretsDocument,
 )
 
+Recovery = AttributeDocument | SecretsDocument | ReconstructionDocument
 _WHO = {
     "model": "Holder of the model",
     "participant": "Participant",
@@ -29,12 +29,14 @@ class Account:
     leak: bool
 
 
-@singledispatch
-def account(document: object) -> Account:
-    raise TypeError(type(document))
+def account(document: Recovery) -> Account:
+    if isinstance(document, AttributeDocument):
+        return _attribute(document)
+    if isinstance(document, SecretsDocument):
+        return _secrets(document)
+    return _reconstruction(document)
 
 
-@account.register
 def _attribute(document: AttributeDocument) -> Account:
     column, leaking = document.column, [each for each in document.adversaries if each.leak]
     finding = f"No attacker names the {column} of members more often than that of outsiders."
@@ -57,7 +59,6 @@ def _attribute(document: AttributeDocument) -> Account:
     return Account(f"Hidden column: {column}", headings, rows, note, finding, bool(leaking))
 
 
-@account.register
 def _secrets(document: SecretsDocument) -> Account:
     found, counts = document.secrets, document.counts
     leaking = [each for each in found.exposures if each.leak]
@@ -83,7 +84,6 @@ def _secrets(document: SecretsDocument) -> Account:
     return Account(f"Secrets: {found.pattern}", headings, rows, note, finding, bool(leaking))
 
 
-@account.register
 def _reconstruction(document: ReconstructionDocument) -> Account:
     found = document.reconstruction
     pictures = found.measure == "psnr"

@@ -126,12 +126,10 @@ class Pass:
             plain, other = (self._by_record(e[use], use, axis) for e in (self._errors, marked))
             return bool((_times(other, 1 / marks) - plain).norm() <= 1e-3 * plain.norm())
 
-        found = {
-            name: [
-                next(filter(partial(counts_records, u), range(len(u.leading))), None) for u in us
-            ]
-            for name, us in new.items()
-        }
+        def axis_of(use: Use) -> int | None:
+            return next(filter(partial(counts_records, use), range(len(use.leading))), None)
+
+        found = {name: list(map(axis_of, uses)) for name, uses in new.items()}
         # Errors that are all zero fit any axis, and may not stay zero.
         known |= {keys[n]: found[n] for n in new if all(self._errors[u].any() for u in new[n])}
         return {name: found.get(name) or known[key] for name, key in keys.items()}

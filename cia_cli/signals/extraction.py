@@ -1,7 +1,7 @@
 """Asks a language model for its likeliest strings of a pattern, by a beam search over tokens."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -38,15 +38,22 @@ def likeliest_strings(
     def allowed(at: int) -> list[int]:
         return [token for token, piece in enumerate(pieces) if pattern.fits(piece, at)]
 
+    def continued(beams: Sequence[_Beam]) -> Iterator[_Beam]:
+        """Each beam, with each of its likeliest next tokens among those that fit."""
+        tokens = torch.tensor([beam.tokens for beam in beams], device=runtime.device)
+        batch = Records.unlabelled({"input_ids": tokens, MASK: torch.ones_like(tokens)})
+        logits = called(network, batch)[:, -1]
+        for beam, row in zip(beams, logits.float().log_softmax(dim=1).cpu(), strict=True):
+            fitting = [token for token in allowed(len(beam.text)) if token < len(row)]
+            values, places = row[fitting].topk(min(count, len(fitting)))
+            for token, value in zip([fitting[n] for n in places], values.tolist(), strict=True):
+                text = beam.text + pieces[token]
+                yield _Beam((*beam.tokens, token), text, beam.likelihood + value)
+
     beams, found = [_Beam(tuple(prompt), pattern.prompt, 0)], dict[str, float]()
     while beams:
-        longer = [
-            _Beam((*beam.tokens, token), beam.text + pieces[token], beam.likelihood + value)
-            for first in range(0, len(beams), _AT_ONCE)
-            for beam, token, value in _next(
-                network, beams[first:][:_AT_ONCE], allowed, count, runtime
-            )
-        ]
+        batches = (beams[first : first + _AT_ONCE] for first in range(0, len(beams), _AT_ONCE))
+        longer = [beam for batch in batches for beam in continued(batch)]
         # A short piece is likelier than a long one, so only texts of one length compete.
         by_length: dict[int, list[_Beam]] = defaultdict(list)
         for beam in sorted(longer, key=lambda beam: -beam.likelihood):
@@ -56,24 +63,3 @@ def likeliest_strings(
         least = sorted(found.values())[-count] if len(found) >= count else -torch.inf
         beams = [b for some in by_length.values() for b in some[:count] if b.likelihood > least]
     return sorted(found, key=lambda text: -found[text])[:count]
-
-
-def _next(
-    network: nn.Module,
-    beams: Sequence[_Beam],
-    allowed: Callable[[int], list[int]],
-    count: int,
-    runtime: Runtime,
-) -> list[tuple[_Beam, int, float]]:
-    """Each beam's likeliest tokens among those that fit, with their log-probabilities."""
-    tokens = torch.tensor([beam.tokens for beam in beams], device=runtime.device)
-    batch = Records.unlabelled({"input_ids": tokens, MASK: torch.ones_like(tokens)})
-    logits = called(network, batch)[:, -1]
-    found = []
-    for beam, row in zip(beams, logits.float().log_softmax(dim=1).cpu(), strict=True):
-        fitting = [token for token in allowed(len(beam.text)) if token < len(row)]
-        values, places = row[fitting].topk(min(count, len(fitting)))
-        found += [
-            (beam, fitting[n], v) for n, v in zip(places.tolist(), values.tolist(), strict=True)
-        ]
-    return found

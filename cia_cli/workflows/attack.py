@@ -65,9 +65,8 @@ def attack_mia(
         case = open_case(run, data, settings, progress).seen_by(*stage.specs)
         verdicts = stage.verdicts(case)
         if score_file:
-            write_scores(
-                score_file, case, case.rows("evaluate"), verdicts[0].scores, verdicts[0].flagged
-            )
+            rows = case.rows("evaluate")
+            write_scores(score_file, case, rows, verdicts[0].scores, verdicts[0].flagged)
         return membership_document(case, stage.specs, verdicts, prior)
 
 
@@ -108,18 +107,15 @@ def attack_sia(
         by_client = scores_of(case, spec, rows, round)
         figures = judge_sources(case, spec, by_client, rows, round)
         if score_file:
-            flagged = np.ones(len(rows), dtype=bool)
-            write_scores(
-                score_file, case, rows, by_client.max(axis=1), flagged, by_client.argmax(axis=1)
-            )
+            best, flagged = by_client.max(axis=1), np.ones(len(rows), dtype=bool)
+            write_scores(score_file, case, rows, best, flagged, by_client.argmax(axis=1))
         fields = common_fields(case, [spec], rows)
         numbers = fully_stored_rounds(case.rounds) if curve else []
         for number in track(numbers, "Accuracy by round", len(numbers), progress):
             progress(Partial(SourceDocument(**fields, sia=figures)))
             guess = scores_of(case, spec, rows, number).argmax(axis=1)
-            point = RoundAccuracy(
-                round=number, accuracy=source_accuracy(guess, case.truth.owner[rows])
-            )
+            accuracy = source_accuracy(guess, case.truth.owner[rows])
+            point = RoundAccuracy(round=number, accuracy=accuracy)
             figures = figures.model_copy(update={"by_round": [*figures.by_round, point]})
         return SourceDocument(**fields, sia=figures)
 

@@ -34,14 +34,11 @@ def list_profiles(name: str | None = None) -> ProfilesDocument:
     shipped = shipped_profiles()
     if name is not None and name not in shipped:
         raise unknown_name("profile", name, shipped)
-    return ProfilesDocument(
-        profiles=[
-            ProfileEntry(
-                name=each,
-                description=load_profile(each, {}).description,
-                toml=path.read_text(encoding="utf-8"),
-            )
-            for each, path in shipped.items()
-            if name in (None, each)
-        ]
-    )
+    entries = [
+        ProfileEntry(
+            name=each, description=load_profile(each, {}).description, toml=path.read_text("utf-8")
+        )
+        for each, path in shipped.items()
+        if name in (None, each)
+    ]
+    return ProfilesDocument(profiles=entries)

@@ -75,9 +75,8 @@ def attack_property(
         )
 
     def report(case: TrainingCase, concluded: Conclusions, metrics: dict[int, Metrics]) -> None:
-        progress(
-            Partial(PropertyUnderWay(by_epoch=PropertyJudge.of(case).by_epoch(concluded, metrics)))
-        )
+        by_epoch = PropertyJudge.of(case).by_epoch(concluded, metrics)
+        progress(Partial(PropertyUnderWay(by_epoch=by_epoch)))
 
     with trusting(trust):
         case = staged(spec, run, profile, settings, out, resume, progress, report)

@@ -22,13 +22,10 @@ def write_scores(
     dataset, truth = case.dataset, case.truth
     # Both nobody and an owner that is not known come out empty.
     names, in_test = np.array([*truth.clients, ""], dtype=object), rows >= dataset.train_size
+    guess = np.full(len(rows), -1) if guess is None else guess
     columns = (
         *(rows, truth.member[rows].astype(int), names[truth.owner[rows]]),
-        *(
-            scores,
-            flagged.astype(int),
-            names[np.full(len(rows), -1) if guess is None else guess],
-        ),
+        *(scores, flagged.astype(int), names[guess]),
         np.array(dataset.group_names, dtype=object)[dataset.label_groups[rows]],
         *(np.where(in_test, "test", "train"), rows - in_test * dataset.train_size),
     )

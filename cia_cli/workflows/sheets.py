@@ -51,9 +51,8 @@ def reconstruction_sheet(folder: Path, case: RunCase, found: Reconstructed) -> s
     guessed = torch.cat([found.guesses, torch.zeros_like(true[:1])])[places]
     if true.ndim == 4:
         best = order[:_MOST_SHOWN]
-        return _written(
-            folder / "reconstruction.png", _grid(true[best], guessed[best], likeness.range)
-        )
+        grid = _grid(true[best], guessed[best], likeness.range)
+        return _written(folder / "reconstruction.png", grid)
     encoder = case.dataset.encoding and case.dataset.encoding.inputs
     features = encoder if isinstance(encoder, Features) else None
     names = [p.column for p in features.parts] if features else range(true[0].numel())

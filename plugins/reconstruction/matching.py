@@ -57,15 +57,13 @@ class GradientMatch:
         self._factored = {n for n, uses in self._uses.items() if [a.ndim for a, _ in uses] == [2]}
         for name, tensor in self._tensors.items():
             update = context.change[name].to(tensor.device).reshape(len(tensor), -1)
-            if (bias := context.change.get(name.removesuffix("weight") + "bias")) is not None and (
-                name in self._factored
-            ):
+            bias = context.change.get(name.removesuffix("weight") + "bias")
+            if bias is not None and name in self._factored:
                 # Without it, a ReLU network would not tell a record from a multiple of it.
                 update = torch.cat([update, bias.to(update)[:, None]], dim=1)
             if whiten and name in self._uses:
-                inputs = _Shrinking.fit(
-                    _rows(layers[name], self._inputs(name, update)), _LEAST_OF_INPUTS
-                )
+                seen = _rows(layers[name], self._inputs(name, update))
+                inputs = _Shrinking.fit(seen, _LEAST_OF_INPUTS)
                 rows = _Shrinking.fit(inputs(update).T, _LEAST_OF_ROWS)
                 self._maps[name], update = [inputs, rows], rows(inputs(update).T).T
             self._updates[name] = update
@@ -110,8 +108,7 @@ def _rows(layer: nn.Module, inputs: Tensor) -> Tensor:
     if isinstance(layer, nn.Conv2d):
         inputs = inputs[: max(_MOST_ROWS // inputs[0, 0].numel(), 1)]
         groups = inputs.unflatten(1, (layer.groups, -1)).flatten(0, 1)
-        padding = (
-            (layer.kernel_size[0] // 2, layer.kernel_size[1] // 2) if any(layer.padding) else 0
-        )
+        height, width = layer.kernel_size
+        padding = (height // 2, width // 2) if any(layer.padding) else 0
         inputs = nn.functional.unfold(groups, layer.kernel_size, padding=padding).mT
     return inputs.flatten(0, -2)[:_MOST_ROWS]

@@ -13,6 +13,7 @@ _TI_GA_PAPER = (
     "Prompt Using Textual Inversion"
 )
 _FEWEST_INVERSION_STEPS, _PAPERS_ITERATIONS = 12, 3
+_ON_THE_MODEL_ALONE = ("ti-ga", "caption", "loss", "pia", "secmi", "clid", "lofit")
 FITNESS_TIMESTEPS = (300, 500, 700)
 
 Timesteps = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)]
@@ -240,17 +241,7 @@ def register_attacks() -> Iterable[T2IAttack]:
             "combined",
             summary="A logistic regression over the other attacks' scores.",
             paper="After Dubinski et al., arXiv 2411.12858",
-            builds_on=(
-                "ti-ga",
-                "caption",
-                "loss",
-                "pia",
-                "secmi",
-                "clid",
-                "lofit",
-                "reference",
-                "weight-change",
-            ),
+            builds_on=(*_ON_THE_MODEL_ALONE, "reference", "weight-change"),
             fit=f"{__name__}.classifier:fit",
             needs_members=True,
         ),

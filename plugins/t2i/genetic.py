@@ -1,7 +1,5 @@
 """The genetic search of ti-ga: four crossovers, five mutations, and selection."""
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
@@ -56,9 +54,7 @@ def reverse(genes: Genes, rng: Generator) -> None:
     genes[places] = genes[places][::-1]
 
 
-CROSSOVERS: tuple[Callable[[Genes, Genes, Generator], Genes], ...]
 CROSSOVERS = (one_point, multi_point, uniform, arithmetic)
-MUTATIONS: tuple[Callable[[Genes, Generator], None], ...]
 MUTATIONS = (one_random, multi_random, swap, scramble, reverse)
 
 

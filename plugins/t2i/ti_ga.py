@@ -42,9 +42,8 @@ def attack(context: Context, queries: Sequence[Query], options: TiGaOptions) -> 
         each = zip(trials, torch.unflatten(pictures, 0, tokens.shape[:2]), strict=True)
         return [trial.record(own, embedder.pictures(own)) for trial, own in each]
 
-    fitness_of = (
-        cosines if options.fitness == "cosine" else partial(by_loss, context, pixels, options)
-    )
+    losses = partial(by_loss, context, pixels, options)
+    fitness_of = cosines if options.fitness == "cosine" else losses
     for iteration in range(options.iterations + 1):
         if iteration:
             candidates = pixels.new_tensor(np.stack([trial.search.breed() for trial in trials]))
@@ -56,9 +55,8 @@ def attack(context: Context, queries: Sequence[Query], options: TiGaOptions) -> 
         fitness = torch.tensor([trial.fitness for trial in trials])
         shown = [max(trial.closest, key=_cosine)[1] for trial in trials if trial.closest]
         best = torch.stack(shown) if shown else None
-        context.report(
-            Status("Generation", iteration, options.iterations, "fitness", fitness, best)
-        )
+        status = Status("Generation", iteration, options.iterations, "fitness", fitness, best)
+        context.report(status)
     return [trial.evidence(options) for trial in trials]
 
 

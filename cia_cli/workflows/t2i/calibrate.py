@@ -145,7 +145,12 @@ class KnownPictures:
         """Trains the shadow, scores the other pictures, and writes the folder."""
         settings, trained = case.request.settings, None
         if self.for_shadow:
-            _require_use_of_shadow(methods)
+            if not any(method.needs_reference for method in methods.values()):
+                other = preferred(lambda spec: spec.needs_reference)
+                raise InputError(
+                    f"A shadow is of no use to {', '.join(methods)}.",
+                    f"Add --method {other}, or leave out --shadow-pictures.",
+                )
             tuning = self.for_shadow, settings.shadow, settings.seed, case.listener
             trained = trained_shadow(case.target, case.reference, *tuning)
             case.request = replace(case.request, shadow=str(trained))
@@ -155,21 +160,16 @@ class KnownPictures:
             shutil.copy(trained, folder / SHADOW)
             case.request = replace(case.request, shadow=str(folder / SHADOW))
         names = ("model", "lora", *(name for name in ("base", "shadow") if getattr(setup, name)))
-        options = settings.model
+        models = {name: from_anywhere(getattr(case.request, name)) for name in names}
+        parts = {name: from_anywhere(getattr(settings.model, name)) for name in ("config", "vae")}
         calibration = Calibration(
             created=datetime.now(UTC),
             cia_version=__version__,
-            setup=setup.model_copy(
-                update={n: from_anywhere(getattr(case.request, n)) for n in names}
-            ),
-            model_options=options.model_copy(
-                update={"config": from_anywhere(options.config), "vae": from_anywhere(options.vae)}
-            ),
+            setup=setup.model_copy(update=models),
+            model_options=settings.model.model_copy(update=parts),
             methods={
-                name: StoredMethod(
-                    version=m.spec.version, options=m.option_values, inputs=[*m.inputs]
-                )
-                for name, m in methods.items()
+                n: StoredMethod(version=m.spec.version, options=m.option_values, inputs=[*m.inputs])
+                for n, m in methods.items()
             },
             members=rows[: len(self.members)],
             non_members=rows[len(self.members) :],
@@ -177,15 +177,6 @@ class KnownPictures:
         )
         write_atomically(folder / FILE, calibration.model_dump_json().encode())
         return Match(folder, calibration)
-
-
-def _require_use_of_shadow(methods: Mapping[str, Method]) -> None:
-    if not any(method.needs_reference for method in methods.values()):
-        other = preferred(lambda spec: spec.needs_reference)
-        raise InputError(
-            f"A shadow is of no use to {', '.join(methods)}.",
-            f"Add --method {other}, or leave out --shadow-pictures.",
-        )
 
 
 def _rows(

@@ -9,6 +9,7 @@ import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.errors import InputError
+from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.checks.blind import FOLDS, blind_control
 from cia_cli.diffusion.pictures import Picture, printable, some
@@ -30,7 +31,7 @@ from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.strength import roc
 from cia_cli.stats.thresholds import require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
-from cia_cli.workflows.t2i.exhibits import REPORT, save_report
+from cia_cli.workflows.t2i.exhibits import REPORT
 
 _OTHER_SOURCE = (
     "The non-members are unlike the calibration's, so its thresholds do not hold for them."
@@ -107,7 +108,7 @@ def evaluate(
         chosen, skipped = _usable(match, case.request, methods, pictures, fpr)
         match.require_weights(case, chosen)
         warnings = list(match.warnings(case, chosen, pictures))
-        if not any(alike is not False for alike in match.in_source(outside)):
+        if all(alike is False for alike in match.in_source(outside)):
             warnings.append(_OTHER_SOURCE)
     else:
         chosen, skipped = choose_methods(request, methods, case.target.takes_text, captioned, False)
@@ -143,7 +144,7 @@ def evaluate(
         warnings=warnings,
         report=printable(folder / REPORT),
     )
-    save_report(folder, evaluation_page(document, curves))
+    write_atomically(folder / REPORT, evaluation_page(document, curves).encode())
     return document
 
 

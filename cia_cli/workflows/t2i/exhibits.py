@@ -28,10 +28,6 @@ class Exhibit:
     """The contact sheet itself, for the report."""
 
 
-def save_report(folder: Path, page: str) -> None:
-    write_atomically(folder / REPORT, page.encode())
-
-
 def save_exhibits(
     target: Target,
     pictures: Sequence[Picture],

@@ -11,6 +11,7 @@ import numpy as np
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError
+from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.diffusion.pictures import Picture, distinct, find_pictures, printable, some
 from cia_cli.diffusion.places import check_output, output_folder
@@ -24,7 +25,12 @@ from cia_cli.reports.picture_page import inference_page
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument
 from cia_cli.stats.thresholds import calibration_needed, require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
-from cia_cli.workflows.t2i.exhibits import REPORT, save_exhibits, save_report
+from cia_cli.workflows.t2i.exhibits import REPORT, save_exhibits
+
+_NO_CALIBRATION = (
+    "No calibration is stored under this model's name. Without one there are scores and no "
+    "verdicts: --non-members DIR makes it."
+)
 
 
 def infer(
@@ -70,15 +76,17 @@ def infer(
         infer("mine/", model="my-model", base="its-base", non_members="others/").set.verdict
     """
     require_rate(fpr)
-    _require_one_calibration(calibration, non_members, shadow_pictures)
+    if calibration is not None and non_members is not None:
+        raise InputError("--non-members makes a calibration, and one is given too.", "Keep one.")
+    if shadow_pictures and non_members is None:
+        raise InputError("--shadow-pictures are taken from the non-members.", "Give --non-members.")
     asked = Asked(model, lora, base, shadow, embedder, settings or {})
     match = None if calibration is None else Match.at(calibration)
     names = [method] if method else []
     request = match.request(asked) if match else Request.create(asked)
     request.method(method or request.default_method)
-    pictures = find_pictures(
-        [images] if isinstance(images, str | Path) else images, progress, caption
-    )
+    paths = [images] if isinstance(images, str | Path) else images
+    pictures = find_pictures(paths, progress, caption)
     check_output(out)
     known = None
     if non_members is not None:
@@ -101,13 +109,6 @@ def infer(
     return _inference(case, asked, match, methods, pictures, fpr, out)
 
 
-def _require_one_calibration(calibration: object, non_members: object, for_shadow: int) -> None:
-    if calibration is not None and non_members is not None:
-        raise InputError("--non-members makes a calibration, and one is given too.", "Keep one.")
-    if for_shadow and non_members is None:
-        raise InputError("--shadow-pictures are taken from the non-members.", "Give --non-members.")
-
-
 def _announce(
     match: Match | None,
     known: KnownPictures | None,
@@ -125,14 +126,8 @@ def _announce(
         progress(Note(f"Calibration: {match.name}, if the weights are still the same."))
     else:
         methods = choose_methods(request, [name], True, True, can_fit=False)[0]
-        progress(
-            Note(
-                f"Calibrating first, on {len(known.non_members):,} non-members."
-                if known
-                else "No calibration is stored under this model's name. Without one there are "
-                "scores and no verdicts: --non-members DIR makes it."
-            )
-        )
+        first = known and f"Calibrating first, on {len(known.non_members):,} non-members."
+        progress(Note(first or _NO_CALIBRATION))
     scored, for_shadow = (known.scored, len(known.for_shadow)) if known else ([], 0)
     progress(Note(forecast(request, list(methods.values()), [*pictures, *scored], for_shadow)))
 
@@ -167,9 +162,7 @@ def _inference(
         warnings = [*_of_tries(judge, by_way, fpr), *_warnings(case, match, methods, pictures)]
 
     folder = output_folder(out, "inference")
-    evidence = [
-        [each[row].best.evidence for each in findings.values()] for row in range(len(pictures))
-    ]
+    evidence = [[w.best.evidence for w in row] for row in zip(*findings.values(), strict=True)]
     exhibits = save_exhibits(case.target, pictures, evidence, folder)
     document = T2IInferenceDocument(
         setup=case.setup(methods),
@@ -200,7 +193,8 @@ def _inference(
         report=printable(folder / REPORT),
         warnings=warnings,
     )
-    save_report(folder, inference_page(document, pictures, [e.sheet for e in exhibits], judge, fpr))
+    page = inference_page(document, pictures, [each.sheet for each in exhibits], judge, fpr)
+    write_atomically(folder / REPORT, page.encode())
     return document
 
 

@@ -98,10 +98,9 @@ def make_testbed(
     made = {"format": FORMAT, "cia_version": __version__, "pictures": digest(pictures)}
     made |= chosen.model_dump(exclude={"runtime"})
     write_atomically(folder / "testbed.json", json.dumps(made, indent=2).encode())
+    sizes = {role: len(rows) for role, rows in roles.items()}
     calibration, evaluation = (
-        T2ICounts(
-            members=len(roles[f"{use}/members"]), non_members=len(roles[f"{use}/non-members"])
-        )
+        T2ICounts(members=sizes[f"{use}/members"], non_members=sizes[f"{use}/non-members"])
         for use in ("calibration", "evaluation")
     )
     return T2ITestbedDocument(
