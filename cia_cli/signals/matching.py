@@ -21,8 +21,21 @@ from cia_cli.signals.own_moments import own_moments, positions, records_needed
 from cia_cli.signals.passes import KeptPass, Passes
 from cia_cli.signals.products import stacked
 from cia_cli.signals.restoring import filled_in, without_adam
-from cia_cli.signals.whitening import METRICS, Metric, OwnMoments
+from cia_cli.signals.whitening import (
+    Metric,
+    OwnMoments,
+    banded_metric,
+    own_metric,
+    pooled_metric,
+    scaled_metric,
+)
 
+_METRICS = {
+    "own": own_metric,
+    "pooled": pooled_metric,
+    "banded": banded_metric,
+    "scaled": scaled_metric,
+}
 # Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
 _OWN_BATCH = 128
 _MOST_READ_ONCE = 900
@@ -83,7 +96,7 @@ class _Fitter:
         elif kind == "banded":
             updates = filled_in(updates, self.own)
         if kind not in self.fitted:
-            self.fitted[kind] = METRICS[kind.removesuffix("-adam")](updates, self.own)
+            self.fitted[kind] = _METRICS[kind.removesuffix("-adam")](updates, self.own)
         outputs, inputs = self.fitted[kind].length_maps()
         width = max(_WIDEST_SKETCH // self.positions, _NARROWEST_SKETCH)
         maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
@@ -107,12 +120,10 @@ def largest_tensors(
     probed = probe(network, tensors, own, runtime)
     sizes = {name: probed.shape(name).numel() for name in probed.used if name in changed}
     # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
-    ruled = (name for name in probed.by_rule if name in sizes)
-    tables = {name for name in ruled if isinstance(next(probed.gradients(name)), Lookups)}
-    rest = sorted((name for name in sizes if name not in tables), key=lambda name: -sizes[name])
+    rest = sorted((n for n in sizes if not _is_table(probed, n)), key=lambda name: -sizes[name])
     *before, total = accumulate((sizes[name] for name in rest), initial=0)
     kept = [name for name, held in zip(rest, before, strict=True) if held < share * total]
-    return {name: size for name, size in sizes.items() if name in kept or name in tables}
+    return {name: size for name, size in sizes.items() if name in kept or name not in rest}
 
 
 def matches(
@@ -157,6 +168,10 @@ def lasting_moments(network: nn.Module, how: Matching, runtime: Runtime) -> dict
     own, every = _interleaved(how)[:_MOST_READ_ONCE], dict(network.named_parameters())
     tensors = {name: every[name] for name in how.tensors}
     return _moments(network, tensors, probe(network, tensors, own, runtime), own, runtime, True)
+
+
+def _is_table(probed: Pass, name: str) -> bool:
+    return name in probed.by_rule and isinstance(next(probed.gradients(name)), Lookups)
 
 
 def _moments(

@@ -74,8 +74,10 @@ def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     Noise, rounding and entries that were not sent put a floor under every variance, which no
     product of one factor for each axis can follow. Directions of like rank share one estimate.
     """
-    of_outputs, outputs = own.outputs.principal_axes
-    of_inputs, inputs = own.inputs.principal_axes
+    (of_outputs, outputs), (of_inputs, inputs) = (
+        own.outputs.principal_axes,
+        own.inputs.principal_axes,
+    )
     squares = on_both_axes(outputs, inputs, unit(updates)).square().mean(dim=0)
     (rows, row_means), (columns, column_means) = _bands(of_outputs), _bands(of_inputs)
     variances = row_means.T @ squares @ column_means / squares.mean().clamp_min(TINY)
@@ -100,14 +102,6 @@ def scaled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
         outputs=banded.outputs.transposed().scaled(rows).transposed(),
         inputs=banded.inputs.transposed().scaled(columns).transposed(),
     )
-
-
-METRICS = {
-    "own": own_metric,
-    "pooled": pooled_metric,
-    "banded": banded_metric,
-    "scaled": scaled_metric,
-}
 
 
 def unit(updates: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from cia_cli.signals import moments, products
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.passes import Passes
 from cia_cli.signals.products import cosines
+from cia_cli.signals.whitening import OwnMoments, own_metric
 from tests.samples import CPU, random_records
 
 
@@ -67,13 +68,21 @@ def inverse_root(rows, damping, block):
     return vectors / values.sqrt() @ vectors.T
 
 
-@pytest.mark.parametrize("block", [2048, 100])
-def test_a_whitener_gives_the_products_of_the_inverse_root(block, monkeypatch):
+@pytest.mark.parametrize("block", [2048, 10])
+def test_a_metric_gives_the_products_of_whitened_matrices(block, monkeypatch):
     monkeypatch.setattr(moments, "_WIDEST_BLOCK", block)
-    rows = torch.randn(50, 250, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    measured = moments.Covariance.of(rows).whitener(1e-2)(rows)
-    expected = rows @ inverse_root(rows, 1e-2, block) * rows.square().mean().sqrt()
-    torch.testing.assert_close(measured @ measured.T, expected @ expected.T, rtol=1e-3, atol=1e-6)
+    torch.manual_seed(0)
+    errors, inputs = (torch.randn(200, n) @ torch.randn(n, n) for n in (12, 25))
+    updates, gradient = torch.randn(3, 12, 25), torch.randn(12, 25)
+    own = OwnMoments(moments.Covariance.of(errors), moments.Covariance.of(inputs), None)
+    measured = (own_metric(updates, own).filters(updates) * gradient).sum(dim=(1, 2))
+
+    # A metric leaves the mean variance out.
+    left, right = (
+        inverse_root(rows / rows.square().mean().sqrt(), 1e-2, block) for rows in (errors, inputs)
+    )
+    expected = ((left @ updates @ right) * (left @ gradient @ right)).sum(dim=(1, 2))
+    torch.testing.assert_close(measured, expected, rtol=1e-3, atol=1e-2)
 
 
 def test_updates_taken_in_blocks_give_the_same_cosines(monkeypatch):
@@ -84,8 +93,8 @@ def test_updates_taken_in_blocks_give_the_same_cosines(monkeypatch):
 
 def test_an_update_that_changes_nothing_has_cosine_zero():
     architecture, start, ends, records = setting("mlp", (1, 8, 8))
-    one_layer_changed = start | {"output.weight": ends[0]["output.weight"]}
-    measured = fast(architecture, start, [start, one_layer_changed], records)
+    one_layer = start | {"output.weight": ends[0]["output.weight"]}
+    measured = fast(architecture, start, [start, one_layer], records)
     assert not measured[:, 0].any()
     assert (measured[:, 1].abs() > 0).all()
     assert not fast(architecture, start, [start], records).any()
