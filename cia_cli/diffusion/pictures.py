@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from cia_cli.base.errors import InputError
+from cia_cli.base.errors import InputError, listed
 from cia_cli.base.files import runs_root
 from cia_cli.base.hashing import digest
 from cia_cli.base.progress import Listener, Note, track
@@ -73,9 +73,8 @@ def find_pictures(
         if len(lines) > _MOST_CAPTIONS:
             progress(Note(f"Taking the first {_MOST_CAPTIONS} captions of {printable(file)}."))
         first, others = next(iter(lines), None), lines[1:_MOST_CAPTIONS]
-        pictures.append(
-            Picture(file, own, image.size, first, others, None if unturned == own else unturned)
-        )
+        other_digest = None if unturned == own else unturned
+        pictures.append(Picture(file, own, image.size, first, others, other_digest))
     return pictures
 
 
@@ -123,19 +122,14 @@ def from_anywhere(name: str | None) -> str | None:
 
 
 def some(paths: Sequence[Path]) -> str:
-    named = ", ".join(map(printable, paths[:_NAMED_IN_A_NOTE]))
-    more = len(paths) - _NAMED_IN_A_NOTE
-    return f"{named} and {more:,} more" if more > 0 else named
+    return listed([printable(path) for path in paths], _NAMED_IN_A_NOTE)
 
 
 def _pictures_in(folder: Path, progress: Listener) -> list[Path]:
     files = list(_files_under(folder))
     pictures = [file for file in files if file.suffix.lower() in _SUFFIXES]
-    stray = [
-        file
-        for file in files
-        if file.suffix.lower() not in {*_SUFFIXES, *SUFFIXES} and file.name != METADATA
-    ]
+    known = {*_SUFFIXES, *SUFFIXES}
+    stray = [file for file in files if file.suffix.lower() not in known and file.name != METADATA]
     if stray:
         progress(Note(f"Skipping what is not JPEG, PNG, WebP or TIFF: {some(stray)}."))
     if not pictures:

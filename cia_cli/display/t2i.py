@@ -44,17 +44,9 @@ def inference(document: T2IInferenceDocument) -> RenderableType:
     if document.calibrate_command:
         notes.append(text(f"A score means nothing alone. {say.CHOOSING} With 19 or more in DIR:"))
         notes.append(_command(shlex.split(document.calibrate_command)))
-    return Group(
-        *lines,
-        "",
-        verdicts,
-        "",
-        *notes,
-        *_warnings(document.warnings),
-        "",
-        text(say.headline(document), "bold"),
-        text(f"Report: {document.report}"),
-    )
+    notes += _warnings(document.warnings)
+    ending = text(say.headline(document), "bold"), text(f"Report: {document.report}")
+    return Group(*lines, "", verdicts, "", *notes, "", *ending)
 
 
 def calibration(document: T2ICalibrationDocument) -> RenderableType:
@@ -82,16 +74,16 @@ def calibration(document: T2ICalibrationDocument) -> RenderableType:
 
 
 def evaluation(document: T2IEvaluationDocument) -> RenderableType:
+    own_rules = {each.method for each in document.methods if each.tpr and each.fpr_target is None}
     rows = [
         [
-            result.method + ("*" if result.tpr and result.fpr_target is None else ""),
+            result.method + ("*" if result.method in own_rules else ""),
             _auc(result.auc),
             *map(_rate, (result.tpr, result.tnr, result.accuracy)),
             f"{result.seconds_per_image:.3f}"[:5].rstrip("."),
         ]
         for result in document.methods
     ]
-    own_rules = any(row[0].endswith("*") for row in rows)
     rows.append(["blind", _auc(document.blind.auc), "", "", "", ""])
     counts = document.counts
     legend = (

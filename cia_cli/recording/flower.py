@@ -2,40 +2,33 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord
 from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import (
-    DifferentialPrivacyServerSideAdaptiveClipping,
-    DifferentialPrivacyServerSideFixedClipping,
-    Result,
-    Strategy,
-)
+from flwr.serverapp.strategy import Result, Strategy
 
 from cia_cli.recording.flower_strategy import (
     NAME_KEYS,
     NOT_OUTERMOST,
     RecordedFitStrategy,
+    Wrapper,
     layers_of,
     source_of,
+    stage_of,
 )
 from cia_cli.recording.recorder import Recorder
 from cia_cli.recording.servers import looking_on, note_accuracy
-from cia_cli.schema.manifest import UpdateStage
+from cia_cli.recording.tensors import Decoded
 
-_CLIPPING_AT_THE_SERVER = (
-    DifferentialPrivacyServerSideAdaptiveClipping,
-    DifferentialPrivacyServerSideFixedClipping,
-)
 _WATCHED = ("configure_train", "aggregate_train", "aggregate_evaluate")
 
 
-class RecordedStrategy(Strategy):
+class RecordedStrategy(Wrapper, Strategy):
     """Wraps any `strategy`, of the Message API or of the `Strategy` API. Put it outermost.
 
     A client's name is `client-name` or `partition-id` in a ConfigRecord of its reply or in its
@@ -73,8 +66,7 @@ class RecordedStrategy(Strategy):
         self.recorder = Recorder(
             out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source_of(layers)
         )
-        clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
-        self._stage: UpdateStage = "before_defence" if clips else "after_defence"
+        self._stage = stage_of(layers)
         self._count_key = getattr(layers[-1], "weighted_by_key", "num-examples")
         self._own = {name: getattr(strategy, name) for name in _WATCHED}
         self._arrays, self._started = ArrayRecord(), False
@@ -97,11 +89,9 @@ class RecordedStrategy(Strategy):
         if not self._started:
             self.recorder.note_problem(NOT_OUTERMOST)
         self._arrays = arrays
-        self.recorder.start_round(_Tensors(arrays))
-        messages: Iterable[Message] = self._own["configure_train"](
-            server_round, arrays, config, grid
-        )
-        return messages
+        self.recorder.start_round(Decoded(Array.numpy, arrays))
+        configure: Callable[..., Iterable[Message]] = self._own["configure_train"]
+        return configure(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -113,7 +103,7 @@ class RecordedStrategy(Strategy):
             for reply in sorted(answered, key=self._name):
                 self._add(reply)
         arrays, metrics = self._own["aggregate_train"](server_round, replies)
-        self.recorder.end_round(_Tensors(self._arrays if arrays is None else arrays))
+        self.recorder.end_round(Decoded(Array.numpy, self._arrays if arrays is None else arrays))
         return arrays, metrics
 
     def configure_evaluate(
@@ -128,13 +118,6 @@ class RecordedStrategy(Strategy):
 
     def summary(self) -> None:
         self.strategy.summary()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        ours = name in ("strategy", "recorder") or name.startswith("_")
-        object.__setattr__(self if ours else self.strategy, name, value)
 
     @contextmanager
     def _in_the_strategys_place(self) -> Iterator[None]:
@@ -156,16 +139,13 @@ class RecordedStrategy(Strategy):
         # Beside the model or a part of it, a reply may hold others, such as control variates.
         known = [each for each in records if each.keys() <= self._arrays.keys()]
         model = max(known or records, key=len, default=None)
-        tensors = None if model is None else _Tensors(model)
+        tensors = None if model is None else Decoded(Array.numpy, model)
         self.recorder.add_update(self._name(reply), tensors, count=count, stage=self._stage)
 
     @staticmethod
     def _name(reply: Message) -> str:
-        content = reply.content
-        records: list[Mapping[str, Any]] = [
-            *content.config_records.values(),
-            *content.metric_records.values(),
-        ]
+        configs, metrics = reply.content.config_records, reply.content.metric_records
+        records: list[Mapping[str, Any]] = [*configs.values(), *metrics.values()]
         names = (record[key] for key in NAME_KEYS for record in records if key in record)
         return str(next(names, reply.metadata.src_node_id))
 
@@ -174,7 +154,7 @@ class RecordedStrategy(Strategy):
         return metrics
 
 
-class RecordedWorkflow:
+class RecordedWorkflow(AbstractContextManager["RecordedWorkflow"]):
     """Wraps a fit `workflow` such as `SecAggPlusWorkflow`, and records the global models alone.
 
     Flower runs SecAgg+ only as a workflow. It hands the strategy the aggregate as if each client
@@ -204,27 +184,8 @@ class RecordedWorkflow:
         with looking_on(self.recorder):
             self.recorder.end_round(_parameters(context))
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.recorder.close()
-
-
-class _Tensors(Mapping[str, Any]):
-    """Decodes on use, so that a failure happens inside the recorder's guard."""
-
-    def __init__(self, record: ArrayRecord) -> None:
-        self._record = record
-
-    def __getitem__(self, name: str) -> Any:
-        return self._record[name].numpy()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._record)
-
-    def __len__(self) -> int:
-        return len(self._record)
 
 
 def _parameters(context: Context) -> list[Any]:

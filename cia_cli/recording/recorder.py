@@ -4,10 +4,10 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, get_args
+from typing import get_args
 
 from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
@@ -34,7 +34,7 @@ class _OpenRound:
     size: int = 0
 
 
-class Recorder:
+class Recorder(AbstractContextManager["Recorder"]):
     """Call `start_round`, `add_update` for each client, and `end_round`. Then `close`.
 
     It copies what it is given at once, draws no random number, and never raises. What it could not
@@ -162,9 +162,6 @@ class Recorder:
         self._writer = self._round = None
         self._steady = {}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -180,10 +177,8 @@ class Recorder:
 
     def _store(self, round: _OpenRound, result: Weights) -> None:
         assert self._writer is not None
-        start, result = (
-            round.start,
-            parts.completed(round.start, parts.named_as(round.start, result)),
-        )
+        start = round.start
+        result = parts.completed(start, parts.named_as(start, result))
         all_seen = len(round.updates) == len(round.participants) and round.size <= self._budget
         seen = round.updates if all_seen else ()
         steady = self._steady = parts.steady_tensors(self._steady, start, result, seen)

@@ -1,6 +1,7 @@
 """Copies of a user's weights, in whatever form their training holds them."""
 
-from collections.abc import Iterable, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,16 @@ ModelLike = nn.Module | Mapping[str, Any] | Iterable[Any]
 
 A dict or a list may hold only the part that is federated.
 """
+
+
+class Decoded(UserDict[str, Any]):
+    """A server's tensors, decoded on use, so that a failure happens inside the recorder's guard."""
+
+    def __init__(self, decode: Callable[[Any], Any], encoded: Any) -> None:
+        self._decode, self.data = decode, encoded
+
+    def __getitem__(self, name: str) -> Any:
+        return self._decode(self.data[name])
 
 
 def as_weights(model: ModelLike) -> Weights:

@@ -27,7 +27,7 @@ from cia_cli.pictures.calibration import (
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match
-from cia_cli.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.pictures.request import Asked, Method, Request, choose_methods, preferred
 from cia_cli.pictures.source import looks_of
 from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
 
@@ -66,16 +66,7 @@ def calibrate(
     Example:
         calibrate("my-model", "held-out/", methods=["loss"]).calibration
     """
-    request = Request.create(
-        Asked(
-            model=model,
-            lora=lora,
-            base=base,
-            shadow=shadow,
-            embedder=embedder,
-            overrides=settings or {},
-        )
-    )
+    request = Request.create(Asked(model, lora, base, shadow, embedder, settings or {}))
     for name in methods:
         request.method(name)
     known = KnownPictures.read(request, members, non_members, shadow_pictures, progress)
@@ -154,7 +145,12 @@ class KnownPictures:
         """Trains the shadow, scores the other pictures, and writes the folder."""
         settings, trained = case.request.settings, None
         if self.for_shadow:
-            _require_use_of_shadow(methods)
+            if not any(method.needs_reference for method in methods.values()):
+                other = preferred(lambda spec: spec.needs_reference)
+                raise InputError(
+                    f"A shadow is of no use to {', '.join(methods)}.",
+                    f"Add --method {other}, or leave out --shadow-pictures.",
+                )
             tuning = self.for_shadow, settings.shadow, settings.seed, case.listener
             trained = trained_shadow(case.target, case.reference, *tuning)
             case.request = replace(case.request, shadow=str(trained))
@@ -164,21 +160,16 @@ class KnownPictures:
             shutil.copy(trained, folder / SHADOW)
             case.request = replace(case.request, shadow=str(folder / SHADOW))
         names = ("model", "lora", *(name for name in ("base", "shadow") if getattr(setup, name)))
-        options = settings.model
+        models = {name: from_anywhere(getattr(case.request, name)) for name in names}
+        parts = {name: from_anywhere(getattr(settings.model, name)) for name in ("config", "vae")}
         calibration = Calibration(
             created=datetime.now(UTC),
             cia_version=__version__,
-            setup=setup.model_copy(
-                update={n: from_anywhere(getattr(case.request, n)) for n in names}
-            ),
-            model_options=options.model_copy(
-                update={"config": from_anywhere(options.config), "vae": from_anywhere(options.vae)}
-            ),
+            setup=setup.model_copy(update=models),
+            model_options=settings.model.model_copy(update=parts),
             methods={
-                name: StoredMethod(
-                    version=m.spec.version, options=m.option_values, inputs=[*m.inputs]
-                )
-                for name, m in methods.items()
+                n: StoredMethod(version=m.spec.version, options=m.option_values, inputs=[*m.inputs])
+                for n, m in methods.items()
             },
             members=rows[: len(self.members)],
             non_members=rows[len(self.members) :],
@@ -186,14 +177,6 @@ class KnownPictures:
         )
         write_atomically(folder / FILE, calibration.model_dump_json().encode())
         return Match(folder, calibration)
-
-
-def _require_use_of_shadow(methods: Mapping[str, Method]) -> None:
-    if not any(method.needs_reference for method in methods.values()):
-        raise InputError(
-            f"A shadow is of no use to {', '.join(methods)}.",
-            "Add --method weight-change, or leave out --shadow-pictures.",
-        )
 
 
 def _rows(

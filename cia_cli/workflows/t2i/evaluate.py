@@ -9,6 +9,7 @@ import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.errors import InputError
+from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.checks.blind import FOLDS, blind_control
 from cia_cli.diffusion.pictures import Picture, printable, some
@@ -17,12 +18,7 @@ from cia_cli.pictures.calibration import Judge
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.findings import Finding
-from cia_cli.pictures.matching import (
-    Match,
-    named_match,
-    newest_match,
-    stored_calibrations,
-)
+from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
 from cia_cli.pictures.request import Asked, Method, Request, choose_methods
 from cia_cli.reports.picture_page import evaluation_page
 from cia_cli.schema.documents.t2i import (
@@ -35,7 +31,7 @@ from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.strength import roc
 from cia_cli.stats.thresholds import require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
-from cia_cli.workflows.t2i.exhibits import REPORT, save_report
+from cia_cli.workflows.t2i.exhibits import REPORT
 
 _OTHER_SOURCE = (
     "The non-members are unlike the calibration's, so its thresholds do not hold for them."
@@ -87,14 +83,7 @@ def evaluate(
     if match is None and model is None and (stored := stored_calibrations(progress)):
         match = stored[0]
         progress(Note(f"Using the newest calibration, {match.name}"))
-    asked = Asked(
-        model=model,
-        lora=lora,
-        base=base,
-        shadow=shadow,
-        embedder=embedder,
-        overrides=settings or {},
-    )
+    asked = Asked(model, lora, base, shadow, embedder, settings or {})
     request = match.request(asked) if match else Request.create(asked)
     for name in methods:
         request.method(name)
@@ -119,7 +108,7 @@ def evaluate(
         chosen, skipped = _usable(match, case.request, methods, pictures, fpr)
         match.require_weights(case, chosen)
         warnings = list(match.warnings(case, chosen, pictures))
-        if not any(alike is not False for alike in match.in_source(outside)):
+        if all(alike is False for alike in match.in_source(outside)):
             warnings.append(_OTHER_SOURCE)
     else:
         chosen, skipped = choose_methods(request, methods, case.target.takes_text, captioned, False)
@@ -155,7 +144,7 @@ def evaluate(
         warnings=warnings,
         report=printable(folder / REPORT),
     )
-    save_report(folder, evaluation_page(document, curves))
+    write_atomically(folder / REPORT, evaluation_page(document, curves).encode())
     return document
 
 

@@ -87,10 +87,8 @@ def make_testbed(
     folder = output_folder(out, "testbed")
     if options.fine_tune:
         _save(pipeline, folder / "base")
-        target, tuning = (
-            Target(pipeline, pipeline.scheduler, runtime, SIDE, 1),
-            TuningOptions(epochs=options.epochs),
-        )
+        target = Target(pipeline, pipeline.scheduler, runtime, SIDE, 1)
+        tuning = TuningOptions(epochs=options.epochs)
         shown = pictures[members] / 255, [captions[row] for row in members]
         for _ in fine_tune(pipeline.unet, target, *shown, tuning, chosen.seed, progress):
             pass
@@ -100,10 +98,9 @@ def make_testbed(
     made = {"format": FORMAT, "cia_version": __version__, "pictures": digest(pictures)}
     made |= chosen.model_dump(exclude={"runtime"})
     write_atomically(folder / "testbed.json", json.dumps(made, indent=2).encode())
+    sizes = {role: len(rows) for role, rows in roles.items()}
     calibration, evaluation = (
-        T2ICounts(
-            members=len(roles[f"{use}/members"]), non_members=len(roles[f"{use}/non-members"])
-        )
+        T2ICounts(members=sizes[f"{use}/members"], non_members=sizes[f"{use}/non-members"])
         for use in ("calibration", "evaluation")
     )
     return T2ITestbedDocument(
