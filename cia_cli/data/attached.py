@@ -1,6 +1,6 @@
 """The user's own members and non-members, and records whose membership is unknown."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +17,7 @@ from cia_cli.data.canaries import FILES
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.labels import label_columns, require_one_spelling
+from cia_cli.data.people import People, groups_as_spelt
 from cia_cli.data.secrets import Secrets
 from cia_cli.data.sources import locate
 from cia_cli.data.split import MEMBER_ROLES, roles, shuffled
@@ -38,6 +39,8 @@ class Attachment:
     profile: Profile
     members: Table
     non_members: Table
+    outputs: tuple[str, ...] = ()
+    """In a table of predictions, the columns of the models' outputs."""
 
     @classmethod
     def read(cls, profile: Profile) -> "Attachment":
@@ -57,7 +60,7 @@ class Attachment:
                     "Give more. A 1% false-positive rate takes about 300 non-members.",
                 )
         require_one_spelling(tables[0], tables[1], profile.data)
-        return cls(profile, *tables)
+        return cls(profile, tables[0], tables[1])
 
     @property
     def labels(self) -> Table:
@@ -73,24 +76,30 @@ class Attachment:
     def labelled_by(self, labels: Callable[[Table], torch.Tensor]) -> torch.Tensor:
         return torch.cat([labels(table) for table in self._both])
 
-    def dataset(self, inputs: Records, encoding: Encoding, task: Task) -> Dataset:
+    def dataset(
+        self, inputs: Records, encoding: Encoding, task: Task, notes: Sequence[str] = ()
+    ) -> Dataset:
+        """`notes` replace those on which columns are the inputs."""
         options, size = self.profile.data, len(self.members)
-        sites = groups = None
+        sites = None
         if site := self.profile.records.site:
             sites = (site,) * len(inputs)
         elif column := options.client_column:
             having = [t for t in self._both if t is self.members or t.is_filled(column)]
             sites = tuple(name for t in having for name in t.texts(column, "--client-column"))
-        if column := options.group_column:
-            groups = np.array([g for t in self._both for g in t.texts(column, "--group-column")])
-        labels = self.labelled_by(encoding.labels)
-        notes = tuple(encoding.notes(self.members, options))
-        records, names = replace(inputs, labels=labels), encoding.labels.names
         dataset = Dataset(
-            records, names, size, sites, groups, encoding=encoding, notes=notes, task=task
+            replace(inputs, labels=self.labelled_by(encoding.labels)),
+            encoding.labels.names,
+            size,
+            sites,
+            groups_as_spelt(self._both, options),
+            encoding=encoding,
+            notes=tuple(notes or encoding.notes(self.members, options)),
+            tables=self._both if len(encoding.columns) > 1 else (),
+            task=task,
         )
-        dataset = replace(dataset, group_column=options.group_column)
-        return replace(dataset, tables=self._both if len(encoding.columns) > 1 else ())
+        people = People.find(self._both, options, self.outputs)
+        return people.grouped(dataset, lambda grouped: self.truth(grouped, ()))
 
     def truth(self, dataset: Dataset, clients: tuple[str, ...]) -> Truth:
         """`clients` are those of the run. A member whose client is not known has `len(clients)`."""

@@ -1,9 +1,8 @@
 """Decides which columns are the inputs, and how they and the labels become tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError, listed
@@ -42,7 +41,9 @@ class Encoding:
             )
 
 
-def input_columns(table: Table, options: DataOptions, *, recorded: bool = False) -> list[str]:
+def input_columns(
+    table: Table, options: DataOptions, *, recorded: bool = False, without: Container[str] = ()
+) -> list[str]:
     """The one column of pictures, arrays or prose. Failing that, all that have no other job.
 
     To a `recorded` model, dates and units are text like any other: its coding of them is unknown.
@@ -52,12 +53,12 @@ def input_columns(table: Table, options: DataOptions, *, recorded: bool = False)
     free = {name: table.column(name) for name in _free_columns(table, options)}
     # The user's own preprocessing picks its columns by name.
     if options.encoding > 1 and not options.preprocess:
-        for name in identifiers(free):
-            del free[name]
+        numbering = identifiers(free)
+        free = {n: cells for n, cells in free.items() if n not in numbering and n not in without}
     texts = {
         name: column
         for name, column in free.items()
-        if recorded or not _is_measure(column, options)
+        if recorded or not is_measure(column, options.encoding)
     }
     # A name has a few words too, and a table of measurements may have a column of notes.
     fewest = FEWEST_WORDS if len(free) == 1 else _FEWEST_WORDS_BESIDE_OTHERS
@@ -91,7 +92,7 @@ def fit_inputs(
     first = table.column(columns[0])
     if options.preprocess:
         return _preprocessed(table, columns, options.preprocess)
-    if len(columns) > 1 or _is_measure(first, options):
+    if len(columns) > 1 or is_measure(first, options.encoding):
         return Features.fit(table, columns, options.encoding)
     if is_picture(first.type):
         return Pictures(columns[0], options.size)
@@ -125,10 +126,6 @@ def _preprocessed(table: Table, columns: list[str], reference: str) -> Preproces
     first = table.column(columns[0])
     whole = is_picture(first.type) or is_array(first.type) or is_string(first.type)
     return Preprocessed(reference, columns, alone=whole and len(columns) == 1)
-
-
-def _is_measure(column: pa.ChunkedArray, options: DataOptions) -> bool:
-    return options.encoding > 1 and is_measure(column)
 
 
 def _free_columns(table: Table, options: DataOptions) -> list[str]:

@@ -1,6 +1,7 @@
 """Finds and loads the data that a profile names."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +20,10 @@ from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_ta
 from cia_cli.data.generated import generated_text
 from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
+from cia_cli.data.people import People, groups_as_spelt
 from cia_cli.data.properties import property_column, property_flags
 from cia_cli.data.secrets import Secrets
+from cia_cli.data.split import split
 from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.schema.profile import DataOptions, Profile
 
@@ -65,7 +68,7 @@ def _load(profile: Profile, task: Task) -> Dataset:
     if source not in NAMES:
         return _from_tables(*read_parts(source, options), profile, task)
     for key in ("label", "client_column", "group_column", "inputs", "size", "classes"):
-        if getattr(options, key) != getattr(DataOptions(), key):
+        if getattr(options, key) not in (getattr(DataOptions(), key), ""):
             raise InputError(
                 f"The data set {source} has no columns to choose from, so data.{key} is fixed.",
                 "Leave out that option, or give your own table with --data.",
@@ -80,13 +83,14 @@ def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task)
         (train.column if task.labels in ("flags", "tokens") else train.filled)(name, "--label")
     if test is not None and task.labels != "tokens":
         require_one_spelling(train, test, options)
-    columns = input_columns(train, options)
+    parts = [part for part in (train, test) if part is not None]
+    people = People.find(parts, options)
+    columns = input_columns(train, options, without=people.no_inputs)
     needed = dict.fromkeys(columns, "--input") | needed
     if options.property:
         needed[property_column(options.property, train.names)] = "--property"
-    if options.group_column:
+    if options.group_column and options.encoding < 3:
         needed[options.group_column] = "--group-column"
-    parts = [part for part in (train, test) if part is not None]
     selected = [pa.table({n: part.column(n, flag) for n, flag in needed.items()}) for part in parts]
     table = Table(joined(selected, train.where), train.where)
 
@@ -112,29 +116,17 @@ def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task)
         labels.names,
         len(train),
         sites,
-        groups=groups_of(table, options),
-        group_column=options.group_column,
+        groups=groups_as_spelt([table], options),
         has_property=has_property,
         encoding=encoding,
         task=task,
         notes=tuple(encoding.notes(train, options)),
         tables=(table,) if len(columns) > 1 else (),
     )
-    if not isinstance(inputs, Text):
-        return (
-            _without_repeats(dataset)
-            if options.drop_repeats and MASK in records.fields
-            else dataset
-        )
-    repeats = inputs.repeats(table) if options.drop_repeats else None
-    return replace(dataset, words=inputs.words, left_out=repeats)
-
-
-def _without_repeats(dataset: Dataset) -> Dataset:
-    firsts = np.unique(dataset.records.stored.numpy(), axis=0, return_index=True)[1]
-    return replace(dataset, left_out=np.isin(np.arange(len(dataset.records)), firsts, invert=True))
-
-
-def groups_of(table: Table, options: DataOptions) -> np.typing.NDArray[np.str_] | None:
-    column = options.group_column
-    return None if column is None else np.array(table.texts(column, "--group-column"))
+    if isinstance(inputs, Text):
+        repeats = inputs.repeats(table) if options.drop_repeats else None
+        dataset = replace(dataset, words=inputs.words, left_out=repeats)
+    elif options.drop_repeats and MASK in records.fields:
+        firsts = np.unique(records.stored.numpy(), axis=0, return_index=True)[1]
+        dataset = replace(dataset, left_out=np.isin(np.arange(len(records)), firsts, invert=True))
+    return people.grouped(dataset, partial(split, profile=profile))

@@ -69,6 +69,7 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     label: str = "label"
     client_column: str | None = None
     group_column: str | None = None
+    """None looks for a column that repeats as an identifier does, and "" takes none."""
     inputs: list[str] = Field(default_factory=list)
     classes: list[str] = Field(default_factory=list)
     preprocess: str | None = None
@@ -78,8 +79,9 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     max_words: int = Field(100, ge=1, le=10_000)
     remove_words: list[str] = Field(default_factory=list)
     drop_repeats: bool = False
-    encoding: Literal[1, 2] = 2
-    """1 is that of cia 0.1.0, which knew no dates, units, numeric identifiers or gaps in labels."""
+    encoding: Literal[1, 2, 3] = 3
+    """Stored runs keep the rules that read their table. 2 added dates, units, numeric identifiers
+    and gaps in labels. 3 added groups by default, and the century of a two-digit year."""
     answer: str | None = added(None)
     """For a language model: the column that is learnt, with the inputs as its prompt."""
     max_tokens: int = added(256, ge=4, le=32_768)

@@ -57,6 +57,9 @@ class _Planned:
         """Named for what is trained, so that a changed grid finds the runs that it shares."""
         training = training_settings(self.profile)
         training["data.source"] = locate(training["data.source"])
+        # 2 was the default once, and a default is no part of the name.
+        if training.get("data.encoding") == 2:
+            del training["data.encoding"]
         return sweep / digest(training, list(self.profile.defence))[:12]
 
 

@@ -80,7 +80,7 @@ def test_typed_dates_are_the_written_ones(kind):
 
 @pytest.mark.parametrize(("cell", "expected"), [("2024-03", 1709251200), ("1:02:03", 3723)])
 def test_a_month_or_a_time_alone_is_read(cell, expected):
-    assert seconds(Table(pa.table({"x": [cell]}), "t"), "x")[0].tolist() == [expected]
+    assert seconds(Table(pa.table({"x": [cell]}), "t"), "x", 3)[0].tolist() == [expected]
 
 
 def test_the_training_table_settles_day_and_month_for_other_records():

@@ -89,6 +89,8 @@ def written(name, content):
         lambda: save(pa.Table.from_pylist(RECORDS), Path("t.data")),
         lambda: workbook("t.xlsx", Data=[HEADER, *ROWS]),
         lambda: workbook("t.xlsx", Notes=[["By Ann"]], Blank=[], Data=[[], HEADER, [], *ROWS]),
+        lambda: workbook("t.xlsx", A=[["Study"], HEADER, *ROWS]),
+        lambda: workbook("t.xlsx", A=[["Ann"]], B=[[None, "Study"], ["Year", 2024], HEADER, *ROWS]),
     ],
 )
 def test_a_format_gives_the_records_of_plain_csv(make):
@@ -106,7 +108,6 @@ def test_a_format_gives_the_records_of_plain_csv(make):
         (lambda: written("t.jsonl", LINES[:-9]), "not a table in JSON Lines"),
         (lambda: written("t.xlsx", CSV), "not a whole workbook"),
         (lambda: workbook("t.xlsx", A=[HEADER, *ROWS], B=[HEADER]), "several sheets.*A, B"),
-        (lambda: workbook("t.xlsx", A=[["Study"], HEADER, *ROWS]), "Remove any title"),
         (lambda: written("t.data", b"5.1,3.5,setosa\n4.9,3.0,setosa\n"), "add a header"),
         (lambda: written("t.data", b"0,0,well\n4,3,ill\n"), "add a header"),
         (lambda: written("t.sav", b"$FL2\xff\xfe"), "not UTF-8.*another format"),

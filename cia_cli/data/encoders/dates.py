@@ -1,12 +1,13 @@
 """Dates and times of day, however they are written, as seconds since 1970."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cia_cli.base.arrays import Floats
+from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import InputError
 from cia_cli.data.encoders.text import is_string
 from cia_cli.data.table import Table
@@ -28,23 +29,39 @@ _FORMATS = {
     "%d %b %y": r"\d\d? \pL+ \d\d",
     "%b %d %Y": r"\pL+ \d\d? \d{4}",
 }
+_FORMATS_SINCE_3 = {"%y %m %d": r"\d\d \d\d \d\d", "%b %d %y": r"\pL+ \d\d? \d\d"}
+_YEAR_FIRST = "%y %m %d"
+# The two-digit years among which the 2000s may end and the 1900s begin.
+_TURN = 15, 50
+_CENTURY = 36_525 * _DAY
 _MONTH_ALONE = r"^((?:19|20)\d\d[-/]\d\d)$"
 # Such as 1.2.10 or 2 4 16. Excel writes a short date with slashes.
 _NO_DATE = r"^(\d\.\d+\.\d\d|\d+\.\d\.\d\d|[\d ]+)$"
 _REMEDY = "Write the dates as 2024-01-31, and leave gaps empty. Or choose columns with --input."
 
 
-def holds_dates(cells: pa.ChunkedArray) -> bool:
+@dataclass(frozen=True)
+class Style:
+    """How one table's dates were read, which settles those of other tables."""
+
+    format: str
+    turn: int | None
+    """The first two-digit year that is in the 1900s. None leaves that to strptime."""
+
+
+def holds_dates(cells: pa.ChunkedArray, encoding: int) -> bool:
     """Whether most of its values are dates. The others are then slips, and no categories."""
     if not is_string(cells.type):
         return bool(pa.types.is_temporal(cells.type))
     sample = pc.unique(cells).drop_null()[:1000]
-    readable = np.any([~np.isnan(each) for _, each in _readings(sample)], axis=0)
+    readable = np.any([~np.isnan(each) for _, each in _readings(sample, encoding)], axis=0)
     return bool(2 * readable.sum() > len(sample))
 
 
-def seconds(table: Table, column: str, known: str | None = None) -> tuple[Floats, str | None]:
-    """With the format that was read. One `known` from another table settles day and month."""
+def seconds(
+    table: Table, column: str, encoding: int, known: Style | None = None
+) -> tuple[Floats, Style | None]:
+    """The column's moments, and the style in which they were read."""
     cells = table.column(column)
     if pa.types.is_duration(cells.type):
         return _floats(cells.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6, None
@@ -52,7 +69,7 @@ def seconds(table: Table, column: str, known: str | None = None) -> tuple[Floats
         cells = cells.cast(pa.timestamp("us"), safe=False)
     coded = cells.cast(pa.string()).combine_chunks().dictionary_encode()
     texts, where = coded.dictionary, f"The column '{column}' of {table.where}"
-    readings = dict(_readings(texts))
+    readings = dict(_readings(texts, encoding))
     whole = [name for name, each in readings.items() if not np.isnan(each).any()]
     if not whole:
         odd = np.isnan(min(readings.values(), key=lambda each: np.isnan(each).sum())).argmax()
@@ -60,15 +77,23 @@ def seconds(table: Table, column: str, known: str | None = None) -> tuple[Floats
         raise InputError(
             f"{where} holds dates, but '{texts[odd]}' in row {row} (counting from 0).", _REMEDY
         )
-    chosen = known if known in whole else whole[0]
-    assert chosen is not None
-    if known not in whole and (unlike := readings[chosen] != readings[whole[-1]]).any():
+    chosen = known.format if known and known.format in whole else _format(readings, whole)
+    if chosen is None:
+        unclear = texts[(readings[whole[0]] != readings[whole[1]]).argmax()]
         raise InputError(
-            f"{where} has dates such as '{texts[unlike.argmax()]}', and none shows whether the "
-            "day or the month comes first.",
+            f"{where} has dates such as '{unclear}', and none shows whether the day or the month "
+            "comes first.",
             _REMEDY,
         )
-    return np.append(readings[chosen], np.nan)[coded.indices.fill_null(-1).to_numpy()], chosen
+    moments, turn = readings[chosen], None
+    if encoding > 2:
+        turn = known.turn if known and known.turn else _turn_of_century(moments)
+        if "%y" in chosen and turn is None:
+            raise InputError(f"{where} has two-digit years that fit either century.", _REMEDY)
+        if "%y" in chosen and turn:
+            moments = np.where(_years(moments) >= 2000 + turn, moments - _CENTURY, moments)
+    moments = np.append(moments, np.nan)[coded.indices.fill_null(-1).to_numpy()]
+    return moments, Style(chosen, turn)
 
 
 def calendar(moments: Floats) -> list[Floats]:
@@ -80,7 +105,30 @@ def calendar(moments: Floats) -> list[Floats]:
     return [np.where(np.isnan(days), np.nan, in_year), (days + 3) % 7, moments % _DAY]
 
 
-def _readings(texts: pa.Array) -> Iterator[tuple[str, Floats]]:
+def _format(readings: dict[str, Floats], whole: list[str]) -> str | None:
+    """Chooses among the formats that fit the `whole` column. None if their dates differ."""
+    if _YEAR_FIRST in whole and len(whole) > 1:
+        # Days reach the end of a month, and recent years do not. Otherwise the year is last.
+        first, last = (_years(readings[name]) % 100 for name in (_YEAR_FIRST, whole[0]))
+        if first.max() < 28 <= last.max():
+            return _YEAR_FIRST
+        whole = [name for name in whole if name != _YEAR_FIRST]
+    return whole[0] if (readings[whole[0]] == readings[whole[-1]]).all() else None
+
+
+def _turn_of_century(moments: Floats) -> int | None:
+    """The middle of the longest stretch of years that no date has. Today's date has no say."""
+    years = np.unique([_TURN[0], *np.clip(_years(moments) % 100, *_TURN), _TURN[1]])
+    longest = np.diff(years).argmax()
+    before, after = years[longest : longest + 2]
+    return int(before + after + 1) // 2 if after - before > 1 else None
+
+
+def _years(moments: Floats) -> Ints:
+    return moments.astype("datetime64[s]").astype("datetime64[Y]").astype(np.int64) + 1970
+
+
+def _readings(texts: pa.Array, encoding: int) -> Iterator[tuple[str, Floats]]:
     """Under each format, the seconds of each text, or NaN where it does not fit."""
     parts = pc.extract_regex(pc.utf8_trim_whitespace(texts), _PARTS)
     date, clock = pc.struct_field(parts, "date"), _time_of_day(parts)
@@ -89,7 +137,7 @@ def _readings(texts: pa.Array) -> Iterator[tuple[str, Floats]]:
     date = pc.if_else(pc.match_substring_regex(date, _NO_DATE), None, date)
     date = pc.replace_substring_regex(date, _MONTH_ALONE, r"\1-01")
     date = pc.replace_substring_regex(date, r"[-/.,\s]+", " ")
-    for name, shape in _FORMATS.items():
+    for name, shape in (_FORMATS | (_FORMATS_SINCE_3 if encoding > 2 else {})).items():
         shaped = pc.if_else(pc.match_substring_regex(date, f"^{shape}$"), date, None)
         read = pc.strptime(shaped, name, "s", error_is_null=True)
         yield name, _floats(read.cast(pa.int64())) + clock

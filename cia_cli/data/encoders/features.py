@@ -11,7 +11,7 @@ import torch
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError, listed
-from cia_cli.data.encoders.dates import calendar, holds_dates, seconds
+from cia_cli.data.encoders.dates import Style, calendar, holds_dates, seconds
 from cia_cli.data.encoders.text import is_string
 from cia_cli.data.encoders.units import quantities, unit_of
 from cia_cli.data.limits import MAX_FEATURES, require_memory
@@ -63,24 +63,25 @@ class Date:
     """The moment as a number, and those parts of the calendar in which the records differ."""
 
     column: str
-    format: str | None
+    encoding: int
+    style: Style | None
     moment: Number
     cycles: dict[int, Number]
     """By their place in `calendar`."""
 
     @classmethod
-    def fit(cls, table: Table, column: str) -> "Date":
-        moments, format = seconds(table, column)
+    def fit(cls, table: Table, column: str, encoding: int) -> "Date":
+        moments, style = seconds(table, column, encoding)
         known = enumerate(calendar(moments[~np.isnan(moments)]))
         cycles = {n: Number.fit(column, each) for n, each in known if len(np.unique(each)) > 1}
-        return cls(column, format, Number.fit(column, moments), cycles)
+        return cls(column, encoding, style, Number.fit(column, moments), cycles)
 
     @property
     def width(self) -> int:
         return self.moment.width + len(self.cycles)
 
     def __call__(self, table: Table) -> Iterator[Floats]:
-        moments, _ = seconds(table, self.column, self.format)
+        moments, _ = seconds(table, self.column, self.encoding, self.style)
         yield from self.moment.scaled(moments)
         parts = calendar(moments)
         for place, cycle in self.cycles.items():
@@ -159,9 +160,9 @@ class Features:
         return torch.from_numpy(features)
 
 
-def is_measure(column: pa.ChunkedArray) -> bool:
+def is_measure(column: pa.ChunkedArray, encoding: int) -> bool:
     """Dates, or numbers with a unit: text that is neither prose, names nor categories."""
-    return holds_dates(column) or unit_of(column) is not None
+    return encoding > 1 and (holds_dates(column, encoding) or unit_of(column) is not None)
 
 
 def is_identifier(column: pa.ChunkedArray) -> bool:
@@ -191,8 +192,8 @@ def numbers(table: Table, column: str, remedy: str = _PLAIN) -> Floats:
 
 def _part(table: Table, column: str, encoding: int) -> Number | Date | Category:
     cells = table.column(column)
-    if encoding > 1 and holds_dates(cells):
-        return Date.fit(table, column)
+    if encoding > 1 and holds_dates(cells, encoding):
+        return Date.fit(table, column, encoding)
     if encoding > 1 and (unit := unit_of(cells)):
         return Number.fit(column, quantities(table, column, unit), unit)
     if not is_string(cells.type) or _are_numbers(cells) or _mostly_numbers(cells):

@@ -97,7 +97,8 @@ class Preprocessed:
 
 
 def _named(result: Any) -> dict[str, torch.Tensor]:
-    if isinstance(result, tuple) and all(np.ndim(each) for each in result):
+    """A tuple of plain numbers is one input. With an array in it, each part is an input."""
+    if isinstance(result, tuple) and any(np.ndim(each) for each in result):
         result = {str(place): each for place, each in enumerate(result)}
     named = result if isinstance(result, Mapping) else {"": result}
     return {name: torch.as_tensor(value) for name, value in named.items()}

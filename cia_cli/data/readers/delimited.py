@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,6 +17,8 @@ from cia_cli.data.readers.text_files import read_utf8
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
 _BLOCK_BYTES = 2**24
+MOST_TITLES = 20
+"""The most lines above a header."""
 # Blank lines, and Excel's line that names the separator.
 _PREAMBLE = re.compile(rb"\A(?:(?: *|sep=.)[\r\n])+")
 _FIRST_LINE = re.compile(rb'(?:"[^"]{0,1000}"|[^\r\n])*+')
@@ -31,7 +33,7 @@ _CODE = r"^\d+$"
 def read_delimited(path: Path, label: str, names: Container[str | None]) -> pa.Table:
     """Columns of `names`, such as sites, keep their spelling. In those and `label`, NA is text."""
     remedy = "Save it as 'CSV UTF-8'. A file in another format needs that format's extension."
-    content = _PREAMBLE.sub(b"", read_utf8(path, remedy))
+    content = _from_header(_PREAMBLE.sub(b"", read_utf8(path, remedy)), label, path)
     separator = _separator(content, path)
     cells = _cells(content, separator, path)
     if any(pc.any(_matching(column, "[\r\n]")).as_py() for column in cells.columns):
@@ -42,13 +44,40 @@ def read_delimited(path: Path, label: str, names: Container[str | None]) -> pa.T
 def typed_table(
     cells: pa.Table, path: Path, label: str, names: Container[str | None], separator: str = ","
 ) -> pa.Table:
-    """Named columns of numbers, flags and text, from `cells` of text with the header in row 0."""
-    table = _without_empty_parts(cells, path, lambda name: name == label or name in names)
+    """Named columns of numbers, flags and text, from `cells` of text that include the header."""
+    table = _without_empty_parts(cells, path, label, names)
     require_rows(len(table), path)
     places = [place for place, name in enumerate(table.column_names) if name not in names]
     mark = _decimal_mark(table.select(places), separator, path)
     columns = [_typed(each, mark) if n in places else each for n, each in enumerate(table.columns)]
     return pa.table(columns, names=table.column_names)
+
+
+def _from_header(content: bytes, label: str, path: Path) -> bytes:
+    """Drops the titles above a header. They are the lines with fewer cells than it has."""
+    above: list[str] = []
+    start = 0
+    while len(above) <= MOST_TITLES and start < len(content):
+        line = _header(content, start)
+        for mark in _SEPARATORS:
+            names = [name.strip() for name in _split(line, mark)]
+            wider = above and len(names) > max(1, *(len(_split(each, mark)) for each in above))
+            if label in names and len(names) > 1:
+                return content[start:] if wider or not _is_table(content, path) else content
+            # A line of numbers that is too long is a faulty record, and no header.
+            is_header = wider and not any(re.match(_WITH_COMMA, name) for name in names)
+            if is_header and _fits(content[start:], mark, path) and not _is_table(content, path):
+                return content[start:]
+        above.append(line)
+        start += len(line.encode()) + 1
+    return content
+
+
+def _is_table(content: bytes, path: Path) -> bool:
+    try:
+        return _fits(content, _separator(content, path), path)
+    except InputError:
+        return False
 
 
 def _require_closed_quotes(content: bytes, separator: str, path: Path) -> None:
@@ -67,7 +96,7 @@ def _require_closed_quotes(content: bytes, separator: str, path: Path) -> None:
 def _separator(content: bytes, path: Path) -> str:
     """The one that splits the header. Numbers cannot tell, since they may hold commas."""
     header = _header(content)
-    splitting = [each for each in _SEPARATORS if _width(header, each) > 1]
+    splitting = [each for each in _SEPARATORS if len(_split(header, each)) > 1]
     if len(splitting) > 1:
         fitting = [each for each in splitting if _fits(content, each, path)]
         if len(fitting) > 1:
@@ -76,7 +105,7 @@ def _separator(content: bytes, path: Path) -> str:
                 f"The columns of {path} could be separated by {kinds}.",
                 "Take the other marks out of the columns' names, or put the names in quotes.",
             )
-        splitting = fitting or [max(splitting, key=lambda each: _width(header, each))]
+        splitting = fitting or [max(splitting, key=lambda each: len(_split(header, each)))]
     # One word that heads rows of one cell names the only column, as in a file of texts.
     if not splitting and len(header.split()) == 1 and _fits(content, ",", path):
         return ","
@@ -88,14 +117,16 @@ def _separator(content: bytes, path: Path) -> str:
     return splitting[0]
 
 
-def _header(content: bytes) -> str:
-    """The first line, in which a quoted name may be wrapped."""
-    line = _FIRST_LINE.match(content)
+def _header(content: bytes, start: int = 0) -> str:
+    """The line from `start`, in which a quoted name may be wrapped."""
+    line = _FIRST_LINE.match(content, start)
     return line[0].decode() if line else ""
 
 
-def _width(header: str, separator: str) -> int:
-    return len(next(csv.reader(io.StringIO(header, ""), delimiter=separator), ()))
+def _split(line: str, separator: str) -> list[str]:
+    # The csv module refuses a longer cell, and no name is that long.
+    lines = io.StringIO(re.sub(r"[^\"\r\n,;|\t]{1000,}", "long", line), "")
+    return next(csv.reader(lines, delimiter=separator), [])
 
 
 def _fits(content: bytes, separator: str, path: Path) -> bool:
@@ -108,7 +139,7 @@ def _fits(content: bytes, separator: str, path: Path) -> bool:
 
 def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
     """Every cell as text, the header's too."""
-    names = [str(place) for place in range(_width(_header(content), separator))]
+    names = [str(place) for place in range(len(_split(_header(content), separator)))]
     try:
         return pyarrow.csv.read_csv(
             pa.BufferReader(content),
@@ -123,25 +154,26 @@ def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
     except pa.ArrowInvalid as error:
         raise InputError(
             f"The rows of {path} do not match its header: {str(error)[:200]}",
-            "Give every row as many cells as the first line has. Remove titles and notes, and put "
+            "Give every row as many cells as the first line has. Remove notes, and put "
             f"cells that hold {_SEPARATORS[separator]} in quotes.",
         ) from error
 
 
 def _without_empty_parts(
-    cells: pa.Table, path: Path, is_of_names: Callable[[str], bool]
+    cells: pa.Table, path: Path, label: str, text_columns: Container[str | None]
 ) -> pa.Table:
     columns = [pc.utf8_trim_whitespace(column) for column in cells.columns]
     filled = pc.not_equal(pc.binary_join_element_wise(*columns, ""), "")
     columns = [column.filter(filled) for column in columns]
+    titles = _titles([column[: 2 * MOST_TITLES].to_pylist() for column in columns], label)
+    columns = [column[titles:] for column in columns]
     if len(columns[0]) < 2:
         raise InputError(f"{path} has no rows.", "Give a file that holds records.")
     names, kept = [], []
     for place, column in enumerate(columns):
         name, values = column[0].as_py(), column[1:]
-        values = pc.if_else(
-            pc.is_in(values, pa.array([""] if is_of_names(name) else GAPS)), None, values
-        )
+        gaps = [""] if name == label or name in text_columns else GAPS
+        values = pc.if_else(pc.is_in(values, pa.array(gaps)), None, values)
         if name:
             names.append(name)
             kept.append(values)
@@ -149,9 +181,20 @@ def _without_empty_parts(
         elif place and values.null_count < len(values):
             raise InputError(
                 f"Column {place + 1} of {path} has no name.",
-                "Start the file with a line that names every column. Remove any title above it.",
+                "Give the header a name for every column.",
             )
     return pa.table(kept, names=names)
+
+
+def _titles(columns: Sequence[Sequence[str]], label: str) -> int:
+    """How many rows above the header hold a title or a note, and leave most columns unnamed."""
+    rows = list(zip(*columns, strict=True))
+    for count, row in enumerate(rows[: MOST_TITLES + 1]):
+        used = [place for place, column in enumerate(columns) if any(column[count + 1 :])]
+        unnamed = any(not row[place] for place in used if place)
+        if label in row or not unnamed or sum(map(bool, row)) > max(2, len(used) / 2):
+            return count
+    return 0
 
 
 def _decimal_mark(table: pa.Table, separator: str, path: Path) -> str:

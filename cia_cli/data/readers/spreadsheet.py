@@ -16,11 +16,11 @@ from python_calamine import (
 
 from cia_cli.base.errors import InputError, listed
 from cia_cli.data.limits import MAX_TEXT_BYTES, require_bytes
-from cia_cli.data.readers.delimited import typed_table
+from cia_cli.data.readers.delimited import MOST_TITLES, typed_table
 
 
 def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa.Table:
-    """The one sheet with cells, or else the one that has the `label` in its first row."""
+    """The one sheet with cells, or else the one that has the `label` in its header."""
     try:
         sheets = _filled_sheets(path)
     except (CalamineError, zipfile.error) as error:
@@ -30,7 +30,10 @@ def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa
         ) from error
     if not sheets:
         raise InputError(f"{path} is empty.", "Give a file that holds records.")
-    labelled = [sheet for sheet in sheets if label in map(_text, sheet.to_python(nrows=1)[0])]
+    labelled = [sheet for sheet in sheets if label in _header_cells(sheet, 1)]
+    labelled = labelled or [
+        each for each in sheets if label in _header_cells(each, MOST_TITLES + 1)
+    ]
     if len(chosen := labelled or sheets) > 1:
         raise InputError(
             f"{path} has several sheets that could hold the records: "
@@ -40,6 +43,10 @@ def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa
     columns = [pa.array(map(_text, cells)) for cells in zip(*chosen[0].to_python(), strict=True)]
     cells = pa.table(columns, names=list(map(str, range(len(columns)))))
     return typed_table(cells, path, label, names)
+
+
+def _header_cells(sheet: CalamineSheet, rows: int) -> set[str]:
+    return {_text(cell) for row in sheet.to_python(nrows=rows) for cell in row}
 
 
 def _filled_sheets(path: Path) -> list[CalamineSheet]:
