@@ -4,6 +4,7 @@ import csv
 import re
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from cia_cli import InputError
 from cia_cli.base.memory import free_memory
 from cia_cli.data import limits
 from cia_cli.data.attached import Attachment
+from cia_cli.data.encoders import features
 from cia_cli.data.encoders.dates import calendar, seconds
 from cia_cli.data.sources import load_dataset
 from cia_cli.data.table import Table, read_parts
@@ -189,7 +191,7 @@ def test_labels_that_differ_by_a_full_stop_are_both_shown():
 def test_a_table_that_would_not_fit_in_memory_is_refused_before_it_is_built(monkeypatch):
     source = write({"code": [f"c{n}" for n in range(50)]})
     monkeypatch.setattr(limits, "free_memory", lambda: 2 * 4 * 120 * 51)
-    monkeypatch.setattr(np, "empty", pytest.fail)
+    monkeypatch.setattr(features, "np", SimpleNamespace(**vars(np) | {"empty": pytest.fail}))
     with pytest.raises(InputError, match=r"120 rows of 51 features.*widest are code \(50\)"):
         load_data(source)
 
