@@ -67,7 +67,7 @@ def _points(stored: Tensor, rows: Ints) -> Tensor:
     blocks = torch.from_numpy(rows).split(_BLOCK)
 
     def values() -> Iterator[Tensor]:
-        for part in (stored[block].flatten(1) for block in blocks):
+        for part in (stored[block].reshape(len(block), -1) for block in blocks):
             if stored.dtype == torch.int64:
                 yield torch.zeros(len(part), _WORD_BINS).scatter_(1, part % _WORD_BINS, 1.0)
             else:

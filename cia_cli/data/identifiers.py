@@ -35,7 +35,7 @@ _WHO = (
 _CALLED = f"({_ID}|{_NUMBER}|key|code|name|hash|ref|idx|index)"
 _PERSON = re.compile(
     rf"({_CALLED} )?{_WHO}|(.+ )?{_WHO} ?{_CALLED}( {_CALLED})?|(.+ )?(mrn|ssn|e ?mail)( .+)?"
-    rf"|(member|client|family|child|hh|nhs) ?{_CALLED}|hospital {_NUMBER}|usubjid|pid|screen name"
+    rf"|(member|family|child|hh|nhs) ?{_CALLED}|hospital {_NUMBER}|usubjid|pid|screen name"
 )
 _OCCASION = re.compile(r"(visit|encounter|admission|stay|study|session|case|account)(id|uid)?")
 _CATEGORY = re.compile(

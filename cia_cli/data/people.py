@@ -43,7 +43,8 @@ class _Identifier:
     values: Ints
     """Each row's place among the `spellings`, or -1 for a gap."""
     is_text: bool
-    can_group: bool = True
+    can_group: bool
+    """Whether it is sure enough to make the groups without being asked to."""
 
     @classmethod
     def read(cls, parts: Sequence[Table], name: str, sign: Sign) -> "_Identifier":
@@ -95,7 +96,7 @@ class People:
                         "Give --group-column a column of names or numbers.",
                     )
             chosen = _Identifier.read(parts, given, Sign.PERSON)
-        jobs = {*label_columns(options.label, parts[0].names), options.client_column, given}
+        jobs = {*label_columns(options.label, parts[0].names), given}
         names = dict.fromkeys(n for part in parts for n in part.arrow.column_names if n not in jobs)
         candidates = [_candidate(parts, name, options) for name in names if name not in reserved]
         found = [each for each in candidates if each and each.sign != Sign.NONE]
@@ -110,9 +111,8 @@ class People:
         """Columns not to learn from. Numbers that only make rows alike may be measurements."""
         if not self._groups_by_default:
             return []
-        return [each.name for each in self.found if each.can_group and each.sign == Sign.PERSON] + [
-            each.name for each in self.found if each is self.chosen and each.is_text
-        ]
+        named = [each.name for each in self.found if each.can_group and each.sign == Sign.PERSON]
+        return [*named, self.chosen.name] if self.chosen and self.chosen.is_text else named
 
     def grouped(self, dataset: Dataset, draw: Callable[[Dataset], Truth]) -> Dataset:
         """The data set with its groups. `draw` splits it, to show whether they are enough."""
@@ -151,7 +151,9 @@ def groups_as_spelt(tables: Sequence[Table], options: DataOptions) -> NDArray[np
 def _candidate(parts: Sequence[Table], name: str, options: DataOptions) -> _Identifier | None:
     """The column, if its name or its values allow that it is an identifier, and it repeats."""
     having = [part.column(name) for part in parts if name in part.arrow.column_names]
-    if (sign := sign_of(name, having)) is None:
+    sign, is_client = sign_of(name, having), name == options.client_column
+    # A client is a site, unless the column's name says that each person is one.
+    if sign is None or (is_client and sign != Sign.PERSON):
         return None
     column = _Identifier.read(parts, name, sign)
     counts = np.bincount(column.values[column.values >= 0])
@@ -165,8 +167,10 @@ def _candidate(parts: Sequence[Table], name: str, options: DataOptions) -> _Iden
     if sign != Sign.PERSON and not (many and (few_rows_each or sign == Sign.NAME)):
         return None
     is_property = name == property_column(options.property or "", parts[0].names)
-    is_sure = many and (few_rows_each or sign == Sign.PERSON) and not is_property
-    return replace(column, can_group=column.can_group and is_sure)
+    is_sure = many and (few_rows_each or sign == Sign.PERSON)
+    return replace(
+        column, can_group=column.can_group and is_sure and not (is_property or is_client)
+    )
 
 
 def _alike(columns: list[_Identifier], likeness: Likeness, groups: Ints) -> list[_Identifier]:

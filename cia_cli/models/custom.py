@@ -112,7 +112,7 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
         return built
     offered = {
         "input_shape": architecture.input_shape,
-        "in_features": architecture.input_shape[-1],
+        "in_features": (architecture.input_shape or (1,))[-1],
         "classes": architecture.classes,
         "num_classes": architecture.classes,
         "vocabulary": architecture.vocabulary,

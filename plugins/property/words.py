@@ -29,8 +29,8 @@ class WordSets:
     def __init__(self, context: ObserverContext, candidates: Records, options: Options) -> None:
         assert context.embedding is not None
         self._name = context.embedding
-        self._tokens = candidates.inputs.flatten(1).numpy()
-        self._padding, self._own = context.padding, context.own_records.inputs.flatten(1).numpy()
+        self._padding, own = context.padding, context.own_records
+        self._tokens, self._own = (r.inputs.reshape(len(r), -1).numpy() for r in (candidates, own))
         self._sets: list[Ints] = []
         self._vocabulary = 0
         self._context, self._noisy, self._evidence = context, 0, np.full(len(candidates), -np.inf)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -85,6 +85,27 @@ def test_a_month_or_a_time_alone_is_read(cell, expected):
     assert seconds(Table(pa.table({"x": [cell]}), "t"), "x", 3)[0].tolist() == [expected]
 
 
+def days_of(cells, encoding=3, known=None):
+    moments, style = seconds(Table(pa.table({"x": cells}), "t"), "x", encoding, known)
+    return [datetime.fromtimestamp(each, UTC).date() for each in moments], style
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%m/%d/%y", "%d-%b-%y", "%b %d, %y", "%y-%m-%d"])
+@pytest.mark.parametrize(
+    ("first", "last"), [(1931, 2005), (1950, 1975), (1995, 2031), (2019, 2024)]
+)
+def test_a_two_digit_year_gets_the_century_of_the_years_around_it(form, first, last):
+    days = [date(first + n % (last - first + 1), 1 + n % 12, 1 + n % 28) for n in range(200)]
+    assert days_of([each.strftime(form) for each in days])[0] == days
+
+
+def test_the_training_table_settles_the_century_and_an_earlier_run_keeps_its_own():
+    style = days_of([f"31/01/{year}" for year in range(25, 99)])[1]
+    assert days_of(["31/01/26"], known=style)[0] == [date(1926, 1, 31)]
+    assert days_of(["31/01/26"])[0] == [date(2026, 1, 31)]
+    assert days_of(["31/01/55"], encoding=2)[0] == [date(2055, 1, 31)]
+
+
 def test_the_training_table_settles_day_and_month_for_other_records():
     encoding = load_data(write({"x": ["01/02/2024", "01/31/2024"]})).encoding
     first, second = (
@@ -127,6 +148,7 @@ def test_codes_stay_categories(cells):
         (["01/02/2024", "03/04/2024"], "'01/02/2024', and none shows whether the day or the month"),
         (["2024-01-01", "2024-01-02", "soon"], "holds dates, but 'soon' in row 2"),
         (["13/01/2024", "14/01/2024", "01/15/2024"], "holds dates, but '01/15/2024' in row 2"),
+        ([f"31/01/{n:02}" for n in range(100)], "two-digit years that fit either century"),
         (["5 mg", "10 mg", "1 g"], "numbers in 'mg', but '1 g' in row 2"),
         ([*(f"{n} kg" for n in range(9)), "heavy"], "numbers in 'kg', but 'heavy' in row 9"),
         (["500 mg", "1,200 mg"], "'1,200 mg', whose mark could be"),

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from cia_cli.data.predictions import Predictions
+from cia_cli.data.sources import load_dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
 from cia_cli.sources.opening import open_case
@@ -85,6 +86,16 @@ def test_an_identifier_that_the_groups_cut_through_is_named():
     assert load_data(source).repeating == ("reviewer_id",)
     given = load_data(source, group_column="visit_id")
     assert (given.group_column, given.repeating) == ("visit_id", ("patient_id", "reviewer_id"))
+
+
+def test_clients_are_sites_unless_their_column_names_people():
+    source = visits(client_id=ROWS % 5, user=PERSON)
+    settings = {"data.source": str(source), "federation.partition": "column"}
+    profile = load_profile("digits", settings | {"data.client_column": "client_id"})
+    by_site = load_dataset(profile, Classification())
+    assert (by_site.group_column, by_site.repeating) == ("user", ())
+    by_user = load_data(source, client_column="user")
+    assert (by_user.groups, by_user.repeating) == (None, ("user",))
 
 
 def test_too_few_people_to_split_by_are_named_and_not_grouped():

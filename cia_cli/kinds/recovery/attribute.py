@@ -109,7 +109,7 @@ class AttributeSearch:
         own = own[~np.isin(own, self._tuning)][:_MOST_KNOWN]
         # With one value for all, the column itself says nothing.
         blank = variants.records(np.concatenate([own, self.evaluated, self._tuning]), 0)
-        inputs, labels = blank.inputs.flatten(1).numpy(), blank.labels.numpy()
+        inputs, labels = blank.inputs.reshape(len(blank), -1).numpy(), blank.labels.numpy()
         inputs = inputs[:, :: -(-inputs.shape[1] // _MOST_FEATURES)]
         labels = labels[:, None] == np.unique(labels) if labels.ndim == 1 else labels
         rest = np.hstack([inputs, labels.reshape(len(blank), -1)[:, :_MOST_FEATURES]]).astype(float)
