@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError, listed

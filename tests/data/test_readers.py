@@ -9,8 +9,10 @@ import torch
 
 from cia_cli import InputError
 from cia_cli.data import limits
+from cia_cli.data.sources import load_dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
+from cia_cli.tasks.classification import Classification
 from tests.samples import load_data, noisy_table, png, save
 
 HEADER = ["dose", "age", "smoker", "site", "label"]
@@ -217,3 +219,9 @@ def test_huge_csv_is_refused_unread():
         file.truncate(3 * 10**9)
     with pytest.raises(InputError, match="limit is 2 GB"):
         load_data("huge.csv")
+
+
+def test_whole_numbers_in_arrays_stay_whole_for_a_model_of_your_own():
+    np.savez("t.npz", x=np.arange(12).reshape(4, 3), y=[0, 1, 0, 1])
+    profile = load_profile("digits", {"data.source": "t.npz", "model.name": "torch.nn:Identity"})
+    assert load_dataset(profile, Classification()).records.stored[1].tolist() == [3, 4, 5]
