@@ -39,7 +39,9 @@ class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.peak = options, 0.0
 
-    def run(self, name: str, kind: str, **arguments: object) -> dict:
+    def run(self, name: str, kind: str, settings: dict, **arguments: object) -> dict:
+        # The published tables were measured with a split by rows.
+        arguments["settings"] = {"data.group_column": ""} | settings
         kept = self.options.out / f"{name}.json"
         if not kept.exists():
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:

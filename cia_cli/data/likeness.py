@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from scipy import special
 
 from cia_cli.base.arrays import Flags, Floats, Ints
@@ -19,7 +20,7 @@ _LEVEL = 1e-4
 class Likeness:
     """Some features of each row. Nothing here depends on the order of the rows."""
 
-    ranks: Ints
+    ranks: NDArray[np.int32]
     """Rows x features."""
     columns: list[str]
     """The column that each feature is from."""
@@ -78,7 +79,7 @@ class Likeness:
 
     def _distances(self, rows: Ints, others: Ints) -> Floats:
         apart = np.abs(self.ranks[rows] - self.ranks[others]).astype(float)
-        return np.where(self.is_text, apart > 0, apart)
+        return np.asarray(np.where(self.is_text, apart > 0, apart))
 
 
 def _features(cells: pa.Array) -> Iterator[pa.Array]:
