@@ -2,8 +2,9 @@
 
 import csv
 import re
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from cia_cli import InputError
 from cia_cli.base.memory import free_memory
 from cia_cli.data import limits
 from cia_cli.data.attached import Attachment
+from cia_cli.data.encoders import features
 from cia_cli.data.encoders.dates import calendar, seconds
 from cia_cli.data.sources import load_dataset
 from cia_cli.data.table import Table, read_parts
@@ -80,7 +82,28 @@ def test_typed_dates_are_the_written_ones(kind):
 
 @pytest.mark.parametrize(("cell", "expected"), [("2024-03", 1709251200), ("1:02:03", 3723)])
 def test_a_month_or_a_time_alone_is_read(cell, expected):
-    assert seconds(Table(pa.table({"x": [cell]}), "t"), "x")[0].tolist() == [expected]
+    assert seconds(Table(pa.table({"x": [cell]}), "t"), "x", 3)[0].tolist() == [expected]
+
+
+def days_of(cells, encoding=3, known=None):
+    moments, style = seconds(Table(pa.table({"x": cells}), "t"), "x", encoding, known)
+    return [datetime.fromtimestamp(each, UTC).date() for each in moments], style
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%m/%d/%y", "%d-%b-%y", "%b %d, %y", "%y-%m-%d"])
+@pytest.mark.parametrize(
+    ("first", "last"), [(1931, 2005), (1950, 1975), (1995, 2031), (2019, 2024)]
+)
+def test_a_two_digit_year_gets_the_century_of_the_years_around_it(form, first, last):
+    days = [date(first + n % (last - first + 1), 1 + n % 12, 1 + n % 28) for n in range(200)]
+    assert days_of([each.strftime(form) for each in days])[0] == days
+
+
+def test_the_training_table_settles_the_century_and_an_earlier_run_keeps_its_own():
+    style = days_of([f"31/01/{year}" for year in range(25, 99)])[1]
+    assert days_of(["31/01/26"], known=style)[0] == [date(1926, 1, 31)]
+    assert days_of(["31/01/26"])[0] == [date(2026, 1, 31)]
+    assert days_of(["31/01/55"], encoding=2)[0] == [date(2055, 1, 31)]
 
 
 def test_the_training_table_settles_day_and_month_for_other_records():
@@ -125,6 +148,7 @@ def test_codes_stay_categories(cells):
         (["01/02/2024", "03/04/2024"], "'01/02/2024', and none shows whether the day or the month"),
         (["2024-01-01", "2024-01-02", "soon"], "holds dates, but 'soon' in row 2"),
         (["13/01/2024", "14/01/2024", "01/15/2024"], "holds dates, but '01/15/2024' in row 2"),
+        ([f"31/01/{n:02}" for n in range(100)], "two-digit years that fit either century"),
         (["5 mg", "10 mg", "1 g"], "numbers in 'mg', but '1 g' in row 2"),
         ([*(f"{n} kg" for n in range(9)), "heavy"], "numbers in 'kg', but 'heavy' in row 9"),
         (["500 mg", "1,200 mg"], "'1,200 mg', whose mark could be"),
@@ -189,7 +213,7 @@ def test_labels_that_differ_by_a_full_stop_are_both_shown():
 def test_a_table_that_would_not_fit_in_memory_is_refused_before_it_is_built(monkeypatch):
     source = write({"code": [f"c{n}" for n in range(50)]})
     monkeypatch.setattr(limits, "free_memory", lambda: 2 * 4 * 120 * 51)
-    monkeypatch.setattr(np, "empty", pytest.fail)
+    monkeypatch.setattr(features, "np", SimpleNamespace(**vars(np) | {"empty": pytest.fail}))
     with pytest.raises(InputError, match=r"120 rows of 51 features.*widest are code \(50\)"):
         load_data(source)
 

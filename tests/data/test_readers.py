@@ -9,8 +9,10 @@ import torch
 
 from cia_cli import InputError
 from cia_cli.data import limits
+from cia_cli.data.sources import load_dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
+from cia_cli.tasks.classification import Classification
 from tests.samples import load_data, noisy_table, png, save
 
 HEADER = ["dose", "age", "smoker", "site", "label"]
@@ -64,6 +66,11 @@ def test_categories_gaps_and_string_labels():
         saved(";", ",", "\r\n", "\ufeff", ";;;;"),
         saved().rstrip(),
         saved(";", before="sep=;\r\n  \n"),
+        saved(before="Patients\n"),
+        saved(before="Patients,,,,\n,,,,\n"),
+        saved(before="Patients, by site\nExported on,2024-01-31\n\n"),
+        saved(";", ",", "\r\n", '\ufeff"Doses, in mg"\r\nPrinted on;31.01.2024;;;\r\n'),
+        saved("\t", before="# Zürich, Basel; 2024\n"),
         saved().replace(b"dose", b'"dose\n(mg)"'),
         saved().replace(b"\n", b",\n"),
         saved().replace(b",,still", b",NA,still"),
@@ -85,8 +92,8 @@ MANY = "".join(f"{n}.5,{n % 2}\n" for n in range(9))
         (b"x;y;label\n1,5;2.5;a\n2;3;b\n", "mixes decimal marks"),
         (b"a,b;label\n1,2;x\n3,4;y\n", "commas or by semicolons"),
         (b"x,label\n1,5,a\n2,5,b\n", "do not match its header.*Row #2"),
-        (b"Patients\nx,label\n1,a\n", "first line .* is not a header"),
-        (b"Patients,,\nx,y,label\n1,2,a\n", "Column 2 .* has no name"),
+        (b"Our patients\nand their doses\n", "first line .* is not a header"),
+        (b"x,,label\n1,2,a\n", "Column 2 .* has no name"),
         (saved().decode().encode("cp1252"), r"not UTF-8 text \(line 2\)"),
         (saved().decode().encode("utf-16"), "not UTF-8"),
         (f"x,label\n{MANY}7 mg,1\n".encode(), "numbers, but '7 mg' in row 9"),
@@ -212,3 +219,9 @@ def test_huge_csv_is_refused_unread():
         file.truncate(3 * 10**9)
     with pytest.raises(InputError, match="limit is 2 GB"):
         load_data("huge.csv")
+
+
+def test_whole_numbers_in_arrays_stay_whole_for_a_model_of_your_own():
+    np.savez("t.npz", x=np.arange(12).reshape(4, 3), y=[0, 1, 0, 1])
+    profile = load_profile("digits", {"data.source": "t.npz", "model.name": "torch.nn:Identity"})
+    assert load_dataset(profile, Classification()).records.stored[1].tolist() == [3, 4, 5]
