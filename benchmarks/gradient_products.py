@@ -20,6 +20,7 @@ from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.passes import Passes
 from cia_cli.signals.products import cosines
 
 ARCHITECTURE = choose_architecture("cnn", (3, 32, 32), 10)
@@ -54,7 +55,7 @@ def speed() -> None:
     records = pictures(RECORDS)
     start, *ends = (load() for load in loaders(CLIENTS + 1))
     network = build(ARCHITECTURE, start, CPU)
-    fast = partial(cosines, network, records, CPU, start, [end.copy for end in ends], whiten=False)
+    fast = partial(cosines, Passes(network, CPU), records, start, [end.copy for end in ends])
     print(f"{RECORDS} records, {CLIENTS} updates, on {CPU.description}")
     for _ in range(3):
         began = time.perf_counter()

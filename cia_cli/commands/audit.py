@@ -85,15 +85,12 @@ def sweep(
         Path | None,
         typer.Option(metavar="DIR", help="The sweep's folder.", show_default="runs/sweeps/PROFILE"),
     ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Changes nothing: a sweep always goes on.")
-    ] = False,
 ) -> None:
     """Train and audit a grid of settings and seeds. Run it again to resume."""
     from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
     from cia_cli.workflows.sweep import sweep
 
-    document = invoke(sweep, sweep_summary, live_cells, latest_cell, resume=None)
+    document = invoke(sweep, sweep_summary, live_cells, latest_cell)
     if not any(cell.findings for cell in document.cells):
         raise DivergenceError("Every run diverged.", "Lower training.learning_rate.")
     _exit_if_an_attack_failed(cell.findings for cell in document.cells if cell.findings)

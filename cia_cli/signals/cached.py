@@ -90,15 +90,10 @@ class Signals:
         """Records x layers: the L2 norm of the loss gradient in each layer."""
         return self._measure(gradients.gradient_norms, model, records).numpy()
 
-    def cosines(
-        self, model: Weights, ends: Sequence[Loader], records: Records, whiten: bool = False
-    ) -> Floats:
-        """Records x ends: the cosine of the loss gradient at `model` with `model` minus each end.
-
-        `whiten` takes it over the weight matrices, in the metric that evens out those differences.
-        """
-        signal = partial(products.cosines, start=model, ends=ends, whiten=whiten)
-        key = ("cosines", [digest(end()) for end in ends], whiten)
+    def cosines(self, model: Weights, ends: Sequence[Loader], records: Records) -> Floats:
+        """Records x ends: the cosine of the loss gradient at `model` with `model` minus an end."""
+        signal = partial(products.cosines, start=model, ends=ends)
+        key = ("cosines", [digest(end()) for end in ends])
         return self._measure(self._by_passes(signal, model), model, records, key).double().numpy()
 
     def matrix_sizes(

@@ -15,10 +15,11 @@ from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass, Tensors, batch_size_for, probe, trained_tensors
 from cia_cli.signals.batch_norm import fix_statistics
 from cia_cli.signals.batching import batches
+from cia_cli.signals.factors import Lookups
 from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.own_moments import own_moments, positions, records_needed
 from cia_cli.signals.passes import KeptPass, Passes
-from cia_cli.signals.products import is_table, stacked
+from cia_cli.signals.products import stacked
 from cia_cli.signals.restoring import filled_in, without_adam
 from cia_cli.signals.whitening import (
     Metric,
@@ -119,7 +120,7 @@ def largest_tensors(
     probed = probe(network, tensors, own, runtime)
     sizes = {name: probed.shape(name).numel() for name in probed.used if name in changed}
     # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
-    rest = sorted((n for n in sizes if not is_table(probed, n)), key=lambda name: -sizes[name])
+    rest = sorted((n for n in sizes if not _is_table(probed, n)), key=lambda name: -sizes[name])
     *before, total = accumulate((sizes[name] for name in rest), initial=0)
     kept = [name for name, held in zip(rest, before, strict=True) if held < share * total]
     return {name: size for name, size in sizes.items() if name in kept or name not in rest}
@@ -167,6 +168,10 @@ def lasting_moments(network: nn.Module, how: Matching, runtime: Runtime) -> dict
     own, every = _interleaved(how)[:_MOST_READ_ONCE], dict(network.named_parameters())
     tensors = {name: every[name] for name in how.tensors}
     return _moments(network, tensors, probe(network, tensors, own, runtime), own, runtime, True)
+
+
+def _is_table(probed: Pass, name: str) -> bool:
+    return name in probed.by_rule and isinstance(next(probed.gradients(name)), Lookups)
 
 
 def _moments(

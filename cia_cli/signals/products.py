@@ -7,15 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass, batch_size_for, probe, trained_tensors
-from cia_cli.signals.factors import Lookups
 from cia_cli.signals.moments import TINY
 from cia_cli.signals.passes import KeptPass, Passes
-from cia_cli.signals.whitening import Metric, metric_of_updates, unit
 
 Stacks = dict[str, torch.Tensor]
 """For each tensor, updates x outputs x inputs."""
@@ -24,35 +21,16 @@ _MOST_STACKED = 2**28
 
 
 def cosines(
-    passes: Passes,
-    records: Records,
-    start: Weights,
-    ends: Sequence[Loader],
-    whiten: bool,
+    passes: Passes, records: Records, start: Weights, ends: Sequence[Loader]
 ) -> torch.Tensor:
     """Records x ends. The network has the weights `start`, and an update is that minus an end."""
     network, runtime = passes.network, passes.runtime
     tensors = trained_tensors(network)
     probed = probe(network, tensors, records, runtime)
-    if whiten:
-        tensors = {name: tensors[name] for name in probed.by_rule if tensors[name].ndim > 1}
-        if not tensors:
-            raise NotApplicableError(
-                "Whitening needs a weight matrix in a layer that has a rule, and there is none.",
-                "Leave out `whiten`.",
-            )
     result, size = torch.zeros(len(records), len(ends)), batch_size_for(probed, runtime.batch_size)
-    metrics: dict[str, Metric] = {}
-    for columns, stacks, lengths in stacked(probed, list(tensors), start, ends, 1 + whiten):
-        if whiten:
-            stacks = {name: unit(stack) for name, stack in stacks.items()}
-            metrics = metrics or {
-                name: metric_of_updates(stack, is_table(probed, name))
-                for name, stack in stacks.items()
-            }
-            stacks, lengths = _filters(stacks, metrics)
+    for columns, stacks, lengths in stacked(probed, list(tensors), start, ends, copies=1):
         for rows, forward in passes.over(records, probed, tensors, size):
-            result[rows, columns] = (_over_lengths(forward, stacks, metrics) / lengths).cpu()
+            result[rows, columns] = (_over_lengths(forward, stacks) / lengths).cpu()
     return result
 
 
@@ -75,30 +53,12 @@ def stacked(
         stacks.clear()
 
 
-def is_table(probed: Pass, name: str) -> bool:
-    return name in probed.by_rule and isinstance(next(probed.gradients(name)), Lookups)
-
-
-def _filters(stacks: Stacks, metrics: dict[str, Metric]) -> tuple[Stacks, torch.Tensor]:
-    filters = {name: metrics[name].filters(stack) for name, stack in stacks.items()}
-    squares = torch.stack([(filters[n] * stack).sum(dim=(1, 2)) for n, stack in stacks.items()])
-    return filters, squares.sum(dim=0).clamp_min(TINY).sqrt()
-
-
-def _over_lengths(
-    forward: Pass | KeptPass, stacks: Stacks, metrics: dict[str, Metric]
-) -> torch.Tensor:
+def _over_lengths(forward: Pass | KeptPass, stacks: Stacks) -> torch.Tensor:
     """The products, each over its gradient's length."""
     products, squares = [], []
     for name, stack in stacks.items():
         parts = (each.suited_to(len(stack)) for each in forward.gradients(name))
-        pairs = [
-            (
-                part.products(stack),
-                (part.mapped(*metrics[name].length_maps()) if metrics else part).squared_norms(),
-            )
-            for part in parts
-        ]
+        pairs = [(part.products(stack), part.squared_norms()) for part in parts]
         products.append(torch.cat([pair[0] for pair in pairs]))
         squares.append(torch.cat([pair[1] for pair in pairs]))
     lengths = torch.stack(squares).sum(dim=0).sqrt().clamp_min(TINY)

@@ -55,18 +55,6 @@ class Metric:
         return self.outputs.scaled(self.scales[0]), self.inputs.scaled(self.scales[1])
 
 
-def metric_of_updates(updates: torch.Tensor, is_table: bool) -> Metric:
-    """Whitens each axis by the covariance of the updates alone."""
-    updates = unit(updates)
-    inputs = Covariance.of(updates).whitener(_INPUT_DAMPING)
-    columns = inputs(updates).mT
-    outputs = Covariance.of(columns, is_table).whitener(_OUTPUT_DAMPING)
-    # Every tensor's entries come out with a variance of about 1, so that tensors can be summed.
-    level = columns.square().mean()
-    scale = level.rsqrt() if level else level
-    return Metric(outputs.scaled(scale.expand(columns.shape[2])), inputs)
-
-
 def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     """Whitens each axis by the covariances of the updates and of the own records, half and half.
 

@@ -68,7 +68,7 @@ def test_gradient_signals_equal_plain_autograd(case):
 
     measured = gradient_norms(network, records, CPU)
     torch.testing.assert_close(measured, torch.stack(norms), rtol=2e-3, atol=1e-6)
-    measured = cosines(Passes(network, CPU), records, start, list(map(held, ends)), whiten=False)
+    measured = cosines(Passes(network, CPU), records, start, list(map(held, ends)))
     torch.testing.assert_close(measured.double(), torch.stack(angles), rtol=2e-3, atol=1e-6)
 
 

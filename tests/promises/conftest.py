@@ -1,20 +1,11 @@
-import pytest
+from pathlib import Path
 
-from tests.promises.pins import USER, Bench
+import pytest
 
 
 @pytest.fixture(autouse=True)
-def _users_code(monkeypatch):
-    monkeypatch.syspath_prepend(USER)
-
-
-@pytest.fixture
-def forgetting(cia):
-    """Any command forgets the plugin files and the code that were named before it."""
+def _users_code(cia, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "user")
     yield
+    # Any command forgets the plugin files and the code that were named before it.
     cia.ok("profiles", "digits")
-
-
-@pytest.fixture(scope="session")
-def bench(tmp_path_factory):
-    return Bench(tmp_path_factory.mktemp("bench"))

@@ -14,13 +14,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.promises import pins
+from tests.promises.comparing import figures, leaves, lost, moved, shape
 
 STORED = Path(__file__).parent / "stored"
 SWEEP = ("sweep", "--profile", STORED / "sweep.toml", "--out", "sweep")
-TRIPWIRE = ("--plugin", pins.USER / "tripwire.py")
-
-pytestmark = pytest.mark.usefixtures("forgetting")
+TRIPWIRE = ("--plugin", STORED.parent / "user" / "tripwire.py")
 
 
 @pytest.fixture
@@ -45,9 +43,8 @@ def test_a_sweep_goes_on_without_training_and_gives_its_figures(cia, stored_swee
     again = cia.json(*SWEEP, *TRIPWIRE)
     assert training_files() == files
     assert not Path("tripped").exists()
-    assert pins.lost(pins.shape(stored_sweep), pins.shape(again)) == []
-    slack = pins.slack_unless_exact(0.002)
-    assert pins.moved(pins.figures(stored_sweep), pins.figures(again), slack) == {}
+    assert lost(shape(stored_sweep), shape(again)) == []
+    assert moved(figures(stored_sweep), figures(again), slack=0.002) == {}
     assert len(table()) == len(rows)
     assert table()[0].keys() >= rows[0].keys()
     assert Path(again["plot"]).is_file()
@@ -74,7 +71,7 @@ def test_an_audit_gives_its_report_with_all_that_it_held(cia, stored_sweep, vari
     (audit,) = (run / "audit.json" for run in runs if (run / "audit.json").exists())
     content = audit.read_bytes()
     document = cia.json("report", audit.parent)
-    assert pins.moved(pins.leaves(json.loads(content)), pins.leaves(document)) == {}
+    assert moved(leaves(json.loads(content)), leaves(document)) == {}
     assert document["defences"][0]["name"] in Path(document["report"]).read_text("utf-8")
     assert audit.read_bytes() == content
 
@@ -95,4 +92,4 @@ def test_a_profile_with_every_key_trains_and_the_run_keeps_its_values(cia):
     # A run stores neither of these sections, and has its data by an absolute path.
     del given["records"], given["sweep"]
     given["data"]["source"] = str(Path("table.csv").resolve())
-    assert pins.moved(pins.leaves(given), pins.leaves(kept)) == {}
+    assert moved(leaves(given), leaves(kept)) == {}

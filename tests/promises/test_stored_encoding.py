@@ -13,15 +13,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.promises import pins
+from tests.promises.comparing import figures, moved
 from tests.promises.user import visits
 
 STORED = Path(__file__).parent / "stored"
 PROFILE = ("--profile", STORED / "table-sweep.toml")
 RUN = Path("sweep/6980ac3be7a0")
 LOSS = ("--method", "loss")
-
-pytestmark = pytest.mark.usefixtures("forgetting")
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +42,7 @@ def test_a_new_run_would_encode_these_records_otherwise(cia):
 def test_the_sweep_keeps_its_run_and_trains_new_ones_alike(cia, stored):
     old, new = cia.json("sweep", *PROFILE, "--out", "sweep", "--set", "sweep.seeds=[0,1]")["cells"]
     assert old["run"] == stored["run"] == str(RUN)
-    assert pins.moved(pins.figures(stored), pins.figures(old), pins.slack_unless_exact(0.002)) == {}
+    assert moved(figures(stored), figures(old), slack=0.002) == {}
     assert new["findings"]["verdict"] != "not tested"
 
 

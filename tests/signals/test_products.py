@@ -11,9 +11,8 @@ from cia_cli.signals import moments, products
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.passes import Passes
 from cia_cli.signals.products import cosines
+from cia_cli.signals.whitening import OwnMoments, own_metric
 from tests.samples import CPU, random_records
-
-LAYERS = ("conv1", "conv2", "dense1", "dense2", "output")
 
 
 def setting(name, shape, seed=0, clients=3):
@@ -38,10 +37,10 @@ def angles(gradients, updates):
     return torch.cosine_similarity(rows[:, None].double(), columns[None].double(), dim=2)
 
 
-def fast(architecture, start, ends, records, whiten, batch_size=2):
+def fast(architecture, start, ends, records, batch_size=2):
     network, runtime = build(architecture, start, CPU), Runtime(CPU.device, batch_size)
     passes = Passes(network, runtime)
-    return cosines(passes, records, start, [held(end) for end in ends], whiten).double()
+    return cosines(passes, records, start, [held(end) for end in ends]).double()
 
 
 @settings(max_examples=10)
@@ -55,7 +54,7 @@ def test_cosines_equal_plain_autograd(name, shape, batch_size, seed):
     architecture, start, ends, records = setting(name, shape, seed)
     updates = [{key: start[key] - end[key] for key in start} for end in ends]
     expected = angles(list(gradients(architecture, start, records)), updates)
-    measured = fast(architecture, start, ends, records, False, batch_size)
+    measured = fast(architecture, start, ends, records, batch_size)
     torch.testing.assert_close(measured, expected, rtol=1e-4, atol=1e-6)
 
 
@@ -69,52 +68,42 @@ def inverse_root(rows, damping, block):
     return vectors / values.sqrt() @ vectors.T
 
 
-@pytest.mark.parametrize("block", [2048, 100])
-def test_whitened_cosines_equal_those_of_whole_matrices(block, monkeypatch):
+@pytest.mark.parametrize("block", [2048, 10])
+def test_a_metric_gives_the_products_of_whitened_matrices(block, monkeypatch):
     monkeypatch.setattr(moments, "_WIDEST_BLOCK", block)
-    architecture, start, ends, records = setting("cnn", (1, 8, 8))
+    torch.manual_seed(0)
+    errors, inputs = (torch.randn(200, n) @ torch.randn(n, n) for n in (12, 25))
+    updates, gradient = torch.randn(3, 12, 25), torch.randn(12, 25)
+    own = OwnMoments(moments.Covariance.of(errors), moments.Covariance.of(inputs), None)
+    measured = (own_metric(updates, own).filters(updates) * gradient).sum(dim=(1, 2))
 
-    def matrices(weights):
-        return {n: weights[f"{n}.weight"].movedim(1, -1).flatten(1).double() for n in LAYERS}
-
-    updates = [matrices({key: start[key] - end[key] for key in start}) for end in ends]
-    each = [matrices(gradient) for gradient in gradients(architecture, start, records)]
-    for name in LAYERS:
-        for update in updates:
-            update[name] /= update[name].norm()
-        right = inverse_root(torch.cat([update[name] for update in updates]), 1e-3, block)
-        left = inverse_root(torch.cat([(u[name] @ right).T for u in updates]), 1e-2, block)
-        for one in (*updates, *each):
-            one[name] = left @ one[name] @ right
-    measured = fast(architecture, start, ends, records, True)
-    torch.testing.assert_close(measured, angles(each, updates), rtol=1e-3, atol=1e-6)
+    # A metric leaves the mean variance out.
+    left, right = (
+        inverse_root(rows / rows.square().mean().sqrt(), 1e-2, block) for rows in (errors, inputs)
+    )
+    expected = ((left @ updates @ right) * (left @ gradient @ right)).sum(dim=(1, 2))
+    torch.testing.assert_close(measured, expected, rtol=1e-3, atol=1e-2)
 
 
 def test_updates_taken_in_blocks_give_the_same_cosines(monkeypatch):
-    at_once = fast(*setting("mlp", (1, 8, 8)), False)
+    at_once = fast(*setting("mlp", (1, 8, 8)))
     monkeypatch.setattr(products, "_MOST_STACKED", 1)
-    torch.testing.assert_close(fast(*setting("mlp", (1, 8, 8)), False), at_once)
+    torch.testing.assert_close(fast(*setting("mlp", (1, 8, 8))), at_once)
 
 
-@pytest.mark.parametrize("whiten", [False, True])
-def test_an_update_that_changes_nothing_has_cosine_zero(whiten):
+def test_an_update_that_changes_nothing_has_cosine_zero():
     architecture, start, ends, records = setting("mlp", (1, 8, 8))
-    measured = fast(
-        architecture,
-        start,
-        [start, start | {"output.weight": ends[0]["output.weight"]}],
-        records,
-        whiten,
-    )
+    one_layer = start | {"output.weight": ends[0]["output.weight"]}
+    measured = fast(architecture, start, [start, one_layer], records)
     assert not measured[:, 0].any()
     assert (measured[:, 1].abs() > 0).all()
-    assert not fast(architecture, start, [start], records, whiten).any()
+    assert not fast(architecture, start, [start], records).any()
 
 
-def test_cached_cosines_are_not_reused_for_other_updates_or_another_metric(tmp_path):
+def test_cached_cosines_are_not_reused_for_other_updates(tmp_path):
     architecture, start, ends, records = setting("mlp", (1, 8, 8))
     signals = Signals(architecture, CPU, Cache(tmp_path))
-    for chosen, whiten in [(ends, False), (ends[::-1], False), (ends, True), (ends[:2], True)] * 2:
-        cached = signals.cosines(start, [held(end) for end in chosen], records, whiten)
-        expected = fast(architecture, start, chosen, records, whiten)
+    for chosen in [ends, ends[::-1], ends[:2]] * 2:
+        cached = signals.cosines(start, [held(end) for end in chosen], records)
+        expected = fast(architecture, start, chosen, records)
         torch.testing.assert_close(torch.tensor(cached), expected, rtol=1e-3, atol=1e-7)
