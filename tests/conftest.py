@@ -1,8 +1,10 @@
 import gc
 import json
 import os
+import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,7 @@ from typer.testing import CliRunner
 
 from cia_cli import train
 from cia_cli.commands.main import app
+from cia_cli.runs import noise_secret
 from cia_cli.schema.registry import installed
 from tests.samples import MEMORISING, QUICK, noisy_table, save
 
@@ -49,6 +52,13 @@ def _temporary_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("CIA_RUNS", raising=False)
     monkeypatch.setenv("CIA_DATA", str(tmp_path / "downloads"))
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_secrets(monkeypatch):
+    """Each run still gets a secret of its own, but a test of a noisy run cannot fail by luck."""
+    entropy = SimpleNamespace(token_bytes=random.Random(0).randbytes)
+    monkeypatch.setattr(noise_secret, "secrets", entropy)
 
 
 @pytest.fixture(scope="session")

@@ -69,4 +69,7 @@ def test_installed_package_runs_the_main_job(source, tmp_path, package):
     quick = ["--rounds", 1, "--local-epochs", 1]
     audit = json.loads(output_of(cia, "audit", *quick, "--only", method, "--json"))
     assert audit["adversaries"][0]["strongest"]["method"] == method
+    chain = json.loads(output_of(cia, "attack", "chain", "--mia", method, "--fpr", 0.1, "--json"))
+    assert (chain["run"], chain["mia"]["method"]) == (audit["run"], method)
+    assert chain["counts"]["clients"] == 5
     assert "<style>body" in Path(audit["report"]).read_text("utf-8")

@@ -34,6 +34,11 @@ NOISY = {
 REMOVED = "noise.secret, which has been removed"
 
 
+@pytest.fixture(autouse=True)
+def _repeatable_secrets():
+    """Replaces the fixture of that name, so that these tests draw from the system's entropy."""
+
+
 def trained(settings, profile=None):
     return Run.open(Path(cia_cli.train(profile, settings=settings).run))
 
