@@ -27,6 +27,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
+def tpr(audit):
+    return audit.server.strongest.rates[0].tpr.value
+
+
 @pytest.mark.slow
 def test_the_readmes_commands(cia, monkeypatch):
     save(hub_models.texts(120), Path("tweets.parquet"))
@@ -47,17 +51,32 @@ def test_the_readmes_commands(cia, monkeypatch):
     digits = AuditDocument(**said["audit"])
     assert (digits.verdict, digits.warnings) == ("leak", [])
     assert [each.name for each in digits.skipped] == ["prediction"]
-    assert digits.server.strongest.auc.low > 0.5
+    assert (digits.server.strongest.auc.low > 0.99, tpr(digits) > 0.85) == (True, True)
     assert said["attack chain"]["run"] == digits.run
     embedding = said["attack embedding"]["embedding"]
-    assert (embedding["recall"]["value"], embedding["precision"]["low"] > 0.6) == (1, True)
-    assert said["attack property"]["property"]["auc"]["low"] > 0.6
+    assert (embedding["recall"]["value"], embedding["precision"]["low"] > 0.85) == (1, True)
+    assert said["attack property"]["property"]["auc"]["low"] > 0.85
     clinics = AuditDocument(**said["audit --data"])
     assert {site.name for site in clinics.server.breakdown.by_client if site.fpr} == {
         *("Ash", "Birch", "Cedar", "Elm")
     }
+    assert (clinics.server.strongest.auc.low > 0.98, tpr(clinics) > 0.85) == (True, True)
     assert "Birch" in Path(clinics.report).read_text("utf-8")
-    assert said["examples/plain_loop.py"]["audit"].server.strongest.auc.low > 0.5
+    assert said["examples/plain_loop.py"]["audit"].server.strongest.auc.low > 0.7
+
+
+@pytest.mark.slow
+def test_the_figures_that_the_readme_quotes_for_the_digits(cia):
+    """They are those of the server's strongest attack, so the other attacks need not run."""
+    quoted = " ".join((ROOT / "README.md").read_text("utf-8").split())
+    sentence = r"recognises ([\d.]+)% .*? accusing ([\d.]+)% .*? traces ([\d.]+)% of them"
+    expected = [float(each) for each in re.search(sentence, quoted).groups()]
+    said = " ".join(cia.ok("audit", "--only", "trajectory").stdout.split())
+    server = said.partition("Server without secure aggregation: leak found")[2]
+    found, accused, traced = map(float, re.search(sentence, server).groups())
+    # Another processor rounds otherwise, which can carry a few records over the threshold.
+    assert [found, traced] == pytest.approx(expected[::2], abs=4)
+    assert accused == pytest.approx(expected[1], abs=0.6)
 
 
 def test_the_python_pages_example():
