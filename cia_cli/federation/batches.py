@@ -30,6 +30,7 @@ class OneBatchEach:
     runtime: Runtime
     secret: bytes | None = field(default=None, repr=False)
     """What the learners draw their batches from. None: they draw from `seed`."""
+    _epochs: dict[str, tuple[int, list[Ints]]] = field(default_factory=dict, init=False)
 
     def __call__(self, number: int, client: str) -> Ints:
         rows = self.holdings[client]
@@ -49,10 +50,6 @@ class OneBatchEach:
         # The last batch is filled up from the first, so that all hide a record equally well.
         width = min(self.batch_size, size)
         return list(np.resize(order, (-(-size // width), width)))
-
-    @cached_property
-    def _epochs(self) -> dict[str, tuple[int, list[Ints]]]:
-        return {}
 
     @cached_property
     def _turns(self) -> list[dict[str, int]]:
@@ -89,9 +86,8 @@ def workloads(
     for client in filter(turns.get, holdings):
         size = len(holdings[client])
         if by_batch:
-            found[client] = Workload(
-                size, batch, math.ceil(turns[client] / math.ceil(size / batch))
-            )
+            steps = math.ceil(size / batch)
+            found[client] = Workload(size, batch, math.ceil(turns[client] / steps))
         else:
             seen = turns[client] * options.local_epochs * (drawn or size)
             found[client] = Workload(drawn or size, batch, math.ceil(seen / size))

@@ -55,7 +55,7 @@ def simulate(
                 raise _diverged(plan, round, math.nan)
             metrics = _measure(plan, round) if round.number in plan.kept else None
         except DivergenceError:
-            writer.mark_diverged(round.number)
+            writer.amend(diverged_in=round.number)
             raise
         if metrics:
             writer.append(round, metrics, plan.kept[round.number])

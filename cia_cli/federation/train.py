@@ -48,14 +48,13 @@ from cia_cli.training.privacy import voids_privacy
 
 _SPARE_BYTES = 10**7
 _HIGH_FOR_ADAM = 0.01
+# By a choice under `federation`: the settings that it ignores, and a choice that uses them.
 _IGNORED = {
-    "iid": ("federation.alpha",),
-    "column": ("federation.alpha", "federation.clients"),
-    "sgd": ("training.local_epochs", "scenario.records"),
-    "fedavg": ("federation.epochs",),
+    ("partition", "iid"): (("federation.alpha",), "dirichlet"),
+    ("partition", "column"): (("federation.alpha", "federation.clients"), "dirichlet"),
+    ("protocol", "sgd"): (("training.local_epochs", "scenario.records"), "fedavg"),
+    ("protocol", "fedavg"): (("federation.epochs",), "sgd"),
 }
-_OTHER_PROTOCOL = {"sgd": "fedavg", "fedavg": "sgd"}
-
 
 Watch = Callable[[Plan], Callable[[RunWriter, Round], None] | None]
 """Given the plan of a new run, returns what is to be shown each of its rounds."""
@@ -106,14 +105,12 @@ def _trained_like(run: Path) -> Profile:
 def _require_effect(settings: Mapping[str, Any], options: FederationOptions) -> None:
     if options.epochs and "federation.rounds" in settings:
         raise InputError("federation.epochs and the number of rounds are both given.", "Keep one.")
-    for name, usual in (("partition", "dirichlet"), ("protocol", None)):
-        value = getattr(options, name)
-        for key in _IGNORED.get(value, ()):
-            if key in settings:
-                raise InputError(
-                    f"{key} has no effect when the {name} is '{value}'.",
-                    f"Leave it out, or use federation.{name}={usual or _OTHER_PROTOCOL[value]}.",
-                )
+    for (name, value), (keys, other) in _IGNORED.items():
+        if getattr(options, name) == value and (given := [key for key in keys if key in settings]):
+            raise InputError(
+                f"{given[0]} has no effect when the {name} is '{value}'.",
+                f"Leave it out, or use federation.{name}={other}.",
+            )
 
 
 def _start(

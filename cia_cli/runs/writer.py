@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib.metadata import version
@@ -46,13 +47,13 @@ def new_manifest(**origin: Any) -> Manifest:
     return Manifest(created=datetime.now(UTC), libraries=libraries, **origin)
 
 
+@dataclass
 class RunWriter:
     """Get one from `create_run` or `reopen_run`, which hold the folder's lock."""
 
-    def __init__(self, folder: Path, manifest: Manifest, markers: list[RoundMarker]) -> None:
-        self.folder = folder
-        self.manifest = manifest
-        self.markers = markers
+    folder: Path
+    manifest: Manifest
+    markers: list[RoundMarker]
 
     def attach_truth(self, truth: Truth) -> None:
         self.amend(records=store(self.folder, "records.parquet", encode_truth(truth)))
@@ -104,9 +105,6 @@ class RunWriter:
 
     def finish(self) -> None:
         self.amend(rounds=last_number(self.markers))
-
-    def mark_diverged(self, number: int) -> None:
-        self.amend(diverged_in=number)
 
     def amend(self, **changes: object) -> None:
         self.manifest = self.manifest.model_copy(

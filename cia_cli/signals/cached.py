@@ -66,9 +66,7 @@ class Signals:
 
     def fresh_logits(self, model: Weights, records: Records) -> torch.Tensor:
         """Computed whatever the cache holds, for a check of the model. The cache gains by it."""
-        values = outputs.logits(
-            build(self._architecture, model, self._runtime), records, self._runtime
-        )
+        values = outputs.logits(self._network(model), records, self._runtime)
         row_of = {each: row for row, each in enumerate(records.hashes.tolist())}
         self._cache.by_record(
             (outputs.logits.__name__, self.identity, model),
@@ -104,8 +102,9 @@ class Signals:
         Only the largest are listed: those that hold that `share` of all, and every embedding.
         """
         self.tensors_read = self.tensors_read or set()
-        network = build(self._architecture, model, self._runtime)
-        return matching.largest_tensors(network, own, self._runtime, model, ends, share)
+        return matching.largest_tensors(
+            self._network(model), own, self._runtime, model, ends, share
+        )
 
     def matches(
         self, round: Round, ends: Sequence[Loader], records: Records, how: Matching
@@ -129,10 +128,12 @@ class Signals:
         shape = (*values.shape[:2], len(how.metrics), len(how.tensors), len(ends))
         return values[..., 1:].reshape(shape), np.exp(values[..., 0])
 
+    def _network(self, model: Weights) -> nn.Module:
+        return build(self._architecture, model, self._runtime)
+
     def _moments_at(self, model: Weights, how: Matching) -> dict[str, OwnMoments]:
         def compute() -> dict[str, OwnMoments]:
-            network = build(self._architecture, model, self._runtime)
-            return matching.lasting_moments(network, how, self._runtime)
+            return matching.lasting_moments(self._network(model), how, self._runtime)
 
         key = digest(self.identity, model, how.own.fingerprint, how.tensors, list(how.views))
         return self._scratch.once(key, compute)
@@ -144,16 +145,10 @@ class Signals:
         return lambda network, records, runtime: signal(Passes(network, runtime, *kept), records)
 
     def _measure(
-        self,
-        signal: _Signal,
-        model: Weights,
-        records: Records,
-        name: object = None,
+        self, signal: _Signal, model: Weights, records: Records, name: object = None
     ) -> torch.Tensor:
-        architecture, runtime = self._architecture, self._runtime
-
         def compute(lacking: Records) -> torch.Tensor:
-            return signal(build(architecture, model, runtime), lacking, runtime)
+            return signal(self._network(model), lacking, self._runtime)
 
         key = (name or signal.__name__, self.identity, model)
         return self._cache.by_record(key, records, compute)

@@ -39,12 +39,9 @@ class Metric:
     scales: tuple[torch.Tensor, torch.Tensor] | None = None
     """For each axis. Their outer product is about the root of the weights."""
 
-    def whitened(self, updates: torch.Tensor) -> torch.Tensor:
-        return on_both_axes(self.outputs, self.inputs, updates)
-
     def filters(self, updates: torch.Tensor) -> torch.Tensor:
         """The matrices whose plain product with a gradient is the updates' in this metric."""
-        seen = self.whitened(updates)
+        seen = on_both_axes(self.outputs, self.inputs, updates)
         seen = seen if self.weights is None else seen * self.weights
         return on_both_axes(self.outputs.transposed(), self.inputs.transposed(), seen).contiguous()
 

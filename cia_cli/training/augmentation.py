@@ -20,11 +20,11 @@ def augmented(name: str, batch: Records) -> Records:
     if name == "none" or not len(batch):
         return batch
     stored = batch.stored
-    if batch.labels.ndim == 3:
-        return _with_masks(name, batch)
     transform = (
         load_reference(name, AUGMENT_FLAG) if is_reference(name) else _built_in(name, stored.shape)
     )
+    if batch.labels.ndim == 3:
+        return _with_masks(name, transform, batch)
     with users_code(f"The augmentation {name}", "It must keep a record's shape and type."):
         views = torch.stack([torch.as_tensor(transform(record)) for record in stored.clone()])
         if (views.shape, views.is_floating_point()) != (stored.shape, stored.is_floating_point()):
@@ -33,12 +33,11 @@ def augmented(name: str, batch: Records) -> Records:
     return replace(batch, stored=views.to(stored))
 
 
-def _with_masks(name: str, batch: Records) -> Records:
+def _with_masks(name: str, transform: Any, batch: Records) -> Records:
     """A transform gets a picture and its mask, as torchvision's v2 transforms take them."""
     from torchvision.tv_tensors import Image, Mask
 
-    shape, stored, masks = batch.stored.shape, batch.stored.clone(), batch.labels.clone()
-    transform = load_reference(name, AUGMENT_FLAG) if is_reference(name) else _built_in(name, shape)
+    stored, masks = batch.stored.clone(), batch.labels.clone()
     with users_code(f"The augmentation {name}", "It must take and give a picture and its mask."):
         for row in range(len(batch)):
             stored[row], masks[row] = transform(Image(stored[row]), Mask(masks[row]))

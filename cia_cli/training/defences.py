@@ -26,17 +26,12 @@ class Defences:
 
     @classmethod
     def of(cls, profile: Profile, names: Iterable[str]) -> "Defences":
-        specs = [installed().find(Defence, name) for name in names]
-        options = [options_for(spec, profile) for spec in specs]
-        uses = (
-            DefenceUse(
-                **{key: getattr(spec, key) for key in ("name", "version", "summary", "view")},
-                options=own.model_dump(mode="json"),
-                guarantee=None,
-            )
-            for spec, own in zip(specs, options, strict=True)
-        )
-        safeguards = (spec.load()(own) for spec, own in zip(specs, options, strict=True))
+        uses, safeguards = [], []
+        for spec in (installed().find(Defence, name) for name in names):
+            own = options_for(spec, profile)
+            about = {key: getattr(spec, key) for key in ("name", "version", "summary", "view")}
+            uses.append(DefenceUse(**about, options=own.model_dump(mode="json"), guarantee=None))
+            safeguards.append(spec.load()(own))
         return cls(tuple(uses), tuple(safeguards))
 
     def for_clients(self, workloads: Mapping[str, Workload], layout: Layout) -> "Defences":

@@ -55,14 +55,8 @@ class Probe:
             variance, without = map(float, torch.var_mean(values[~has_property], correction=0))
             return without, max(float(values[has_property].mean()) - without, _LEAST_GAP), variance
 
-        return cls(
-            layer,
-            mean,
-            inputs,
-            inverse,
-            coefficients,
-            {False: levels(left_out), True: levels(fitted)},
-        )
+        by_own = {False: levels(left_out), True: levels(fitted)}
+        return cls(layer, mean, inputs, inverse, coefficients, by_own)
 
     def shares(self, observation: Observation, own: bool) -> list[float]:
         """By the probe's mean, and by its mean square, in which a single record shows.

@@ -69,10 +69,8 @@ class RoundSearch:
         if held is not None:
             # A participant takes its own update out, and its own records with it.
             known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
-        known, cut = (
-            known[: options.known_members],
-            null_size(context, options.null_records, len(own) // 2),
-        )
+        known = known[: options.known_members]
+        cut = null_size(context, options.null_records, len(own) // 2)
         role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
         return cls(
             context=context,
