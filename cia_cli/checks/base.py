@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from cia_cli import checks
-from cia_cli.base.errors import InputError, WorkerError
+from cia_cli.base.errors import WorkerError
 from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
 from cia_cli.schema.documents.premises import Premise
@@ -68,7 +68,7 @@ def answers(inspection: Inspection) -> Iterator[Premise]:
     for function in (*sorted(own, key=lambda each: each.__module__), *installed().checks):
         try:
             yield from map(Premise.model_validate, function(inspection))
-        except (InputError, OSError, WorkerError):
+        except (OSError, WorkerError):
             raise
         except Exception as error:
             # The figures are sound without it, so the audit goes on, and no gate passes.

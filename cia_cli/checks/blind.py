@@ -14,6 +14,7 @@ import torch
 from scipy import stats
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import euclidean_distances, rbf_kernel
 from sklearn.preprocessing import StandardScaler
 from torch import nn
@@ -30,7 +31,7 @@ from cia_cli.stats.intervals import TAIL, auc
 FOLDS = 5
 _SHUFFLES = 300
 # The kernel is pictures x pictures. This many already show a gap of 0.03 in AUC.
-_MOST_ON_A_SIDE = 1000
+_MOST_ON_A_SIDE, _MOST_TRIED = 1000, 5000
 _TOPICS = 16
 # A difference withholds the verdict, and nobody can vouch against it. So it must be beyond doubt.
 _LEVEL = 0.001
@@ -56,24 +57,26 @@ def blind_control(
 def blind_control_of_records(members: Records, non_members: Records) -> BlindControl | None:
     """The records must be in an order that has nothing to do with what they show.
 
-    One sample may differ by chance, so where it seems to, the next records are tried too.
+    A sample may differ by chance. So where it seems to, what was learnt on it is tried on the
+    remaining records, and those decide if they are enough to be as sure.
     """
-    figures: list[Figure] = []
-    for start in (0, _MOST_ON_A_SIDE):
-        inside, outside = (each[start : start + _MOST_ON_A_SIDE] for each in (members, non_members))
-        if min(len(inside), len(outside)) < FOLDS or (figures and figures[0].low < 0.5):
-            break
-        groups = _of_inputs(records := inside + outside)
-        groups += [_of_labels(records), *_typical_of_class(np.hstack(groups), records.labels)]
-        figures.append(cross_validated_auc(groups, len(inside)))
-    if not figures:
+    if min(len(members), len(non_members)) < FOLDS:
         return None
-    weights = np.array([max(each.value - each.low, 1e-6) ** -2 for each in figures])
-    value = float(np.average([each.value for each in figures], weights=weights))
-    reach = weights.sum() ** -0.5
-    chance = float(stats.norm.sf((value - 0.5) / reach * stats.norm.isf(TAIL)))
-    pooled = Figure(value=value, low=max(value - reach, 0), high=min(value + reach, 1))
-    return BlindControl(auc=pooled, sets_differ=chance < _LEVEL, p_value=chance)
+    sample = members[:_MOST_ON_A_SIDE], non_members[:_MOST_ON_A_SIDE]
+    figure = cross_validated_auc(_of_records(sample[0] + sample[1]), len(sample[0]))
+    rest = members[_MOST_ON_A_SIDE:_MOST_TRIED], non_members[_MOST_ON_A_SIDE:_MOST_TRIED]
+    if figure.low > 0.5 and min(map(len, rest)) >= FOLDS:
+        figure = min(figure, _tried_on(rest, sample), key=lambda each: each.value - each.low)
+    error = max(figure.value - figure.low, 1e-6) / stats.norm.isf(TAIL)
+    chance = float(stats.norm.sf((figure.value - 0.5) / error))
+    return BlindControl(auc=figure, sets_differ=chance < _LEVEL, p_value=chance)
+
+
+def _tried_on(rest: tuple[Records, Records], sample: tuple[Records, Records]) -> Figure:
+    groups, count = _of_records(sample[0] + sample[1] + rest[0] + rest[1]), sum(map(len, sample))
+    kernel, member = _kernel(groups, count), np.arange(count) < len(sample[0])
+    scores = KernelRidge(kernel="precomputed").fit(kernel[:count], member - member.mean())
+    return auc(*np.split(scores.predict(kernel[count:]).round(6), [len(rest[0])]))
 
 
 def unlike(records: Records, others: Records) -> Flags:
@@ -90,9 +93,7 @@ def unlike(records: Records, others: Records) -> Flags:
 
 def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
     """Each group of features is pictures x features, and the first `members` rows are members."""
-    scaled = (StandardScaler().fit_transform(group).astype(np.float32) for group in groups)
-    kernel = np.sum([rbf_kernel(group) for group in scaled], axis=0)
-    count = len(groups[0])
+    kernel = _kernel(groups, count := len(groups[0]))
     folds = np.arange(count) % FOLDS
     # Column 0 holds the labels, and each further column a shuffle of them within the folds.
     labels = np.tile((np.arange(count) < members)[:, None], _SHUFFLES + 1)
@@ -109,6 +110,12 @@ def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
         low=max(0, min(figure.low, figure.value - reach)),
         high=min(1, max(figure.high, figure.value + reach)),
     )
+
+
+def _kernel(groups: Sequence[Floats], count: int) -> Floats:
+    """Between every record and the first `count`."""
+    scaled = (StandardScaler().fit_transform(group).astype(np.float32) for group in groups)
+    return np.asarray(sum(rbf_kernel(group, group[:count]) for group in scaled))
 
 
 def _held_out(kernel: Floats, labels: Flags, folds: Ints) -> Floats:
@@ -153,6 +160,11 @@ def _topics(texts: Sequence[Sequence[object]]) -> Floats:
     return np.asarray(
         words.toarray() if few else TruncatedSVD(_TOPICS, random_state=0).fit_transform(words)
     )
+
+
+def _of_records(records: Records) -> list[Floats]:
+    groups = _of_inputs(records)
+    return [*groups, _of_labels(records), *_typical_of_class(np.hstack(groups), records.labels)]
 
 
 def _of_inputs(records: Records) -> list[Floats]:

@@ -42,7 +42,7 @@ def unexplained_shortfall(inspection: Inspection) -> Iterator[Premise]:
     believed = [n for n, each in installed().of_kind(Defence).items() if shown >= set(each.marks)]
     defences = Defences.of(case.profile, filter(believed.__contains__, case.profile.defence))
     real, spare = _crowd(case, view), min(len(spare_rows(case)) // 2, _MOST_REHEARSED)
-    size = min(real // (1 if view == "server" else 2), spare // 2) or 1
+    size = max(min(real // (1 if view == "server" else 2), spare // 2), 2)
     expected = []
     for options in plausible_recipes(case):
         if (scores := rehearsed_scores(case, spec, 2, size, options, defences)) is None:
@@ -73,7 +73,8 @@ def _crowd(case: RunCase, view: ViewName) -> int:
     counts = [[update.count for update in marker.updates] for marker in case.run.markers]
     members, present = int(case.truth.member.sum()), len(case.run.markers[-1].participants)
     if view != "server":
-        return int(max(members * present // max(len(case.truth.clients), 1), *map(sum, counts), 2))
+        share = present / len(case.truth.clients) if present else 1
+        return int(max(members * share, *map(sum, counts), 2))
     holders = len(np.unique(case.truth.owner[case.truth.member]))
     holders = holders if case.truth.owners_known else len(case.truth.clients)
     # A member is likelier to be in a large client.
