@@ -18,7 +18,7 @@ _REMEDY = "Draw both sets from one source, and give them as the model saw them."
 def alike_without_the_model(inspection: Inspection) -> Iterator[Premise]:
     if (blind := inspection.findings.blind) is None:
         if not inspection.case.is_attached:
-            yield Premise.of("non-members", "known", "cia drew both sets from one source")
+            yield Premise.of("non-members", "known", "both sets were drawn from one source by cia")
         return
     found = f"without the model, the two sets are told apart with an AUC of {blind.auc.value:.2f}"
     if blind.sets_differ:

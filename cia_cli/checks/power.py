@@ -21,7 +21,8 @@ def strong_enough(inspection: Inspection) -> Iterator[Premise]:
             yield Premise.of("power", "open", cause, remedy, adversaries=only)
         for each in inspection.findings.skipped:
             if each.failed and each.view in (None, *HOLDS[adversary.name]):
-                cause = f"{each.name or 'a plugin'} failed, and might have found more"
+                what = f"the attack {each.name}" if each.name else "a plugin"
+                cause = f"{what} failed, and might have found more"
                 yield Premise.of("power", "failed", cause, each.reason, adversaries=only)
         rehearsed = ", and found the leak in a rehearsal" * (adversary.control.outcome == "found")
         cause = f"the strongest attacks ran{rehearsed}"
@@ -36,12 +37,12 @@ def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[
     lacking = [s for s in findings.skipped if s.view == view and (s.kind, s.name) in strongest]
     if left_out := [each.name for each in lacking if each.why == "choice"]:
         yield (
-            f"{listed(left_out)} did not run, and may find more",
+            f"the audit left out {listed(left_out)}, which may find more",
             "Audit without --quick, --only and --skip.",
         )
     # For a table of predictions, the check on its references takes this part.
     for each in (each for each in lacking if each.why == "gap" and "weights" in case.offers):
-        yield f"{each.name} could not work here, and may find more", each.reason
+        yield f"the attack {each.name} could not work here, and may find more", each.reason
     if kind is PropertyAttack:
         return
     if (control := adversary.control).outcome == "missed":

@@ -24,10 +24,10 @@ def epsilon_holds(inspection: Inspection) -> Iterator[Premise]:
         cause = "what was handed over cannot show the clipping or the sampling of the training"
         yield Premise.of("privacy", "open", cause)
     elif claim is None:
-        cause = "cia trained it with no defence that has an epsilon"
+        cause = "it was trained by cia, with no defence that has an epsilon"
         yield Premise.of("privacy", "failed", cause, "Train with --defence dp-sgd.")
     elif simulation.secret_noise:
-        cause = f"cia trained it to an epsilon of {claim.epsilon:.3g}, with secret noise"
+        cause = f"it was trained by cia to an epsilon of {claim.epsilon:.3g}, with secret noise"
         yield Premise.of("privacy", "known", cause)
     else:
         cause = "its noise was drawn from a seed, and whoever knows that can take it off again"

@@ -32,8 +32,8 @@ from cia_cli.sources.attaching import attached_case
 from cia_cli.sources.run_case import RunCase
 
 _COLUMN_KEYS = ("data.label", "data.client_column", "data.group_column")
-_MODEL = Premise.of("model", "known", "cia trained it")
-_MEMBERS = Premise.of("members", "known", "cia trained the model on them")
+_MODEL = Premise.of("model", "known", "it was trained by cia")
+_MEMBERS = Premise.of("members", "known", "the model was trained on them by cia")
 
 
 def open_simulated(
