@@ -26,11 +26,19 @@ def by_class(labels):
     return {"owners": owners, "rounds": 4, "epochs": 2}
 
 
+def slow(change):
+    return 0.6 * change
+
+
 WAYS = {
     "SGD": lambda labels: {},
     "Adam": lambda labels: {"optimiser": made.adam, "epochs": 6},
     "skewed clients": by_class,
-    "one epoch, a slow server": lambda labels: {"epochs": 1, "rounds": 8, "server_rate": 0.6},
+    "one epoch, a slow server": lambda labels: {
+        "epochs": 1,
+        "rounds": 8,
+        "server": slow,
+    },
 }
 
 if __name__ == "__main__":

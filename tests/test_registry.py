@@ -48,6 +48,13 @@ def test_broken_and_clashing_plugins_are_named_and_the_others_stay(cia, install_
     assert "broken_plugin" in cia.refusal("attack", "mia", "--method", "licensed")
 
 
+def test_an_attack_of_a_kind_that_nobody_registers_is_named(cia, install_package):
+    source = CLASHING.replace("MembershipAttack", "Spec").replace('"grad"', '"orphan"')
+    install_package("kindless_plugin", source)
+    (problem,) = cia.json("plugins")["problems"]
+    assert "'orphan' of kindless_plugin is left out: no plugin registers its kind" in problem
+
+
 def test_plugin_files_that_are_faulty_are_named_and_the_others_run(cia, run):
     example = (ROOT / "examples/plugin/cia_confidence.py").read_text()
     returned = "return log_softmax(logits / options.temperature, axis=1).max(axis=1)"

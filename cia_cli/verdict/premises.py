@@ -8,7 +8,7 @@ from cia_cli.schema.documents.premises import Fact, Premise, PremiseName, Status
 from cia_cli.schema.specs import ViewName
 
 FACTS: dict[Fact, str] = {
-    "model": "this is the very model that trained, and it is fed as it was then",
+    "model": "this is the very model that trained, with its inputs and labels as they were then",
     "members": "all of the members trained this very model, at the sites named",
     "non-members": "the non-members are drawn as the members were, and did not train it",
     "independence": "no person has several rows, other than those of one group",

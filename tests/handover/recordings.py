@@ -97,6 +97,17 @@ def changing(change):
     return lambda start, local, client: {n: start[n] + change(local[n] - start[n]) for n in start}
 
 
+def written(rounds, folder="run", kind="weights"):
+    """Records what `Loop.play` gave."""
+    with cia_cli.Recorder(folder) as recorder:
+        for start, updates, result in rounds:
+            recorder.start_round(start)
+            for client, (update, count) in updates.items():
+                recorder.add_update(client, update, count=count, kind=kind)
+            recorder.end_round(result)
+    return recorder.folder
+
+
 @dataclass
 class Loop:
     factory: object = dense
@@ -110,7 +121,8 @@ class Loop:
     recorded: object = unchanged
     """What goes wrong between the server and the recorder."""
     kind: str = "weights"
-    server_rate: float = 1.0
+    server: object = lambda change: change
+    """What the server makes of the mean change of a tensor."""
 
     def __post_init__(self):
         self.data = self.data or noisy_digits()
@@ -124,27 +136,27 @@ class Loop:
             steps.step()
         return local.state_dict()
 
-    def record(self, folder="run", seed=0):
+    def play(self, seed=0):
+        """The rounds, each as its start, each client's update and count, and its result."""
         torch.manual_seed(seed)
-        model, sizes = self.factory(), np.bincount(self.owners)
+        model, sizes, rounds = self.factory(), np.bincount(self.owners), []
         inputs, labels = (torch.tensor(each[: len(self.owners)]) for each in self.data)
-        with cia_cli.Recorder(folder) as recorder:
-            for _ in range(self.rounds):
-                start = copy.deepcopy(model.state_dict())
-                recorder.start_round(start)
-                result = {name: each.double() for name, each in start.items()}
-                for place, size in enumerate(sizes):
-                    own = torch.tensor(self.owners == place)
-                    local = self.train(copy.deepcopy(model).train(), inputs[own], labels[own])
-                    local = self.sent(start, local, place)
-                    seen = self.recorded(start, local, place)
-                    recorder.add_update(NAMES[place], seen, count=size, kind=self.kind)
-                    for name in start:
-                        share = self.server_rate * size / sizes.sum()
-                        result[name] += share * (local[name] - start[name])
-                model.load_state_dict(result)
-                recorder.end_round(model)
-        return recorder.folder
+        for _ in range(self.rounds):
+            start, updates = copy.deepcopy(model.state_dict()), {}
+            change = {name: 0 * each.double() for name, each in start.items()}
+            for place, size in enumerate(sizes):
+                own = torch.tensor(self.owners == place)
+                local = self.train(copy.deepcopy(model).train(), inputs[own], labels[own])
+                local = self.sent(start, local, place)
+                updates[NAMES[place]] = self.recorded(start, local, place), size
+                for name in start:
+                    change[name] += size / sizes.sum() * (local[name] - start[name])
+            model.load_state_dict({n: start[n] + self.server(change[n]) for n in start})
+            rounds.append((start, updates, copy.deepcopy(model.state_dict())))
+        return rounds
+
+    def record(self, folder="run", seed=0):
+        return written(self.play(seed), folder, self.kind)
 
     def audit(self, run, limits=None, *, data=None, clients=None, model=None, **more):
         (inputs, labels), model = data or self.data, model or self.factory
@@ -161,5 +173,6 @@ class Loop:
             settings={"data.client_column": "client"} | more.pop("settings", {}),
             fail_above=limits,
             quick=True,
+            vouch=more.pop("vouch", "model"),
             **more,
         )
