@@ -73,4 +73,7 @@ def answers(inspection: Inspection) -> Iterator[Premise]:
         except Exception as error:
             # The figures are sound without it, so the audit goes on, and no gate passes.
             cause = f"the check {getattr(function, '__name__', function)} failed with {error!r}"
-            yield Premise.of("power", "failed", cause, "Report it to the check's authors.")
+            failed = Premise.of("power", "failed", cause, "Report it to the check's authors.")
+            yield failed
+            if any(limit.field == "epsilon" for limit in inspection.limits):
+                yield failed.model_copy(update={"name": "privacy"})

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+import torch
+from scipy import stats
+
 from cia_cli.base.errors import listed
 from cia_cli.checks.base import Inspection, check
 from cia_cli.federation.caveats import has_learnt
@@ -9,8 +12,10 @@ from cia_cli.schema.documents.audit import AdversaryResult
 from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import HOLDS, MembershipAttack, PropertyAttack
+from cia_cli.signals.cached import Signals
+from cia_cli.sources.run_case import RunCase
 
-_LEAST_COVERAGE = 0.5
+_LEAST_COVERAGE, _LEVEL = 0.5, 0.01
 
 
 @check()
@@ -50,9 +55,10 @@ def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[
             "the attacks missed the leak in a rehearsal, so the audit could not see",
             "Check that --model and the training's settings are those that trained.",
         )
-    elif control.outcome == "not run" and not lacking:
-        yield f"the positive control was not run: {control.reason}", "Give more non-members."
-    elif "weights" in case.offers and not lacking and (adversary.coverage or 0) < _LEAST_COVERAGE:
+    elif control.outcome == "not run" and not left_out:
+        remedy = "A rehearsal takes about 50 non-members, and a model that cia can train."
+        yield f"the positive control was not run: {control.reason}", remedy
+    elif "weights" in case.offers and not left_out and (adversary.coverage or 0) < _LEAST_COVERAGE:
         yield (
             f"the attacks read only {adversary.coverage or 0:.0%} of the trained parameters",
             "Add a plugin with a rule for the model's other layers.",
@@ -62,8 +68,21 @@ def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[
             "the attacks on updates try only a few of the views that augmentation makes",
             "Train with a defence that has an epsilon, or without augmentation.",
         )
-    if case.plan and not (case.defences or has_learnt(case.dataset, case.truth, case.final)):
+    if case.plan and not (case.recipe.defences.may_add_noise or _has_learnt(case)):
         yield (
             "the model has learnt nothing, so it says nothing about one that has",
             "Check the data, and train for longer or at another learning rate.",
         )
+
+
+def _has_learnt(case: RunCase) -> bool:
+    """A model of a rare class may never name it, and still rank it well."""
+    if (learnt := has_learnt(case.dataset, case.truth, case.final)) or case.task.form.costly:
+        return learnt
+    records = case.records("evaluate", member=True)
+    signals = Signals(case.architecture, case.runtime, case.run.cache)
+    outputs = torch.tensor(signals.logits(case.rounds[-1].result(), records))
+    own, swapped = (
+        case.task.precise_losses(o, records.labels) for o in (outputs, outputs.roll(1, 0))
+    )
+    return bool(stats.ttest_rel(own, swapped, alternative="less").pvalue < _LEVEL)

@@ -20,6 +20,9 @@ def epsilon_holds(inspection: Inspection) -> Iterator[Premise]:
         return
     for cause in _contradictions(inspection, claim.epsilon if claim else asked[0]):
         yield Premise.of("privacy", "failed", cause, _MEND)
+    if claim and claim.delta * (members := case.truth.member.sum()) >= 1:
+        cause = f"a delta of {claim.delta:g} allows that some of {members:,} records are given away"
+        yield Premise.of("privacy", "open", cause, f"Train with a delta under {1 / members:.1g}.")
     if (simulation := case.run.manifest.simulation) is None:
         cause = "what was handed over cannot show the clipping or the sampling of the training"
         yield Premise.of("privacy", "open", cause)
@@ -27,7 +30,8 @@ def epsilon_holds(inspection: Inspection) -> Iterator[Premise]:
         cause = "it was trained by cia, with no defence that has an epsilon"
         yield Premise.of("privacy", "failed", cause, "Train with --defence dp-sgd.")
     elif simulation.secret_noise:
-        cause = f"it was trained by cia to an epsilon of {claim.epsilon:.3g}, with secret noise"
+        promise = f"an epsilon of {claim.epsilon:.3g} at delta {claim.delta:g}"
+        cause = f"it was trained by cia to {promise}, with secret noise"
         yield Premise.of("privacy", "known", cause)
     else:
         cause = "its noise was drawn from a seed, and whoever knows that can take it off again"

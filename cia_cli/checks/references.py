@@ -5,6 +5,10 @@ Only if the members do so little better than the others that references could no
 
 from collections.abc import Iterator
 
+import numpy as np
+from scipy import stats
+
+from cia_cli.base.arrays import Floats, Ints
 from cia_cli.checks.base import Inspection, check
 from cia_cli.schema.documents.premises import Premise
 from cia_cli.stats.clusters import auc_by_group
@@ -14,6 +18,8 @@ from cia_cli.verdict.limits import Limit
 # A rule of thumb: with references, a figure rises above chance by up to twice as much as the AUC
 # of the plain loss does.
 _GAIN = 2
+# Like models agree far more than this, and outputs of other rows not at all.
+_ALIKE = 0.2
 # With no gate, the question is whether the leak could be of the severity `high`.
 _USUAL = Limit.named("model.tpr", 0.1)
 
@@ -27,19 +33,30 @@ def enough_without_references(inspection: Inspection) -> Iterator[Premise]:
     records, member = case.dataset.records[rows], case.truth.member[rows]
     own, *others = (case.task.margins(s, records.labels).numpy() for s in records.stored.unbind(1))
     gap = auc_by_group(own, member, case.units[rows])
+    labels, others = case.dataset.label_groups[rows][~member], [each[~member] for each in others]
     # A reference that trained on the non-members fits them as the model fits its members.
     halfway = 0.5 + max(gap.value - 0.5, 0) / 2
-    if others and all(auc(each[~member], own[~member]).low <= halfway for each in others):
+    if not others:
+        lack = "there is no reference"
+    elif any(auc(each, own[~member]).low > halfway for each in others):
+        lack = "a reference seems to have trained on these rows"
+    elif any(_agreement(each, own[~member], labels) < _ALIKE for each in others):
+        lack = "a reference does not find the same rows hard as the model does"
+    else:
         return
-    lack = (
-        "the references seem to have trained on these rows" if others else "there is no reference"
-    )
     for limit in inspection.limits_on("model") or [_USUAL]:
         if (reach := min(limit.chance + _GAIN * (gap.high - 0.5), 1)) > limit.value:
             yield Premise.of(
                 "power",
                 "open",
-                f"{lack}, and an attacker who trains one could bring {limit.name} to {reach:.2f}",
+                f"{lack}, and an attacker with a sound one could bring {limit.name} to {reach:.2f}",
                 "Add the outputs of a like model that trained on none of the rows, in columns that "
                 "start with ref1_.",
             )
+
+
+def _agreement(first: Floats, second: Floats, labels: Ints) -> float:
+    """The correlation of their ranks, apart from what the label explains."""
+    ranks, counts = stats.rankdata([first, second], axis=1), np.maximum(np.bincount(labels), 1)
+    a, b = (each - (np.bincount(labels, each) / counts)[labels] for each in ranks)
+    return float(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-9))

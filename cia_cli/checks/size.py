@@ -20,5 +20,8 @@ def enough_records(inspection: Inspection) -> Iterator[Premise]:
                 f"a false-positive rate of {100 * rate:g}% takes {needed:,.0f} non-members to set "
                 f"its threshold, and there are {have:,}"
             )
-            remedy = f"Give {needed / have:.1f} times as many non-members, or more."
+            more = "--non-members" if inspection.case.is_attached else "split.test"
+            remedy = f"Make {more} {needed / have:.1f} times as large, or more."
+            if any(each.code == "quick" for each in inspection.case.caveats):
+                remedy = "Audit without --quick, which takes a sample."
             yield Premise.of("size", "open", cause, remedy, adversaries=(name,))

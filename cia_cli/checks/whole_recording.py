@@ -29,12 +29,14 @@ def whole_recording(inspection: Inspection) -> Iterator[Premise]:
     if not any(each.name in ON_ROUNDS for each in inspection.tested):
         return
     adds_noise, first = case.recipe.defences.act_in("release"), case.rounds[0]
-    if not case.run.has_all_updates and (adds_noise or _moves_by_signs(case)):
+    has_mean = case.run.has_all_updates and all(round.updates for round in case.rounds)
+    if not has_mean and (adds_noise or _moves_by_signs(case)):
         yield Premise.of(
             "view",
             "open",
             "the server changes the mean of the updates, and the run lacks the mean that it got",
-            "Keep every update, or record their mean as each round's result.",
+            "Keep every update. If the server sees only their mean, record that as each round's "
+            "one update.",
             adversaries=("aggregate",),
         )
     if not (case.run.manifest.recording and case.run.has_all_rounds):

@@ -23,7 +23,6 @@ from cia_cli.sources.predictions import open_predictions
 from cia_cli.sources.recorded import open_recorded
 from cia_cli.sources.run_case import RunCase
 from cia_cli.sources.simulated import open_simulated
-from cia_cli.sources.weights import with_unknown_base
 from cia_cli.training.augmentation import AUGMENT_FLAG
 
 
@@ -43,10 +42,7 @@ def open_case(
         case = open_predictions(run, run.manifest.recording.predictions, settings)
     else:
         assert run.manifest.recording is not None
-        case = open_recorded(run, run.manifest.recording, settings)
-        case = with_own_premises(
-            with_unknown_base(case) if run.manifest.recording.view == "model" else case
-        )
+        case = with_own_premises(open_recorded(run, run.manifest.recording, settings))
     if is_reference(augment := case.profile.training.augment):
         load_reference(augment, AUGMENT_FLAG)
     dataset, truth = with_further(case.dataset, case.truth, case.profile)

@@ -147,9 +147,8 @@ class RunCase(TrainingCase):
     def received(self) -> tuple[Round, ...] | None:
         """The rounds with their updates' mean as the result. None if that is the result anyway."""
         rounds = as_weights(self.rounds, self.layout, self.recipe if self.plan else None)
-        # One site's updates are no aggregate, unless the server is known to have added to them.
-        if len(self.truth.clients) < 2 and not self.recipe.defences.act_in("release"):
-            return None
+        if self.profile.records.site and len(self.truth.clients) == 1:
+            return None  # One site recorded alone, and the server got more than its updates.
         return as_received(rounds, self.layout, self.run.cache)
 
     def view(self, name: ViewName, last_round: int) -> View:

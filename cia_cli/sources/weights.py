@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from cia_cli.base.files import user_path
@@ -11,9 +10,7 @@ from cia_cli.core.stream import Loader, Round, held
 from cia_cli.recording.weights import read_weights
 from cia_cli.runs.catalogue import reserve_run_folder
 from cia_cli.runs.writer import create_run, new_manifest
-from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.manifest import Recording
-from cia_cli.sources.run_case import RunCase
 
 
 @contextmanager
@@ -41,13 +38,3 @@ def run_of_model(
     except BaseException:
         shutil.rmtree(folder)
         raise
-
-
-def with_unknown_base(case: RunCase) -> RunCase:
-    cause = (
-        "the weights do not show what training started from, and whoever has that start can read "
-        "the change, which these attacks do not"
-    )
-    remedy = "Record the training, and put the limit on the adversary aggregate."
-    unknown = Premise.of("view", "open", cause, remedy, vouch="no-base")
-    return replace(case, premises=(*case.premises, unknown))

@@ -33,6 +33,9 @@ def judge(limit: Limit, findings: Findings) -> Judgement:
         return outcome(outcome="above", reason=exposed)
     if limit.field != "site" and upper_end > limit.value:
         return outcome(outcome="above")
+    for held in map(findings.adversary, HOLDS[adversary.name]):
+        if any(figure.low > limit.value for figure in limit.figures(held)):
+            return outcome(outcome="above", reason=f"it holds the view {held.name}, which is above")
     if reason := _why_unproved(findings, findings.unmet(adversary.name)):
         return outcome(outcome="not judged", reason=reason)
     if limit.field == "site" and (reason := _unsettled_site(limit, adversary)):

@@ -96,7 +96,8 @@ def _judged(findings: Findings, adversary: AdversaryResult) -> AdversaryResult:
     signs = list(dict.fromkeys(_signs(findings, adversary)))
     signs = signs or [NARROWER_VIEW] * any(any(_signs(findings, each)) for each in held)
     found: dict[str, Any] = {"verdict": "leak" if signs else "no evidence", "withheld": False}
-    if signs and (doubts := confounders(findings, adversary.name)):
+    doubts = [each for view in HOLDS[adversary.name] for each in confounders(findings, view)]
+    if signs and doubts:
         signs, found = [], {"verdict": "not tested", "withheld": True, "reason": doubts[0].cause}
     elif not signs and adversary.control.outcome == "missed":
         reason = "its attacks missed the leak in a rehearsal, so the audit could not see"

@@ -11,7 +11,7 @@ FACTS: dict[Fact, str] = {
     "model": "this is the very model that trained, with its inputs and labels as they were then",
     "members": "all of the members trained this very model, at the sites named",
     "non-members": "the non-members are drawn as the members were, and did not train it",
-    "independence": "no person has several rows, other than those of one group",
+    "independence": "nobody is in both sets, or has several rows that are not kept together",
     "privacy": "the training had that epsilon, and its noise is secret",
     "no-base": "the model did not start from public weights",
 }

@@ -101,13 +101,16 @@ def test_a_gap_that_references_could_widen_passes_no_gate_without_them():
     columns = flips(4000, gain=0.4)
     alone = audited(columns, fail_above=TENTH, vouch="members")
     assert (alone.gate[0].outcome, unmet(alone)) == ("not judged", {"power": "open"})
-    noise = np.random.default_rng(1).normal(1, 1, 4000)
-    columns["ref1_logit"] = (2 * columns["label"] - 1) * noise
-    assert audited(columns, fail_above=TENTH, vouch="members").gate[0].outcome == "within"
-    columns["ref1_logit"] = (2 * columns["label"] - 1) * (noise + 0.6)
-    assert (
-        "trained on these rows" in audited(columns, only="loss").unmet("model", "power")[-1].cause
-    )
+    sign, rng = 2 * columns["label"] - 1, np.random.default_rng(1)
+    sound = sign * columns["logit"] - 0.4 * columns["member"] + rng.normal(size=4000)
+
+    def doubt(margins):
+        result = audited(columns | {"ref1_logit": sign * margins}, only="loss,lira,rmia,outputs")
+        return " ".join(each.cause for each in result.unmet("model", "power"))
+
+    assert doubt(sound) == ""
+    assert "trained on these rows" in doubt(sound + 0.6)
+    assert "the same rows hard" in doubt(rng.permutation(sound))
 
 
 def test_members_that_may_be_diluted_pass_only_a_limit_that_allows_for_it():

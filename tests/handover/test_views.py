@@ -72,8 +72,22 @@ def test_secure_aggregation_shows_the_mean_before_the_servers_optimiser():
     found = [each.adversary("aggregate").strongest.auc.value for each in (real, plain)]
     assert found[0] == pytest.approx(found[1], abs=0.005)
     assert (real.gate[0].outcome, found[0] > 0.8) == ("within", True)
-    hidden = [(start, dict.fromkeys(sent, (None, 1)), result) for start, sent, result in played]
-    assert "lacks the mean" in loop.audit(written(hidden, "c"), **how).gate[0].reason
+    for name, clients in (("secure", NAMES[:3]), ("alone", [])):
+        hidden = [(start, dict.fromkeys(clients, (None, 1)), end) for start, _, end in played]
+        assert "lacks the mean" in loop.audit(written(hidden, name), **how).gate[0].reason
+    as_asked = [(a, {"all": (b[2], 1)}, c) for (a, _, c), b in zip(played, means, strict=True)]
+    mended = loop.audit(written(as_asked, "mended"), **how)
+    assert mended.adversary("aggregate").strongest.auc.value == pytest.approx(found[0], abs=0.005)
+    assert mended.gate[0].outcome == "within"
+
+
+def test_a_start_that_was_trained_before_may_be_a_public_base(rounds):
+    def tuned():
+        return sources.fitted(dense, *(each[1200:] for each in Loop().data), epochs=20)
+
+    for played, expected in ((rounds, False), (Loop(tuned, rounds=1).play(), True)):
+        audit = Loop().audit(written(played, f"run-{expected}"), only="loss")
+        assert ("may be public" in why_open(audit, "model", "view")) == expected
 
 
 @pytest.mark.parametrize(

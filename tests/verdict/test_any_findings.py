@@ -11,7 +11,7 @@ from cia_cli.reports import wording
 from cia_cli.schema.documents.audit import AdversaryResult, AtRate, Findings, Trial
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.premises import Premise, PremiseName, Status
-from cia_cli.schema.specs import MAY_USE
+from cia_cli.schema.specs import HOLDS, MAY_USE
 from cia_cli.verdict.gate import judge
 from cia_cli.verdict.leaks import concluded
 from cia_cli.verdict.limits import Limit
@@ -125,10 +125,11 @@ def test_a_difference_is_no_leak_if_the_sets_or_the_people_may_explain_it(
 ):
     findings = findings_of(by_view, answered, vouched)
     for each in findings.adversaries:
-        own = [(p.name, p.status) for p in answered if each.name in p.adversaries]
+        held = {*HOLDS[each.name]}
+        own = [(p.name, p.status) for p in answered if held & {*p.adversaries}]
         explained = ("non-members", "failed") in own
-        explained |= not is_closed("independence", each.name, answered, vouched)
-        stands_out = any(trial.p_value < 0.01 for trial in each.tried)
+        explained |= not all(is_closed("independence", view, answered, vouched) for view in held)
+        stands_out = any(by_view[view].p_value < 0.01 for view in held)
         assert (each.verdict == "leak") == (stands_out and not explained)
         assert each.withheld == (stands_out and explained)
 

@@ -315,8 +315,9 @@ class Findings(Part):
     @property
     def doubt(self) -> str | None:
         """The first reason why the widest view's figures may be too low."""
-        causes = [each.cause for each in self.problems]
-        return next(iter(causes + [each.cause for each in self.unmet(self.widest.name)]), None)
+        causes = [p.cause for each in (self.problems, self.unmet(self.widest.name)) for p in each]
+        # cia 0.1.0 stored one reason apart.
+        return next(iter(causes), (self.model_extra or {}).get("unfit_to_judge"))
 
     @property
     def vouched(self) -> list[Fact]:
