@@ -80,3 +80,8 @@ def load_data(source, **options):
     return load_dataset(
         load_profile("digits", {"data": {"source": str(source), **options}}), Classification()
     )
+
+
+def failed(case):
+    """The premises that opening it has refuted."""
+    return [each for each in case.premises if each.status == "failed"]

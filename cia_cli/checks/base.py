@@ -26,6 +26,7 @@ class Inspection:
     assessments: Sequence[Assessment]
     """The attacks' scores, for each adversary that was tested. The widest view is last."""
     limits: Sequence[Limit]
+    """Those of --fail-above, each with its `name`, `adversary`, `rate` and `value`."""
 
     @property
     def tested(self) -> list[AdversaryResult]:

@@ -27,7 +27,7 @@ def every_site(inspection: Inspection) -> Iterator[Premise]:
             remedy = "If they took no part, remove their rows. Otherwise record their updates too."
             yield Premise.of("view", "open", f"{cause}, since no round has them", remedy)
     # Where the counts say nothing, each client is taken to be as large as the next.
-    shares = {c: sizes[c] / sum(sizes.values()) or 1 / len(clients) for c in missing}
+    shares = {c: sizes[c] / (sum(sizes.values()) or 1) or 1 / len(clients) for c in missing}
     overlooked = [c for c in missing if shares[c] * case.truth.member.sum() >= _EXPECTED]
     for adversary in inspection.tested:
         if any(limit.field == "site" for limit in inspection.limits_on(adversary.name)):

@@ -25,7 +25,7 @@ from cia_cli.threat.views import View
 
 # Where the next other output lies this many rounding steps away, under 0.2% tie by chance.
 _STEPS_APART, _COMPARED = 100, 3
-# More rows than this with one output are a leaf of a tree, or a model that is certain.
+# More rows than this with one output, or any with the highest, only show that the model is certain.
 _MOST_COPIES = 50
 
 
@@ -46,10 +46,13 @@ class PredictionsCase(RunCase):
         _, tie, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
         highest = np.sort(given, axis=1)[:, -_COMPARED:]
         distinct, tied = np.unique(highest, axis=0), np.flatnonzero(counts[tie] > 1)
-        step = np.diff(np.unique(highest[:, -1]), append=np.inf).min()
+        # The smallest gap is a step of rounding only if it recurs.
+        gaps = np.diff(np.unique(highest[:, -1]), append=np.inf)
+        step = gaps.min() if np.isclose(gaps, gaps.min(), rtol=0.01, atol=0).sum() > 2 else 0
         steps = np.maximum(step, np.finfo(np.float32).eps * abs(highest[tied, -1]))
         apart = KDTree(distinct).query(highest[tied], k=2)[0][:, 1] > _STEPS_APART * steps
-        copied = tied[apart & (counts[tie[tied]] <= _MOST_COPIES)]
+        certain = (highest[tied, -1] == highest.max()) | (counts[tie[tied]] > _MOST_COPIES)
+        copied = tied[apart & ~certain]
         alone[copied] = len(given) + tie[copied]
         return alone
 

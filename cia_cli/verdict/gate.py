@@ -40,9 +40,13 @@ def judge(limit: Limit, findings: Findings) -> Judgement:
         return outcome(outcome="not judged", reason=reason)
     if limit.field == "site" and (reason := _unsettled_site(limit, adversary)):
         return outcome(outcome="not judged", reason=reason)
-    theirs = (each for each in findings.skipped if each.view in HOLDS[adversary.name])
-    left_out = ", ".join(sorted({each.name for each in theirs if each.why != "run"}))
+    theirs = [each for each in findings.skipped if each.view in HOLDS[adversary.name]]
+    left_out, gaps = (
+        ", ".join(sorted({each.name for each in theirs if each.why in whys}))
+        for whys in (("choice", "cost"), ("gap",))
+    )
     remarks = [f"without {left_out}"] * bool(left_out)
+    remarks += [f"with a gap where {gaps} could not work"] * bool(gaps)
     remarks += [f"but {exposed}"] * bool(exposed and (limit.field, limit.rate) == ("tpr", RATES[0]))
     return outcome(outcome="within", reason=", ".join(remarks) or None)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from cia_cli.schema.documents.audit import (
     NARROWER_VIEW,
+    RATES,
     WORST_SITE,
     AdversaryResult,
     Exposure,
@@ -66,10 +67,12 @@ def _widened(findings: Findings, adversary: AdversaryResult) -> AdversaryResult:
         # A participant's figure is of fewer records, and may be higher by chance alone.
         better = (each for each in held.tried if each.found > most and beats_chance(findings, each))
         tried += better if held.name == "participant" else ()
-        if (theirs := held.strongest) and theirs.found > chosen.found:
-            if theirs in tried:
-                chosen = theirs
-            elif beats_chance(findings, theirs):
+        theirs = held.strongest
+        if theirs and theirs.found > chosen.found and beats_chance(findings, theirs):
+            tpr = theirs.rates[0].tpr
+            if held.name != "participant" and (tpr is None or theirs.rates[0].beats_chance):
+                chosen = theirs if theirs in tried else chosen
+            elif (tpr or theirs.auc).low > max(chosen.found, RATES[0]):
                 chosen = max(tried, key=lambda each: each.found)
     return adversary.model_copy(update={"strongest": chosen, "tried": tried})
 

@@ -16,7 +16,9 @@ SCORES = st.lists(st.integers(0, 6).map(float), min_size=1, max_size=30).map(np.
 
 
 def chained(scores, owner, guess, prior=None, threshold=0.5):
-    verdicts = Verdicts("test", scores, Threshold(threshold), owner != NOBODY, prior)
+    verdicts = Verdicts(
+        "test", scores, Threshold(threshold), owner != NOBODY, np.arange(len(owner)), prior
+    )
     chain = chain_figures("test", lambda flagged: np.where(flagged, guess, NOBODY), verdicts, owner)
     return membership_figures(verdicts), chain
 

@@ -16,6 +16,7 @@ from cia_cli.threat.views import as_participant
 from tests.handover import parts
 from tests.handover.parts import as_read, layers, opened, record, whole
 from tests.handover.recordings import Loop, dense
+from tests.samples import failed
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_bfloat16_is_read_without_the_starts_own_rounding():
     start, local, *_ = as_read(case)[0]
     assert_close(local["0.weight"][0], start["0.weight"][0], rtol=0, atol=0)
     assert_close(local["0.weight"][1:], expected[0][1]["0.weight"][1:], rtol=0, atol=2e-3)
-    assert case.problems == ()
+    assert failed(case) == []
 
 
 @pytest.mark.parametrize("widened", [torch.bfloat16, torch.float32])
@@ -105,7 +106,7 @@ def test_changes_that_rounding_hides_stop_a_pass(widened):
         return {name: each.to(widened) for name, each in rounded(local, start, 0.002).items()}
 
     record(layers(), sent=tiny)
-    assert ROUNDED_AWAY in opened(layers).problems
+    assert ROUNDED_AWAY in failed(opened(layers))
 
 
 def test_fractional_weights_keep_their_proportions():
@@ -151,7 +152,7 @@ def test_one_bad_entry_does_not_get_an_update_past_the_gate(value):
     record(layers(), sent=spoilt)
     case = opened(layers)
     assert [round.participants for round in case.rounds] == [("Ash", "Birch"), ("Ash",)]
-    assert "holds mostly numbers" in case.problems[0].cause
+    assert "holds mostly numbers" in failed(case)[0].cause
 
 
 def test_a_global_model_with_nan_is_refused():

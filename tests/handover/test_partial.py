@@ -18,6 +18,7 @@ from tests import hub_models
 from tests.handover import parts
 from tests.handover.parts import as_read, opened, record, whole
 from tests.handover.recordings import Loop, dense, with_batch_norm
+from tests.samples import failed
 
 
 def trained(model):
@@ -64,7 +65,7 @@ def test_a_part_is_read_as_the_whole_model(form):
     factory, options = FORMS[form]
     expected, case = record(factory(), **options), opened(factory)
     assert_close(as_read(case), expected)
-    assert case.problems == ()
+    assert failed(case) == []
 
 
 def frozen_head():
@@ -97,7 +98,7 @@ def test_a_base_that_is_drawn_anew_is_refused_unless_a_file_has_it():
     used = [name for name in expected[-1][-1] if "original_module" not in name]
     final = case.rounds[-1].result()
     assert_close([final[name] for name in used], [expected[-1][-1][name] for name in used])
-    assert "taken from model.base" in str(case.cautions)
+    assert "taken from model.base" in str(case.caveats)
     save_file({"other": torch.ones(1)}, "other.safetensors")
     with pytest.raises(InputError, match="has none of the tensors"):
         opened(parts.adapted, model__base="other.safetensors")
@@ -105,15 +106,15 @@ def test_a_base_that_is_drawn_anew_is_refused_unless_a_file_has_it():
 
 def test_trainable_tensors_that_are_missing_stop_a_pass_until_they_are_declared_frozen():
     record(parts.fixed_base(), trained)
-    (problem,) = opened(parts.fixed_and_unfrozen).problems
+    (problem,) = failed(opened(parts.fixed_and_unfrozen))
     assert problem.cause.startswith("the model trains 0.weight")
-    assert opened(parts.fixed_and_unfrozen, training__train_only=["4"]).problems == ()
+    assert failed(opened(parts.fixed_and_unfrozen, training__train_only=["4"])) == []
 
 
 def test_updates_that_lack_what_the_server_averaged_stop_a_pass():
     record(parts.layers(), sent=lambda local, _: {"0.weight": local[0].weight})
-    (problem,) = opened(parts.layers).problems
-    assert (problem.views, "no update does" in problem.cause) == (("server",), True)
+    (problem,) = failed(opened(parts.layers))
+    assert (problem.adversaries, "no update does" in problem.cause) == (("server",), True)
 
 
 def test_a_list_that_could_be_either_of_two_layers_is_refused():
@@ -129,7 +130,8 @@ def test_fedbn_is_audited_with_statistics_of_the_attackers_own():
     loop = Loop(with_batch_norm, rounds=2, epochs=3, sent=kept_at_home)
     loop.recorded = lambda start, local, _: [t for n, t in local.items() if n[:2] != "2."]
     found = loop.audit(loop.record(), {"server.auc": 1}, only="loss")
-    assert (found.problems, found.gate[0].outcome) == ([LOCAL_STATISTICS], "not judged")
+    assert [each.cause for each in found.problems] == [LOCAL_STATISTICS.cause]
+    assert found.gate[0].outcome == "not judged"
     assert found.test_accuracy.value > 0.5
 
 

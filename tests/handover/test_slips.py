@@ -23,8 +23,10 @@ def plain(tmp_path_factory):
 def refusal(audit):
     (judged,) = audit.gate
     assert judged.outcome == "not judged"
-    assert judged.reason[1:] in " ".join(audit.warnings)
-    return judged.reason
+    unmet = audit.unmet(judged.figure.partition(".")[0])
+    assert unmet[0].cause in judged.reason
+    assert all(each.words in audit.warnings for each in unmet)
+    return " ".join(each.cause for each in unmet if each.status == "failed")
 
 
 def test_a_right_recording_gets_no_complaint(plain):
@@ -47,7 +49,7 @@ def test_a_right_recording_gets_no_complaint(plain):
 def test_updates_of_another_kind_are_read_as_what_they_are(plain, kind, slip):
     loop = Loop(kind=kind, recorded=lambda s, local, _: {n: slip(s[n], local[n]) for n in s})
     audit = loop.audit(loop.record())
-    assert "Correct the recording" in audit.warnings[0]
+    assert "Correct the recording" in audit.caveats[0].text
     assert audit.server.strongest.auc.value == pytest.approx(
         plain[2].server.strongest.auc.value, abs=0.005
     )
@@ -107,7 +109,7 @@ def test_near_copies_that_were_made_before_the_split(plain):
     rows = rng.permutation(np.repeat(np.arange(300), 4))
     inputs = loop.data[0][rows] + 1e-3 * rng.normal(size=(len(rows), 64)).astype(np.float32)
     audit = loop.audit(run, LAX, data=(inputs, loop.data[1][rows]), only="loss")
-    assert "near-copies" in audit.problems[0].cause
+    assert "near-copies" in audit.unmet("server", "non-members")[0].cause
 
 
 def test_a_misspelt_client(plain):
@@ -149,10 +151,12 @@ DEFENCES = {
 def test_a_defence_passes_only_once_it_is_declared(name):
     loop = Loop(sent=changing(DEFENCES[name]))
     run = loop.record()
-    undeclared = loop.audit(run, LAX | {"model.tpr": 1})
-    assert [each.outcome for each in undeclared.gate] == ["not judged", "within"]
-    assert name in undeclared.problems[0].advice
-    assert loop.audit(run, LAX, settings={f"defence.{name}": {}}).gate[0].outcome == "within"
+    undeclared = loop.audit(run, LAX, vouch="model,members")
+    (problem,) = undeclared.problems
+    assert (undeclared.gate[0].outcome, "model" in problem.views) == ("not judged", False)
+    assert name in problem.advice
+    declared = loop.audit(run, LAX, vouch="model,members", settings={f"defence.{name}": {}})
+    assert declared.gate[0].outcome == "within"
 
 
 def test_a_declared_defence_that_the_updates_do_not_show_explains_nothing(plain):
@@ -193,13 +197,16 @@ class Private(Loop):
 @pytest.mark.filterwarnings("ignore")
 def test_a_recording_that_uses_opacus_and_declares_it_passes():
     loop = Private(data=made.noisy_digits(noise=0.1), owners=np.arange(900) % 2, rounds=2, epochs=2)
-    audit = loop.audit(loop.record(), {"server.tpr": 0.1}, settings={"defence.dp-sgd.epsilon": 1})
-    assert (audit.gate[0].outcome, audit.problems) == ("within", [])
+    how = {"settings": {"defence.dp-sgd.epsilon": 1}, "vouch": "model,members,privacy"}
+    audit = loop.audit(loop.record(), {"server.tpr": 0.1, "epsilon": 1}, **how)
+    assert ([each.outcome for each in audit.gate], audit.problems) == (["within"] * 2, [])
 
 
 def test_small_sites_that_are_exposed_beside_a_large_one():
     loop = Loop(owners=np.repeat([0, 1, 2], [40, 40, 520]))
-    audit = loop.audit(loop.record(), {"server.site-tpr": 0.5, "server.tpr": 0.6})
+    audit = loop.audit(
+        loop.record(), {"server.site-tpr": 0.5, "server.tpr": 0.6}, vouch="model,members"
+    )
     sites, mean = audit.gate
     assert (sites.outcome, mean.outcome) == ("above", "within")
     assert audit.server.worst_site.name in ("Ash", "Birch")

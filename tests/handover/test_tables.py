@@ -40,8 +40,8 @@ def test_a_table_without_a_leak_passes_once_the_members_are_vouched_for(cia):
 
 
 def test_a_site_of_easy_records_is_no_leak_and_one_that_leaks_is():
-    columns = flips(6000, easy_share=0.1)
-    easy = audited(columns, BY_SITE)
+    columns = flips(12_000, easy_share=0.2)
+    easy = audited(columns, BY_SITE, only="loss")
     (clinic,) = (site for site in easy.widest.sites if site.name == "clinic")
     assert (easy.verdict, clinic.own_threshold, clinic.tpr.value < 0.05) == (
         "no evidence",

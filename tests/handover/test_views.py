@@ -1,6 +1,7 @@
 """Each adversary gets all that it holds, and no gate passes on less."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,7 +114,7 @@ def test_a_recording_of_global_models_alone_gets_its_report(rounds):
 
 
 def test_noise_does_not_excuse_members_that_never_trained():
-    loop = Loop(sent=changing(lambda change: change + 0.02 * torch.randn_like(change)))
+    loop = Loop(sent=changing(lambda change: change + 0.1 * torch.randn_like(change)))
     wrong, declared = [each[MEMBERS:] for each in loop.data], {"defence.client-noise": {}}
     audit = loop.audit(loop.record(), LAX, data=wrong, settings=declared)
     assert "the premise members is open" in audit.gate[0].reason
@@ -136,15 +137,10 @@ def test_marks_do_not_depend_on_the_order_of_a_files_tensors(rounds):
 
 
 def test_an_attack_that_is_not_seen_to_read_the_updates_covers_nothing(run, monkeypatch):
-    def by_loss(context, candidates, options):
-        models = [update.load() for update in context.view.rounds[-1].updates]
-        return -np.min([context.signals.losses(each, candidates) for each in models], axis=0)
-
-    names = {"name": "mine", "version": "1", "summary": "", "paper": ""}
-    others = [spec for spec in installed().specs if spec.view != "server" or spec.kind == "chain"]
-    mine = MembershipAttack(**names, view="server", code=by_loss, carries_gate=True)
-    monkeypatch.setattr(installed(), "specs", [*others, mine])
-    audit = cia_cli.audit(run, only="mine", fail_above={"server.auc": 1})
+    plain = installed().find(MembershipAttack, "trajectory-plain")
+    others = [spec for spec in installed().specs if not spec.name.startswith("trajectory")]
+    monkeypatch.setattr(installed(), "specs", [*others, replace(plain, carries_gate=True)])
+    audit = cia_cli.audit(run, only="trajectory-plain", fail_above={"server.auc": 1})
     assert (audit.server.coverage, audit.gate[0].outcome) == (None, "not judged")
     assert "read only 0%" in why_open(audit, "server", "power")
 

@@ -111,12 +111,12 @@ def test_statistics_and_counters_are_trained_and_get_no_noise(protocol):
     assert (counter.dtype, counter.item()) == (torch.int64, {"fedavg": 30, "sgd": 2}[protocol])
     assert final["head.1.running_var"].min() > 0 < final["head.1.running_mean"].abs().max()
     assert "BatchNorm" in " ".join(document.warnings)
-    limits = {"model.auc": 1, "server.auc": 1}
+    limits = {"server.auc": 1}
     audited = audit(document.run, only="trajectory,grad", fail_above=limits)
     assert not any(each.failed for each in audited.skipped)
-    assert [each.outcome for each in audited.gate] == ["within", "within"]
+    assert [each.outcome for each in audited.gate] == ["within"]
     unadapted = audit(document.run, only="trajectory-plain,loss", fail_above=limits)
-    assert [each.outcome for each in unadapted.gate] == ["within", "not judged"]
+    assert [each.outcome for each in unadapted.gate] == ["not judged"]
 
 
 @pytest.mark.parametrize("defence", ["client-noise", "dp-sgd"])

@@ -157,10 +157,11 @@ def test_it_tries_the_views_of_augmenting_clients_and_passes_no_gate(pictures, m
     )
     told, guessed = strength(case), strength(undeclared(case))
     assert min(told.low, guessed.low) > first_metric_alone(undeclared(case), monkeypatch).high
-    limits, model = {"model.auc": 1, "server.auc": 1}, case.profile.model.name
+    limits, model = {"server.auc": 1}, case.profile.model.name
     document = audit(case.run.folder, model=model, only="loss,trajectory", fail_above=limits)
-    assert [each.outcome for each in document.gate] == ["within", "not judged"]
-    assert "only a few views" in " ".join(document.warnings)
+    (judged,) = document.gate
+    assert (judged.outcome, "only a few of the views" in judged.reason) == ("not judged", True)
+    assert "augmentation" not in str(document.unmet("model"))
 
 
 @pytest.mark.slow

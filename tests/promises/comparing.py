@@ -2,10 +2,17 @@
 
 # Prose, times, what depends on the machine, and lists that grow with each new plugin.
 NOT_FIGURES = {
-    *("warnings", "reason", "summary", "paper", "description", "unfit_to_judge", "columns"),
+    *("warnings", "reason", "summary", "paper", "description", "columns"),
     *("created", "seconds", "seconds_per_image", "versions", "hardware", "model_fingerprint"),
     *("skipped", "not_applicable"),
 }
+# CHANGELOG.md says what a new audit has in their place.
+REPLACED = {
+    *("unfit_to_judge", "has_batch_norm", "augmented", "copied_share", "gap"),
+    *("all_rounds_stored", "all_updates_stored"),
+}
+# They follow from the figures, by a test that has become stricter.
+JUDGED = {"verdict", "shown_by"}
 
 
 def shape(value):
@@ -34,7 +41,7 @@ def lost(before, now, path=""):
     if before is None or now is None:
         return []
     if isinstance(before, dict) and isinstance(now, dict):
-        missing = [f"{path}.{key}" for key in before if key not in now]
+        missing = [f"{path}.{key}" for key in before if key not in {*now, *REPLACED}]
         within = (lost(before[key], now[key], f"{path}.{key}") for key in before if key in now)
         return missing + [each for paths in within for each in paths]
     if isinstance(before, list) and isinstance(now, list):
@@ -59,7 +66,7 @@ def leaves(value, without=(), path=""):
 
 def figures(document):
     # A curve's points shift in number and place when two scores swap.
-    return leaves(document, {*NOT_FIGURES, "roc"})
+    return leaves(document, {*NOT_FIGURES, *REPLACED, *JUDGED, "roc"})
 
 
 def moved(stored, now, slack=None):

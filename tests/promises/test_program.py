@@ -90,7 +90,8 @@ def test_an_audit_with_every_view_and_grant_and_its_report(plugin, defended):
     assert {trial.method for each in audit.adversaries for trial in each.tried} == set(only[:-2])
     assert audit.server.source.method == "old-owner"
     assert audit.server.strongest.rates[0].beats_chance in (True, False)
-    assert (audit.gate[0].outcome, audit.properties, audit.embeddings) == ("within", [], [])
+    assert (audit.gate[0].outcome, audit.properties, audit.embeddings) == ("not judged", [], [])
+    assert "left out lira, rmia, outputs" in audit.gate[0].reason
 
     report = cia_cli.report(defended.run, out="page.html")
     assert report.model_dump(exclude={"report"}) == audit.model_dump(exclude={"report"})

@@ -145,7 +145,7 @@ def test_the_lora_example_is_recorded_and_audited(monkeypatch):
         only="trajectory",
     )
     assert found.adversaries[3].strongest.auc.low > 0.55
-    assert (found.problems, found.unfit_to_judge) == ([], None)
+    assert (found.problems, found.unmet("server", "view")) == ([], [])
     assert "No accuracy was recorded" not in str(found.warnings)
 
 

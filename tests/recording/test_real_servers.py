@@ -81,7 +81,8 @@ def audit_as_documented(cia, file, clients):
     print("server:", server["strongest"]["auc"], server["strongest"]["rates"][0], server["control"])
     assert server["strongest"]["auc"]["low"] > 0.5
     assert [site["name"] for site in server["breakdown"]["by_client"]] == clients
-    assert (document["unfit_to_judge"], document["problems"]) == (None, [])
+    assert document["problems"] == []
+    assert {p["status"] for p in document["premises"] if p["name"] == "view"} == {"shown"}
 
 
 @pytest.mark.slow

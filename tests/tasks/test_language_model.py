@@ -215,7 +215,7 @@ def test_a_fine_tune_without_its_base_has_a_gap(gpt):
     document = cia_cli.audit(weights="tuned", **sides, only=ON_TOKENS)
 
     assert list(aucs(document)) == ["min-k"]
-    assert {each.name for each in document.skipped if each.gap} == {*ON_TOKENS} - {"min-k"}
+    assert {each.name for each in document.skipped if each.why == "gap"} == {*ON_TOKENS} - {"min-k"}
 
 
 def test_an_adapter_that_would_load_as_another_is_refused(gpt):

@@ -113,9 +113,9 @@ def test_a_gate_passes_exactly_if_the_figure_is_low_and_each_premise_closed(
 def test_a_wider_view_never_finds_less(by_view, answered, vouched):
     findings = findings_of(by_view, answered, vouched)
     model, participant, aggregate, server = (a.strongest.found for a in findings.adversaries)
-    assert model <= min(participant, aggregate)
-    assert aggregate <= server
-    assert participant <= max(server, 0.05)
+    # Figures at chance are not ranked.
+    assert model <= max(min(participant, aggregate), 0.05)
+    assert max(participant, aggregate) <= max(server, 0.05)
 
 
 @MANY

@@ -27,7 +27,7 @@ def audited(memorised_run):
 
 def test_each_adversary_tries_the_attacks_that_its_view_allows(audited):
     tried = {name: {t.method for t in each.tried} for name, each in by_name(audited).items()}
-    assert tried["model"] == {"prediction", "grad", "loss", "lira", "rmia"}
+    assert tried["model"] == {"prediction", "grad", "loss", "lira", "rmia", "outputs"}
     assert tried["participant"] == tried["model"] | {"trajectory-participant"}
     assert tried["aggregate"] == tried["model"] | {"trajectory-aggregate"}
     assert tried["server"] == tried["aggregate"] | {"trajectory", "trajectory-plain", "fedmia"}
@@ -54,12 +54,14 @@ def test_a_rate_that_cannot_be_set_is_null_with_the_records_that_it_needs(audite
     assert at["tpr"] is at["chain_accuracy"] is at["chain_recall"] is None
 
 
-def test_the_breakdowns_add_up_to_the_whole(audited):
+def test_the_breakdowns_agree_with_the_whole(audited):
     for adversary in audited.adversaries:
         parts, whole = adversary.breakdown, adversary.strongest.rates[0].tpr
         for groups in (parts.by_client, parts.by_class):
-            found = sum(group.members * group.tpr.value for group in groups)
-            assert found == pytest.approx(whole.value * adversary.counts.members)
+            # Each is under the attack that does best on it.
+            assert sum(group.members for group in groups) >= adversary.counts.members
+            assert max(group.tpr.high for group in groups) >= whole.value
+        assert adversary.worst_site in parts.by_client
         assert (parts.by_round[0].round, parts.by_round[-1].round) == (1, 12)
         assert parts.by_round[-1].tpr == whole
     first, *_, last = by_name(audited)["model"].breakdown.by_round
@@ -72,6 +74,13 @@ def test_no_group_is_small_enough_to_single_out_a_record(data):
     groups = document.adversaries[0].breakdown.by_client
     assert groups[-1].name is None
     assert min(group.members for group in groups) >= 10
+
+
+def test_under_one_attack_the_groups_add_up_to_the_whole(memorised_run):
+    holder = audit(memorised_run, only="loss").adversaries[0]
+    for groups in (holder.breakdown.by_client, holder.breakdown.by_class):
+        found = sum(group.members * group.tpr.value for group in groups)
+        assert found == pytest.approx(holder.strongest.rates[0].tpr.value * holder.counts.members)
 
 
 def test_the_strongest_attack_is_chosen_on_the_select_records_alone(memorised_run, install):
@@ -88,7 +97,7 @@ def test_the_strongest_attack_is_chosen_on_the_select_records_alone(memorised_ru
     holder = by_name(document)["model"]
     assert (holder.strongest.method, holder.strongest.auc.value) == ("select", 0.5)
     # The attack that was passed over still counts.
-    assert (holder.verdict, holder.shown_by) == ("leak", ["evaluate"])
+    assert (holder.verdict, holder.shown_by) == ("leak", ["evaluate", "select"])
     assert document.gate[0].outcome == "above"
     assert any("evaluate beat select" in warning for warning in document.warnings)
 
@@ -153,12 +162,14 @@ def test_a_failing_plugin_is_named_and_the_others_still_run(cia, run, install):
         "Failed: broken (The membership attack 'broken' failed: ZeroDivisionError" in result.stdout
     )
     assert "Strongest: loss" in result.stdout
-    assert cia("audit", run, "--only", "broken,loss", "--fail-above", "model.auc=1").exit_code == 3
+    (judged,) = audit(run, only="broken,trajectory", fail_above={"server.auc": 1}).gate
+    assert "the attack broken failed" in judged.reason
 
 
 def test_a_plugin_that_did_not_load_keeps_the_gate_shut(cia, run, monkeypatch):
     monkeypatch.setattr(installed(), "problems", ["The plugin x failed to load."])
-    assert cia("audit", run, "--only", "loss", "--fail-above", "model.auc=1").exit_code == 3
+    said = cia("audit", run, "--only", "trajectory", "--fail-above", "server.auc=1")
+    assert (said.exit_code, "since a plugin failed" in said.stdout) == (3, True)
 
 
 def test_a_damaged_run_gets_no_verdict(cia, run):

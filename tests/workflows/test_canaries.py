@@ -65,7 +65,7 @@ def test_canaries_bound_epsilon_where_a_model_memorises(cia):
 
 def test_without_canaries_epsilon_is_not_judged_and_not_printed(cia, run):
     said = cia("audit", run, "--only", "loss", "--fail-above", "epsilon=1")
-    assert (said.exit_code, "no canaries" in said.stdout) == (3, True)
+    assert (said.exit_code, "no defence that has an epsilon" in said.stdout) == (3, True)
     assert "0.00" not in re.findall(
         r"(?i)epsilon\D{0,9}([\d.]+)", said.stdout + (run / "report.html").read_text()
     )
@@ -79,10 +79,10 @@ def test_gradient_canaries_come_near_an_honest_claim():
 
 
 @pytest.mark.slow
-def test_an_honest_epsilon_of_one_passes_and_is_told_that_this_proves_nothing():
+def test_an_honest_epsilon_of_one_passes_on_its_training_and_not_on_the_canaries():
     audit = private_audit(1, fail_above={"server.tpr": 0.1, "epsilon": 1})
     assert [each.outcome for each in audit.gate] == ["within", "within"]
-    assert "proves nothing" in audit.gate[1].reason
+    assert "with secret noise" in audit.gate[1].reason
     assert audit.server.control.outcome == "found"
 
 

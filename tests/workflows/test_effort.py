@@ -13,11 +13,11 @@ def test_a_quick_audit_finds_the_leak_with_few_attacks_on_a_sample(cia, memorise
     monkeypatch.setitem(effort._SAMPLE, ("evaluate", True), 120)
     found = AuditDocument(**cia.json("audit", memorised_run, "--quick"))
     assert {trial.method for each in found.adversaries for trial in each.tried} == {
-        *("loss", "trajectory", "trajectory-aggregate", "trajectory-participant")
+        *("loss", "outputs", "trajectory", "trajectory-aggregate", "trajectory-participant")
     }
     assert (found.server.counts.members, found.server.strongest.auc.low > 0.9) == (120, True)
     assert {each.reason for each in found.skipped} == {"left out by --quick"}
-    assert "quick audit" in found.warnings[0]
+    assert found.caveats[0].code == "quick"
     assert "By round" not in Path(found.report).read_text("utf-8")
 
 

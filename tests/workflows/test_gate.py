@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -18,20 +19,21 @@ def gate(cia):
 
 
 def test_it_compares_the_upper_end_and_not_the_value(gate, unseen_run):
-    tpr = audit(unseen_run, only="loss").adversaries[0].strongest.rates[0].tpr
-    code, shown = gate(unseen_run, f"model.tpr={(tpr.value + tpr.high) / 2}")
-    assert (code, "Above the limit model.tpr" in shown) == (3, True)
-    code, shown = gate(unseen_run, f"model.tpr={tpr.high}")
+    tpr = audit(unseen_run, only="trajectory").server.strongest.rates[0].tpr
+    code, shown = gate(unseen_run, f"server.tpr={(tpr.value + tpr.high) / 2}", only="trajectory")
+    assert (code, "Above the limit server.tpr" in shown) == (3, True)
+    assert "Verdict: The gate is not passed." in shown
+    code, shown = gate(unseen_run, f"server.tpr={tpr.high}", only="trajectory")
     assert code == 0
     assert "Within the limit" in shown
-    assert "without grad, lira" in shown
+    assert "without fedmia, grad, lira" in shown
 
 
 def test_every_limit_must_hold(gate, memorised_run):
-    assert gate(memorised_run, "model.auc=1", "server.source=1")[0] == 0
-    assert gate(memorised_run, "server.recall=1", only="trajectory")[0] == 0
-    assert gate(memorised_run, "model.auc=1", "server.source=0.3")[0] == 3
-    assert gate(memorised_run, "model.auc=0.6", "model.auc=1")[0] == 3
+    judge = partial(gate, memorised_run, only="trajectory")
+    assert judge("server.auc=1", "server.source=1", "server.recall=1")[0] == 0
+    assert judge("server.auc=1", "server.source=0.3")[0] == 3
+    assert judge("server.auc=0.6", "server.auc=1")[0] == 3
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def test_every_limit_must_hold(gate, memorised_run):
     [
         ("server.tpr@0.001=1", "needs 999 calibration non-members"),
         ("aggregate.chain=1", "source inference is not tested"),
-        ("server.tpr=1", "no membership attack with the view 'server'"),
+        ("server.tpr=1", "the audit left out trajectory"),
         ("model.source=1", "source inference is not tested"),
     ],
 )
@@ -86,8 +88,8 @@ def test_json_is_printed_also_when_the_gate_fails(cia, data):
 def test_a_run_that_understates_the_leak_does_not_pass(gate, data, tmp_path):
     train(settings=QUICK | {"data.source": str(data), "storage.keep_updates": 1}, out="few")
     code, shown = gate("few", "server.auc=1", only="trajectory")
-    assert (code, "does not store all updates" in shown) == (3, True)
+    assert (code, "stores 3 of the 9 updates" in shown) == (3, True)
     twice = save(pa.concat_tables([noisy_table()] * 2), tmp_path / "twice.parquet")
     train(settings=QUICK | {"data.source": str(twice)}, out="copies")
-    code, shown = gate("copies", "model.auc=1")
-    assert (code, "too many test records are copies" in shown) == (3, True)
+    code, shown = gate("copies", "server.auc=1", only="trajectory")
+    assert (code, "premise non-members is open" in shown) == (3, True)

@@ -20,7 +20,7 @@ from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
 from cia_cli.sources.opening import open_case
 from cia_cli.sources.predictions import run_of_predictions
-from tests.samples import save
+from tests.samples import failed, save
 from tests.threat.walk import reachable
 
 SIZE = 800
@@ -85,8 +85,10 @@ def test_an_overfitted_forest_leaks_most_where_it_trained(cia):
     assert set(holder["shown_by"]) == {"loss", "lira", "rmia", "outputs"}
     assert (holder["worst_site"]["name"], holder["control"]["outcome"]) == ("north", "found")
     assert holder["worst_class"]["name"] in NAMES
-    assert (document["problems"], document["copied_share"]) == ([], 0)
-    assert {each["name"] for each in document["skipped"] if each["gap"]} == {"grad", "prediction"}
+    assert [p["status"] for p in document["premises"] if p["name"] == "non-members"] == ["shown"]
+    assert document["problems"] == []
+    assert [each["name"] for each in document["skipped"] if each["why"] == "gap"] == ["prediction"]
+    assert "grad" in [each["name"] for each in document["not_applicable"]]
     page = Path(document["report"]).read_text("utf-8")
     assert "Only these outputs were attacked" in page
     assert str(Path.cwd()) not in page
@@ -96,7 +98,9 @@ def test_an_overfitted_forest_leaks_most_where_it_trained(cia):
 def test_a_forest_of_other_records_is_at_chance_and_passes():
     file = table(each("prob_", forest(SIZE)) | each("ref1_prob_", forest(2 * SIZE)))
     settings = {"predictions.exact": True}
-    document = audit(predictions=file, settings=settings, fail_above={"model.auc": 0.65})
+    document = audit(
+        predictions=file, settings=settings, fail_above={"model.auc": 0.65}, vouch="members"
+    )
     trials = document.adversaries[0].tried
     assert (document.verdict, document.severity, len(trials)) == ("no evidence", "none found", 4)
     assert all(trial.auc.low < 0.5 < trial.auc.high for trial in trials)
@@ -139,9 +143,9 @@ def test_a_regression_forest_leaks_and_one_of_other_records_does_not():
         case = opened(columns, task="regression")
         assert least <= recognised(case) <= most
         control = control_of_model(Assessment("model", case, (), ()))
-        assert (control.outcome, case.problems) == ("found", ())
+        assert (control.outcome, failed(case)) == ("found", [])
     rescaled = columns | {"prediction": (columns["prediction"] - 50) / 10}
-    assert "further off" in opened(rescaled, task="regression").problems[0].cause
+    assert "further off" in failed(opened(rescaled, task="regression"))[0].cause
 
 
 def test_members_of_one_typical_confidence_are_found_though_others_are_surer():
@@ -157,8 +161,8 @@ def test_members_that_tie_with_some_non_members_at_the_top_are_still_counted():
     case = opened(columns)
     # With an eighth of the non-members in the tie, 5% false alarms buy 40% of it.
     assert recognised(case) == pytest.approx(0.4, abs=0.2)
-    assert "12% of the non-members have a perfect output" in case.unfit_to_judge
-    assert opened(columns, **{"predictions.exact": True}).unfit_to_judge is None
+    assert "12% of the non-members have a perfect output" in str(case.premises)
+    assert all(each.holds for each in opened(columns, **{"predictions.exact": True}).premises)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +188,7 @@ def test_every_form_of_outputs_gives_the_same_loss(columns):
 def test_one_number_serves_two_classes(columns):
     expected = -np.log(expit(np.where(ILL, ODDS, -ODDS)))[MEMBER].mean()
     case = opened(columns | {"label": ILL})
-    assert (case.final.loss, case.problems) == (pytest.approx(expected), ())
+    assert (case.final.loss, failed(case)) == (pytest.approx(expected), [])
 
 
 @pytest.mark.parametrize(
@@ -198,7 +202,7 @@ def test_one_number_serves_two_classes(columns):
 )
 def test_a_slip_is_named(columns, words):
     case = opened(columns())
-    assert [words in problem.cause for problem in case.problems] == [True]
+    assert [words in problem.cause for problem in failed(case)] == [True]
     assert case.shadow_count == 0
 
 

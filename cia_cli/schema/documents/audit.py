@@ -28,6 +28,8 @@ RATES = (0.01, 0.001)
 SMALLEST_GROUP = 10
 """A figure on fewer records would come close to telling of single ones."""
 WORST_SITE, NARROWER_VIEW = "worst site", "narrower view"
+# Keys that only an earlier release wrote stay in its stored audits.
+_KEEPS_OLDER_KEYS = ConfigDict(extra="allow")
 Verdict = Literal["leak", "no evidence", "not tested"]
 Severity = Literal["critical", "high", "moderate", "low", "unknown", "none found"]
 AnyAttack = Annotated[
@@ -187,6 +189,8 @@ class AdversaryResult(Part):
 
 
 class Skipped(Part):
+    model_config = _KEEPS_OLDER_KEYS
+
     name: str
     kind: str
     view: ViewName | None
@@ -266,8 +270,7 @@ class UnknownRecords(Part):
 
 
 class Findings(Part):
-    # Keys that only an earlier release wrote stay in its stored audits.
-    model_config = ConfigDict(extra="allow")
+    model_config = _KEEPS_OLDER_KEYS
 
     verdict: Verdict = "not tested"
     adversaries: list[AdversaryResult]
@@ -310,7 +313,9 @@ class Findings(Part):
         """Its open and failed premises of those `names`. None given: all but `privacy`."""
         theirs = (each for each in self.premises if adversary in each.adversaries)
         named = (p for p in theirs if (p.name in names if names else p.name != "privacy"))
-        return sorted((p for p in named if not p.holds), key=lambda p: p.status != "failed")
+        return sorted(
+            (p for p in named if not p.holds), key=lambda p: (p.status != "failed", bool(p.vouch))
+        )
 
     @property
     def doubt(self) -> str | None:

@@ -15,10 +15,10 @@ ON_ROUNDS: tuple[ViewName, ...] = ("participant", "aggregate", "server")
 
 
 class Premise(Part):
-    """An answer to one premise, for some adversaries. No gate passes on an open or failed one.
+    """An answer to the premise of that `name`, for those `adversaries`.
 
-    It is `known` by construction, `shown` by evidence, `vouched` for by the user, `open` for lack
-    of evidence, or `failed` on evidence against it.
+    Its `status` is `known` by construction, `shown` by evidence, `vouched` for by the user, `open`
+    for lack of evidence, or `failed` on evidence against it. No gate passes on the last two.
     """
 
     name: PremiseName
@@ -35,7 +35,7 @@ class Premise(Part):
     def of(
         cls, name: PremiseName, status: Status, cause: str, remedy: str | None = None, **more: Any
     ) -> "Premise":
-        """The same as calling the class, with the first fields in their order."""
+        """The `name`, `status`, `cause` and `remedy` in their order, and `more` fields by name."""
         return cls(name=name, status=status, cause=cause, remedy=remedy, **more)
 
     @property
