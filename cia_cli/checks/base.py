@@ -34,10 +34,11 @@ class Inspection:
         return [a for a in self.findings.adversaries if a.tried or a.property_auc]
 
     def limits_on(self, adversary: ViewName) -> list[Limit]:
+        """The limits on the `adversary` of that name."""
         return [limit for limit in self.limits if limit.adversary == adversary]
 
     def is_about_property(self, adversary: ViewName) -> bool:
-        """Whether only a property is to be judged. Its attack follows the whole training."""
+        """Whether that `adversary` is judged on a property alone, and on no records."""
         fields = {limit.field for limit in self.limits_on(adversary)}
         return fields == {"property"} if fields else not self.findings.adversary(adversary).tried
 

@@ -58,7 +58,7 @@ def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[
     elif control.outcome == "not run" and not left_out:
         remedy = "A rehearsal takes about 50 non-members, and a model that cia can train."
         yield f"the positive control was not run: {control.reason}", remedy
-    elif "weights" in case.offers and not left_out and (adversary.coverage or 0) < _LEAST_COVERAGE:
+    if "weights" in case.offers and not left_out and (adversary.coverage or 0) < _LEAST_COVERAGE:
         yield (
             f"the attacks read only {adversary.coverage or 0:.0%} of the trained parameters",
             "Add a plugin with a rule for the model's other layers.",

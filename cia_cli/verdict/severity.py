@@ -45,7 +45,9 @@ def _reaches(findings: Findings, adversary: AdversaryResult, tpr: float, auc: fl
         return (figure.value if trial == adversary.strongest else figure.low) >= least
 
     settable = adversary.strongest and adversary.strongest.rates[0].tpr
-    sites = exposed_sites(findings, adversary) if settable else []
+    # A site without non-members cannot raise a leak, but it counts once there is one.
+    untested = [site for site in adversary.sites if site.p_value is None]
+    sites = untested + exposed_sites(findings, adversary) if settable else []
     return any(map(reaches, adversary.tried)) or any(site.tpr.low >= tpr for site in sites)
 
 

@@ -218,7 +218,7 @@ def test_dp_sgd_refuses_batch_norm(cia):
 
 
 def test_logistic_regression_is_audited(tmp_path):
-    table = noisy_table()
+    table = noisy_table(1200)
     table = table.set_column(24, "label", pa.array(table["x0"].to_numpy() > 0))
     own = {
         "data.source": str(save(table, tmp_path / "t.parquet")),

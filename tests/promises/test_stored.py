@@ -40,7 +40,9 @@ def table():
 
 def test_a_sweep_goes_on_without_training_and_gives_its_figures(cia, stored_sweep):
     files, rows = training_files(), table()
-    again = cia.json(*SWEEP, *TRIPWIRE)
+    cia.ok(*SWEEP, *TRIPWIRE)
+    # The stored figures are those of the first client alone.
+    again = cia.json(*SWEEP, *TRIPWIRE, "--set", "attack.participant=0")
     assert training_files() == files
     assert not Path("tripped").exists()
     assert lost(shape(stored_sweep), shape(again)) == []

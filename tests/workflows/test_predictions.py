@@ -107,18 +107,23 @@ def test_a_forest_of_other_records_is_at_chance_and_passes():
     assert document.gate[0].outcome == "within"
 
 
-def test_a_small_site_that_is_exposed_makes_a_leak_though_the_whole_shows_none():
+@pytest.mark.parametrize("hard", [False, True], ids=["at the top", "among hard records"])
+def test_a_small_site_that_is_exposed_makes_a_leak_though_the_whole_shows_none(hard):
     rows = np.arange(8000)
     member, small, label = rows < 4000, rows % 4000 < 40, rows % 2
     # The other members do a little worse than the non-members, which evens out the whole.
     right = np.where(member, 0.7, 0.71) + np.random.default_rng(0).uniform(-0.1, 0.1, len(rows))
     right[small & member] = 0.999
+    if hard:
+        right[small] = np.where(member, 0.6, 0.55)[small] + rows[small] / 1e6
     columns = {"member": member, "label": label, "site": np.where(small, "clinic", "city")}
     columns |= each("prob_", np.abs(np.eye(2)[1 - label] - right[:, None]), (0, 1))
     file = save(pa.table(columns), Path("t.parquet"))
     document = audit(predictions=file, only="loss", settings={"data.client_column": "site"})
-    assert (document.verdict, document.severity) == ("leak", "critical")
-    assert document.adversaries[0].shown_by == ["worst site"]
+    holder = document.adversaries[0]
+    assert (document.verdict, holder.strongest.auc.value < 0.5) == ("leak", True)
+    assert holder.shown_by == ["worst site" if hard else "loss"]
+    assert hard or document.severity == "critical"
 
 
 def test_classes_alone_pass_no_gate():
