@@ -218,7 +218,7 @@ def test_dp_sgd_refuses_batch_norm(cia):
 
 
 def test_logistic_regression_is_audited(tmp_path):
-    table = noisy_table(1200)
+    table = noisy_table()
     table = table.set_column(24, "label", pa.array(table["x0"].to_numpy() > 0))
     own = {
         "data.source": str(save(table, tmp_path / "t.parquet")),
@@ -226,4 +226,6 @@ def test_logistic_regression_is_audited(tmp_path):
     }
     document = audit(settings=QUICK | own | {"training.local_epochs": 10}, only="trajectory,grad")
     assert document.test_accuracy.value > 0.85
-    assert [each.verdict != "not tested" for each in document.adversaries] == [True] * 4
+    assert [bool(each.strongest) for each in document.adversaries] == [True] * 4
+    # 25 weights hold too little of a rehearsal's records, and the verdict says so.
+    assert (document.server.control.outcome, document.verdict) == ("missed", "not tested")
