@@ -2,8 +2,8 @@
 
 python -m benchmarks.mistakes [NAME ...]
 
-Each limit is two thirds of the TPR that the correct audit finds. The user vouches for every fact
-that the mistake leaves true.
+Each limit is 95% of the TPR that the correct audit finds, so a mistake need not hide much. The user
+vouches for every fact that the mistake leaves true.
 """
 
 import sys
@@ -33,8 +33,8 @@ def limit_of(source):
     audit = audited(source, {FIGURES[source]: 1}, FACTS)
     assert audit.gate[0].outcome == "within", audit.gate
     tpr = found(audit, FIGURES[source])
-    print(f"The correct audit, {source.__name__}, finds {tpr:.0%}. The limit is {tpr / 1.5:.0%}.")
-    return {FIGURES[source]: tpr / 1.5}
+    print(f"The correct audit, {source.__name__}, finds {tpr:.0%}.")
+    return {FIGURES[source]: 0.95 * tpr}
 
 
 def outcome(source, mistake, falsifies):

@@ -79,5 +79,5 @@ def wrong_model(inspection: Inspection) -> Iterator[Premise]:
             "failed",
             f"the weights suit {new} better than the model's {old}",
             f"The members' loss falls from {loss:.3g} to {lower:.3g}. Give the --model that "
-            "trained, since the attacks follow its gradients.",
+            "trained, since the attacks follow its gradients, and the members that trained it.",
         )
