@@ -19,5 +19,5 @@ def drowned_inputs(inspection: Inspection) -> Iterator[Premise]:
     usual = np.ptp(np.quantile(inputs.numpy(), [0.25, 0.75], axis=0), axis=0)
     if count := ((usual > 0) & (usual < _DROWNED * inputs.numpy().std(axis=0))).sum():
         cause = f"a few huge values drown all others in {count} input(s), so the model learns less"
-        remedy = "If they are codes for missing values, leave those cells empty and train again."
-        yield Premise.of("model", "open", cause, remedy)
+        remedy = "Leave such cells empty if they are codes for missing values, or else cap them."
+        yield Premise.of("power", "open", cause, remedy)

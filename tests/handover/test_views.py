@@ -152,9 +152,9 @@ def test_a_check_that_crashes_passes_no_gate_and_spares_the_report(run, monkeypa
     assert json.loads((run / "audit.json").read_text())["problems"]
 
 
-def test_codes_for_missing_values_leave_a_simulated_model_open():
+def test_codes_for_missing_values_pass_no_simulation():
     inputs, labels = sources.blobs(400)
     inputs[::30, 0], inputs[:, 1] = 999_999, np.exp(2 * inputs[:, 1])
     source = sources.table(**sources.by_class(inputs, "x"), label=labels)
     audit = cia_cli.audit(settings=QUICK | {"data.source": source}, only="loss")
-    assert "drown all others in 1 input(s)" in why_open(audit, "model", "model")
+    assert "drown all others in 1 input(s)" in why_open(audit, "model", "power")
