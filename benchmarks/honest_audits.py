@@ -37,6 +37,7 @@ def simulated(case, inputs, labels, rng):
     if case % 5 == 2:
         columns["site"] = rng.choice(["east", "west", "north"], ROWS)
         settings |= {"data.client_column": "site", "federation.partition": "column"}
+        del settings["federation.clients"]
     if case < 5:
         settings["model.name"], adversary = f"{made.__file__}:linear", "model"
     else:
