@@ -3,12 +3,13 @@
 python -m benchmarks.honest_audits [SOURCE ...]
 
 Ten audits of each source, against a TPR of 10%. Where the first attempt is not judged, the user
-gives --accuracy if it is asked for, and otherwise the --vouch that each open premise names.
+gives the evidence that each open premise asks for, and otherwise the --vouch that it names.
 """
 
 import sys
 import tempfile
 from contextlib import chdir
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ import cia_cli
 from tests.handover import recordings as made
 from tests.handover import sources
 
-MEMBERS, ROWS = 3000, 6000
+MEMBERS, ROWS, REFERENCE = 3000, 6000, "(with a reference model)"
 
 
 def people(inputs, labels, rng):
@@ -80,21 +81,26 @@ def predictions(case, inputs, labels, rng):
         inputs, labels, columns["patient_id"] = people(inputs, labels, rng)
     if case % 3 == 2:
         columns["site"], settings["data.client_column"] = rng.choice(["a", "b"], ROWS), "site"
+    spare = sources.blobs(MEMBERS, seed=1000 + case)
+    sets, outputs = [(inputs[:MEMBERS], labels[:MEMBERS]), spare], []
     if case < 5:
-        spare = sources.blobs(MEMBERS, seed=1000 + case)
-        sets = [(inputs[:MEMBERS], labels[:MEMBERS]), *[spare] * (case % 2)]
-        model, *references = (sources.fitted(made.linear, *each, 4, decay=0.01) for each in sets)
-        given = sources.predictions(model, inputs, labels, MEMBERS, references, **columns)
-        return given | {"settings": settings}, "model", None
-    if case < 8:
-        trees = HistGradientBoostingClassifier(max_iter=20, max_depth=3, random_state=0)
-        columns["label"] = labels = labels % 2
-        columns["prob"] = trees.fit(inputs[:MEMBERS], labels[:MEMBERS]).predict_proba(inputs)[:, 1]
+        columns["label"] = labels
+        for prefix, each in zip(("", "ref1_"), sets, strict=True):
+            model = sources.fitted(made.linear, *each, 4, decay=0.01)
+            outputs.append(sources.by_class(sources.logits(model, inputs), f"{prefix}logit"))
+    elif case < 8:
+        columns["label"] = labels % 2
+        for name, (x, y) in zip(("prob", "ref1_prob"), sets, strict=True):
+            trees = HistGradientBoostingClassifier(max_iter=20, max_depth=3, random_state=0)
+            outputs.append({name: trees.fit(x, y % 2).predict_proba(inputs)[:, 1]})
     else:
         columns["label"] = labels = inputs[:, :8].sum(axis=1) + rng.normal(size=ROWS)
-        columns["prediction"] = Ridge().fit(inputs[:MEMBERS], labels[:MEMBERS]).predict(inputs)
-        settings["task"] = "regression"
-    return {"predictions": sources.table(**columns), "settings": settings}, "model", None
+        fitted = Ridge().fit(inputs[:MEMBERS], labels[:MEMBERS])
+        outputs, settings["task"] = [{"prediction": fitted.predict(inputs)}] * 2, "regression"
+    # Only two of the users bring a reference model unasked.
+    first = sources.table(**columns | outputs[0] | outputs[case in (1, 3)])
+    sources.table("fuller.parquet", **columns | outputs[0] | outputs[1])
+    return {"predictions": first, "settings": settings}, "model", None
 
 
 def attempts(source, case, seed):
@@ -115,6 +121,9 @@ def attempts(source, case, seed):
         elif "predictions.exact=true" in (premise.remedy or ""):
             given["settings"]["predictions.exact"] = True
             flags.append("--set predictions.exact=true")
+        elif "ref1_" in (premise.remedy or ""):
+            Path("fuller.parquet").replace(given["predictions"])
+            flags.append(REFERENCE)
         elif premise.vouch:
             vouch.append(premise.vouch)
     # The same run again, which spares its shadow models.
@@ -130,7 +139,8 @@ if __name__ == "__main__":
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
                 audit, flags = attempts(source, case, seed=10 * place + case)
             (judged,) = audit.gate
-            outcomes.append(judged.outcome)
+            outcomes.append((judged.outcome, REFERENCE in flags))
             said = f"{judged.figure} up to {judged.upper_end:.3f}, {judged.outcome}"
             print(f"{source.__name__} {case}: {said}", *flags, judged.reason or "", flush=True)
-    print(f"{outcomes.count('within')} of {len(outcomes)} pass")
+    by_flags, by_columns = (outcomes.count(("within", each)) for each in (False, True))
+    print(f"{by_flags} of {len(outcomes)} pass by flags, and {by_columns} more with a reference")

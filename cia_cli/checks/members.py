@@ -37,8 +37,9 @@ def members_trained(inspection: Inspection) -> Iterator[Premise]:
                 limit.value - limit.chance,
             )
             if limit.value < 1 and least * allowed < seen <= allowed:
+                some = f"{least:.0%}" if least > 0.01 else "some"
                 cause = (
-                    f"the attacks show only that {least:.0%} or more of the members trained it. If "
+                    f"the attacks can tell of only {some} of the members that they trained it. If "
                     f"the rest did not, the true {limit.name} may be above its limit"
                 )
                 yield Premise.of("members", "open", cause, adversaries=(adversary.name,))

@@ -22,14 +22,14 @@ def public_base(inspection: Inspection) -> Iterator[Premise]:
         case.architecture.lora or case.profile.model.base,
     )
     if recording and recording.view == "model":
-        cause = "the weights do not show what training began from"
+        cause = "the training may have begun from public weights"
         remedy = "Record the training, and put the limit on the adversary aggregate."
     elif named or is_on_hub(name) or name.startswith(timm_models.PREFIX) or _began_trained(case):
         cause = "the training began from weights that may be public"
         remedy = "Put the limit on the adversary aggregate, which holds that change and more."
     else:
         return
-    cause += ". Whoever has those too can read the change, which these attacks do not"
+    cause += ". Whoever has those can read what the training changed, which these attacks do not"
     yield Premise.of("view", "open", cause, remedy, adversaries=("model",), vouch="no-base")
 
 

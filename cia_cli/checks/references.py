@@ -15,8 +15,8 @@ from cia_cli.stats.clusters import auc_by_group
 from cia_cli.stats.intervals import auc
 from cia_cli.verdict.limits import Limit
 
-# A rule of thumb: with references, a figure rises above chance by up to twice as much as the AUC
-# of the plain loss does.
+# With references, a TPR rose above chance by up to 1.4 times as much as the AUC of the plain loss
+# in benchmarks/reference_gain.py. This leaves room for an attacker who has more of them.
 _GAIN = 2
 # Like models agree far more than this, and outputs of other rows not at all.
 _ALIKE = 0.2

@@ -73,7 +73,7 @@ def unchecked(task: Task, fit: Metrics) -> Premise:
     return Premise.of(
         "model",
         "open",
-        f"no {name} was recorded to check ours against, which is {value:.1%} on the non-members",
+        f"the model's {name} on the non-members is {value:.1%} here, and none was given to compare",
         "If yours differs, the model is fed wrongly here. Give the one that your own code gets on "
         "those records with --accuracy.",
     )
