@@ -73,7 +73,7 @@ def unchecked(task: Task, fit: Metrics) -> Premise:
     return Premise.of(
         "model",
         "open",
-        f"the model's {name} on the non-members is {value:.1%} here, and none was given to compare",
+        f"no {name} was recorded to compare with, and here it is {value:.1%} on the non-members",
         "If yours differs, the model is fed wrongly here. Give the one that your own code gets on "
         "those records with --accuracy.",
     )
