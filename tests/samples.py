@@ -12,7 +12,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.data.sources import load_dataset
 from cia_cli.schema.profile import load_profile
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 
 CPU = Runtime(torch.device("cpu"), batch_size=16)
 

@@ -14,7 +14,7 @@ from cia_cli.base.progress import Note
 from cia_cli.data.sources import load_dataset
 from cia_cli.federation.plan import Plan
 from cia_cli.schema.profile import load_profile
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 
 
 def on_cpu(options: Options) -> Iterator[Row]:

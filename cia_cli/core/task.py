@@ -1,8 +1,10 @@
-"""A task: how a model meets a record."""
+"""A task: how a model meets a record, and what follows from the form of its labels."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,8 +12,6 @@ from torch import Tensor, nn
 
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
-from cia_cli.core.calling import called
-from cia_cli.core.forms import FORMS, Form
 from cia_cli.core.records import Records
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import LabelForm
@@ -19,6 +19,51 @@ from cia_cli.schema.specs import LabelForm
 _RESAMPLES = 400
 _QUARTERS = ("lowest quarter", "second quarter", "third quarter", "highest quarter")
 _ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Form:
+    """The traits of one form of labels. Code asks these, and does not compare the form's name."""
+
+    one_class: bool = False
+    """A record's label is the number of its one class."""
+    exclusive: bool = False
+    """The model chooses one of the named classes, for the record or for each of its pixels."""
+    columns: bool = False
+    """A record's label is a row, with a value and an output for each name."""
+    yes_or_no: bool = False
+    """Those values are 0 or 1, and a record may have none of the labels."""
+    continuous: bool = False
+    """Those values are quantities in some unit, so the outputs are no logits."""
+    generates: bool = False
+    """A record is a text that the model learns to write, so it is its own label."""
+    masks: bool = False
+    """A record's label is a map of classes that has to stay aligned with its picture."""
+    costly: bool = False
+    """The model answers at every position of a record, which takes much time and memory."""
+    outputs: str = "classes"
+    """What a message calls the outputs."""
+    guessing: str = "one answer for all"
+    """What a message calls the best answer that ignores the inputs."""
+    hub_head: str | None = None
+    """The end of the name of transformers' `AutoModelFor` class, if that is no classifier."""
+    picture_network: str | None = None
+    """The built-in network for pictures, if the usual ones cannot give such outputs."""
+
+
+FORMS: dict[LabelForm, Form] = {
+    "class": Form(one_class=True, exclusive=True, guessing="naming the commonest class"),
+    "flags": Form(columns=True, yes_or_no=True, outputs="labels"),
+    "numbers": Form(columns=True, continuous=True, outputs="number(s)"),
+    "tokens": Form(generates=True, costly=True, hub_head="CausalLM"),
+    "pixels": Form(
+        exclusive=True,
+        masks=True,
+        costly=True,
+        hub_head="SemanticSegmentation",
+        picture_network="unet",
+    ),
+}
 
 
 class Task(ABC):
@@ -115,3 +160,26 @@ class Task(ABC):
         if self.form.continuous:
             return _QUARTERS
         return (*names, "no label") if self.form.yes_or_no else names
+
+
+def called(network: nn.Module, batch: Records) -> Any:
+    """Hands a record's tensors to a network, in the form that its `forward` takes.
+
+    That is by name, in order, or as one dict or tuple. A tuple's tensors are named 0, 1 and so on.
+    """
+    parameters = inspect.signature(network.forward).parameters
+    in_order = [each for each in parameters.values() if each.kind <= each.VAR_POSITIONAL]
+    required = [p for p in in_order if p.default is p.empty and p.kind != p.VAR_POSITIONAL]
+    if not (batch.name or batch.fields):
+        # A tuple of plain numbers, such as a user's and an item's, is stored as one row.
+        apart = len(required) > 1 and batch.stored.shape[1:] == (len(required),)
+        return network(*batch.inputs.unbind(1)) if apart else network(batch.inputs)
+    named = {batch.name: batch.inputs, **batch.fields}
+    if batch.name == "0":
+        as_one = len(in_order) == 1 and in_order[0].kind != in_order[0].VAR_POSITIONAL
+        return network(tuple(named.values())) if as_one else network(*named.values())
+    if batch.name and (batch.name in parameters or not required):
+        return network(**named)
+    if len(required) == 1 and named.keys().isdisjoint(parameters):
+        return network(named)
+    return network(batch.inputs, **batch.fields)

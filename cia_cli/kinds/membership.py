@@ -8,7 +8,7 @@ from functools import partial
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import Partial
-from cia_cli.core.forms import FORMS
+from cia_cli.core.task import FORMS
 from cia_cli.kinds.base import BUILT_IN, common_fields
 from cia_cli.kinds.scoring import ScoringKind, scores_by_row
 from cia_cli.schema.documents.attacks import (

@@ -10,7 +10,7 @@ from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
 from cia_cli.models import custom, timm_models
 from cia_cli.models.freezing import freeze_all_but
-from cia_cli.models.imprint import Imprinted, behind
+from cia_cli.models.imprint import IMPRINT_TENSORS, Imprinted, behind
 from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import Profile
@@ -83,8 +83,9 @@ def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.
     network: nn.Module
     if rows := architecture.imprint:
         model = build(_honest(architecture), behind(weights), runtime)
-        imprinted = Imprinted(model, architecture.input_shape, rows)
-        network = imprinted.load_imprint(weights, runtime.device)
+        network = Imprinted(model, architecture.input_shape, rows)
+        own = {name: weights[name].to(runtime.device, copy=True) for name in IMPRINT_TENSORS}
+        network.load_state_dict(own, strict=False, assign=True)
     elif architecture.name not in NETWORKS:
         network = custom.with_weights(architecture, weights).to(runtime.device)
     else:

@@ -17,10 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_on_hub, is_reference, load_reference, users_code
-from cia_cli.core.forms import FORMS
+from cia_cli.core.task import FORMS
 from cia_cli.models import hugging_face, timm_models
-from cia_cli.models.adapters import add_adapter
-from cia_cli.models.freezing import freeze_all_but
+from cia_cli.models.freezing import add_adapter, freeze_all_but
 from cia_cli.models.wrappers import unwrapped
 from cia_cli.schema.manifest import Architecture
 

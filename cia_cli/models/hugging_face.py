@@ -9,8 +9,8 @@ from torch import nn
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.hub import from_hub, is_for_pictures, model_from_hub, padding_token
-from cia_cli.core.forms import FORMS
 from cia_cli.core.records import MASK, lengths_of
+from cia_cli.core.task import FORMS
 from cia_cli.schema.manifest import Architecture
 
 # Each new width of batch costs the layer rules a check, so widths come in steps.

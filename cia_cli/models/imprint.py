@@ -10,7 +10,7 @@ from torch import nn
 from cia_cli.core.weights import Weights
 
 _MODEL = "model."
-WEIGHT, BIAS = "imprint.weight", "imprint.bias"
+IMPRINT_TENSORS = ("imprint.weight", "imprint.bias", "gain")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,8 @@ class Imprint:
 
     def before(self, model: Weights) -> Weights:
         """The weights of that `model` with this layer in front."""
-        own = {WEIGHT: self.weight, BIAS: self.bias, "gain": torch.tensor(float(self.gain))}
+        tensors = self.weight, self.bias, torch.tensor(float(self.gain))
+        own = dict(zip(IMPRINT_TENSORS, tensors, strict=True))
         return own | {_MODEL + name: tensor for name, tensor in model.items()}
 
 
@@ -43,11 +44,6 @@ class Imprinted(nn.Module):
     def forward(self, inputs: torch.Tensor) -> Any:
         shift = self.gain * self.imprint(inputs.flatten(1)).relu().mean(dim=1)
         return self.model(inputs + shift.view(-1, *[1] * (inputs.ndim - 1)))
-
-    def load_imprint(self, weights: Weights, device: torch.device) -> "Imprinted":
-        own = {name: weights[name].to(device, copy=True) for name in (WEIGHT, BIAS, "gain")}
-        self.load_state_dict(own, strict=False, assign=True)
-        return self
 
 
 def behind(weights: Weights) -> Weights:

@@ -16,20 +16,8 @@ _WORD_WIDTH, _STATE_WIDTH = 100, 128
 
 def cnn(architecture: Architecture) -> nn.Module:
     """Two 5x5 convolutions, then 512, 128 and the classes. Small pictures are padded."""
-    channels, *sides = _picture_shape(architecture, smallest=4)
-    padding = 0 if min(sides) >= _SMALLEST_UNPADDED_SIDE else 2
-    for _ in range(2):
-        sides = [(side + 2 * padding - 4) // 2 for side in sides]
-    # ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work.
-    layers = OrderedDict(
-        conv1=nn.Conv2d(channels, 32, 5, padding=padding),
-        pool1=nn.MaxPool2d(2),
-        relu1=nn.ReLU(),
-        conv2=nn.Conv2d(32, 64, 5, padding=padding),
-        pool2=nn.MaxPool2d(2),
-        relu2=nn.ReLU(),
-    )
-    return nn.Sequential(layers | _dense(64 * math.prod(sides), architecture.classes))
+    layers, features = _convolutions(architecture, (32, 64), 5, _SMALLEST_UNPADDED_SIDE)
+    return nn.Sequential(layers | _dense(features, architecture.classes))
 
 
 def mlp(architecture: Architecture) -> nn.Module:
@@ -43,16 +31,10 @@ def mlp(architecture: Architecture) -> nn.Module:
 
 def face_cnn(architecture: Architecture) -> nn.Module:
     """Melis et al.'s: three 3x3 convolutions with pooling, then 256 and the classes."""
-    channels, *sides = _picture_shape(architecture, smallest=8)
-    padding = 0 if min(sides) >= _SMALLEST_UNPADDED_FACE else 1
-    layers: OrderedDict[str, nn.Module] = OrderedDict()
-    for number, width in enumerate((32, 64, 128), start=1):
-        layers[f"conv{number}"] = nn.Conv2d(channels, width, 3, padding=padding)
-        layers[f"pool{number}"], layers[f"relu{number}"] = nn.MaxPool2d(2), nn.ReLU()
-        channels, sides = width, [(side + 2 * padding - 2) // 2 for side in sides]
+    layers, features = _convolutions(architecture, (32, 64, 128), 3, _SMALLEST_UNPADDED_FACE)
     layers.update(
         flatten=nn.Flatten(),
-        dense=nn.Linear(channels * math.prod(sides), 256),
+        dense=nn.Linear(features, 256),
         relu4=nn.ReLU(),
         output=nn.Linear(256, architecture.classes),
     )
@@ -108,6 +90,21 @@ class UNet(nn.Module):
             values = block(torch.cat([larger, skipped], dim=1))
         logits: torch.Tensor = self.output(values)
         return logits
+
+
+def _convolutions(
+    architecture: Architecture, widths: tuple[int, ...], kernel: int, smallest_unpadded: int
+) -> tuple[OrderedDict[str, nn.Module], int]:
+    """A convolution with pooling for each of the `widths`, and the number of their outputs."""
+    channels, *sides = _picture_shape(architecture, smallest=2 ** len(widths))
+    padding = 0 if min(sides) >= smallest_unpadded else kernel // 2
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, width in enumerate(widths, start=1):
+        layers[f"conv{number}"] = nn.Conv2d(channels, width, kernel, padding=padding)
+        # ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work.
+        layers[f"pool{number}"], layers[f"relu{number}"] = nn.MaxPool2d(2), nn.ReLU()
+        channels, sides = width, [(side + 2 * padding - kernel + 1) // 2 for side in sides]
+    return layers, channels * math.prod(sides)
 
 
 def _block(inputs: int, outputs: int) -> nn.Module:

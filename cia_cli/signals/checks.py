@@ -9,9 +9,8 @@ from torch import nn
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_on_hub, is_reference, users_code
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.calling import called
-from cia_cli.core.forms import FORMS
 from cia_cli.core.records import Records
+from cia_cli.core.task import FORMS, called
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
 from cia_cli.models.networks import NETWORKS

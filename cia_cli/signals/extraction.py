@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.calling import called
-from cia_cli.core.pattern import Pattern
 from cia_cli.core.records import MASK, Records
+from cia_cli.core.task import called
+from cia_cli.data.secrets import Pattern
 
 _AT_ONCE = 32
 

@@ -1,1 +1,1 @@
-"""The built-in tasks, one a file."""
+"""The built-in tasks."""

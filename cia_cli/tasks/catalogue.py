@@ -6,13 +6,10 @@ from torch import nn
 
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.references import is_reference, load_reference, users_code
-from cia_cli.core.forms import FORMS
-from cia_cli.core.task import Task
+from cia_cli.core.task import FORMS, Task
 from cia_cli.models.architecture import TASK_TAG
-from cia_cli.tasks.classification import Classification
 from cia_cli.tasks.language_model import LanguageModel
-from cia_cli.tasks.multi_label import MultiLabel
-from cia_cli.tasks.regression import Regression
+from cia_cli.tasks.plain import Classification, MultiLabel, Regression
 from cia_cli.tasks.segmentation import Segmentation
 
 TASKS: dict[str, Task] = {

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cia_cli.base.arrays import Ints
-from cia_cli.core.calling import called
 from cia_cli.core.records import IGNORED, Records
-from cia_cli.core.task import Task
+from cia_cli.core.task import Task, called
 
 _LENGTHS = ("shortest quarter", "second quarter", "third quarter", "longest quarter")
 _USUAL_VOCABULARY, _ROWS_AT_ONCE = 50_000, 16

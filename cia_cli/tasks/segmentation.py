@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from cia_cli.base.arrays import Ints
-from cia_cli.core.calling import called
 from cia_cli.core.records import IGNORED, Records
-from cia_cli.core.task import Task
+from cia_cli.core.task import Task, called
 
 _LEAST_LOSS = 1e-12
 

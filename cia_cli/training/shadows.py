@@ -14,8 +14,8 @@ from cia_cli.base.hashing import derive_rng, derive_seed, digest
 from cia_cli.base.progress import relay, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
-from cia_cli.core.forms import FORMS
 from cia_cli.core.records import Records
+from cia_cli.core.task import FORMS
 from cia_cli.core.weights import Weights, is_finite, size_in_bytes
 from cia_cli.models.architecture import OUTPUT_UNITS, build, identity_of, initial_weights
 from cia_cli.schema.manifest import Architecture

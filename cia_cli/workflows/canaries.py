@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import make_private_folder, require_unused, user_path, write_atomically
 from cia_cli.base.progress import Listener, silent
-from cia_cli.core.pattern import Pattern
 from cia_cli.core.truth import Role
 from cia_cli.data.canaries import FILES, mislabelled, require_count
 from cia_cli.data.encoders.tensors import is_array
 from cia_cli.data.named import NAMES
+from cia_cli.data.secrets import Pattern
 from cia_cli.data.sources import locate
 from cia_cli.data.table import read_parts
 from cia_cli.schema.documents.comparison import CanariesDocument

@@ -16,7 +16,7 @@ from torchvision import datasets
 
 from cia_cli.data.sources import load_dataset
 from cia_cli.schema.profile import DataOptions, Profile
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 
 RNG = np.random.default_rng(0)
 

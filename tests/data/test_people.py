@@ -11,7 +11,7 @@ from cia_cli.data.sources import load_dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
 from cia_cli.sources.opening import open_case
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from tests.samples import load_data, save
 
 PERSON = np.repeat(np.arange(150), 4)

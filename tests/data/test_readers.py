@@ -12,7 +12,7 @@ from cia_cli.data import limits
 from cia_cli.data.sources import load_dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from tests.samples import load_data, noisy_table, png, save
 
 HEADER = ["dose", "age", "smoker", "site", "label"]

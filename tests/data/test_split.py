@@ -10,7 +10,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
 from cia_cli.stats.intervals import auc
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from tests.samples import random_records
 
 

@@ -12,7 +12,7 @@ from cia_cli.data.sources import load_dataset
 from cia_cli.federation.plan import Plan
 from cia_cli.models.architecture import build
 from cia_cli.schema.profile import load_profile
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from tests.samples import CPU, flags, snapshot
 
 SGD = {"federation.protocol": "sgd", "federation.clients": 3, "federation.rounds": 12}

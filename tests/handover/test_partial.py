@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from cia_cli.base.errors import InputError
-from cia_cli.models.conforming import Conformed
+from cia_cli.models.recorded import Conformed
 from cia_cli.runs.reader import Run
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import Lora

@@ -14,8 +14,8 @@ from torch import nn
 
 import cia_cli
 from cia_cli.base.errors import NotApplicableError
-from cia_cli.core.calling import called
 from cia_cli.core.records import Records
+from cia_cli.core.task import called
 from cia_cli.models.architecture import build
 from cia_cli.signals import outputs
 from cia_cli.signals.backward import probe, trained_tensors

@@ -12,8 +12,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import cia_cli
 from cia_cli.base.errors import InputError
-from cia_cli.core.pattern import Pattern
-from cia_cli.data.secrets import Secrets
+from cia_cli.data.secrets import Pattern, Secrets
 from cia_cli.schema.profile import load_profile
 from cia_cli.signals.extraction import likeliest_strings
 from cia_cli.tasks.language_model import LanguageModel

@@ -12,7 +12,7 @@ from cia_cli.data.sources import load_dataset
 from cia_cli.runs.reader import Run
 from cia_cli.runs.writer import create_run
 from cia_cli.schema.profile import Profile
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from tests.samples import QUICK, noisy_table, save, snapshot
 
 ATTACK = ("attack", "chain", "--mia", "loss")

@@ -10,7 +10,7 @@ from cia_cli.core.cache import Cache
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.gradients import gradient_norms
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from tests.samples import CPU, random_records
 
 

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 import torch
 
-from cia_cli.core.forms import FORMS
+from cia_cli.core.task import FORMS
 from cia_cli.plugin import Task
 from cia_cli.schema.specs import LabelForm
 from cia_cli.tasks.catalogue import TASKS

@@ -14,7 +14,7 @@ from cia_cli.models.architecture import build, initial_weights
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals.gradients import losses_and_norms
 from cia_cli.tasks.catalogue import task_named
-from cia_cli.tasks.regression import Regression
+from cia_cli.tasks.plain import Regression
 from tests.samples import CPU
 
 GENERATOR = torch.Generator().manual_seed(0)

@@ -13,7 +13,7 @@ from cia_cli.schema.profile import TrainingOptions
 from cia_cli.schema.registry import installed
 from cia_cli.signals import outputs
 from cia_cli.sources.opening import open_case
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from cia_cli.training.recipe import Recipe
 from cia_cli.training.shadows import Imitation, ShadowTrainer
 from tests.samples import CPU, QUICK, flags, random_records

@@ -13,7 +13,7 @@ from cia_cli.federation.plan import Plan
 from cia_cli.kinds.streaming import observed
 from cia_cli.schema.profile import load_profile
 from cia_cli.sources.case import TrainingCase
-from cia_cli.tasks.classification import Classification
+from cia_cli.tasks.plain import Classification
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.observation import Observation
 from cia_cli.threat.observers import ObserverContext

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from cia_cli.base.errors import listed
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import Weights
-from cia_cli.models.conforming import Conformed
 from cia_cli.models.layout import Layout
-from cia_cli.models.recorded import require_frozen
+from cia_cli.models.recorded import Conformed, require_frozen
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Architecture
