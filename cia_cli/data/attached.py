@@ -4,41 +4,35 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError, listed, unknown_name
 from cia_cli.base.files import user_path
 from cia_cli.base.hashing import derive_rng
-from cia_cli.core.records import Inputs, Records
+from cia_cli.core.records import Records
 from cia_cli.core.task import Task
-from cia_cli.core.truth import NOBODY, Role, Truth
+from cia_cli.core.truth import NOBODY, Truth
 from cia_cli.data.canaries import FILES
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.encoding import Encoding
+from cia_cli.data.encoding import Encoder, Encoding
 from cia_cli.data.labels import label_columns, require_one_spelling
 from cia_cli.data.people import People, groups_as_spelt
 from cia_cli.data.secrets import Secrets
 from cia_cli.data.sources import locate
-from cia_cli.data.split import MEMBER_ROLES, roles, shuffled
+from cia_cli.data.split import MEMBER_ROLES, Shares, roles, shuffled
 from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.data.variants import label_names
 from cia_cli.schema.profile import Profile
 
-_NON_MEMBER_ROLES: dict[Role, float] = {
-    "evaluate": 0.35,
-    "calibrate": 0.35,
-    "fit": 0.25,
-    "select": 0.05,
-}
+_NON_MEMBER_ROLES: Shares = {"evaluate": 0.35, "calibrate": 0.35, "fit": 0.25, "select": 0.05}
 FEWEST = {"--members": 20, "--non-members": 40}
 
 
 @dataclass(frozen=True)
 class Attachment:
     profile: Profile
-    members: Table
-    non_members: Table
+    sides: Sequence[Table]
+    """The members and the non-members."""
     outputs: tuple[str, ...] = ()
     """In a table of predictions, the columns of the models' outputs."""
 
@@ -60,21 +54,25 @@ class Attachment:
                     "Give more. A 1% false-positive rate takes about 300 non-members.",
                 )
         require_one_spelling(tables[0], tables[1], profile.data)
-        return cls(profile, tables[0], tables[1])
+        return cls(profile, tables)
+
+    @property
+    def members(self) -> Table:
+        return self.sides[0]
 
     @property
     def labels(self) -> Table:
         names = label_columns(self.profile.data.label, self.members.names)
-        both = [pa.table({n: each.column(n, "--label") for n in names}) for each in self._both]
-        return Table(joined(both, "--members and --non-members"), "--members or --non-members")
+        both = [side.select(names, "--label").arrow for side in self.sides]
+        return joined([Table(each, "--members or --non-members") for each in both])
 
-    def inputs(self, encode: Callable[[Table], Inputs]) -> Records:
-        first, second = (Records.unlabelled(encode(table)) for table in self._both)
-        require_alike(second, first, self.non_members.where)
+    def inputs(self, encode: Encoder) -> Records:
+        first, second = (Records.unlabelled(encode(table)) for table in self.sides)
+        require_alike(second, first, self.sides[1].where)
         return first + second
 
     def labelled_by(self, labels: Callable[[Table], torch.Tensor]) -> torch.Tensor:
-        return torch.cat([labels(table) for table in self._both])
+        return torch.cat([labels(table) for table in self.sides])
 
     def dataset(
         self, inputs: Records, encoding: Encoding, task: Task, notes: Sequence[str] = ()
@@ -85,20 +83,20 @@ class Attachment:
         if site := self.profile.records.site:
             sites = (site,) * len(inputs)
         elif column := options.client_column:
-            having = [t for t in self._both if t is self.members or t.is_filled(column)]
+            having = [t for t in self.sides if t is self.members or t.is_filled(column)]
             sites = tuple(name for t in having for name in t.texts(column, "--client-column"))
         dataset = Dataset(
             replace(inputs, labels=self.labelled_by(encoding.labels)),
             encoding.labels.names,
             size,
             sites,
-            groups_as_spelt(self._both, options),
+            groups_as_spelt(self.sides, options),
             encoding=encoding,
             notes=tuple(notes or encoding.notes(self.members, options)),
-            tables=self._both if len(encoding.columns) > 1 else (),
+            tables=tuple(self.sides) if len(encoding.columns) > 1 else (),
             task=task,
         )
-        people = People.find(self._both, options, self.outputs)
+        people = People.find(self.sides, options, self.outputs)
         return people.grouped(dataset, lambda grouped: self.truth(grouped, ()))
 
     def truth(self, dataset: Dataset, clients: tuple[str, ...]) -> Truth:
@@ -124,10 +122,6 @@ class Attachment:
                 "Give more records, in more groups, from clients that took part.",
             )
         return truth
-
-    @property
-    def _both(self) -> tuple[Table, Table]:
-        return self.members, self.non_members
 
 
 def about_sites(dataset: Dataset, truth: Truth) -> Iterator[str]:
@@ -166,10 +160,8 @@ def with_further(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
         else:
             records = encoding(table)
         require_alike(records, dataset.records, table.where)
-        owner = np.concatenate([truth.owner, np.full(len(records), NOBODY)])
-        truth = Truth(
-            truth.clients, owner, np.concatenate([truth.role, np.full(len(records), name)])
-        )
+        owner = np.append(truth.owner, np.full(len(records), NOBODY))
+        truth = Truth(truth.clients, owner, np.append(truth.role, np.full(len(records), name)))
         dataset = replace(dataset, records=dataset.records + records)
     return dataset, truth
 
@@ -208,9 +200,5 @@ def require_alike(records: Records, others: Records, where: str) -> None:
 
 def _read(source: str, flag: str, profile: Profile) -> Table:
     """Of a source with two parts, only the training part is members, and the test part none."""
-    train, test = read_parts(locate(source), profile.data, flag)
-    if test is None or flag == "--members":
-        return train
-    if flag == "--non-members":
-        return test
-    return Table(joined([train.arrow, test.arrow], train.where), train.where)
+    parts = read_parts(locate(source), profile.data, flag)
+    return {"--members": parts[0], "--non-members": parts[-1]}.get(flag) or joined(parts)

@@ -39,19 +39,19 @@ def with_canaries(dataset: Dataset, count: int, seed: int, secrets: Secrets | No
     rows = rng.choice(usable, count, replace=False)
     flags = np.isin(np.arange(len(labels)), rows)
     left_out = flags if dataset.left_out is None else flags | dataset.left_out
+    dataset = replace(dataset, canaries=flags, left_out=left_out)
     if dataset.task.form.generates:
         records = _scrambled(dataset.records, rows, rng)
         if secrets:
             places = np.arange(len(records))
             places[rows] = len(records) + np.arange(count)
             records = (records + secrets.records(secrets.pattern.draw(count, rng)))[places]
-        return replace(dataset, records=records, canaries=flags, left_out=left_out)
+        return replace(dataset, records=records)
     others = labels[torch.from_numpy(rng.choice(usable, (count, _LABELS_TRIED)))]
     gaps = others - labels[torch.from_numpy(rows)].unsqueeze(1)
     unlike = (gaps != 0).int() if gaps.ndim == 2 else gaps.abs().flatten(2).sum(dim=2)
     labels[torch.from_numpy(rows)] = others[torch.arange(count), unlike.argmax(dim=1)]
-    records = replace(dataset.records, labels=labels)
-    return replace(dataset, records=records, canaries=flags, left_out=left_out)
+    return replace(dataset, records=replace(dataset.records, labels=labels))
 
 
 def _scrambled(records: Records, rows: Ints, rng: np.random.Generator) -> Records:
@@ -66,10 +66,8 @@ def flip_coins(dataset: Dataset, truth: Truth, seed: int) -> Truth:
     """A planted one goes to a client drawn at random."""
     if dataset.canaries is None:
         return truth
-    rng, rows = (
-        derive_rng(seed, "coins"),
-        dataset.in_content_order(np.flatnonzero(dataset.canaries)),
-    )
+    rng = derive_rng(seed, "coins")
+    rows = dataset.in_content_order(np.flatnonzero(dataset.canaries))
     planted, owner, role = rng.random(len(rows)) < 0.5, truth.owner.copy(), truth.role.copy()
     owner[rows] = np.where(planted, rng.integers(len(truth.clients), size=len(rows)), NOBODY)
     role[rows] = np.where(planted, *CANARIES)

@@ -1,31 +1,31 @@
-"""Decides which columns are the inputs, and how they and the labels become tensors."""
+"""Decides the job of each column: an input, the property or none."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
-import torch
+import numpy as np
 
+from cia_cli.base.arrays import Flags
 from cia_cli.base.errors import InputError, listed
-from cia_cli.base.references import is_reference
 from cia_cli.core.records import Inputs, Records
-from cia_cli.data.encoders.features import Features, is_identifier, is_measure
-from cia_cli.data.encoders.pictures import Pictures, is_picture
-from cia_cli.data.encoders.tensors import Arrays, Preprocessed, is_array
-from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose, is_string
+from cia_cli.data.encoders.features import is_identifier, is_measure
+from cia_cli.data.encoders.text import FEWEST_WORDS, is_prose
 from cia_cli.data.identifiers import identifiers
 from cia_cli.data.labels import Labels, NamedFlags, label_columns
-from cia_cli.data.properties import property_column
-from cia_cli.data.table import Table
+from cia_cli.data.table import Table, is_array, is_picture
 from cia_cli.schema.profile import DataOptions
 
+Encoder = Callable[[Table], Inputs]
 _MOST_BESIDE_PROSE, _FEWEST_WORDS_BESIDE_OTHERS = 5, 6
+_YES, _NO = ("true", "1", "1.0", "yes", "y"), ("false", "0", "0.0", "-1", "no", "n")
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
 class Encoding:
     columns: tuple[str, ...]
-    inputs: Callable[[Table], Inputs]
+    inputs: Encoder
     labels: Labels
 
     def __call__(self, table: Table) -> Records:
@@ -86,55 +86,42 @@ def input_columns(
     return list(free) if options.preprocess else chosen
 
 
-def fit_inputs(
-    table: Table, columns: list[str], options: DataOptions, own_model: bool
-) -> Callable[[Table], Inputs]:
-    """For a model that `cia` trains."""
-    first = table.column(columns[0])
-    if options.preprocess:
-        return _preprocessed(table, columns, options.preprocess)
-    if len(columns) > 1 or is_measure(first, options.encoding):
-        return Features.fit(table, columns, options.encoding)
-    if is_picture(first.type):
-        return Pictures(columns[0], options.size)
-    if is_array(first.type):
-        tokens = own_model and pa.types.is_integer(first.type.value_type)
-        return Arrays(columns[0], standardise=not (tokens or is_reference(options.source)))
-    if is_prose(first, FEWEST_WORDS) or (options.inputs and is_string(first.type)):
-        return Text.fit(table, columns[0], options)
-    return Features.fit(table, columns, options.encoding)
-
-
-def unchanged_inputs(
-    table: Table, columns: list[str], options: DataOptions
-) -> Callable[[Table], Inputs]:
-    """For a model that was trained elsewhere: numbers as they are, and pixels from 0 to 1."""
-    first = table.column(columns[0])
-    if options.preprocess:
-        return _preprocessed(table, columns, options.preprocess)
-    if len(columns) > 1 or not (is_picture(first.type) or is_array(first.type)):
-        return Features.as_they_are(table, columns)
-    read = Arrays(columns[0], False) if is_array(first.type) else Pictures(columns[0], options.size)
-
-    def inputs(table: Table) -> torch.Tensor:
-        values = read(table)
-        return values / 255 if values.dtype == torch.uint8 else values
-
-    return inputs
-
-
-def _preprocessed(table: Table, columns: list[str], reference: str) -> Preprocessed:
-    first = table.column(columns[0])
-    whole = is_picture(first.type) or is_array(first.type) or is_string(first.type)
-    return Preprocessed(reference, columns, alone=whole and len(columns) == 1)
-
-
 def _free_columns(table: Table, options: DataOptions) -> list[str]:
-    reserved = {
-        *label_columns(options.label, table.names),
-        options.client_column,
-        options.group_column,
-    }
+    labels = label_columns(options.label, table.names)
+    reserved = {*labels, options.client_column, options.group_column}
     if options.property:
         reserved.add(property_column(options.property, table.names))
     return [name for name in table.names if name not in reserved]
+
+
+def property_column(wanted: str, columns: Container[str]) -> str:
+    """A property is given as `column` or `column=value`."""
+    return wanted if wanted in columns else wanted.partition("=")[0].strip()
+
+
+def property_flags(table: Table, wanted: str) -> Flags:
+    """Which records have the property."""
+    column = property_column(wanted, table.names)
+    value = "" if column == wanted else wanted.partition("=")[2].strip()
+    cells = table.texts(column, "--property")
+    counts = Counter(cells)
+    if len(counts) == 1:
+        raise InputError(
+            f"The property '{column}' is constant: every record has '{cells[0]}'.",
+            "Choose a column in which some records differ from others.",
+        )
+    if value:
+        alike = [each for each in counts if each.casefold() in (value.casefold(), f"{value}.0")]
+        chosen = [value] if value in counts else alike
+    else:
+        two_sided = all(each.casefold() in (*_YES, *_NO) for each in counts)
+        chosen = [each for each in counts if two_sided and each.casefold() in _YES]
+    if not chosen:
+        commonest = ", ".join(each for each, _ in counts.most_common(_MOST_NAMED))
+        raise InputError(
+            f"No record has '{value}' in the column '{column}'."
+            if value
+            else f"The column '{column}' is not one of true and false.",
+            f"Give --property {column}=VALUE. Its commonest values are: {commonest}.",
+        )
+    return np.isin(np.array(cells), chosen)

@@ -1,8 +1,8 @@
 """Chooses the columns and the encoders that suit a profile's model and task."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError
@@ -10,16 +10,16 @@ from cia_cli.base.hub import is_for_pictures
 from cia_cli.base.references import is_on_hub, is_reference
 from cia_cli.core.records import IGNORED, MASK, Inputs
 from cia_cli.core.task import Task
+from cia_cli.data.encoders.features import Features, is_measure
 from cia_cli.data.encoders.masks import Masks
-from cia_cli.data.encoders.pictures import Pictures, is_picture, sized_for
-from cia_cli.data.encoders.tensors import Arrays, is_array
-from cia_cli.data.encoders.tokens import Tokens, is_chat
-from cia_cli.data.encoding import fit_inputs, input_columns, unchanged_inputs
+from cia_cli.data.encoders.pictures import Pictures, sized_for
+from cia_cli.data.encoders.tensors import Arrays, Preprocessed
+from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose
+from cia_cli.data.encoders.tokens import Tokens
+from cia_cli.data.encoding import Encoder, input_columns
 from cia_cli.data.labels import Labels
-from cia_cli.data.table import Table
+from cia_cli.data.table import Table, is_array, is_chat, is_picture, is_string
 from cia_cli.schema.profile import DataOptions, Profile
-
-Encoder = Callable[[Table], Inputs]
 
 _INSTRUCTIONS = (
     (("prompt",), "completion"),
@@ -58,20 +58,24 @@ def encoder_for(
     table: Table, columns: list[str], options: DataOptions, model: str, task: Task, recorded: bool
 ) -> Encoder:
     generates = task.form.generates
-    if generates and options.preprocess:
-        columns = list(dict.fromkeys([*columns, options.label]))
-    if is_on_hub(model) and not options.preprocess:
+    encoder: Encoder
+    if options.preprocess:
+        columns = list(dict.fromkeys([*columns, options.label])) if generates else columns
+        kind = table.column(columns[0]).type
+        alone = len(columns) == 1 and (is_picture(kind) or is_array(kind) or is_string(kind))
+        encoder = Preprocessed(options.preprocess, columns, alone)
+    elif is_on_hub(model):
         encoder = _from_hub(table, columns, options, model, task)
-    elif generates and not options.preprocess:
+    elif generates:
         raise InputError(
             "A language model needs its tokenizer.",
             "Name it with --model hf:ID. For a model of your own, give a --preprocess that "
             "makes input_ids and attention_mask, padded to one length.",
         )
     elif recorded:
-        encoder = unchanged_inputs(table, columns, options)
+        encoder = _unchanged(table, columns, options)
     else:
-        encoder = fit_inputs(table, columns, options, is_reference(model))
+        encoder = _fitted(table, columns, options, is_reference(model))
     return _Prompted(encoder) if generates else encoder
 
 
@@ -84,18 +88,40 @@ def labels_by_position(
     return Masks.fit(table, options) if task.form.masks else None
 
 
+def _fitted(table: Table, columns: list[str], options: DataOptions, own_model: bool) -> Encoder:
+    """For a model that `cia` trains."""
+    first = table.column(columns[0])
+    if len(columns) == 1 and not is_measure(first, options.encoding):
+        if is_picture(first.type):
+            return Pictures(columns[0], options.size)
+        if is_array(first.type):
+            tokens = own_model and pa.types.is_integer(first.type.value_type)
+            return Arrays(columns[0], standardise=not (tokens or is_reference(options.source)))
+        if is_prose(first, FEWEST_WORDS) or (options.inputs and is_string(first.type)):
+            return Text.fit(table, columns[0], options)
+    return Features.fit(table, columns, options.encoding)
+
+
+def _unchanged(table: Table, columns: list[str], options: DataOptions) -> Encoder:
+    """For a model that was trained elsewhere: numbers as they are, and pixels from 0 to 1."""
+    kind = table.column(columns[0]).type
+    if len(columns) > 1 or not (is_picture(kind) or is_array(kind)):
+        return Features.as_they_are(table, columns)
+    read = Arrays(columns[0], False) if is_array(kind) else Pictures(columns[0], options.size)
+
+    def inputs(table: Table) -> torch.Tensor:
+        values = read(table)
+        return values / 255 if values.dtype == torch.uint8 else values
+
+    return inputs
+
+
 def _from_hub(
     table: Table, columns: list[str], options: DataOptions, model: str, task: Task
 ) -> Encoder:
     kind = table.column(columns[0]).type
     if not is_for_pictures(model):
-        return Tokens(
-            model=model,
-            columns=tuple(columns),
-            answer=options.answer,
-            generates=task.form.generates,
-            most=options.max_tokens,
-        )
+        return Tokens(model, columns, options.max_tokens, task.form.generates, options.answer)
     if is_picture(kind):
         # A mask has to be resized with its picture.
         own_size = options.size or task.form.masks

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cia_cli.data.encoders.features import is_measure
-from cia_cli.data.encoders.text import is_string
+from cia_cli.data.table import is_string
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|#")
 _THING = (

@@ -14,12 +14,9 @@ import torch
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError, listed
 from cia_cli.core.task import Task
-from cia_cli.data.encoders.features import numbers
-from cia_cli.data.encoders.tensors import as_array, is_array
-from cia_cli.data.encoders.text import is_string
-from cia_cli.data.limits import MAX_CLASSES, require_bytes
+from cia_cli.data.guards import MAX_CLASSES, require_bytes
 from cia_cli.data.readers.delimited import GAPS
-from cia_cli.data.table import Table
+from cia_cli.data.table import Table, is_array, is_string
 from cia_cli.schema.profile import DataOptions
 
 _REMEDY = "Name the column of classes with --label. For a number, add --task regression."
@@ -204,11 +201,8 @@ def _require_no_gap_marker(table: Table, column: str, remedy: str = "") -> None:
         return
     row = pc.index(pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(GAPS)), True).as_py()
     if row >= 0:
-        raise InputError(
-            f"The column '{column}' of {table.where} has a gap, '{cells[row]}', in row {row} "
-            "(counting from 0).",
-            f"Fill the gaps or drop those rows. {remedy}".strip(),
-        )
+        problem = f"has a gap, '{cells[row]}', in row {row} (counting from 0)"
+        raise table.fault(column, problem, f"Fill the gaps or drop those rows. {remedy}".strip())
 
 
 def _bare(label: str) -> str:
@@ -252,15 +246,11 @@ def _values(table: Table, label: str) -> tuple[Floats, tuple[str, ...]]:
     parts, names = [], []
     for column in label_columns(label, table.names):
         cells = table.filled(column, "--label")
-        if is_array(cells.type):
-            part = as_array(table, column).reshape(len(table), -1)
-        elif is_string(cells.type) and _holds_flags(table, column):
-            part = np.isin(list(map(_entries, cells.to_pylist())), list(_YES))
+        if is_string(cells.type) and _holds_flags(table, column):
+            part = np.isin(list(map(_entries, cells.to_pylist())), list(_YES)).astype(np.float64)
         else:
             _require_no_gap_marker(table, column)
-            part = numbers(table, column, "Write each record's label as a plain number.")[:, None]
-        if not np.isfinite(part).all():
-            raise InputError(f"The label '{column}' holds NaN or infinity.", "Drop those rows.")
-        parts.append(part.astype(np.float64))
+            part = table.matrix(column, "Write each record's label as a plain number.")
+        parts.append(part)
         names += [f"{column} {n}" for n in range(part.shape[1])] if part.shape[1] > 1 else [column]
     return np.concatenate(parts, axis=1), tuple(names)

@@ -1,10 +1,12 @@
-"""Data sets by name: scikit-learn's digits, and those that torchvision downloads."""
+"""Data sets by name: scikit-learn's digits, made-up text, and those that torchvision downloads."""
 
 import os
+import random
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from http.client import HTTPException
+from itertools import accumulate, product
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +20,8 @@ from cia_cli.core.task import Task
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.pictures import Pictures
 from cia_cli.data.encoders.tensors import Preprocessed
-from cia_cli.data.encoding import Encoding
+from cia_cli.data.encoding import Encoder, Encoding, property_flags
 from cia_cli.data.labels import Labels
-from cia_cli.data.properties import property_flags
 from cia_cli.data.readers.arrays import as_png
 from cia_cli.data.table import Table
 from cia_cli.schema.profile import DataOptions
@@ -33,6 +34,8 @@ _TORCHVISION = {
 }
 GENERATED = "generated-text"
 NAMES = ("digits", GENERATED, *_TORCHVISION)
+_MESSAGES, _WORDS, _CUES = 4000, 3000, 12
+_SHORTEST, _LONGEST = 4, 16
 
 
 def canonical_name(source: str) -> str | None:
@@ -45,25 +48,18 @@ def canonical_name(source: str) -> str | None:
 
 
 def load_named(name: str, options: DataOptions, task: Task) -> Dataset:
-    dataset = Dataset(*(_digits() if name == "digits" else _download(name)), task=task)
-    classes = Labels("label", dataset.classes)
-    pixels, labels = dataset.records.stored, dataset.records.labels
+    records, classes, train_size = _digits() if name == "digits" else _download(name)
+    flags = None
     if options.property:
-        table = Table(_looks(dataset.records), f"The data set {name}")
-        dataset = replace(dataset, has_property=property_flags(table, options.property))
-    if not options.preprocess:
-        inputs = Pictures("image", grey=pixels.shape[1] == 1)
-        return replace(dataset, encoding=Encoding(("image",), inputs, classes))
-    function = Preprocessed(options.preprocess, ("image",), alone=True)
-    pictures = [
-        as_png(Image.fromarray(each.permute(1, 2, 0).squeeze(2).numpy())) for each in pixels
-    ]
-    made = function(Table(pa.table({"image": pictures}), name))
-    return replace(
-        dataset,
-        records=replace(Records.unlabelled(made), labels=labels),
-        encoding=Encoding(("image",), function, classes),
-    )
+        flags = property_flags(Table(_looks(records), f"The data set {name}"), options.property)
+    inputs: Encoder = Pictures("image", grey=records.stored.shape[1] == 1)
+    if options.preprocess:
+        inputs = Preprocessed(options.preprocess, ("image",), alone=True)
+        arrays = (each.permute(1, 2, 0).squeeze(2).numpy() for each in records.stored)
+        table = Table(pa.table({"image": [as_png(Image.fromarray(a)) for a in arrays]}), name)
+        records = replace(Records.unlabelled(inputs(table)), labels=records.labels)
+    encoding = Encoding(("image",), inputs, Labels("label", classes))
+    return Dataset(records, classes, train_size, has_property=flags, encoding=encoding, task=task)
 
 
 def _looks(records: Records) -> pa.Table:
@@ -77,10 +73,8 @@ def _looks(records: Records) -> pa.Table:
     }
     labels, looks = records.labels.numpy(), {}
     for name, values in measures.items():
-        limits = np.array(
-            [np.quantile(values[labels == c], 2 / 3) for c in range(labels.max() + 1)]
-        )
-        looks[name] = values > limits[labels]
+        limits = [np.quantile(values[labels == c], 2 / 3) for c in range(labels.max() + 1)]
+        looks[name] = values > np.array(limits)[labels]
     return pa.table(looks)
 
 
@@ -112,3 +106,25 @@ def _download(name: str) -> tuple[Records, tuple[str, ...], int]:
     pixels = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
     labels = torch.cat([torch.as_tensor(part.targets) for part in (train, test)])
     return Records(pixels.contiguous(), labels), tuple(train.classes), len(train)
+
+
+def generated_text() -> pa.Table:
+    """Made-up messages in a made-up language, for trying the attacks on text.
+
+    Words follow Zipf's law. Some show the label, and others a topic that is unrelated to it.
+    """
+    # Python keeps the stream of `random()` from version to version, so stored runs find their data.
+    rng = random.Random(0)
+    syllables = ["".join(pair) for pair in product("bdfgklmnprstvz", "aeiou")]
+    words = sorted(map("".join, product(syllables, repeat=2)), key=lambda _: rng.random())
+    cues = [words[_WORDS + _CUES * n : _WORDS + _CUES * (n + 1)] for n in range(3)]
+    weights = list(accumulate(1 / rank for rank in range(1, _WORDS + 1)))
+    rows = []
+    for _ in range(_MESSAGES):
+        label, medical = int(rng.random() < 0.5), rng.random() < 0.3
+        length = _SHORTEST + int(rng.random() * (_LONGEST - _SHORTEST))
+        text = rng.choices(words[:_WORDS], cum_weights=weights, k=length)
+        text += rng.choices(cues[label], k=2) + rng.choices(cues[2], k=medical)
+        text.sort(key=lambda _: rng.random())
+        rows.append({"text": " ".join(text), "label": label, "medical": medical})
+    return pa.Table.from_pylist(rows)

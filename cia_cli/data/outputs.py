@@ -10,11 +10,8 @@ import numpy as np
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError, listed
-from cia_cli.data.encoders.features import numbers
-from cia_cli.data.encoders.tensors import as_array, is_array
-from cia_cli.data.encoders.text import is_string
 from cia_cli.data.labels import Labels, plain_label
-from cia_cli.data.table import Table
+from cia_cli.data.table import Table, is_array, is_string
 
 AUDITED = ""
 """The name of the model under audit, beside those of the reference models."""
@@ -31,7 +28,6 @@ _REMEDY = (
     "Name them prob_CLASS or logit_CLASS for each class, prob or logit for the second of two, or "
     "prediction for a class or, with --task regression, a number."
 )
-_PLAIN = "Write plain numbers, with a column for each class."
 _LEAST_PROBABILITY, _MOST_DECIMALS = 0.01, 4
 
 Columns = Mapping[str, Mapping[str, str]]
@@ -57,9 +53,8 @@ class Outputs:
     def decimals(self) -> int | None:
         """How many they have, if only a few."""
         every = range(_MOST_DECIMALS + 1)
-        return next(
-            (n for n in every if np.allclose(self.given.round(n), self.given, 1e-7, 0)), None
-        )
+        fitting = (n for n in every if np.allclose(self.given.round(n), self.given, 1e-7, 0))
+        return next(fitting, None)
 
 
 def columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
@@ -91,10 +86,9 @@ def classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[s
 
 
 def class_outputs(table: Table, columns: Columns, classes: Sequence[str], model: str) -> Outputs:
-    keys = list(map(plain_label, classes))
+    keys, in_order = list(map(plain_label, classes)), list(map(str, range(len(classes))))
     for word in filter(columns.__contains__, _WORDS):
         named = columns[word]
-        in_order = list(map(str, range(len(keys))))
         if set(keys) <= named.keys():
             return _scores(table, [named[key] for key in keys], word, len(keys))
         if named.keys() - {""} == set(in_order):
@@ -154,15 +148,8 @@ def _scores(
 
 
 def _numbers(table: Table, columns: Sequence[str]) -> Floats:
-    parts = []
-    for name in columns:
-        if is_array(table.filled(name).type):
-            parts.append(as_array(table, name).reshape(len(table), -1).astype(np.float64))
-        else:
-            parts.append(numbers(table, name, _PLAIN)[:, None])
-        if not np.isfinite(parts[-1]).all():
-            raise InputError(f"The column '{name}' holds NaN or infinity.", "Drop those rows.")
-    return np.hstack(parts)
+    remedy = "Write plain numbers, with a column for each class."
+    return np.hstack([table.matrix(name, remedy) for name in columns])
 
 
 def _holds_classes(table: Table, column: str) -> bool:

@@ -17,13 +17,12 @@ from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.encoders.text import is_string
+from cia_cli.data.encoding import property_column
 from cia_cli.data.identifiers import MOST_KINDS, Sign, sign_of
 from cia_cli.data.labels import label_columns
 from cia_cli.data.likeness import Likeness
-from cia_cli.data.properties import property_column
 from cia_cli.data.readers.delimited import GAPS
-from cia_cli.data.table import Table, joined
+from cia_cli.data.table import Table, is_string, joined
 from cia_cli.schema.profile import DataOptions
 
 _NOBODY = {*(gap.casefold() for gap in GAPS), "none", "unknown", "missing", "-", "-1"}
@@ -91,10 +90,8 @@ class People:
         if given := options.group_column:
             for part in parts:
                 if pa.types.is_nested(part.column(given, "--group-column").type):
-                    raise InputError(
-                        f"The column '{given}' of {part.where} holds several values in a row.",
-                        "Give --group-column a column of names or numbers.",
-                    )
+                    remedy = "Give --group-column a column of names or numbers."
+                    raise part.fault(given, "holds several values in a row", remedy)
             chosen = _Identifier.read(parts, given, Sign.PERSON)
         jobs = {*label_columns(options.label, parts[0].names), given}
         names = dict.fromkeys(n for part in parts for n in part.arrow.column_names if n not in jobs)
@@ -223,7 +220,7 @@ def _in_all(parts: Sequence[Table], names: list[str]) -> dict[str, pa.Array]:
     columns = {}
     for name in names:
         with suppress(InputError):
-            whole = joined([pa.table({name: part.column(name)}) for part in parts], name)
+            whole = joined([part.select([name]) for part in parts]).arrow
             columns[name] = whole[name].combine_chunks()
     return columns
 

@@ -14,6 +14,7 @@ from cia_cli.core.truth import Truth
 from cia_cli.data.attached import FEWEST, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
+from cia_cli.data.guards import require_memory
 from cia_cli.data.labels import (
     Labels,
     fit_labels,
@@ -22,7 +23,6 @@ from cia_cli.data.labels import (
     require_learnable,
     require_no_fractions,
 )
-from cia_cli.data.limits import require_memory
 from cia_cli.data.outputs import (
     AUDITED,
     Outputs,
@@ -51,10 +51,7 @@ class Predictions:
 
     @classmethod
     def read(cls, source: str, profile: Profile, task: Task) -> "Predictions":
-        train, test = read_parts(source, profile.data, "--predictions")
-        table = (
-            Table(joined([train.arrow, test.arrow], train.where), train.where) if test else train
-        )
+        table = joined(read_parts(source, profile.data, "--predictions"))
         member, options = _member_flags(table, profile.predictions.member), profile.data
         jobs = {profile.predictions.member, options.client_column, options.group_column}
         jobs |= set(label_columns(options.label, table.names))
@@ -70,8 +67,7 @@ class Predictions:
         inputs = Records.unlabelled({"": torch.from_numpy(values), LOT: torch.from_numpy(lots)})
         used = tuple(name for each in outputs.values() for name in each.columns)
         others = table.arrow.drop_columns(profile.predictions.member)
-        members, non_members = (Table(others.take(each), table.where) for each in sides)
-        both = Attachment(profile, members, non_members, used)
+        both = Attachment(profile, [Table(others.take(each), table.where) for each in sides], used)
         note = _note(outputs, [name for name in free if name not in used])
         dataset = both.dataset(inputs, Encoding(used, _not_encoded, labels), task, [note])
         audited = outputs.pop(AUDITED)
@@ -88,11 +84,9 @@ def _member_flags(table: Table, column: str) -> Flags:
     flag = "--set predictions.member=COLUMN"
     cells = np.array([plain_label(cell).strip().casefold() for cell in table.texts(column, flag)])
     if (odd := ~np.isin(cells, _MEMBER + _OTHER)).any():
-        raise InputError(
-            f"The column '{column}' of {table.where} has '{cells[odd.argmax()]}' in row "
-            f"{odd.argmax()} (counting from 0).",
-            "Write 1 for a record that trained the model, and 0 for one that did not.",
-        )
+        problem = f"has '{cells[odd.argmax()]}' in row {odd.argmax()} (counting from 0)"
+        remedy = "Write 1 for a record that trained the model, and 0 for one that did not."
+        raise table.fault(column, problem, remedy)
     member, fewest = np.isin(cells, _MEMBER), (FEWEST["--members"], FEWEST["--non-members"])
     if member.sum() < fewest[0] or (~member).sum() < fewest[1]:
         raise InputError(

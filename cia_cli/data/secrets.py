@@ -92,8 +92,7 @@ class Secrets:
                 "--secret is for a language model that comes with its tokenizer.",
                 "Use --task language-model and --model hf:ID, without --preprocess.",
             )
-        most = options.max_tokens
-        encoder = Tokens(model=model, columns=("text",), answer=None, generates=True, most=most)
+        encoder = Tokens(model, ["text"], options.max_tokens, generates=True)
         return cls(Pattern(options.secret), encoder)
 
     @cached_property

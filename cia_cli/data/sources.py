@@ -15,13 +15,11 @@ from cia_cli.core.task import Task
 from cia_cli.data.canaries import with_canaries
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
-from cia_cli.data.encoding import Encoding, input_columns
+from cia_cli.data.encoding import Encoding, input_columns, property_column, property_flags
 from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
-from cia_cli.data.generated import generated_text
 from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
-from cia_cli.data.named import GENERATED, NAMES, canonical_name, load_named
+from cia_cli.data.named import GENERATED, NAMES, canonical_name, generated_text, load_named
 from cia_cli.data.people import People, groups_as_spelt
-from cia_cli.data.properties import property_column, property_flags
 from cia_cli.data.secrets import Secrets
 from cia_cli.data.split import split
 from cia_cli.data.table import Table, joined, read_parts
@@ -64,10 +62,9 @@ def _load(profile: Profile, task: Task) -> Dataset:
             "Give your own table with --data, or leave out --task.",
         )
     if source == GENERATED:
-        dataset = _from_tables(Table(generated_text(), source), None, profile, task)
-        return replace(dataset, notes=())
+        return replace(_from_tables([Table(generated_text(), source)], profile, task), notes=())
     if source not in NAMES:
-        return _from_tables(*read_parts(source, options), profile, task)
+        return _from_tables(read_parts(source, options), profile, task)
     for key in ("label", "client_column", "group_column", "inputs", "size", "classes"):
         if getattr(options, key) not in (getattr(DataOptions(), key), ""):
             raise InputError(
@@ -77,15 +74,15 @@ def _load(profile: Profile, task: Task) -> Dataset:
     return load_named(source, options, task)
 
 
-def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task) -> Dataset:
+def _from_tables(parts: list[Table], profile: Profile, task: Task) -> Dataset:
+    train, has_test = parts[0], len(parts) > 1
     options = options_for_table(train, profile, task)
     needed = dict.fromkeys(label_columns(options.label, train.names), "--label")
     may_be_empty = task.form.yes_or_no or task.form.generates
     for name in needed:
         (train.column if may_be_empty else train.filled)(name, "--label")
-    if test is not None and not task.form.generates:
-        require_one_spelling(train, test, options)
-    parts = [part for part in (train, test) if part is not None]
+    if has_test and not task.form.generates:
+        require_one_spelling(train, parts[1], options)
     people = People.find(parts, options)
     columns = input_columns(train, options, without=people.no_inputs)
     needed = dict.fromkeys(columns, "--input") | needed
@@ -94,7 +91,7 @@ def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task)
     if options.group_column and options.encoding < 3:
         needed[options.group_column] = "--group-column"
     selected = [pa.table({n: part.column(n, flag) for n, flag in needed.items()}) for part in parts]
-    table = Table(joined(selected, train.where), train.where)
+    table = joined([Table(each, train.where) for each in selected])
 
     inputs = encoder_for(table, columns, options, profile.model.name, task, recorded=False)
     labels = labels_by_position(table, options, task, inputs)
@@ -108,7 +105,7 @@ def _from_tables(train: Table, test: Table | None, profile: Profile, task: Task)
     encoding = Encoding(tuple(columns), inputs, labels)
     records = encoding(table)
     known, held_out = records.labels[: len(train)], records.labels[len(train) :]
-    if test is not None and task.form.one_class and not torch.isin(held_out, known).any():
+    if has_test and task.form.one_class and not torch.isin(held_out, known).any():
         raise InputError(
             f"No class in the test part of {train.where} occurs in its training part.",
             "If the test part is unlabelled, give only the training file with --data.",

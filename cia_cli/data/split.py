@@ -9,16 +9,16 @@ from cia_cli.base.arrays import Flags, Ints
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_rng
 from cia_cli.core.truth import NOBODY, Role, Truth
-from cia_cli.data import partition
 from cia_cli.data.canaries import flip_coins
 from cia_cli.data.dataset import Dataset
 from cia_cli.schema.profile import Profile
 
 SMALLEST_POOL = 10
 
-MEMBER_ROLES: dict[Role, float] = {"evaluate": 0.5, "fit": 0.4, "select": 0.1}
-_TEST_ROLES: dict[Role, float] = {"evaluate": 0.5, "calibrate": 0.5}
-_SERVER_ROLES: dict[Role, float] = {"fit": 0.975, "select": 0.025}
+Shares = dict[Role, float]
+MEMBER_ROLES: Shares = {"evaluate": 0.5, "fit": 0.4, "select": 0.1}
+_TEST_ROLES: Shares = {"evaluate": 0.5, "calibrate": 0.5}
+_SERVER_ROLES: Shares = {"fit": 0.975, "select": 0.025}
 
 
 def split(dataset: Dataset, profile: Profile) -> Truth:
@@ -61,7 +61,7 @@ def shuffled(dataset: Dataset, rows: Ints, rng: np.random.Generator) -> Ints:
     return rows[np.argsort(rng.permutation(len(names))[group], kind="stable")]
 
 
-def roles(dataset: Dataset, pools: Iterable[tuple[Ints, dict[Role, float]]]) -> NDArray[np.str_]:
+def roles(dataset: Dataset, pools: Iterable[tuple[Ints, Shares]]) -> NDArray[np.str_]:
     """Deals each shuffled pool out to roles, in the given shares."""
     role = np.full(len(dataset.records), "unused", dtype="U9")
     for pool, shares in pools:
@@ -101,6 +101,7 @@ def _amount(amount: int | float, available: int) -> int:
 
 
 def _owners(dataset: Dataset, members: Ints, profile: Profile) -> tuple[tuple[str, ...], Ints]:
+    """Deals the members out to the clients. Each goes to exactly one, and no client is empty."""
     options = profile.federation
     if (options.partition == "column") != (dataset.sites is not None):
         raise InputError(
@@ -119,9 +120,34 @@ def _owners(dataset: Dataset, members: Ints, profile: Profile) -> tuple[tuple[st
             dataset.groups[members], return_index=True, return_inverse=True
         )
         leaders = members[firsts]
+    if options.clients > (size := len(leaders)):
+        raise InputError(
+            f"There are more clients ({options.clients:,}) than records to give them ({size:,}).",
+            f"Use --clients {size} or fewer, or raise split.members.",
+        )
     if options.partition == "iid":
-        owners = partition.iid(len(leaders), options.clients, rng)
+        owners = iid(size, options.clients, rng)
     else:
         labels = dataset.label_groups[leaders]
-        owners = partition.dirichlet(labels, options.clients, options.alpha, rng)
+        owners = dirichlet(labels, options.clients, options.alpha, rng)
     return tuple(map(str, range(options.clients))), owners[group]
+
+
+def iid(size: int, clients: int, rng: np.random.Generator) -> Ints:
+    return rng.permutation(np.arange(size) % clients)
+
+
+def dirichlet(labels: Ints, clients: int, alpha: float, rng: np.random.Generator) -> Ints:
+    """Splits each class in shares drawn from Dirichlet(alpha). A small alpha skews the labels."""
+    owners = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        bounds = np.cumsum(rng.dirichlet(np.full(clients, alpha)))[:-1] * len(rows)
+        owners[rows] = np.searchsorted(bounds, np.arange(len(rows)) + 0.5)
+    # Drawing again until no client is empty might never end at a small alpha.
+    sizes = np.bincount(owners, minlength=clients)
+    for client in np.flatnonzero(sizes == 0):
+        largest = sizes.argmax()
+        owners[rng.choice(np.flatnonzero(owners == largest))] = client
+        sizes[largest] -= 1
+    return owners

@@ -88,15 +88,12 @@ def _of_label(dataset: Dataset, place: int, column: str) -> Variants:
 def _of_input(dataset: Dataset, column: str) -> Variants:
     encoding = dataset.encoding
     assert encoding is not None
-    parts = [pa.table({n: each.column(n) for n in encoding.columns}) for each in dataset.tables]
-    table = joined(parts, where := dataset.tables[0].where)
-    cells, ranged = table[column], False
+    table = joined([each.select(encoding.columns) for each in dataset.tables])
+    cells, ranged = table.arrow[column], False
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
         examples, names, true, ranged = _of_numbers(cells.cast(pa.float64(), False).to_numpy())
     elif pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
-        raise InputError(
-            f"The column '{column}' holds {cells.type}.", "Choose one of plain values."
-        )
+        raise table.fault(column, f"holds {cells.type}", "Choose one of plain values.")
     else:
         texts = pc.fill_null(cells.cast(pa.string()), "").to_numpy()
         found, examples, true = np.unique(texts, return_index=True, return_inverse=True)
@@ -104,8 +101,8 @@ def _of_input(dataset: Dataset, column: str) -> Variants:
 
     def records(rows: Ints, value: int) -> Records:
         same = cells.take(np.full(len(rows), examples[value]))
-        changed = table.take(rows).set_column(encoding.columns.index(column), column, same)
-        inputs = Records.unlabelled(encoding.inputs(Table(changed, where)))
+        changed = table.arrow.take(rows).set_column(encoding.columns.index(column), column, same)
+        inputs = Records.unlabelled(encoding.inputs(Table(changed, table.where)))
         return replace(inputs, labels=dataset.records[rows].labels)
 
     return Variants(column, names, true, records, ranged)

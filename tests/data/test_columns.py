@@ -14,7 +14,7 @@ import torch
 
 from cia_cli import InputError
 from cia_cli.base.memory import free_memory
-from cia_cli.data import limits
+from cia_cli.data import guards
 from cia_cli.data.attached import Attachment
 from cia_cli.data.encoders import features
 from cia_cli.data.encoders.dates import calendar, seconds
@@ -212,7 +212,7 @@ def test_labels_that_differ_by_a_full_stop_are_both_shown():
 
 def test_a_table_that_would_not_fit_in_memory_is_refused_before_it_is_built(monkeypatch):
     source = write({"code": [f"c{n}" for n in range(50)]})
-    monkeypatch.setattr(limits, "free_memory", lambda: 2 * 4 * 120 * 51)
+    monkeypatch.setattr(guards, "free_memory", lambda: 2 * 4 * 120 * 51)
     monkeypatch.setattr(features, "np", SimpleNamespace(**vars(np) | {"empty": pytest.fail}))
     with pytest.raises(InputError, match=r"120 rows of 51 features.*widest are code \(50\)"):
         load_data(source)

@@ -125,7 +125,7 @@ def test_json_lines_keep_nested_values():
 
 
 def test_a_file_of_texts_may_have_one_column():
-    table, _ = read_parts(written("t.csv", b'text\nso far\n"well, then"\n'), DataOptions())
+    [table] = read_parts(written("t.csv", b'text\nso far\n"well, then"\n'), DataOptions())
     assert table.arrow.to_pydict() == {"text": ["so far", "well, then"]}
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cia_cli import InputError
-from cia_cli.data import limits
+from cia_cli.data import guards
 from cia_cli.data.sources import load_dataset
 from cia_cli.data.split import split
 from cia_cli.schema.profile import load_profile
@@ -209,7 +209,7 @@ def test_too_many_rows_are_refused(monkeypatch, source):
     save(noisy_table(4), Path("t.parquet"))
     np.savez("t.npz", x=np.eye(4), y=[0, 1, 0, 1])
     Path("t.csv").write_bytes(saved())
-    monkeypatch.setattr(limits, "MAX_ROWS", 3)
+    monkeypatch.setattr(guards, "MAX_ROWS", 3)
     with pytest.raises(InputError, match="has 4 records, and the limit is 3"):
         load_data(source)
 

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cia_cli.data import partition
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.split import split
+from cia_cli.data.split import dirichlet, iid, split
 from cia_cli.schema.profile import load_profile
 from cia_cli.stats.intervals import auc
 from cia_cli.tasks.plain import Classification
@@ -24,8 +23,8 @@ def test_every_record_has_one_client_and_no_client_is_empty(size, share, alpha, 
     rng, clients = np.random.default_rng(seed), max(round(size * share), 1)
     labels = rng.integers(5, size=size)
     for owners in (
-        partition.dirichlet(labels, clients, alpha, rng),
-        partition.iid(size, clients, rng),
+        dirichlet(labels, clients, alpha, rng),
+        iid(size, clients, rng),
     ):
         assert len(owners) == size
         assert set(owners) == set(range(clients))
@@ -34,7 +33,7 @@ def test_every_record_has_one_client_and_no_client_is_empty(size, share, alpha, 
 @pytest.mark.parametrize("alpha", [0.1, 1, 100])
 def test_class_shares_have_the_variance_of_the_dirichlet(alpha):
     labels = np.repeat(np.arange(200), 2000)
-    owners = partition.dirichlet(labels, 10, alpha, np.random.default_rng(0))
+    owners = dirichlet(labels, 10, alpha, np.random.default_rng(0))
     shares = np.bincount(labels * 10 + owners, minlength=2000) / 2000
     assert shares.var() == pytest.approx(0.1 * 0.9 / (10 * alpha + 1), rel=0.15)
 

@@ -10,7 +10,7 @@ from opacus.accountants import RDPAccountant
 from cia_cli import attack_property, audit, sweep, train
 from cia_cli.base.progress import silent
 from cia_cli.base.settings import dotted
-from cia_cli.data.generated import generated_text
+from cia_cli.data.named import generated_text
 from cia_cli.models.architecture import build
 from cia_cli.schema.profile import load_profile
 from cia_cli.schema.specs import PropertyAttack

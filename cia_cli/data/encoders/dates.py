@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cia_cli.base.arrays import Floats, Ints
-from cia_cli.base.errors import InputError
-from cia_cli.data.encoders.text import is_string
-from cia_cli.data.table import Table
+from cia_cli.data.encoders.units import first_unread
+from cia_cli.data.table import Table, is_string
 
 _DAY = 86_400
 _PARTS = (
@@ -68,28 +67,21 @@ def seconds(
     if pa.types.is_timestamp(cells.type):
         cells = cells.cast(pa.timestamp("us"), safe=False)
     coded = cells.cast(pa.string()).combine_chunks().dictionary_encode()
-    texts, where = coded.dictionary, f"The column '{column}' of {table.where}"
-    readings = dict(_readings(texts, encoding))
+    readings = dict(_readings(coded.dictionary, encoding))
     whole = [name for name, each in readings.items() if not np.isnan(each).any()]
     if not whole:
-        odd = np.isnan(min(readings.values(), key=lambda each: np.isnan(each).sum())).argmax()
-        row = pc.index(coded.indices, int(odd)).as_py()
-        raise InputError(
-            f"{where} holds dates, but '{texts[odd]}' in row {row} (counting from 0).", _REMEDY
-        )
+        problem = f"holds dates, but {first_unread(coded, readings.values())}"
+        raise table.fault(column, problem, _REMEDY)
     chosen = known.format if known and known.format in whole else _format(readings, whole)
     if chosen is None:
-        unclear = texts[(readings[whole[0]] != readings[whole[1]]).argmax()]
-        raise InputError(
-            f"{where} has dates such as '{unclear}', and none shows whether the day or the month "
-            "comes first.",
-            _REMEDY,
-        )
+        unclear = coded.dictionary[(readings[whole[0]] != readings[whole[1]]).argmax()]
+        problem = "and none shows whether the day or the month comes first"
+        raise table.fault(column, f"has dates such as '{unclear}', {problem}", _REMEDY)
     moments, turn = readings[chosen], None
     if encoding > 2:
         turn = known.turn if known and known.turn else _turn_of_century(moments)
         if "%y" in chosen and turn is None:
-            raise InputError(f"{where} has two-digit years that fit either century.", _REMEDY)
+            raise table.fault(column, "has two-digit years that fit either century", _REMEDY)
         if "%y" in chosen and turn:
             moments = np.where(_years(moments) >= 2000 + turn, moments - _CENTURY, moments)
     moments = np.append(moments, np.nan)[coded.indices.fill_null(-1).to_numpy()]

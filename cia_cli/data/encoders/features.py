@@ -12,16 +12,11 @@ import torch
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError, listed
 from cia_cli.data.encoders.dates import Style, calendar, holds_dates, seconds
-from cia_cli.data.encoders.text import is_string
 from cia_cli.data.encoders.units import quantities, unit_of
-from cia_cli.data.limits import MAX_FEATURES, require_memory
-from cia_cli.data.table import Table
+from cia_cli.data.guards import MAX_FEATURES, require_memory
+from cia_cli.data.table import Table, is_string
 
 _MOST_CATEGORIES = 1000
-_PLAIN = (
-    "Write plain numbers with no units or thousands separators, and leave gaps empty. Or choose "
-    "the columns with --input."
-)
 _NUMBER_LIKE = r"^[-+(\x{2212}]?\p{Sc}?\s*[\d.,'\s\p{Zs}]*\d[.,]?([eE][-+]?\d+)?\s*[%)\p{Sc}]?$"
 
 
@@ -50,7 +45,7 @@ class Number:
     def __call__(self, table: Table) -> Iterator[Floats]:
         if self.unit and not _are_numbers(table.column(self.column)):
             return self.scaled(quantities(table, self.column, self.unit))
-        return self.scaled(numbers(table, self.column))
+        return self.scaled(table.numbers(self.column))
 
     def scaled(self, values: Floats) -> Iterator[Floats]:
         yield np.nan_to_num((values - self.mean) / self.spread)
@@ -129,11 +124,11 @@ class Features:
         for column in columns:
             cells = table.column(column)
             if not _are_numbers(cells) or cells.is_null(nan_is_null=True).to_numpy().any():
-                raise InputError(
-                    f"The column '{column}' of {table.where} holds text or gaps, and how your "
-                    "model codes those is not known.",
-                    "Give your preprocessing with --preprocess, or choose columns with --input.",
+                problem = "holds text or gaps, and how your model codes those is not known"
+                remedy = (
+                    "Give your preprocessing with --preprocess, or choose columns with --input."
                 )
+                raise table.fault(column, problem, remedy)
         return cls(tuple(Number(column, 0, 1, has_gaps=False) for column in columns))
 
     @property
@@ -172,24 +167,6 @@ def is_identifier(column: pa.ChunkedArray) -> bool:
     return bool(pc.count_distinct(column).as_py() > max(len(column) / 2, 20))
 
 
-def numbers(table: Table, column: str, remedy: str = _PLAIN) -> Floats:
-    cells = table.column(column)
-    try:
-        values: Floats = cells.cast(pa.float64(), safe=False).to_numpy()
-    except pa.ArrowException as error:
-        what = f"{cells.type}, which is neither numbers nor categories"
-        if is_string(cells.type):
-            # The first that is no number in either spelling, or else the first with a comma.
-            plain = (r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$", r"^[^,]*$")
-            odd = (pc.index(pc.match_substring_regex(cells, each), False).as_py() for each in plain)
-            row = next((row for row in odd if row >= 0), 0)
-            what = f"numbers, but '{cells[row]}' in row {row} (counting from 0)"
-        raise InputError(f"The column '{column}' of {table.where} holds {what}.", remedy) from error
-    if np.isinf(values).any():
-        raise InputError(f"The column '{column}' holds an infinite value.", "Drop those rows.")
-    return values
-
-
 def _part(table: Table, column: str, encoding: int) -> Number | Date | Category:
     cells = table.column(column)
     if encoding > 1 and holds_dates(cells, encoding):
@@ -197,14 +174,12 @@ def _part(table: Table, column: str, encoding: int) -> Number | Date | Category:
     if encoding > 1 and (unit := unit_of(cells)):
         return Number.fit(column, quantities(table, column, unit), unit)
     if not is_string(cells.type) or _are_numbers(cells) or _mostly_numbers(cells):
-        return Number.fit(column, numbers(table, column))
+        return Number.fit(column, table.numbers(column))
     values = pc.unique(cells).drop_null().sort().to_pylist()
     if len(values) > _MOST_CATEGORIES:
-        raise InputError(
-            f"The column '{column}' has {len(values):,} categories, and the limit is "
-            f"{_MOST_CATEGORIES:,}.",
-            "Merge the rare ones, or choose other columns with --input.",
-        )
+        problem = f"has {len(values):,} categories, and the limit is {_MOST_CATEGORIES:,}"
+        remedy = "Merge the rare ones, or choose other columns with --input."
+        raise table.fault(column, problem, remedy)
     return Category(column, tuple(values))
 
 

@@ -10,12 +10,11 @@ from PIL import Image
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
 from cia_cli.core.records import IGNORED
-from cia_cli.data.encoders.pictures import is_picture, opened
-from cia_cli.data.encoders.tensors import as_array, is_array
+from cia_cli.data.encoders.pictures import opened
+from cia_cli.data.guards import require_bytes
 from cia_cli.data.images import upright
 from cia_cli.data.labels import Labels
-from cia_cli.data.limits import require_bytes
-from cia_cli.data.table import Table
+from cia_cli.data.table import Table, is_array, is_picture
 from cia_cli.schema.profile import DataOptions
 
 _VOID, _MOST_CLASSES = 255, 254
@@ -70,7 +69,7 @@ class Masks(Labels):
         if not (is_picture(kind) or is_array(kind)):
             raise InputError(f"The column '{self.column}' holds {kind}, and no masks.", _REMEDY)
         pictures = (each for _, each in opened(table, self.column, shown=False))
-        for mask in map(_values, pictures) if is_picture(kind) else as_array(table, self.column):
+        for mask in map(_values, pictures) if is_picture(kind) else table.array(self.column):
             if (mask := mask.squeeze()).ndim != 2 or (mask % 1).any():
                 raise InputError(f"The masks '{self.column}' are no maps of classes.", _REMEDY)
             image = Image.fromarray(mask.astype(np.int32))

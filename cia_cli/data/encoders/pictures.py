@@ -5,21 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import torch
 from PIL import Image
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.hub import from_hub
+from cia_cli.data.guards import require_bytes
 from cia_cli.data.images import as_shown
-from cia_cli.data.limits import require_bytes
 from cia_cli.data.table import Table
-
-
-def is_picture(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 @dataclass

@@ -5,23 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import load_reference, users_code
 from cia_cli.core.records import Inputs
-from cia_cli.data.encoders.pictures import is_picture, opened
-from cia_cli.data.limits import require_bytes
-from cia_cli.data.table import Table
+from cia_cli.data.encoders.pictures import opened
+from cia_cli.data.guards import require_bytes
+from cia_cli.data.table import Table, is_array, is_picture
 
 _COLOUR_CHANNELS = (1, 3)
 _REPEATS = 8
-
-
-def is_array(kind: pa.DataType) -> bool:
-    lists = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
-    return isinstance(kind, pa.FixedShapeTensorType) or any(is_list(kind) for is_list in lists)
 
 
 @dataclass
@@ -32,7 +26,7 @@ class Arrays:
     moments: tuple[Any, Any] | None = None
 
     def __call__(self, table: Table) -> torch.Tensor:
-        values = as_array(table, self.column)
+        values = table.array(self.column)
         if values.dtype == np.uint8 and values.ndim in (3, 4):
             pixels = torch.tensor(values if values.ndim == 4 else values[..., None])
             last = pixels.shape[3] in _COLOUR_CHANNELS
@@ -60,17 +54,14 @@ class Preprocessed:
         for row, record in enumerate(self._records(table)):
             with users_code(f"{self.reference} on record {row} of {table.where}"):
                 result = _named(function(record))
-                if not inputs:
-                    size = sum(each.nbytes for each in result.values())
+                shapes = {name: tuple(tensor.shape) for name, tensor in result.items()}
+                if row == 0:
+                    first, size = shapes, sum(each.nbytes for each in result.values())
                     require_bytes(len(table) * size, "The preprocessed records")
                     inputs = {name: t.new_empty(len(table), *t.shape) for name, t in result.items()}
-                if not result or result.keys() != inputs.keys():
-                    raise ValueError(f"it gave the keys {list(result)} after {list(inputs)}")
+                if not shapes or shapes != first:
+                    raise ValueError(f"it gave the keys and shapes {shapes} after {first}")
                 for name, tensor in result.items():
-                    if tensor.shape != inputs[name].shape[1:]:
-                        raise ValueError(
-                            f"it gave shape {tensor.shape} after {inputs[name].shape[1:]}"
-                        )
                     inputs[name][row] = tensor.detach()
         inputs = {name: _as_input(t, f"What {self.reference} gives") for name, t in inputs.items()}
         for row, record in zip(range(_REPEATS), self._records(table), strict=False):
@@ -85,14 +76,14 @@ class Preprocessed:
     def _records(self, table: Table) -> Iterator[Any]:
         first = table.column(self.columns[0])
         if not self.alone:
-            columns = pa.table({name: table.column(name) for name in self.columns})
+            columns = table.select(self.columns).arrow
             return (row for batch in columns.to_batches(1024) for row in batch.to_pylist())
         if is_picture(first.type):
             # As torchvision's ImageFolder gives them, but grey stays grey, as in its MNIST.
             pictures = opened(table, self.columns[0], shown=False)
             return (each if each.mode == "L" else each.convert("RGB") for _, each in pictures)
         if is_array(first.type):
-            return (row.copy() for row in as_array(table, self.columns[0]))
+            return (row.copy() for row in table.array(self.columns[0]))
         return (cell.as_py() for cell in first)
 
 
@@ -102,19 +93,6 @@ def _named(result: Any) -> dict[str, torch.Tensor]:
         result = {str(place): each for place, each in enumerate(result)}
     named = result if isinstance(result, Mapping) else {"": result}
     return {name: torch.as_tensor(value) for name, value in named.items()}
-
-
-def as_array(table: Table, column: str) -> Any:
-    cells = table.filled(column).combine_chunks()
-    if isinstance(cells.type, pa.FixedShapeTensorType):
-        return cells.to_numpy_ndarray()
-    try:
-        return np.array(cells.to_pylist()) + 0
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"The column '{column}' of {table.where} does not hold numbers of one shape.",
-            "Give every row the same length, or choose other columns with --input.",
-        ) from error
 
 
 def _as_input(values: torch.Tensor, what: str) -> torch.Tensor:

@@ -10,18 +10,13 @@ import pyarrow.compute as pc
 import torch
 
 from cia_cli.base.arrays import Flags
-from cia_cli.base.errors import InputError
-from cia_cli.data.limits import require_memory
-from cia_cli.data.table import Table
+from cia_cli.data.guards import require_memory
+from cia_cli.data.table import Table, is_string
 from cia_cli.schema.profile import DataOptions
 
 PADDING, UNKNOWN = 0, 1
 _WORD = re.compile(r"\w+(?:['\u2019]\w+)*")
 FEWEST_WORDS = 3
-
-
-def is_string(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def is_prose(column: pa.ChunkedArray, fewest_words: int) -> bool:
@@ -45,19 +40,14 @@ class Text:
         texts = _split(table, column, options)
         counts = Counter(word for text in texts for word in text)
         if not counts:
-            raise InputError(
-                f"The column '{column}' of {table.where} holds no words.",
-                "Name the column of text with --input.",
-            )
+            raise table.fault(column, "holds no words", "Name the column of text with --input.")
         commonest = sorted(counts, key=lambda word: (-counts[word], word))[: options.vocabulary]
         return cls(column, options, ("(padding)", "(unknown)", *commonest), max(map(len, texts)))
 
     def __call__(self, table: Table) -> torch.Tensor:
         numbers = {word: number for number, word in enumerate(self.words)}
-        what = f"{len(table):,} texts of {self.length:,} words"
-        require_memory(
-            8 * len(table) * self.length, what, "Use fewer rows, or lower data.max_words."
-        )
+        size, what = 8 * len(table) * self.length, f"{len(table):,} texts of {self.length:,} words"
+        require_memory(size, what, "Use fewer rows, or lower data.max_words.")
         tokens = np.full((len(table), self.length), PADDING, dtype=np.int64)
         for row, text in enumerate(_split(table, self.column, self.options)):
             known = [numbers.get(word, UNKNOWN) for word in text[: self.length]] or [UNKNOWN]

@@ -1,6 +1,6 @@
 """Texts, instructions and chats, as the tokens of a model from the hub."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -12,8 +12,8 @@ import torch
 from cia_cli.base.errors import InputError
 from cia_cli.base.hub import from_hub, loading, padding_token
 from cia_cli.core.records import IGNORED, MASK
-from cia_cli.data.limits import require_bytes
-from cia_cli.data.table import Table
+from cia_cli.data.guards import require_bytes
+from cia_cli.data.table import Table, is_chat
 
 Message = dict[str, str]
 Spans = list[tuple[int, int]]
@@ -22,25 +22,31 @@ Spans = list[tuple[int, int]]
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
-def is_chat(kind: pa.DataType) -> bool:
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
-    return bool(is_list and pa.types.is_struct(kind.value_type))
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Tokens:
     model: str
-    columns: tuple[str, ...]
-    answer: str | None
+    columns: Sequence[str]
+    most: int
     generates: bool
     """Whether the model learns to write the text. Otherwise two columns are a pair of texts."""
-    most: int
+    answer: str | None = None
 
     def __call__(self, table: Table) -> dict[str, torch.Tensor]:
         """With `labels`, where the model generates."""
-        width = self.width
+        tokenizer = from_hub("AutoTokenizer", self.model)
+        if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+            # Given a folder without its files, transformers makes one that knows no word.
+            raise InputError(f"{self.model} has no tokenizer.", "Save it into the model's folder.")
+        width = int(min(self.most, tokenizer.model_max_length))
         require_bytes(len(table) * width * 3 * 8, f"{len(table):,} texts of {width:,} tokens")
-        rows = [_cut(row, width) for row in self._rows(table, width)]
+        if self.generates:
+            rows = [_cut(row, width) for row in self._to_write(table, tokenizer)]
+        else:
+            texts = [_texts(table, name) for name in self.columns]
+            texts = texts if len(texts) == 2 else [_joined(texts)]
+            found = tokenizer(*texts, truncation=True, max_length=width, return_attention_mask=True)
+            each_text = zip(*found.values(), strict=True)
+            rows = [_cut(dict(zip(found, row, strict=True)), width) for row in each_text]
         blanks = {"input_ids": padding_token(self.model), "labels": IGNORED}
         arrays = {name: np.full((len(rows), width), blanks.get(name, 0)) for name in rows[0]}
         for place, row in enumerate(rows):
@@ -48,24 +54,8 @@ class Tokens:
                 arrays[name][place, : len(values)] = values
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    @property
-    def width(self) -> int:
-        limit = from_hub("AutoTokenizer", self.model).model_max_length
-        return int(min(self.most, limit))
-
-    def _rows(self, table: Table, width: int) -> Iterator[dict[str, list[int]]]:
-        tokenizer = from_hub("AutoTokenizer", self.model)
-        if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-            # Given a folder without its files, transformers makes one that knows no word.
-            raise InputError(f"{self.model} has no tokenizer.", "Save it into the model's folder.")
-        if not self.generates:
-            texts = [_texts(table, name) for name in self.columns]
-            texts = texts if len(texts) == 2 else [_joined(texts)]
-            found = tokenizer(*texts, truncation=True, max_length=width, return_attention_mask=True)
-            yield from (
-                dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)
-            )
-            return
+    def _to_write(self, table: Table, tokenizer: Any) -> Iterator[dict[str, list[int]]]:
+        """The tokens of each record, with a label for those that the model learns to write."""
         written, spans = zip(*self._written(table, tokenizer), strict=True)
         # A chat template writes the special tokens itself.
         as_chat = tokenizer.chat_template and (self.answer or self._is_chat(table))
@@ -86,36 +76,33 @@ class Tokens:
     def _is_chat(self, table: Table) -> bool:
         return is_chat(table.column(self.columns[0]).type)
 
-    def _written(self, table: Table, tokenizer: Any) -> Iterator[tuple[str, Spans | None]]:
-        if not (self.answer or self._is_chat(table)):
-            yield from ((text, None) for text in _joined([_texts(table, n) for n in self.columns]))
-            return
+    def _written(self, table: Table, tokenizer: Any) -> Sequence[tuple[str, Spans | None]]:
         if self._is_chat(table):
             chats = _chats(table, self.columns[0])
         else:
             prompts = _joined([_texts(table, name) for name in self.columns])
+            if not self.answer:
+                return [(text, None) for text in prompts]
             chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         if self.answer:
             pairs = zip(chats, _answers(table, self.answer), strict=True)
             chats = [[*chat, *answer] for chat, answer in pairs]
         with loading(f"the chats of {table.where}", "Give roles that the model's template takes."):
             written = [_rendered(chat, tokenizer) for chat in chats]
-        for row, (text, spans) in enumerate(written):
+        for row, (_, spans) in enumerate(written):
             if not spans:
                 raise InputError(
                     f"Record {row} of {table.where} (counting from 0) has no answer to learn.",
                     "Give it a message with the role assistant, or drop it.",
                 )
-            yield text, spans
+        return written
 
 
 def _texts(table: Table, column: str) -> list[str]:
     cells = table.column(column)
     if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
-        raise InputError(
-            f"The column '{column}' of {table.where} holds {cells.type}, and not text.",
-            "Name a column of text with --input. For tokens of your own, use --preprocess.",
-        )
+        remedy = "Name a column of text with --input. For tokens of your own, use --preprocess."
+        raise table.fault(column, f"holds {cells.type}, and not text", remedy)
     return [text or "" for text in cells.cast(pa.large_string()).to_pylist()]
 
 
@@ -135,10 +122,8 @@ def _chats(table: Table, column: str) -> list[list[Message]]:
     keys = {field.name: field.type for field in cells.type.value_type}
     who, what = ("from", "value") if "from" in keys else ("role", "content")
     if not {who, what} <= keys.keys() or pa.types.is_nested(keys[what]):
-        raise InputError(
-            f"The messages in the column '{column}' of {table.where} are {cells.type.value_type}.",
-            "Give each a role and a content, both text.",
-        )
+        problem = f"has messages that are {cells.type.value_type}"
+        raise table.fault(column, problem, "Give each a role and a content, both text.")
     return [
         [{"role": _role(each[who]), "content": str(each[what] or "")} for each in chat]
         for chat in cells.to_pylist()

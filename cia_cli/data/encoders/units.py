@@ -2,15 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cia_cli.base.arrays import Floats
-from cia_cli.base.errors import InputError
-from cia_cli.data.encoders.text import is_string
-from cia_cli.data.table import Table
+from cia_cli.data.table import Table, is_string
 
 _QUANTITY = (
     r"^\s*(?P<sign>[-+]?)(?P<currency>\p{Sc}?)[\s\p{Zs}]*(?P<number>-?[\d.,]*\d)[\s\p{Zs}]*"
@@ -51,26 +50,25 @@ def quantities(table: Table, column: str, unit: str) -> Floats:
     """The numbers of a column of text, in which every cell must have that `unit`."""
     coded = table.column(column).combine_chunks().dictionary_encode()
     texts, parts = coded.dictionary, _split(coded.dictionary)
-    where = f"The column '{column}' of {table.where}"
     readings = [
         np.array([_number(n.translate(marks)) if u == unit else np.nan for n, u in parts])
         for marks in ({}, _SWAPPED_MARKS)
     ]
     whole = [each for each in readings if not np.isnan(each).any()]
     if not whole:
-        odd = np.isnan(min(readings, key=lambda each: np.isnan(each).sum())).argmax()
-        raise InputError(
-            f"{where} holds numbers in '{unit}', but '{texts[odd]}' in row "
-            f"{pc.index(coded.indices, int(odd))} (counting from 0).",
-            _REMEDY,
-        )
+        problem = f"holds numbers in '{unit}', but {first_unread(coded, readings)}"
+        raise table.fault(column, problem, _REMEDY)
     if (unlike := whole[0] != whole[-1]).any():
-        raise InputError(
-            f"{where} has '{texts[unlike.argmax()]}', whose mark could be a decimal mark or a "
-            "thousands separator.",
-            "Write plain numbers with no unit and no thousands separators.",
-        )
+        problem = "whose mark could be a decimal mark or a thousands separator"
+        remedy = "Write plain numbers with no unit and no thousands separators."
+        raise table.fault(column, f"has '{texts[unlike.argmax()]}', {problem}", remedy)
     return np.asarray(np.append(whole[0], np.nan)[coded.indices.fill_null(-1).to_numpy()])
+
+
+def first_unread(coded: pa.DictionaryArray, readings: Iterable[Floats]) -> str:
+    """Names the first cell that the best of the `readings` of its distinct texts leaves NaN."""
+    odd = int(np.isnan(min(readings, key=lambda each: np.isnan(each).sum())).argmax())
+    return f"'{coded.dictionary[odd]}' in row {pc.index(coded.indices, odd)} (counting from 0)"
 
 
 def _split(texts: pa.Array) -> list[tuple[str, str | None]]:

@@ -1,4 +1,4 @@
-"""NumPy's .npz, and a `Dataset` that the user's code provides."""
+"""Sources whose values have types: Parquet, NumPy's .npz, and a `Dataset` from the user's code."""
 
 import io
 import zipfile
@@ -8,37 +8,51 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 from torch.utils.data import IterableDataset
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import load_reference, users_code
-from cia_cli.data.limits import require_bytes, require_rows
+from cia_cli.data.guards import refusing, require_bytes, require_rows
 
 _LABEL_NAMES = ("y", "labels")
 _REPEATS = 8
 _ITEM_PARTS = ("input", "label", "client")
 
 
-def read_npz(path: Path, label: str) -> tuple[pa.Table, pa.Table | None]:
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".parquet", ".pq") or file.read(4) == b"PAR1"
+
+
+def read_parquet(path: Path) -> pa.Table:
+    remedy = "Give a sound copy. A file in another format needs that format's extension."
+    with refusing(f"{path} is not a whole Parquet file", remedy, pa.ArrowException, OSError):
+        file = pq.ParquetFile(path)
+        require_rows(file.metadata.num_rows, path)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        require_bytes(sum(group.total_byte_size for group in groups), str(path))
+        table = file.read()
+    # pandas saves its index as columns, and a row's number is no feature.
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    return table.replace_schema_metadata({"index": "\n".join(map(str, index))})
+
+
+def read_npz(path: Path, label: str) -> list[pa.Table]:
     """Each array is a column. Names that end in _train and _test make two parts."""
-    try:
+    cause = f"{path} is not a whole .npz file of plain arrays"
+    remedy = "Save it with numpy.savez. Turn arrays of Python objects into numbers or strings."
+    with refusing(cause, remedy, zipfile.BadZipFile, ValueError, EOFError):
         with zipfile.ZipFile(path) as archive:
             require_bytes(sum(entry.file_size for entry in archive.infolist()), str(path))
         with np.load(path, allow_pickle=False) as loaded:
             arrays = {name: np.asarray(loaded[name]) for name in loaded.files}
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
-        raise InputError(
-            f"{path} is not a whole .npz file of plain arrays: {error}.",
-            "Save it with numpy.savez. Turn arrays of Python objects into numbers or strings.",
-        ) from error
     train, test = (
         {name.removesuffix(end): array for name, array in arrays.items() if name.endswith(end)}
         for end in ("_train", "_test")
     )
-    if train and test:
-        return _table(train, path, label), _table(test, path, label)
-    return _table(arrays, path, label), None
+    return [_table(part, path, label) for part in ((train, test) if train and test else (arrays,))]
 
 
 def read_provided(reference: str, flag: str) -> pa.Table:
@@ -107,12 +121,8 @@ def _table(arrays: Mapping[str, Any], where: object, wanted: str) -> pa.Table:
     require_rows(next(iter(lengths.values())), where)
     others = _LABEL_NAMES if wanted == "label" else ()
     label = next((name for name in (wanted, *others) if name in arrays), None)
-    try:
+    with refusing(f"{where} holds values that cannot be read", "Convert them.", pa.ArrowException):
         return pa.table({wanted if n == label else n: _column(a) for n, a in arrays.items()})
-    except pa.ArrowException as error:
-        raise InputError(
-            f"{where} holds values that cannot be read: {error}.", "Convert them."
-        ) from error
 
 
 def _column(values: Any) -> pa.Array:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from cia_cli.base.errors import InputError
-from cia_cli.data.limits import require_rows
+from cia_cli.data.guards import refusing, require_rows
 from cia_cli.data.readers.text_files import read_utf8
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -36,7 +36,7 @@ def read_delimited(path: Path, label: str, names: Container[str | None]) -> pa.T
     content = _from_header(_PREAMBLE.sub(b"", read_utf8(path, remedy)), label, path)
     separator = _separator(content, path)
     cells = _cells(content, separator, path)
-    if any(pc.any(_matching(column, "[\r\n]")).as_py() for column in cells.columns):
+    if any(pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py() for column in cells.columns):
         _require_closed_quotes(content, separator, path)
     return typed_table(cells, path, label, names, separator)
 
@@ -63,21 +63,14 @@ def _from_header(content: bytes, label: str, path: Path) -> bytes:
             names = [name.strip() for name in _split(line, mark)]
             wider = above and len(names) > max(1, *(len(_split(each, mark)) for each in above))
             if label in names and len(names) > 1:
-                return content[start:] if wider or not _is_table(content, path) else content
+                return content[start:] if wider or not _fits(content, path) else content
             # A line of numbers that is too long is a faulty record, and no header.
             is_header = wider and not any(re.match(_WITH_COMMA, name) for name in names)
-            if is_header and _fits(content[start:], mark, path) and not _is_table(content, path):
+            if is_header and _fits(content[start:], path, mark) and not _fits(content, path):
                 return content[start:]
         above.append(line)
         start += len(line.encode()) + 1
     return content
-
-
-def _is_table(content: bytes, path: Path) -> bool:
-    try:
-        return _fits(content, _separator(content, path), path)
-    except InputError:
-        return False
 
 
 def _require_closed_quotes(content: bytes, separator: str, path: Path) -> None:
@@ -98,7 +91,7 @@ def _separator(content: bytes, path: Path) -> str:
     header = _header(content)
     splitting = [each for each in _SEPARATORS if len(_split(header, each)) > 1]
     if len(splitting) > 1:
-        fitting = [each for each in splitting if _fits(content, each, path)]
+        fitting = [each for each in splitting if _fits(content, path, each)]
         if len(fitting) > 1:
             kinds = " or by ".join(_SEPARATORS[each] for each in fitting)
             raise InputError(
@@ -107,7 +100,7 @@ def _separator(content: bytes, path: Path) -> str:
             )
         splitting = fitting or [max(splitting, key=lambda each: len(_split(header, each)))]
     # One word that heads rows of one cell names the only column, as in a file of texts.
-    if not splitting and len(header.split()) == 1 and _fits(content, ",", path):
+    if not splitting and len(header.split()) == 1 and _fits(content, path, ","):
         return ","
     if not splitting:
         raise InputError(
@@ -129,9 +122,10 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader(lines, delimiter=separator), [])
 
 
-def _fits(content: bytes, separator: str, path: Path) -> bool:
+def _fits(content: bytes, path: Path, separator: str | None = None) -> bool:
+    """Whether it is a table under that `separator`, or else under the one that its header has."""
     try:
-        _cells(content, separator, path)
+        _cells(content, separator or _separator(content, path), path)
     except InputError:
         return False
     return True
@@ -140,7 +134,11 @@ def _fits(content: bytes, separator: str, path: Path) -> bool:
 def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
     """Every cell as text, the header's too."""
     names = [str(place) for place in range(len(_split(_header(content), separator)))]
-    try:
+    remedy = (
+        "Give every row as many cells as the first line has. Remove notes, and put cells that hold "
+        f"{_SEPARATORS[separator]} in quotes."
+    )
+    with refusing(f"The rows of {path} do not match its header", remedy, pa.ArrowInvalid):
         return pyarrow.csv.read_csv(
             pa.BufferReader(content),
             pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
@@ -151,12 +149,6 @@ def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-    except pa.ArrowInvalid as error:
-        raise InputError(
-            f"The rows of {path} do not match its header: {str(error)[:200]}",
-            "Give every row as many cells as the first line has. Remove notes, and put "
-            f"cells that hold {_SEPARATORS[separator]} in quotes.",
-        ) from error
 
 
 def _without_empty_parts(
@@ -202,12 +194,11 @@ def _decimal_mark(table: pa.Table, separator: str, path: Path) -> str:
     sure: dict[str, str] = {}
     unsure: dict[str, str] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        either = pc.or_(_matching(column, _WITH_POINT), _matching(column, _WITH_COMMA))
-        if not pc.all(either).as_py():
+        if not _all_match(column, f"{_WITH_POINT}|{_WITH_COMMA}"):
             continue
         for mark in ".,":
             marked = column.filter(pc.match_substring(column, mark))
-            clear = marked.filter(pc.invert(_matching(marked, _MAYBE_THOUSANDS)))
+            clear = marked.filter(pc.invert(pc.match_substring_regex(marked, _MAYBE_THOUSANDS)))
             for found, values in ((sure, clear), (unsure, marked)):
                 if len(values):
                     found.setdefault(mark, f"'{values[0]}' in the column '{name}'")
@@ -229,16 +220,16 @@ def _decimal_mark(table: pa.Table, separator: str, path: Path) -> str:
 
 
 def _typed(column: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
-    if pc.all(_matching(column, _WHOLE)).as_py():
+    if _all_match(column, _WHOLE):
         return column.cast(pa.int64())
-    if pc.all(_matching(column, _CODE)).as_py():
+    if _all_match(column, _CODE):
         return column
-    if pc.all(_matching(column, _WITH_POINT if mark == "." else _WITH_COMMA)).as_py():
+    if _all_match(column, _WITH_POINT if mark == "." else _WITH_COMMA):
         return pc.replace_substring(column, ",", ".").cast(pa.float64())
-    if pc.all(_matching(column, "(?i)^(true|false)$")).as_py():
+    if _all_match(column, "(?i)^(true|false)$"):
         return pc.equal(pc.utf8_lower(column), "true")
     return column
 
 
-def _matching(column: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
-    return pc.match_substring_regex(column, pattern)
+def _all_match(column: pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())

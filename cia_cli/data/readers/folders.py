@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from cia_cli.base.errors import InputError
-from cia_cli.data.limits import require_bytes, require_rows
+from cia_cli.data.guards import require_bytes, require_rows
 
 _DEEPEST = 6
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"}

@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Container
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,25 +16,18 @@ from python_calamine import (
 )
 
 from cia_cli.base.errors import InputError, listed
-from cia_cli.data.limits import MAX_TEXT_BYTES, require_bytes
+from cia_cli.data.guards import MAX_TEXT_BYTES, refusing, require_bytes
 from cia_cli.data.readers.delimited import MOST_TITLES, typed_table
 
 
 def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa.Table:
     """The one sheet with cells, or else the one that has the `label` in its header."""
-    try:
+    cause = f"{path} is not a whole workbook, or has a password"
+    with refusing(cause, "Save it again as .xlsx or as 'CSV UTF-8'.", CalamineError, zipfile.error):
         sheets = _filled_sheets(path)
-    except (CalamineError, zipfile.error) as error:
-        raise InputError(
-            f"{path} is not a whole workbook, or has a password: {error}.",
-            "Save it again as .xlsx or as 'CSV UTF-8'.",
-        ) from error
     if not sheets:
         raise InputError(f"{path} is empty.", "Give a file that holds records.")
-    labelled = [sheet for sheet in sheets if label in _header_cells(sheet, 1)]
-    labelled = labelled or [
-        each for each in sheets if label in _header_cells(each, MOST_TITLES + 1)
-    ]
+    labelled = _with_label(sheets, label, 1) or _with_label(sheets, label, MOST_TITLES + 1)
     if len(chosen := labelled or sheets) > 1:
         raise InputError(
             f"{path} has several sheets that could hold the records: "
@@ -45,8 +39,9 @@ def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa
     return typed_table(cells, path, label, names)
 
 
-def _header_cells(sheet: CalamineSheet, rows: int) -> set[str]:
-    return {_text(cell) for row in sheet.to_python(nrows=rows) for cell in row}
+def _with_label(sheets: list[CalamineSheet], label: str, rows: int) -> list[CalamineSheet]:
+    """Those that have the `label` in their first `rows`."""
+    return [each for each in sheets if label in map(_text, chain(*each.to_python(nrows=rows)))]
 
 
 def _filled_sheets(path: Path) -> list[CalamineSheet]:

@@ -1,4 +1,4 @@
-"""The bytes of a text file, which may be compressed."""
+"""Text files, which may be compressed: their bytes, and the table in those of JSON Lines."""
 
 import codecs
 import lzma
@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import IO
 
 import pyarrow as pa
+import pyarrow.json
 
 from cia_cli.base.errors import InputError, listed
-from cia_cli.data.limits import MAX_TEXT_BYTES, require_bytes
+from cia_cli.data.guards import MAX_TEXT_BYTES, refusing, require_bytes
 
 _BLOCK_BYTES = 2**24
+# RuntimeError is zipfile's, for a password or an unknown method.
+_DAMAGED = (OSError, EOFError, RuntimeError, lzma.LZMAError, zipfile.error, zlib.error)
 
 
 def _only_file_in(path: Path) -> IO[bytes]:
@@ -59,15 +62,28 @@ def read_utf8(path: Path, remedy: str) -> bytes:
 
 def _unpacked(path: Path) -> bytes:
     blocks, size = [], 0
-    try:
-        with _UNPACKERS[path.suffix.lower()](path) as file:
-            while block := file.read(_BLOCK_BYTES):
-                require_bytes(size := size + len(block), f"The start of {path}", MAX_TEXT_BYTES)
-                blocks.append(block)
-    # RuntimeError is zipfile's, for a password or an unknown method.
-    except (OSError, EOFError, RuntimeError, lzma.LZMAError, zipfile.error, zlib.error) as error:
-        raise InputError(
-            f"{path} cannot be unpacked as {path.suffix}: {error}.",
-            "Give a whole copy, under the extension of its compression. Or unpack it.",
-        ) from error
+    cause, unpack = f"{path} cannot be unpacked as {path.suffix}", _UNPACKERS[path.suffix.lower()]
+    remedy = "Give a whole copy, under the extension of its compression. Or unpack it."
+    with refusing(cause, remedy, *_DAMAGED), unpack(path) as file:
+        while block := file.read(_BLOCK_BYTES):
+            require_bytes(size := size + len(block), f"The start of {path}", MAX_TEXT_BYTES)
+            blocks.append(block)
     return b"".join(blocks)
+
+
+def read_json_lines(path: Path) -> pa.Table:
+    """An object on each line. Lists and objects within it stay nested."""
+    content = read_utf8(path, "Save it as UTF-8.")
+    if content.lstrip().startswith(b"["):
+        raise InputError(
+            f"{path} is a JSON list, and not JSON Lines.",
+            "Write one object a line, as pandas does with to_json(orient='records', lines=True).",
+        )
+    # In one block, an error's row counts from the start of the file.
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    remedy = (
+        "Write one object a line, of at most 1 MB, with one type for each key. Write a gap as "
+        "null, since JSON has no NaN. Rows count from 0."
+    )
+    with refusing(f"{path} is not a table in JSON Lines", remedy, pa.ArrowException):
+        return pyarrow.json.read_json(pa.BufferReader(content), options)

@@ -1,4 +1,10 @@
-"""The largest data that is read. Each limit is checked before the work that it bounds."""
+"""Refuses data that is too large, or that a library cannot read.
+
+Each limit is checked before the work that it bounds.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.memory import free_memory
@@ -10,6 +16,7 @@ MAX_BYTES = 16 * 10**9
 MAX_TEXT_BYTES = 2 * 10**9
 # The records, the parts that training and the attacks select from them, and their work.
 _COPIES_IN_USE = 3
+_LONGEST_REASON = 200
 
 
 def require_rows(rows: int, where: object) -> None:
@@ -36,3 +43,13 @@ def require_memory(size: int, what: str, remedy: str) -> None:
             f"use. Only {free / 1e9:,.2f} GB of memory are free.",
             remedy,
         )
+
+
+@contextmanager
+def refusing(cause: str, remedy: str, *failures: type[Exception]) -> Iterator[None]:
+    """Turns those `failures` of the block into a message, with their reason after the `cause`."""
+    try:
+        yield
+    except failures as error:
+        reason = " ".join(str(error).split())[:_LONGEST_REASON].rstrip(".")
+        raise InputError(f"{cause}: {reason}.", remedy) from error
