@@ -6,7 +6,7 @@ import torch
 
 from cia_cli.base.references import is_on_hub
 from cia_cli.checks.base import Inspection, check
-from cia_cli.models import timm_models
+from cia_cli.models.pretrained import TIMM_PREFIX
 from cia_cli.schema.documents.premises import Premise
 from cia_cli.sources.run_case import RunCase
 
@@ -24,7 +24,7 @@ def public_base(inspection: Inspection) -> Iterator[Premise]:
     if recording and recording.view == "model":
         cause = "the weights do not show what training began from"
         remedy = "Record the training, and put the limit on the adversary aggregate."
-    elif named or is_on_hub(name) or name.startswith(timm_models.PREFIX) or _began_trained(case):
+    elif named or is_on_hub(name) or name.startswith(TIMM_PREFIX) or _began_trained(case):
         cause = "the training began from weights that may be public"
         remedy = "Put the limit on the adversary aggregate, which holds that change and more."
     else:

@@ -8,10 +8,11 @@ from cia_cli.base.references import is_on_hub, is_reference, source_of
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
-from cia_cli.models import custom, timm_models
+from cia_cli.models import custom
 from cia_cli.models.freezing import freeze_all_but
 from cia_cli.models.imprint import IMPRINT_TENSORS, Imprinted, behind
 from cia_cli.models.networks import NETWORKS
+from cia_cli.models.pretrained import TIMM_PREFIX
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import Profile
 
@@ -31,7 +32,7 @@ def choose_architecture(
     if name == "auto":
         name = "gru" if vocabulary else for_pictures if len(input_shape) == 3 else "mlp"
     name = name.removeprefix("torchvision.").removeprefix("models.") if ":" not in name else name
-    elsewhere = is_reference(name) or is_on_hub(name) or name.startswith(timm_models.PREFIX)
+    elsewhere = is_reference(name) or is_on_hub(name) or name.startswith(TIMM_PREFIX)
     if not (name in NETWORKS or elsewhere or name in custom.torchvision_names()):
         error = unknown_name("model", name, ["auto", *NETWORKS, "resnet18"])
         error.remedy += " Or give another torchvision name, timm:NAME, hf:ID or path.py:factory."

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_on_hub, is_reference, load_reference, users_code
 from cia_cli.core.task import FORMS
-from cia_cli.models import hugging_face, timm_models
 from cia_cli.models.freezing import add_adapter, freeze_all_but
+from cia_cli.models.pretrained import TIMM_PREFIX, hub_model, timm_model
 from cia_cli.models.wrappers import unwrapped
 from cia_cli.schema.manifest import Architecture
 
@@ -36,9 +36,9 @@ def create(architecture: Architecture, pretrained: bool = True) -> nn.Module:
     """A new one, with the first weights that its own code draws or downloads."""
     name, whole = architecture.name, list[str]()
     if is_on_hub(name):
-        network, whole = hugging_face.create(architecture)
-    elif name.startswith(timm_models.PREFIX):
-        network = timm_models.create(architecture, pretrained)
+        network, whole = hub_model(architecture)
+    elif name.startswith(TIMM_PREFIX):
+        network = timm_model(architecture, pretrained)
     else:
         network = _from_factory(architecture, _factory(architecture))
     if architecture.lora:

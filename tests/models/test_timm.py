@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from cia_cli import train
-from cia_cli.models import timm_models
+from cia_cli.models import pretrained
 from cia_cli.runs.reader import Run
 
 SHORT = {"federation.rounds": 1, "federation.clients": 2, "training.local_epochs": 1}
@@ -18,7 +18,7 @@ SHORT = {"federation.rounds": 1, "federation.clients": 2, "training.local_epochs
 def test_it_starts_from_the_published_weights_and_is_audited_without_them(cia, name, monkeypatch):
     published = timm.create_model(name).state_dict()
     save_file(published, "model.safetensors")
-    monkeypatch.setattr(timm_models, "_download", lambda config: "model.safetensors")
+    monkeypatch.setattr(pretrained, "_download", lambda config: "model.safetensors")
     Path("mine.py").write_text(
         "import numpy\nlarger = lambda p: numpy.array(p.resize((32, 32)))[None] / 255"
     )

@@ -1,6 +1,7 @@
-"""`--model hf:NAME`: one of transformers' models, from the hub or from a folder."""
+"""Models that start from pretrained weights: transformers' (`hf:NAME`) and timm's (`timm:NAME`)."""
 
 import inspect
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,18 @@ from torch import nn
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.hub import from_hub, is_for_pictures, model_from_hub, padding_token
+from cia_cli.base.references import users_code
 from cia_cli.core.records import MASK, lengths_of
 from cia_cli.core.task import FORMS
 from cia_cli.schema.manifest import Architecture
 
 # Each new width of batch costs the layer rules a check, so widths come in steps.
 _WIDTH_STEP = 4
+TIMM_PREFIX = "timm:"
 
 
-def create(architecture: Architecture) -> tuple[nn.Module, list[str]]:
-    """With its pretrained weights. Also gives the tensors that must train: a head, or new ones."""
+def hub_model(architecture: Architecture) -> tuple[nn.Module, list[str]]:
+    """From the hub or a folder. Also gives the tensors that must train: a head, or new ones."""
     name, form, options = architecture.name, FORMS[architecture.labels], dict[str, Any]()
     if (pictures := is_for_pictures(name)) != (len(architecture.input_shape) == 3):
         raise InputError(
@@ -93,3 +96,48 @@ def _processed(process: Any, network: nn.Module, given: tuple[torch.Tensor]) -> 
     pixels = ((given[0] + 1) * 127.5).round().to(torch.uint8).expand(-1, 3, -1, -1)
     values: torch.Tensor = process(pixels, input_data_format="channels_first")["pixel_values"]
     return values.contiguous()
+
+
+def timm_model(architecture: Architecture, pretrained: bool) -> nn.Module:
+    """The head is new unless the classes are as many as it was trained on."""
+    import timm
+
+    name = architecture.name.removeprefix(TIMM_PREFIX).removeprefix("timm/")
+    # timm would also take a hub's repository or a folder here, and a run may come from anyone.
+    if name not in _timm_names():
+        nearest = get_close_matches(name, _timm_names(), n=3)
+        raise InputError(
+            f"timm has no pretrained model '{name}'.",
+            f"Did you mean {' or '.join(nearest)}?" if nearest else "See timm.list_pretrained().",
+        )
+    if len(architecture.input_shape) != 3:
+        raise InputError(
+            f"{architecture.name} takes pictures, and these records have shape "
+            f"{architecture.input_shape}.",
+            "Use --model mlp.",
+        )
+    config = timm.get_pretrained_cfg(name)
+    options: dict[str, Any] = {"num_classes": architecture.classes}
+    if config.fixed_input_size:
+        options["img_size"] = architecture.input_shape[1:]
+    if pretrained:
+        options["pretrained_cfg_overlay"] = {"file": _download(config), "custom_load": False}
+    with users_code(f"Making the model {architecture.name}", "Choose another with --model."):
+        network: nn.Module = timm.create_model(name, pretrained=pretrained, **options)
+    return network
+
+
+def _timm_names() -> list[str]:
+    import timm
+
+    tagged = timm.list_pretrained()
+    return [*tagged, *{name.partition(".")[0] for name in tagged}]
+
+
+def _download(config: Any) -> str:
+    """Only safetensors. Left to itself, timm falls back on a pickle."""
+    from huggingface_hub import hf_hub_download
+
+    remedy = "Check the network, or name a model that is in the Hugging Face cache."
+    with users_code(f"Downloading {config.hf_hub_id}/model.safetensors", remedy):
+        return hf_hub_download(config.hf_hub_id, "model.safetensors")
