@@ -3,15 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError, listed
-from cia_cli.data.labels import Labels, plain_label
+from cia_cli.core.task import Task
+from cia_cli.data.labels import (
+    Labels,
+    fit_labels,
+    plain_label,
+    require_learnable,
+    require_no_fractions,
+)
 from cia_cli.data.table import Table, is_array, is_string
+from cia_cli.schema.profile import Profile
 
 AUDITED = ""
 """The name of the model under audit, beside those of the reference models."""
@@ -57,7 +65,26 @@ class Outputs:
         return next(fitting, None)
 
 
-def columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
+def labels_and_outputs(
+    table: Table, free: list[str], profile: Profile, task: Task
+) -> tuple[Labels, dict[str, Outputs]]:
+    """The labels, and by its name each model's outputs among the `free` columns."""
+    if not (task.form.one_class or task.form.continuous):
+        raise InputError(
+            f"--predictions is not for the task {profile.task}.",
+            "Give classification or regression. Audit one label of several at a time.",
+        )
+    labels, models = fit_labels(table, profile.data, task, scaled=False), _columns_by_model(free)
+    if profile.task is None:
+        require_no_fractions(labels.names, labels.column)
+    if task.form.one_class:
+        labels = replace(labels, names=_classes_in(table, models[AUDITED], labels.names))
+    require_learnable(labels, task)
+    read = _class_outputs if task.form.one_class else _number_outputs
+    return labels, {name: read(table, each, labels.names, name) for name, each in models.items()}
+
+
+def _columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
     """A reference model's are named like the audited one's, after ref1_, ref2_ and so on."""
     models: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for name in names:
@@ -72,7 +99,7 @@ def columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
     return {AUDITED: {}} | {model: dict(columns) for model, columns in models.items()}
 
 
-def classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[str, ...]:
+def _classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[str, ...]:
     """The classes among the `labels`, and those that the model knows and no record has."""
     known = set(map(plain_label, labels))
     for word in filter(columns.__contains__, _WORDS):
@@ -85,7 +112,7 @@ def classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[s
     return tuple(labels)
 
 
-def class_outputs(table: Table, columns: Columns, classes: Sequence[str], model: str) -> Outputs:
+def _class_outputs(table: Table, columns: Columns, classes: Sequence[str], model: str) -> Outputs:
     keys, in_order = list(map(plain_label, classes)), list(map(str, range(len(classes))))
     for word in filter(columns.__contains__, _WORDS):
         named = columns[word]
@@ -110,7 +137,7 @@ def class_outputs(table: Table, columns: Columns, classes: Sequence[str], model:
     raise _no_outputs(table, model)
 
 
-def number_outputs(table: Table, columns: Columns, labels: Sequence[str], model: str) -> Outputs:
+def _number_outputs(table: Table, columns: Columns, labels: Sequence[str], model: str) -> Outputs:
     for named in (columns[word] for word in ("prediction", "score") if word in columns):
         for keys in (labels, [""], list(map(str, range(len(labels))))):
             if set(keys) <= named.keys():

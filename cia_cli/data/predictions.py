@@ -15,22 +15,8 @@ from cia_cli.data.attached import FEWEST, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.guards import require_memory
-from cia_cli.data.labels import (
-    Labels,
-    fit_labels,
-    label_columns,
-    plain_label,
-    require_learnable,
-    require_no_fractions,
-)
-from cia_cli.data.outputs import (
-    AUDITED,
-    Outputs,
-    class_outputs,
-    classes_in,
-    columns_by_model,
-    number_outputs,
-)
+from cia_cli.data.labels import label_columns, plain_label
+from cia_cli.data.outputs import AUDITED, Outputs, labels_and_outputs
 from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.schema.profile import Profile
 
@@ -56,7 +42,7 @@ class Predictions:
         jobs = {profile.predictions.member, options.client_column, options.group_column}
         jobs |= set(label_columns(options.label, table.names))
         free = [name for name in table.names if name not in jobs]
-        labels, outputs = _labels_and_outputs(table, free, profile, task)
+        labels, outputs = labels_and_outputs(table, free, profile, task)
         size = 8 * outputs[AUDITED].given.size * len(outputs)
         require_memory(size, "The outputs", "Give fewer rows or reference models.")
 
@@ -95,24 +81,6 @@ def _member_flags(table: Table, column: str) -> Flags:
             "Give more. A 1% false-positive rate takes about 300 non-members.",
         )
     return member
-
-
-def _labels_and_outputs(
-    table: Table, free: list[str], profile: Profile, task: Task
-) -> tuple[Labels, dict[str, Outputs]]:
-    if not (task.form.one_class or task.form.continuous):
-        raise InputError(
-            f"--predictions is not for the task {profile.task}.",
-            "Give classification or regression. Audit one label of several at a time.",
-        )
-    labels, models = fit_labels(table, profile.data, task, scaled=False), columns_by_model(free)
-    if profile.task is None:
-        require_no_fractions(labels.names, labels.column)
-    if task.form.one_class:
-        labels = replace(labels, names=classes_in(table, models[AUDITED], labels.names))
-    require_learnable(labels, task)
-    read = class_outputs if task.form.one_class else number_outputs
-    return labels, {name: read(table, each, labels.names, name) for name, each in models.items()}
 
 
 def _lots(values: Floats, labels: torch.Tensor, seed: int) -> Floats:

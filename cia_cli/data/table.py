@@ -129,9 +129,8 @@ class Table:
 
     def matrix(self, name: str, remedy: str) -> Floats:
         """Rows x numbers, from a column of numbers or of arrays that has no gap."""
-        values = (
-            self.array(name) if is_array(self.filled(name).type) else self.numbers(name, remedy)
-        )
+        holds_arrays = is_array(self.filled(name).type)
+        values = self.array(name) if holds_arrays else self.numbers(name, remedy)
         if not np.isfinite(values).all():
             raise self.fault(name, "holds NaN or infinity", "Drop those rows.")
         return np.asarray(values.reshape(len(self), -1), np.float64)
@@ -157,7 +156,8 @@ def read_parts(source: str, options: DataOptions, flag: str = "--data") -> list[
         parts = _folder_parts(path, options)
     else:
         parts = [[part] for part in _file_parts(path, options)]
-    return list(map(_checked, filter(None, parts), (source, f"The test part of {source}")))
+    names = source, f"The test part of {source}"
+    return [_checked(files, where) for files, where in zip(parts, names, strict=False) if files]
 
 
 def joined(tables: Sequence[Table]) -> Table:
