@@ -1,4 +1,4 @@
-"""`cia audit`, `cia report` and `cia sweep`."""
+"""The commands that train and audit: `cia audit`, `fl train`, `report`, `sweep` and the like."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -9,91 +9,81 @@ import typer
 
 from cia_cli.base.errors import CiaError, DivergenceError, GateError
 from cia_cli.commands import training_flags as flags
-from cia_cli.commands.invocation import Invocation, takes
-from cia_cli.commands.shared import Json
+from cia_cli.commands.invocation import REQUIRED, Invocation, argument, takes
 
 if TYPE_CHECKING:
     from cia_cli.schema.documents.audit import Findings
 
 app = typer.Typer()
+fl = typer.Typer(help="Simulate federated learning.", no_args_is_help=True)
+
+_PAGE = argument("--out FILE", "Where to write it.", Path, shown="RUN/report.html")
+_PLOT = argument("--out FILE.png", "The plot.", Path, shown="runs/comparison.png")
+_GATE = "Exit 3 unless the figure is shown to be within it, as in server.tpr=0.05."
+_VOUCH = (
+    "State what only you know, to close an open premise: members, non-members, model, "
+    "independence, privacy or no-base. Repeatable."
+)
+
+
+@fl.command()
+@takes(flags.PROFILE, *flags.FEDERATION)
+def train(invoke: Invocation) -> None:
+    """Train a federation and store it as a run."""
+    from cia_cli.display.training import latest_round, live_rounds, training_summary
+    from cia_cli.workflows.train import train
+
+    invoke(train, training_summary, live_rounds, latest_round)
 
 
 @app.command()
-@takes(*flags.OWN_RECORDS, *flags.FEDERATION)
+@takes(
+    argument("--only NAME", "Run only this attack. Repeatable.", list[str]),
+    argument("--skip NAME", "Leave out this attack. Repeatable.", list[str]),
+    argument("--quick", "The strongest attacks alone, on a sample of records.", bool),
+    argument("--fail-above FIGURE=LIMIT", _GATE, list[str]),
+    argument("--vouch FACT", _VOUCH, list[str]),
+    *flags.OWN_FILES,
+    flags.PROFILE,
+    *flags.OWN_RECORDS,
+    *flags.FEDERATION,
+)
 def audit(
     invoke: Invocation,
     run: Annotated[
         str | None, typer.Argument(help="The run to audit. Without it, one is trained.")
     ] = None,
-    only: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Run only this attack. Repeatable.")
-    ] = None,
-    skip: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Leave out this attack. Repeatable.")
-    ] = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="The strongest attacks alone, on a sample of records.")
-    ] = False,
-    fail_above: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FIGURE=LIMIT",
-            help="Exit 3 unless the figure is shown to be within it, as in server.tpr=0.05.",
-        ),
-    ] = None,
-    vouch: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FACT",
-            help="State what only you know, to close an open premise: members, non-members, model, "
-            "independence, privacy or no-base. Repeatable.",
-        ),
-    ] = None,
-    weights: flags.Weights = None,
-    predictions: flags.Predictions = None,
-    scores: flags.PValues = None,
-    profile: flags.Profile = None,
 ) -> None:
     """Run every attack that applies, give a verdict and write a report."""
     from cia_cli.display import audit as display
     from cia_cli.verdict.limits import parse_limits
     from cia_cli.workflows.audit import audit
 
+    limits = parse_limits(invoke.arguments["fail_above"] or ())
     shown = display.audit_summary, display.live_audit, display.latest
-    document = invoke(audit, *shown, fail_above=parse_limits(fail_above or ()))
+    document = invoke(audit, *shown, fail_above=limits)
     if any(judgement.outcome != "within" for judgement in document.gate):
         raise typer.Exit(GateError.exit_code)
     _exit_if_an_attack_failed([document])
 
 
 @app.command()
-def report(
-    run: Annotated[str, typer.Argument(help="The run.")],
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Where to write it.", show_default="RUN/report.html"),
-    ] = None,
-    trust: Annotated[bool, typer.Option("--trust", help=flags.TRUST.help)] = False,
-    as_json: Json = False,
-) -> None:
+@takes(_PAGE, flags.TRUST, settings=False)
+def report(invoke: Invocation, run: Annotated[str, typer.Argument(help="The run.")]) -> None:
     """Write the HTML report of a run's latest audit."""
     from cia_cli.display import audit as display
     from cia_cli.workflows.report import report
 
-    invoke = Invocation({"run": run, "out": out, "trust": trust}, as_json)
     invoke(report, display.verdict, display.live_audit, display.latest)
 
 
 @app.command()
-@takes(flags.SOURCE)
-def sweep(
-    invoke: Invocation,
-    profile: Annotated[str, typer.Option(metavar="NAME|PATH", help="One with a sweep section.")],
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The sweep's folder.", show_default="runs/sweeps/PROFILE"),
-    ] = None,
-) -> None:
+@takes(
+    argument("--profile NAME|PATH", "One with a sweep section.", default=REQUIRED),
+    argument("--out DIR", "The sweep's folder.", Path, shown="runs/sweeps/PROFILE"),
+    flags.SOURCE,
+)
+def sweep(invoke: Invocation) -> None:
     """Train and audit a grid of settings and seeds. Run it again to resume."""
     from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
     from cia_cli.workflows.sweep import sweep
@@ -105,44 +95,35 @@ def sweep(
 
 
 @app.command()
+@takes(_PLOT, flags.TRUST, settings=False)
 def compare(
+    invoke: Invocation,
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Two or more runs.")],
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.png", help="The plot.", show_default="runs/comparison.png"),
-    ] = None,
-    trust: Annotated[bool, typer.Option("--trust", help=flags.TRUST.help)] = False,
-    as_json: Json = False,
 ) -> None:
     """Put audits side by side: quality, leakage, and what differs between the runs."""
     from cia_cli.display import audit as display
     from cia_cli.display.comparison import comparison_tables
     from cia_cli.workflows.compare import compare
 
-    invoke = Invocation({"runs": runs, "out": out, "trust": trust}, as_json)
     invoke(compare, comparison_tables, display.live_audit, display.latest)
 
 
 @app.command()
-def canaries(
-    count: Annotated[int, typer.Option(metavar="N", help="About half are to be trained on.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
-    data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Records like those of the training.")
-    ] = None,
-    secret: Annotated[
-        str | None, typer.Option(metavar="PATTERN", help="In their place: 'My PIN is ######'.")
-    ] = None,
-    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column of labels.")] = "label",
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="To repeat a draw.")] = None,
-    as_json: Json = False,
-) -> None:
+@takes(
+    argument("--count N", "About half are to be trained on.", int, default=REQUIRED),
+    argument("--out DIR", "A new folder.", Path, default=REQUIRED),
+    argument("--data PATH", "Records like those of the training."),
+    argument("--secret PATTERN", "In their place: 'My PIN is ######'."),
+    argument("--label COLUMN", "The column of labels.", default="label"),
+    argument("--seed N", "To repeat a draw.", int, partial(typer.Option, min=0)),
+    settings=False,
+)
+def canaries(invoke: Invocation) -> None:
     """Write mislabelled records or secrets for your own training, to test what it keeps."""
     from cia_cli.display.comparison import canaries_summary
     from cia_cli.workflows.canaries import canaries
 
-    given = {"count": count, "out": out, "label": label, "secret": secret, "seed": seed}
-    Invocation(given, as_json)(partial(canaries, data), canaries_summary)
+    invoke(partial(canaries, data=None), canaries_summary)
 
 
 def _exit_if_an_attack_failed(results: Iterable["Findings"]) -> None:

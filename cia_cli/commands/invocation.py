@@ -1,25 +1,28 @@
 """How a command's options become a call of its workflow, and the result becomes output."""
 
+import json
 import re
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import KW_ONLY, dataclass
 from functools import partial, wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
 from cia_cli.base.errors import InputError
-from cia_cli.commands.shared import DocumentT, Json, Plugin, Set, emit
+from cia_cli.display.console import show, show_warnings
 from cia_cli.display.live import watch
 
+if TYPE_CHECKING:
+    from cia_cli.schema.documents.base import Document
+
+DocumentT = TypeVar("DocumentT", bound="Document")
 Command = Callable[..., None]
 Render = Callable[[Any], Any]
 REQUIRED = Parameter.empty
-
-_keyword = partial(Parameter, kind=Parameter.KEYWORD_ONLY, default=None)
-_ALWAYS = [_keyword("plugin", annotation=Plugin), _keyword("assignments", annotation=Set)]
-_ALWAYS += [_keyword("as_json", annotation=Json, default=False)]
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,25 @@ class Flag:
         option = self.option(flag, metavar=metavar or None, help=self.help, **shown)
         kind, default = (bool, False) if self.type is bool else (self.type | None, None)
         name = self.name or flag.partition("/")[0].strip("-").replace("-", "_")
-        return _keyword(name, default=self.default or default, annotation=Annotated[kind, option])
+        default, annotation = self.default or default, Annotated[kind, option]
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def load_plugins(paths: list[str] | None) -> None:
+    if paths:
+        from cia_cli.schema.registry import load_plugin
+
+        with redirect_stdout(sys.stderr):
+            show_warnings([load_plugin(path) for path in paths][-1])
 
 
 argument = partial(Flag, None)
 """Makes a flag whose value goes to the workflow as an argument, and not as a setting."""
+
+_loading = partial(Option, callback=load_plugins)
+PLUGIN = argument("--plugin FILE.py", "Load a plugin. Repeatable.", list[str], _loading)
+_SET = argument("--set KEY=VALUE", "Override a setting or a plugin's option.", list[str])
+_JSON = argument("--json", "Print one JSON document on stdout.", bool, name="as_json")
 
 
 @dataclass(frozen=True)
@@ -66,20 +83,30 @@ class Invocation:
         arguments = {k: v for k, v in (self.arguments | changed).items() if v is not None}
         with watch(*live) as progress:
             document = workflow(**arguments, progress=progress)
-        emit(document, self.as_json, result)
+        self.emit(document, result)
         return document
 
+    def emit(self, document: DocumentT, render: Callable[[DocumentT], Any]) -> None:
+        if self.as_json:
+            print(json.dumps(document.model_dump(mode="json"), indent=2))
+        else:
+            show(render(document))
 
-def takes(*flags: Flag) -> Callable[[Command], Command]:
-    """Adds those flags, --plugin, --set and --json. The first argument is the `Invocation`."""
+
+def takes(*flags: Flag, settings: bool = True) -> Callable[[Command], Command]:
+    """Adds those flags and --json, and for a command with `settings` also --plugin and --set.
+
+    The command's first argument is the `Invocation`.
+    """
 
     def decorate(command: Command) -> Command:
         _, *own = signature(command).parameters.values()
-        every = [*own, *(flag.parameter for flag in flags), *_ALWAYS]
+        shared = (PLUGIN, _SET, _JSON) if settings else (_JSON,)
+        every = [*own, *(flag.parameter for flag in (*flags, *shared))]
 
         @wraps(command)
-        def run(as_json: bool, plugin: object, **given: Any) -> None:
-            given["settings"] = _settings(flags, given)
+        def run(as_json: bool, plugin: object = None, **given: Any) -> None:
+            given["settings"] = _settings(flags, given) if settings else None
             command(Invocation(given, as_json), **{p.name: given[p.name] for p in own})
 
         run.__signature__ = Signature(every)  # type: ignore[attr-defined]
@@ -102,7 +129,7 @@ def _settings(flags: tuple[Flag, ...], given: dict[str, Any]) -> dict[str, Any]:
     if "scenario.present" in named:
         named["scenario.present"] = list(map(_stretch, named["scenario.present"]))
     defences: dict[str, Any] = {f"defence.{name}": {} for name in named.pop("defence", ())}
-    return defences | parse_assignments(given.pop("assignments") or ()) | named
+    return defences | parse_assignments(given.pop("set") or ()) | named
 
 
 def _stretch(text: str) -> list[int]:

@@ -4,40 +4,43 @@ from typing import Annotated
 
 import typer
 
-from cia_cli.commands.shared import Json, Plugin, emit
+from cia_cli.commands.invocation import PLUGIN, Invocation, takes
 
 app = typer.Typer()
 
 
 @app.command()
-def runs(as_json: Json = False) -> None:
+@takes(settings=False)
+def runs(invoke: Invocation) -> None:
     """List the runs under ./runs or CIA_RUNS, newest first."""
     from cia_cli.display.listings import runs_table
     from cia_cli.runs.catalogue import list_runs
 
-    emit(list_runs(), as_json, runs_table)
+    invoke.emit(list_runs(), runs_table)
 
 
 @app.command()
-def plugins(plugin: Plugin = None, as_json: Json = False) -> None:
+@takes(PLUGIN, settings=False)
+def plugins(invoke: Invocation) -> None:
     """List the installed attacks and defences, and their options."""
     from cia_cli.display.listings import plugins_table
     from cia_cli.workflows.listings import list_plugins
 
-    emit(list_plugins(), as_json, plugins_table)
+    invoke.emit(list_plugins(), plugins_table)
 
 
 @app.command()
+@takes(settings=False)
 def profiles(
+    invoke: Invocation,
     name: Annotated[str | None, typer.Argument(help="Print this profile's TOML.")] = None,
-    as_json: Json = False,
 ) -> None:
     """List the shipped profiles, or print one."""
     from cia_cli.display.listings import profiles_table
     from cia_cli.workflows.listings import list_profiles
 
     document = list_profiles(name)
-    if name is None or as_json:
-        emit(document, as_json, profiles_table)
+    if name is None or invoke.as_json:
+        invoke.emit(document, profiles_table)
     else:
         print(document.profiles[0].toml, end="")

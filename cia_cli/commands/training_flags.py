@@ -2,7 +2,6 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
 from typer import Option
 
@@ -16,28 +15,10 @@ _DATA = "digits, cifar10, cifar100, mnist, fashion-mnist; CSV, Parquet, .npz, a 
 _MODEL = "auto, cnn, mlp, face-cnn, gru, unet; torchvision's; timm:NAME; hf:ID; or path.py:factory."
 _TASK = "classification, multi-label, regression, language-model, segmentation or path.py:name."
 
-Profile = Annotated[
-    str | None,
-    _training(
-        metavar="NAME|PATH", help="Settings, or a run, to start from.", show_default="digits"
-    ),
-]
-Weights = Annotated[
-    Path | None,
-    _records(metavar="PATH", help="Audit a safetensors or .npz file, or a fine-tune's folder."),
-]
-Predictions = Annotated[
-    Path | None,
-    _records(metavar="FILE", help="Audit a table of any model's outputs, with a member column."),
-]
-PValues = Annotated[
-    Path | None,
-    _records(metavar="FILE.csv", help="Where the p-values go.", show_default="RUN/p-values.csv"),
-]
-
-
 TRUST = Flag(None, "--trust", "Import the code that the run names.", bool)
 # fmt: off
+PROFILE = Flag(None, "--profile NAME|PATH", "Settings, or a run, to start from.", str, _training,
+               shown="digits")
 SOURCE = Flag("data.source", "--data NAME|PATH", _DATA, str, _data)
 TRAINING = (
     SOURCE,
@@ -87,6 +68,14 @@ SCENARIO = (
          list[str]),
     Flag("scenario.active", "--active WEIGHT", "Steer the model to the property: 0 to 1.", float),
     Flag("scenario.shuffle", "--shuffle", "A control: shuffle the property's column.", bool),
+)
+OWN_FILES = (
+    Flag(None, "--weights PATH", "Audit a safetensors or .npz file, or a fine-tune's folder.",
+         Path, _records),
+    Flag(None, "--predictions FILE", "Audit a table of any model's outputs, with a member column.",
+         Path, _records),
+    Flag(None, "--scores FILE.csv", "Where the p-values go.", Path, _records,
+         shown="RUN/p-values.csv"),
 )
 OWN_RECORDS = (
     Flag("records.members", "--members PATH", "Records that trained the model.", str, _records),
