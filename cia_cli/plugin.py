@@ -2,88 +2,50 @@
 
 from typing import TYPE_CHECKING
 
-from cia_cli.base.errors import CiaError, InputError, NotApplicableError
-from cia_cli.base.lazy import lazy_attributes
-from cia_cli.base.settings import Options
-from cia_cli.schema.documents.defences import Guarantee
-from cia_cli.schema.documents.premises import Premise
-from cia_cli.schema.specs import (
-    ChainAttack,
-    Defence,
-    EmbeddingAttack,
-    MembershipAttack,
-    PropertyAttack,
-    ReconstructionAttack,
-    SourceAttack,
-    Spec,
-    T2IAttack,
-    hookimpl,
-)
-
-__all__ = [
-    "AttackContext",
-    "ChainAttack",
-    "ChainEvidence",
-    "CiaError",
-    "Defence",
-    "EmbeddingAttack",
-    "Flags",
-    "Floats",
-    "Guarantee",
-    "Imprint",
-    "InputError",
-    "Inspection",
-    "Ints",
-    "Kind",
-    "Learner",
-    "Matching",
-    "MembershipAttack",
-    "NotApplicableError",
-    "Observation",
-    "ObserverContext",
-    "Options",
-    "Premise",
-    "PropertyAttack",
-    "PropertyContext",
-    "PropertyEvidence",
-    "Recipe",
-    "ReconstructionAttack",
-    "ReconstructionContext",
-    "Records",
-    "Round",
-    "Safeguard",
-    "Source",
-    "SourceAttack",
-    "Spec",
-    "T2IAttack",
-    "Tap",
-    "Task",
-    "Workload",
-    "hookimpl",
-    "layer_rule",
-    "losses_and_norms",
-    "share",
-]
+from cia_cli.base.errors import CiaError as CiaError
+from cia_cli.base.errors import InputError as InputError
+from cia_cli.base.errors import NotApplicableError as NotApplicableError
+from cia_cli.base.lazy import exported_names, lazy_attributes
+from cia_cli.base.settings import Options as Options
+from cia_cli.schema.documents.defences import Guarantee as Guarantee
+from cia_cli.schema.documents.premises import Premise as Premise
+from cia_cli.schema.specs import ChainAttack as ChainAttack
+from cia_cli.schema.specs import Defence as Defence
+from cia_cli.schema.specs import EmbeddingAttack as EmbeddingAttack
+from cia_cli.schema.specs import MembershipAttack as MembershipAttack
+from cia_cli.schema.specs import PropertyAttack as PropertyAttack
+from cia_cli.schema.specs import ReconstructionAttack as ReconstructionAttack
+from cia_cli.schema.specs import SourceAttack as SourceAttack
+from cia_cli.schema.specs import Spec as Spec
+from cia_cli.schema.specs import T2IAttack as T2IAttack
+from cia_cli.schema.specs import hookimpl as hookimpl
 
 if TYPE_CHECKING:
-    from cia_cli.base.arrays import Flags, Floats, Ints
-    from cia_cli.checks.base import Inspection
-    from cia_cli.core.records import Records
-    from cia_cli.core.stream import Round
-    from cia_cli.core.task import Task
-    from cia_cli.kinds.base import Kind
-    from cia_cli.models.imprint import Imprint
-    from cia_cli.signals.gradients import losses_and_norms
-    from cia_cli.signals.matching import Matching
-    from cia_cli.signals.rules.registry import layer_rule
-    from cia_cli.signals.tap import Tap
-    from cia_cli.sources.custom import Source
-    from cia_cli.stats.intervals import share
-    from cia_cli.threat.context import AttackContext, ChainEvidence
-    from cia_cli.threat.observation import Observation
-    from cia_cli.threat.observers import ObserverContext, PropertyContext, PropertyEvidence
-    from cia_cli.threat.reconstruction import ReconstructionContext
-    from cia_cli.training.recipe import Recipe
-    from cia_cli.training.safeguard import Learner, Safeguard, Workload
+    from cia_cli.base.arrays import Flags as Flags
+    from cia_cli.base.arrays import Floats as Floats
+    from cia_cli.base.arrays import Ints as Ints
+    from cia_cli.checks.base import Inspection as Inspection
+    from cia_cli.core.records import Records as Records
+    from cia_cli.core.stream import Round as Round
+    from cia_cli.core.task import Task as Task
+    from cia_cli.kinds.base import Kind as Kind
+    from cia_cli.models.imprint import Imprint as Imprint
+    from cia_cli.signals.gradients import losses_and_norms as losses_and_norms
+    from cia_cli.signals.matching import Matching as Matching
+    from cia_cli.signals.rules.registry import layer_rule as layer_rule
+    from cia_cli.signals.tap import Tap as Tap
+    from cia_cli.sources.custom import Source as Source
+    from cia_cli.stats.intervals import share as share
+    from cia_cli.threat.context import AttackContext as AttackContext
+    from cia_cli.threat.context import ChainEvidence as ChainEvidence
+    from cia_cli.threat.observation import Observation as Observation
+    from cia_cli.threat.observers import ObserverContext as ObserverContext
+    from cia_cli.threat.observers import PropertyContext as PropertyContext
+    from cia_cli.threat.observers import PropertyEvidence as PropertyEvidence
+    from cia_cli.threat.reconstruction import ReconstructionContext as ReconstructionContext
+    from cia_cli.training.recipe import Recipe as Recipe
+    from cia_cli.training.safeguard import Learner as Learner
+    from cia_cli.training.safeguard import Safeguard as Safeguard
+    from cia_cli.training.safeguard import Workload as Workload
 else:
-    __getattr__ = lazy_attributes(__file__)
+    __all__, __getattr__ = exported_names(__file__), lazy_attributes(__file__)

@@ -17,3 +17,9 @@ def lazy_attributes(file: str) -> Callable[[str], Any]:
         raise AttributeError(f"{file} has no attribute {name!r}")
 
     return attribute
+
+
+def exported_names(file: str) -> list[str]:
+    """A module's `__all__`: the public names that it imports in the form `name as name`."""
+    aliases = (n for n in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(n, ast.alias))
+    return sorted(each.name for each in aliases if each.asname and not each.name.startswith("_"))
