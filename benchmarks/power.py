@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.tables import decimal, peak_gigabytes, percent, print_table
 from cia_cli import train
 from cia_cli.base.progress import silent
-from cia_cli.kinds.scoring import scores_by_row, scores_of
+from cia_cli.kinds.base import scores_by_row, scores_of
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, SourceAttack
 from cia_cli.sources.opening import open_case

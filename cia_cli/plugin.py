@@ -38,11 +38,11 @@ if TYPE_CHECKING:
     from cia_cli.stats.intervals import share as share
     from cia_cli.threat.context import AttackContext as AttackContext
     from cia_cli.threat.context import ChainEvidence as ChainEvidence
-    from cia_cli.threat.observation import Observation as Observation
+    from cia_cli.threat.context import ReconstructionContext as ReconstructionContext
+    from cia_cli.threat.observers import Observation as Observation
     from cia_cli.threat.observers import ObserverContext as ObserverContext
     from cia_cli.threat.observers import PropertyContext as PropertyContext
     from cia_cli.threat.observers import PropertyEvidence as PropertyEvidence
-    from cia_cli.threat.reconstruction import ReconstructionContext as ReconstructionContext
     from cia_cli.training.recipe import Recipe as Recipe
     from cia_cli.training.safeguard import Learner as Learner
     from cia_cli.training.safeguard import Safeguard as Safeguard

@@ -10,7 +10,7 @@ from typer.main import get_command
 
 from cia_cli.commands.main import app
 from cia_cli.schema import manifest
-from cia_cli.schema.documents import attacks, audit, comparison, listings, sweep, t2i, training
+from cia_cli.schema.documents import attacks, audit, comparison, listings, t2i, training
 from cia_cli.schema.documents import participant as participant
 from cia_cli.schema.documents import recovery as recovery
 
@@ -24,7 +24,7 @@ MODELS = {
     "audit": audit.AuditDocument,
     "compare": comparison.ComparisonDocument,
     "canaries": comparison.CanariesDocument,
-    "sweep": sweep.SweepDocument,
+    "sweep": comparison.SweepDocument,
     "fl-train": training.TrainingDocument,
     "attack-mia": attacks.MembershipDocument,
     "attack-sia": attacks.SourceDocument,

@@ -12,7 +12,7 @@ from cia_cli import train
 from cia_cli.base.progress import silent
 from cia_cli.base.runtime import Runtime
 from cia_cli.data.sources import load_dataset
-from cia_cli.kinds.scoring import scores_of
+from cia_cli.kinds.base import scores_of
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.schema.profile import load_profile
 from cia_cli.schema.registry import installed

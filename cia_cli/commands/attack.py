@@ -92,7 +92,7 @@ def chain(invoke: Invocation) -> None:
 @takes(COLUMN, RANKER, RUN, SAVE, *flags.MOVED)
 def attribute(invoke: Invocation) -> None:
     """What is a member's hidden value, given the rest of its row?"""
-    from cia_cli.display.recovery import recovery_tables
+    from cia_cli.display.attacks import recovery_tables
     from cia_cli.workflows.recover import attack_attribute
 
     invoke(attack_attribute, recovery_tables)
@@ -102,7 +102,7 @@ def attribute(invoke: Invocation) -> None:
 @takes(RANKER, RUN, *flags.MOVED)
 def secrets(invoke: Invocation) -> None:
     """Can the secrets that were planted in a language model be extracted?"""
-    from cia_cli.display.recovery import recovery_tables
+    from cia_cli.display.attacks import recovery_tables
     from cia_cli.workflows.recover import attack_secrets
 
     invoke(attack_secrets, recovery_tables)
@@ -119,7 +119,7 @@ def secrets(invoke: Invocation) -> None:
 )
 def reconstruct(invoke: Invocation) -> None:
     """Which pictures or rows can be read back out of an update?"""
-    from cia_cli.display.recovery import recovery_tables
+    from cia_cli.display.attacks import recovery_tables
     from cia_cli.workflows.recover import attack_reconstruct
 
     invoke(attack_reconstruct, recovery_tables)
@@ -144,7 +144,7 @@ def embedding(invoke: Invocation) -> None:
     from cia_cli.display import participant as display
     from cia_cli.workflows.participant import attack_embedding
 
-    invoke(attack_embedding, display.embedding_tables, display.live_table, display.latest)
+    invoke(attack_embedding, display.embedding_tables, display.by_round, display.latest_round)
 
 
 @app.command("property")
@@ -163,4 +163,4 @@ def property_(invoke: Invocation) -> None:
     from cia_cli.display import participant as display
     from cia_cli.workflows.participant import attack_property
 
-    invoke(attack_property, display.property_tables, display.live_table, display.latest)
+    invoke(attack_property, display.property_tables, display.by_epoch, display.latest_epoch)

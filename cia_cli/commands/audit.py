@@ -85,7 +85,7 @@ def report(invoke: Invocation, run: Annotated[str, typer.Argument(help="The run.
 )
 def sweep(invoke: Invocation) -> None:
     """Train and audit a grid of settings and seeds. Run it again to resume."""
-    from cia_cli.display.sweep import latest_cell, live_cells, sweep_summary
+    from cia_cli.display.comparison import latest_cell, live_cells, sweep_summary
     from cia_cli.workflows.sweep import sweep
 
     document = invoke(sweep, sweep_summary, live_cells, latest_cell)

@@ -1,11 +1,12 @@
-"""The tables of the membership, source and chained attacks."""
+"""The tables of the attacks on a stored run: membership, source, chain and recovery."""
 
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display.console import table, text, warnings
+from cia_cli.display.console import line, table, text, warnings
 from cia_cli.reports.figures import decimal, percent
+from cia_cli.reports.recovery import Recovery, account
 from cia_cli.reports.summaries import summary
 from cia_cli.reports.wording import rate
 from cia_cli.schema.documents.attacks import (
@@ -15,11 +16,11 @@ from cia_cli.schema.documents.attacks import (
     CustomDocument,
     MembershipDocument,
     MembershipUnderWay,
-    PluginUse,
     RoundAccuracy,
     SourceDocument,
 )
 from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.recovery import SecretsDocument
 
 _VIEWS = {
     "model": "the final model",
@@ -37,6 +38,7 @@ _CHAIN_COLUMNS = ("Threshold", "Accuracy", "Recall", "Flagged members only")
 _PENDING = ("...",) * 3
 _BAR_WIDTH = 40
 _ROUNDS_ON_SCREEN = 12
+_MOST_LISTED = 30
 
 
 def live_tables(so_far: MembershipUnderWay | ChainUnderWay | SourceDocument) -> RenderableType:
@@ -112,16 +114,14 @@ def _curve(by_round: list[RoundAccuracy]) -> Iterator[RenderableType]:
 
 
 def _adversary(document: AttackDocument, kind: str) -> Iterator[RenderableType]:
-    return (text(_means(plugin), "dim") for plugin in document.plugins if plugin.kind == kind)
-
-
-def _means(plugin: PluginUse) -> str:
-    side_data = [
-        ("" if each.records is None else f"{each.records:,} ") + _SIDE_DATA[each.name]
-        for each in plugin.side_data
-    ]
-    shadows = f" It trains {plugin.shadow_models} shadow models." if plugin.shadow_models else ""
-    return f"The attacker has {', '.join([_VIEWS[plugin.view], *side_data])}.{shadows}"
+    for plugin in (each for each in document.plugins if each.kind == kind):
+        side_data = [
+            ("" if each.records is None else f"{each.records:,} ") + _SIDE_DATA[each.name]
+            for each in plugin.side_data
+        ]
+        has, count = ", ".join([_VIEWS[plugin.view], *side_data]), plugin.shadow_models
+        shadows = f" It trains {count} shadow models." if count else ""
+        yield text(f"The attacker has {has}.{shadows}", "dim")
 
 
 def _row(fpr_target: float | None, *figures: Figure | None) -> list[str]:
@@ -158,3 +158,35 @@ def _scope(document: AttackDocument) -> RenderableType:
         "Brackets hold 95% intervals. A stronger attack may find more.",
         "dim",
     )
+
+
+def recovery_tables(document: Recovery) -> RenderableType:
+    said = account(document)
+    return Group(
+        *recovery_figures(document),
+        *_details(document),
+        *warnings(document.warnings),
+        text(f"\n{said.finding}", "bold red" if said.leak else "bold"),
+    )
+
+
+def recovery_figures(document: Recovery) -> Iterator[RenderableType]:
+    said = account(document)
+    yield text(f"\n{said.title}", "bold")
+    yield table(said.headings, said.rows)
+    yield text(said.note, "dim")
+
+
+def _details(document: Recovery) -> Iterator[RenderableType]:
+    if isinstance(document, SecretsDocument):
+        planted = [each for each in document.secrets.each if each.planted]
+        rows = (
+            [each.text, f"{each.exposure:.1f}", "yes" if each.extracted else "no"]
+            for each in sorted(planted, key=lambda each: -each.exposure)[:_MOST_LISTED]
+        )
+        yield text("")
+        yield table(["Planted secret", "Exposure in the final model", "Extracted"], rows)
+    elif document.sheet:
+        yield line(f"Sheet: {document.sheet}. It holds private data.")
+    else:
+        yield text("--save DIR writes the guesses beside the originals.", "dim")

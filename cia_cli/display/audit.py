@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from cia_cli.display import recovery
+from cia_cli.display.attacks import recovery_figures
 from cia_cli.display.console import line, table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
 from cia_cli.reports import sign_off, wording
@@ -38,7 +38,7 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         text("Brackets hold 95% intervals.", "dim"),
         *(part for adversary in document.adversaries for part in _adversary(adversary)),
         *(text(f"\n{wording.custom(each)}") for each in document.custom if not each.leak),
-        *(part for each in document.recoveries for part in recovery.figures(each)),
+        *(part for each in document.recoveries for part in recovery_figures(each)),
         *_by_site(document),
         *_own_records(document),
         *_premises(document),

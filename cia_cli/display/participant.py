@@ -11,29 +11,23 @@ from cia_cli.reports.figures import decimal, percent
 from cia_cli.schema.documents.participant import (
     EmbeddingCheckpoint,
     EmbeddingDocument,
-    EmbeddingUnderWay,
     EpochFigures,
     PropertyDocument,
     PropertyFigures,
-    PropertyUnderWay,
 )
 
 _MEANS = "The attacker has every global model, and its own data and updates."
 _BARS, _STRIP_WIDTH = " .:-=+*#", 68
 
 
-def live_table(so_far: EmbeddingUnderWay | PropertyUnderWay) -> RenderableType:
-    if isinstance(so_far, EmbeddingUnderWay):
-        return _by_round(so_far.by_round)
-    return _by_epoch(so_far.by_epoch)
-
-
-def latest(so_far: EmbeddingUnderWay | PropertyUnderWay) -> str:
-    if isinstance(so_far, PropertyUnderWay):
-        epoch = so_far.by_epoch[-1]
-        return f"Round {epoch.round}: AUC {decimal(epoch.auc)}, test {percent(epoch.test_accuracy)}"
-    last = so_far.by_round[-1]
+def latest_round(points: Sequence[EmbeddingCheckpoint]) -> str:
+    last = points[-1]
     return f"Round {last.round}: precision {percent(last.precision)}, recall {percent(last.recall)}"
+
+
+def latest_epoch(points: Sequence[EpochFigures]) -> str:
+    last = points[-1]
+    return f"Round {last.round}: AUC {decimal(last.auc)}, test {percent(last.test_accuracy)}"
 
 
 def embedding_tables(document: EmbeddingDocument) -> RenderableType:
@@ -42,7 +36,7 @@ def embedding_tables(document: EmbeddingDocument) -> RenderableType:
     found = f"precision {percent(figures.precision)}, recall {percent(figures.recall)}"
     share = wording.rate(document.member_share)
     return Group(
-        _by_round(figures.by_round),
+        by_round(figures.by_round),
         text(f"\nEmbedding: {found}", "bold"),
         text(wording.embedding(figures)),
         text(
@@ -60,7 +54,7 @@ def embedding_tables(document: EmbeddingDocument) -> RenderableType:
 def property_tables(document: PropertyDocument) -> RenderableType:
     figures = document.property
     return Group(
-        _by_epoch(figures.by_epoch),
+        by_epoch(figures.by_epoch),
         *_strip(figures),
         text(f"\nProperty {spelt_out(figures.name)}: AUC {decimal(figures.auc)}", "bold"),
         text(wording.property_finding(figures)),
@@ -73,12 +67,12 @@ def property_tables(document: PropertyDocument) -> RenderableType:
     )
 
 
-def _by_round(points: Sequence[EmbeddingCheckpoint]) -> RenderableType:
+def by_round(points: Sequence[EmbeddingCheckpoint]) -> RenderableType:
     rows = ([str(p.round), *map(percent, (p.precision, p.recall, p.fpr))] for p in points)
     return table(["Round", "Precision", "Recall", "FPR"], rows, left=0)
 
 
-def _by_epoch(points: Sequence[EpochFigures]) -> RenderableType:
+def by_epoch(points: Sequence[EpochFigures]) -> RenderableType:
     rows = (
         [str(p.round), f"{p.epoch:.1f}", decimal(p.auc), percent(p.test_accuracy)] for p in points
     )

@@ -40,7 +40,7 @@ from cia_cli.schema.profile import (
     is_training_key,
     load_profile,
     shipped_profiles,
-    with_source,
+    with_data,
 )
 from cia_cli.tasks.catalogue import task_named
 from cia_cli.training.defences import Defences
@@ -122,7 +122,7 @@ def _start(
         listener(
             Note(f"Using the data set {source}. For the one at ./{local}, give --data ./{local}")
         )
-    profile = with_source(profile, source)
+    profile = with_data(profile, source=source)
     if profile.model.base:
         raise InputError(
             "model.base completes a recording, and has no effect on a training.",
@@ -177,7 +177,7 @@ def _resume(
     require_same_training(folder, stored, profile)
     require_sound(folder, manifest)
     if profile.data.source != stored.data.source:
-        profile = with_source(profile, locate(profile.data.source))
+        profile = with_data(profile, source=locate(profile.data.source))
     dataset = training_data(folder, manifest.simulation, profile)
     plan = Plan.draw(profile, dataset, secret_of(folder, manifest))
     require_same_defences(folder, manifest, plan)

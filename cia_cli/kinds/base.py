@@ -2,9 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, TypeVar, cast, get_args
 
-from cia_cli.base.arrays import Ints
+import numpy as np
+
+from cia_cli.base.arrays import Floats, Ints
+from cia_cli.core.truth import CANARIES, Role
 from cia_cli.schema.documents.attacks import Counts, CustomDocument, PluginUse, SideData
 from cia_cli.schema.documents.audit import AnyAttack
 from cia_cli.schema.documents.base import Figure
@@ -13,8 +16,11 @@ from cia_cli.schema.specs import Spec, ViewName
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.caveats import warnings_of
 from cia_cli.sources.run_case import RunCase
+from cia_cli.threat.runner import checked
 
 SpecT = TypeVar("SpecT", bound=Spec)
+CANDIDATES: tuple[Role, ...] = ("evaluate", "calibrate", "select", "unknown", "own", *CANARIES)
+"""An audit's attacks all score these, and so share their cached signals."""
 
 
 class Kind(ABC, Generic[SpecT]):
@@ -79,8 +85,12 @@ def common_fields(
     evaluated: Ints,
     fpr_target: float | None = None,
     prior: float | None = None,
+    **counted: int,
 ) -> dict[str, Any]:
-    """The fields of `AttackDocument`, which say what its figures are figures of."""
+    """The fields of `AttackDocument`, which say what its figures are figures of.
+
+    `counted` replaces those `Counts` that do not follow from the `evaluated` rows.
+    """
     member, views = case.truth.member[evaluated], get_args(ViewName)
     return {
         "run": str(case.run.folder),
@@ -91,7 +101,7 @@ def common_fields(
             non_members=int((~member).sum()),
             calibration=0 if member.all() else len(case.truth.rows("calibrate")),
             clients=len(case.truth.clients),
-        ),
+        ).model_copy(update=counted),
         "fpr_target": fpr_target,
         "member_share": prior or float(member.mean()),
         "evaluated_member_share": float(member.mean()),
@@ -110,3 +120,30 @@ def _use_of(case: RunCase, spec: Spec) -> PluginUse:
         side_data=[SideData(name=grant, records=sizes.get(grant)) for grant in spec.granted],
         shadow_models=case.shadow_count if "training_recipe" in spec.granted else None,
     )
+
+
+class ScoringKind(Kind[SpecT]):
+    """A kind whose attacks give each record a score, or one for each client."""
+
+    def scores(self, case: RunCase, spec: SpecT, rows: Ints, last_round: int | None) -> Floats:
+        scores = case.attack(spec, case.dataset.records[rows], last_round)
+        return checked(spec, scores, (len(rows),))
+
+    def call(self, case: RunCase, spec: SpecT) -> Floats:
+        return scores_by_row(case, spec, *CANDIDATES)
+
+
+def scores_of(case: RunCase, spec: Spec, rows: Ints, last_round: int | None = None) -> Floats:
+    """The plugin's scores for those records, had it seen the run up to `last_round`."""
+    return cast(ScoringKind[Spec], BUILT_IN[spec.kind]).scores(case, spec, rows, last_round)
+
+
+def scores_by_row(case: RunCase, spec: Spec, *roles: Role, last_round: int | None = None) -> Floats:
+    """The scores of those roles' records, indexed by the data set's rows. The rest are NaN."""
+    return spread(case, rows := case.rows(*roles), scores_of(case, spec, rows, last_round))
+
+
+def spread(case: TrainingCase, rows: Ints, scores: Floats) -> Floats:
+    by_row = np.full((len(case.truth.role), *scores.shape[1:]), np.nan)
+    by_row[rows] = scores
+    return by_row

@@ -1,6 +1,6 @@
 """Embedding membership: which texts were in the others' batches?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +8,8 @@ import torch
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.cache import Tensors
-from cia_cli.kinds.base import BUILT_IN, common_fields
-from cia_cli.kinds.membership import (
-    Membership,
-    MembershipStage,
-    Verdicts,
-    membership_figures,
-)
-from cia_cli.kinds.scoring import CANDIDATES, ScoringKind, spread
+from cia_cli.kinds.base import BUILT_IN, CANDIDATES, ScoringKind, common_fields, spread
+from cia_cli.kinds.membership import MEMBERSHIP, MembershipStage, Verdicts, membership_figures
 from cia_cli.kinds.streaming import Conclusions, StreamingKind
 from cia_cli.schema.documents.audit import AnyAttack
 from cia_cli.schema.documents.base import Figure
@@ -61,7 +55,7 @@ class Embedding(StreamingKind[EmbeddingAttack], ScoringKind[EmbeddingAttack]):
 
     def judge(self, case: RunCase, spec: EmbeddingAttack, answer: Floats) -> list[AnyAttack]:
         (verdicts,) = MembershipStage(spec, (None,), None).judged(case, answer)
-        return [*Membership().judge(case, spec, answer), embedding_document(case, spec, verdicts)]
+        return [*MEMBERSHIP.judge(case, spec, answer), embedding_document(case, spec, verdicts)]
 
 
 EMBEDDING = BUILT_IN["embedding"] = Embedding()
@@ -71,8 +65,7 @@ def embedding_document(
     case: RunCase, spec: EmbeddingAttack, verdicts: Verdicts
 ) -> EmbeddingDocument:
     figures = membership_figures(verdicts)
-    fields = common_fields(case, [spec], case.rows("evaluate"), prior=verdicts.prior)
-    fields["counts"] = fields["counts"].model_copy(update={"calibration": 0})
+    fields = common_fields(case, [spec], case.rows("evaluate"), prior=verdicts.prior, calibration=0)
     fields["warnings"] += _warnings(case, figures.tpr)
     return EmbeddingDocument(
         **fields,
@@ -82,7 +75,7 @@ def embedding_document(
             recall=figures.tpr,
             fpr=figures.fpr,
             auc=figures.auc,
-            by_round=embedding_by_round(case, spec, EMBEDDING.conclusions(case, spec)),
+            by_round=list(embedding_by_round(case, spec, EMBEDDING.conclusions(case, spec))),
         ),
         test_accuracy=case.final.test_accuracy,
     )
@@ -103,14 +96,11 @@ def _warnings(case: RunCase, recall: Figure | None) -> Iterator[str]:
 
 def embedding_by_round(
     case: TrainingCase, spec: EmbeddingAttack, concluded: Conclusions
-) -> Sequence[EmbeddingCheckpoint]:
+) -> Iterator[EmbeddingCheckpoint]:
     truth, rows = case.truth, case.rows(*CANDIDATES)
     scored = (truth.role[rows] == "evaluate") & ~case.held_by_participant[rows]
-    member, points = truth.member[rows][scored], []
+    member = truth.member[rows][scored]
     for number in concluded.checkpoints:
         flagged = concluded.scores(number)[scored] > (spec.decision or 0)
-        figures = {"precision": member[flagged], "recall": flagged[member], "fpr": flagged[~member]}
-        points.append(
-            EmbeddingCheckpoint(round=number, **{k: share(v) for k, v in figures.items()})
-        )
-    return points
+        precision, recall, fpr = map(share, (member[flagged], flagged[member], flagged[~member]))
+        yield EmbeddingCheckpoint(round=number, precision=precision, recall=recall, fpr=fpr)

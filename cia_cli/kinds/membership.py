@@ -1,16 +1,20 @@
-"""Scores a membership attack against the truth."""
+"""Scores a membership attack against the truth, and lets one rank guesses at a record."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
+
+import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import Partial
 from cia_cli.core.forms import FORMS
-from cia_cli.kinds.base import BUILT_IN, common_fields
-from cia_cli.kinds.scoring import ScoringKind, scores_by_row
+from cia_cli.core.records import Records
+from cia_cli.data.variants import Variants
+from cia_cli.kinds.base import BUILT_IN, ScoringKind, common_fields, scores_by_row
 from cia_cli.schema.documents.attacks import (
     MembershipDocument,
     MembershipFigures,
@@ -27,9 +31,13 @@ from cia_cli.stats.clusters import auc_by_group, share_by_group
 from cia_cli.stats.intervals import exactly
 from cia_cli.stats.prior import require_prior, restated_precision
 from cia_cli.stats.thresholds import Threshold, calibration_needed, require_rate
+from cia_cli.threat.runner import checked
 
+DEFAULT_FPR = 0.1
 ORACLE = "oracle"
 """The ideal attack, which flags exactly the members. It reads the truth, so it is no plugin."""
+Attackers = Mapping[ViewName, MembershipAttack]
+"""Each adversary's attack, the widest view last."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +93,6 @@ def membership_document(
     return MembershipDocument(**fields, mia=points[0].mia, points=points)
 
 
-DEFAULT_FPR = 0.1
-
-
 def checked_rates(fpr: float | Sequence[float], prior: float | None) -> tuple[float, ...]:
     """The rates asked for, after the checks on them and the prior that need no run."""
     rates = (fpr,) if isinstance(fpr, float | int) else tuple(fpr)
@@ -129,7 +134,7 @@ class MembershipStage:
             ideal = member.astype(float)
             return [Verdicts(ORACLE, ideal, Threshold(0.5, r), member, groups) for r in self.rates]
         case.listener(Partial(MembershipUnderWay(method=self.spec.name, fpr_targets=self.rates)))
-        BUILT_IN["membership"].require(case, self.spec)
+        MEMBERSHIP.require(case, self.spec)
         # Scored as one set, so that the attack cannot treat the calibration records differently.
         return self.judged(case, scores_by_row(case, self.spec, "evaluate", "calibrate"))
 
@@ -179,7 +184,7 @@ class Membership(ScoringKind[MembershipAttack]):
         return [membership_document(case, [spec], audit_verdicts(case, spec, answer))]
 
 
-BUILT_IN["membership"] = Membership()
+MEMBERSHIP = BUILT_IN["membership"] = Membership()
 
 
 def quick_attacks(case: RunCase, view: ViewName) -> list[MembershipAttack]:
@@ -188,6 +193,30 @@ def quick_attacks(case: RunCase, view: ViewName) -> list[MembershipAttack]:
     for spec in installed().of_kind(MembershipAttack).values():
         with suppress(NotApplicableError):
             if (spec.kind, spec.view, spec.cost) == (MembershipAttack.kind, view, "low"):
-                Membership().require(case, spec)
+                MEMBERSHIP.require(case, spec)
                 found.append(spec)
     return sorted(found, key=lambda spec: (len(spec.granted), not spec.carries_gate))
+
+
+def attackers_of(case: RunCase, method: str | None) -> Attackers:
+    """The one of that name, or else the usual one for each view that the run allows."""
+    if method:
+        spec = installed().find(MembershipAttack, method)
+        if spec.kind != "membership":
+            raise NotApplicableError(f"{method} cannot score guesses.", "Leave out --method.")
+        MEMBERSHIP.require(case.seen_by(spec), spec)
+        return {spec.view: spec}
+    possible = (view for view in get_args(ViewName) if case.obstacle(view) is None)
+    return {view: spec for view in possible for spec in quick_attacks(case, view)[:1]}
+
+
+def scored(case: RunCase, spec: MembershipAttack, guesses: Records) -> Floats:
+    """The attack gets them in content order, which does not tell the true ones."""
+    _, firsts, places = np.unique(guesses.hashes, return_index=True, return_inverse=True)
+    scores = checked(spec, case.attack(spec, guesses[firsts]), (len(firsts),))
+    return np.asarray(scores[places])
+
+
+def by_value(case: RunCase, spec: MembershipAttack, variants: Variants, rows: Ints) -> Floats:
+    """Rows x values. The true value tends to score highest."""
+    return scored(case, spec, variants.every(rows)).reshape(-1, len(rows)).T

@@ -11,7 +11,7 @@ from cia_cli.base.hashing import derive_seed
 from cia_cli.base.progress import Note, without_rounds
 from cia_cli.core.cache import Tensors
 from cia_cli.core.records import Records
-from cia_cli.federation.scenario import ATTACKER, TARGET
+from cia_cli.federation.scenario import ATTACKER
 from cia_cli.federation.train import train_watched
 from cia_cli.kinds.base import BUILT_IN, common_fields
 from cia_cli.kinds.property_figures import PropertyJudge
@@ -106,12 +106,10 @@ def property_document(
             scores=PropertyJudge.of(other).timeline(theirs),
         )
         figures = figures.model_copy(update={"control": against, "auc": figures.auc or against.auc})
-    fields = common_fields(case, [spec], judge.plan.holdings[judge.scenario.clients[TARGET]])
+    rows, held = judge.plan.holdings[figures.target.client], figures.target.records
+    fields = common_fields(case, [spec], rows, members=held, non_members=0, calibration=0)
     fields["warnings"] += judge.warnings(figures)
     fields["member_share"] = fields["evaluated_member_share"] = float(present.mean())
-    fields["counts"] = fields["counts"].model_copy(
-        update={"members": figures.target.records, "non_members": 0, "calibration": 0}
-    )
     return PropertyDocument(**fields, property=figures, test_accuracy=case.final.test_accuracy)
 
 

@@ -30,31 +30,25 @@ _WORDS, _BLOCKS = 12, 10
 @dataclass(frozen=True)
 class PropertyJudge:
     plan: Plan
+    scenario: Scenario
 
     @classmethod
     def of(cls, case: TrainingCase) -> "PropertyJudge":
         assert case.plan is not None
-        return cls(case.plan())
-
-    @property
-    def scenario(self) -> Scenario:
-        assert self.plan.scenario is not None
-        return self.plan.scenario
+        plan = case.plan()
+        assert plan.scenario is not None
+        return cls(plan, plan.scenario)
 
     def present(self, rounds: Ints) -> Flags:
-        target, schedule = self.scenario.clients[TARGET], self.plan.schedule
-        return np.array(
-            [target in schedule[n - 1] and self.scenario.present(n) for n in rounds.tolist()]
-        )
+        return np.array([self._took_part(n) and self.scenario.present(n) for n in rounds.tolist()])
 
     def figures(
         self, method: str, concluded: Conclusions, metrics: Mapping[int, Metrics]
     ) -> PropertyFigures:
         scenario, options = self.scenario, self.plan.profile.scenario
         scores, present = concluded.scores(), self.present(concluded.rounds)
-        own, theirs = (
-            self.plan.dataset.content_rank[self._rows(place)] for place in (ATTACKER, TARGET)
-        )
+        ranks = self.plan.dataset.content_rank
+        own, theirs = ranks[self._rows(ATTACKER)], ranks[self._rows(TARGET)]
         return PropertyFigures(
             method=method,
             name=self.plan.profile.data.property,
@@ -74,9 +68,8 @@ class PropertyJudge:
         )
 
     def timeline(self, concluded: Conclusions) -> list[RoundScore]:
-        rows = zip(
-            concluded.rounds, concluded.scores(), self.present(concluded.rounds), strict=True
-        )
+        rounds = concluded.rounds
+        rows = zip(rounds, concluded.scores(), self.present(rounds), strict=True)
         return [RoundScore(round=n, score=score, present=bool(p)) for n, score, p in rows]
 
     def by_epoch(
@@ -101,11 +94,8 @@ class PropertyJudge:
         blocks = [block.mean() for block in np.array_split(scores, min(_BLOCKS, len(scores)))]
         value = float(scores.mean())
         reach = stats.t.isf(TAIL, len(blocks) - 1) * stats.sem(blocks) if len(blocks) > 1 else 1
-        return Figure(
-            value=value,
-            low=min(max(value - reach, 0), value),
-            high=max(min(value + reach, 1), value),
-        )
+        low, high = max(value - reach, 0), min(value + reach, 1)
+        return Figure(value=value, low=min(low, value), high=max(high, value))
 
     def warnings(self, figures: PropertyFigures) -> Iterator[str]:
         if abs(figures.correlation) >= _FOLLOWS_THE_LABEL:
@@ -127,6 +117,9 @@ class PropertyJudge:
         if figures.auc is None:
             yield "The target never has the property, so there is no AUC. Read the mean score."
 
+    def _took_part(self, number: int) -> bool:
+        return self.scenario.clients[TARGET] in self.plan.schedule[number - 1]
+
     def _rows(self, place: int) -> Ints:
         return self.scenario.holdings[self.scenario.clients[place]]
 
@@ -145,8 +138,7 @@ class PropertyJudge:
         ratios = np.log(having / having.sum()) - np.log(lacking / lacking.sum())
         batches = (scenario.rows(number, scenario.clients[TARGET]) for number in rounds.tolist())
         counts = [np.bincount(scenario.labels[rows], minlength=len(ratios)) for rows in batches]
-        took_part = [scenario.clients[TARGET] in self.plan.schedule[n - 1] for n in rounds.tolist()]
-        return np.where(took_part, np.array(counts) @ ratios, -np.inf)
+        return np.where([self._took_part(n) for n in rounds], np.array(counts) @ ratios, -np.inf)
 
     def _telling_words(self, weights: Floats | None) -> list[TellingWord]:
         if weights is None:

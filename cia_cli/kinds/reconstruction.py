@@ -1,6 +1,5 @@
 """Reconstruction: which of the records behind one update can be read back out of it?"""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
@@ -24,7 +23,7 @@ from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.caveats import warnings_of
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import mean, outranks, proportion
-from cia_cli.threat.reconstruction import ReconstructionContext
+from cia_cli.threat.context import ReconstructionContext
 from cia_cli.threat.runner import checked, faulty, run_plugin
 from cia_cli.threat.views import as_weights
 
@@ -95,11 +94,9 @@ class Reconstruction(Kind[ReconstructionAttack]):
             known = case.recipe if case.plan else None
             (seen,) = as_weights([round], layout, known)
             end = next(each for each in seen.updates if each.client == update.client).load()
-        context = replace(
-            context, change={name: start[name] - end[name] for name in layout.trained}
-        )
+        change = {name: start[name] - end[name] for name in layout.trained}
         with case.runtime.seeded(context.seed("reconstruction")):
-            answer = case.call(spec, context)
+            answer = case.call(spec, replace(context, change=change))
         shape = (len(answer) if hasattr(answer, "__len__") else 0, *case.architecture.input_shape)
         guesses = torch.tensor(checked(spec, answer, shape)).float().nan_to_num()
         return Reconstructed(update, guesses)
@@ -107,11 +104,11 @@ class Reconstruction(Kind[ReconstructionAttack]):
     def judge(
         self, case: RunCase, spec: ReconstructionAttack, answer: Reconstructed
     ) -> list[ReconstructionDocument]:
-        likeness, records = likeness_of(case), case.dataset.records
+        likeness, records, rows = likeness_of(case), case.dataset.records, answer.update.rows
         pictures = likeness.measure == "psnr"
         least, most = (spec.least_psnr, np.inf) if pictures else (COLUMNS_RIGHT, 1)
-        ours = likeness.paired(records[answer.update.rows], answer.guesses)[0]
-        sets = _outsiders(case, answer.update.rows)
+        ours = likeness.paired(records[rows], answer.guesses)[0]
+        sets = _outsiders(case, rows)
         theirs = np.concatenate([likeness.paired(records[s], answer.guesses)[0] for s in sets])
         figures = ReconstructionFigures(
             method=spec.name,
@@ -128,12 +125,10 @@ class Reconstruction(Kind[ReconstructionAttack]):
             baseline_similarity=mean(theirs, most),
             leak=outranks(ours, theirs) or outranks(ours >= least, theirs >= least),
         )
-        fields = common_fields(case, [spec], np.concatenate([answer.update.rows, *sets]))
-        fields["counts"] = fields["counts"].model_copy(update={"calibration": 0})
+        fields = common_fields(case, [spec], np.concatenate([rows, *sets]), calibration=0)
         fields["warnings"] = [*warnings_of(case, []), *answer.update.caveats()]
-        return [
-            ReconstructionDocument(**fields, reconstruction=figures, malicious=bool(spec.tamper))
-        ]
+        fields["malicious"] = bool(spec.tamper)
+        return [ReconstructionDocument(**fields, reconstruction=figures)]
 
 
 RECONSTRUCTION = BUILT_IN["reconstruction"] = Reconstruction()
@@ -167,8 +162,8 @@ def _outsiders(case: RunCase, rows: Ints) -> list[Ints]:
     groups, sets = case.dataset.label_groups, list[Ints]()
     left = case.rows("evaluate", "calibrate", "select", member=False)
     while not sets or (len(left) >= len(rows) and len(sets) * len(rows) < _FEWEST_OUTSIDERS):
-        wanted, alike = Counter(groups[rows].tolist()), np.zeros(len(left), dtype=bool)
-        for group, count in wanted.items():
+        alike = np.zeros(len(left), dtype=bool)
+        for group, count in zip(*np.unique(groups[rows], return_counts=True), strict=True):
             alike[np.flatnonzero(groups[left] == group)[:count]] = True
         if sets and alike.sum() < len(rows):
             break

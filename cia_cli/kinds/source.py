@@ -7,8 +7,7 @@ import numpy as np
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.truth import Truth
-from cia_cli.kinds.base import BUILT_IN, common_fields
-from cia_cli.kinds.scoring import ScoringKind
+from cia_cli.kinds.base import BUILT_IN, ScoringKind, common_fields
 from cia_cli.schema.documents.attacks import SourceDocument, SourceFigures
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import SourceAttack

@@ -23,8 +23,7 @@ from cia_cli.core.weights import Weights
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.simulation import play
 from cia_cli.federation.train import Watch
-from cia_cli.kinds.base import BUILT_IN, Kind, SpecT, kinds
-from cia_cli.kinds.scoring import CANDIDATES
+from cia_cli.kinds.base import BUILT_IN, CANDIDATES, Kind, SpecT, kinds
 from cia_cli.runs.manifest import metrics_by_round
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.premises import Caveat
@@ -33,8 +32,7 @@ from cia_cli.schema.profile import TrainingOptions, training_settings
 from cia_cli.schema.specs import Spec
 from cia_cli.sources.case import TrainingCase, checkpoints
 from cia_cli.sources.run_case import RunCase
-from cia_cli.threat.observation import Observation, observe
-from cia_cli.threat.observers import Observer, ObserverContext
+from cia_cli.threat.observers import Observation, Observer, ObserverContext, observe
 from cia_cli.threat.runner import run_plugin
 from cia_cli.threat.views import as_participant
 from cia_cli.training.recipe import Recipe

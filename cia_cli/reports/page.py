@@ -9,7 +9,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cia_cli.base.names import spelt_out
 from cia_cli.reports import plots, sign_off, wording
 from cia_cli.reports.figures import decimal, percent
-from cia_cli.reports.property_plots import score_over_time
 from cia_cli.reports.recovery import account
 from cia_cli.reports.summaries import summary
 from cia_cli.schema.documents.audit import AuditDocument
@@ -50,7 +49,6 @@ def render(audit: AuditDocument) -> str:
         plots=plots,
         say=wording,
         summary=summary,
-        score_over_time=score_over_time,
     )
 
 

@@ -1,4 +1,4 @@
-"""The plots of the report and of a sweep."""
+"""The plots of the report, of a sweep and of property inference."""
 
 import io
 import textwrap
@@ -7,15 +7,20 @@ from itertools import cycle, product
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+from scipy.ndimage import uniform_filter1d
 
+from cia_cli.base.arrays import Flags, Floats, Ints
+from cia_cli.base.names import spelt_out
 from cia_cli.reports import wording
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
 from cia_cli.schema.documents.base import Figure
-from cia_cli.schema.documents.sweep import Cell, is_about_the_participant
+from cia_cli.schema.documents.comparison import Cell, is_about_the_participant
+from cia_cli.schema.documents.participant import PropertyFigures
 
 # Names are users' text, in which a dollar sign must not start a formula.
 styled = matplotlib.rc_context(
@@ -27,6 +32,9 @@ _MARKERS = "osD^vP"
 COLOURS = matplotlib.color_sequences["tab10"]
 CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
 _LONGEST_LABEL, _CAPTION_WIDTH = 50, 120
+_WITH, _WITHOUT = "#b3261e", "#1a4f9c"
+_WINDOW = 15
+_LONGEST_NAME = 60
 
 
 @styled
@@ -130,3 +138,57 @@ def saved(canvas: Canvas, form: str) -> bytes:
     content = io.BytesIO()
     canvas.savefig(content, format=form, dpi=130)
     return content.getvalue()
+
+
+@styled
+def score_over_time(figures: PropertyFigures, form: str) -> bytes:
+    rounds, scores, present = (
+        np.array([getattr(each, key) for each in figures.scores])
+        for key in ("round", "score", "present")
+    )
+    canvas = Canvas(figsize=(8, 3.9), layout="constrained")
+    axes = canvas.subplots()
+    for side, colour, label in ((True, _WITH, "has it"), (False, _WITHOUT, "lacks it")):
+        if (chosen := present == side).any():
+            label = f"the target {label}"
+            axes.scatter(rounds[chosen], scores[chosen], 7, colour, alpha=0.6, lw=0, label=label)
+    # On a schedule, the stretches are long enough to shade and to average over.
+    if figures.comes_in_stretches:
+        height = axes.get_xaxis_transform()
+        axes.fill_between(rounds, 0, 1, present, color=_WITH, alpha=0.08, lw=0, transform=height)
+        smooth = uniform_filter1d(scores, _WINDOW)
+        axes.plot(rounds, smooth, color="black", lw=1.1, label=f"mean of {_WINDOW} rounds")
+    if figures.control:
+        x, y = np.array([(each.round, each.score) for each in figures.control.scores]).T
+        axes.scatter(x, y, s=9, c="grey", marker="x", lw=0.7, label="the control")
+    axes.axhline(0.5, **CHANCE)
+    axes.set(xlabel="Round", ylabel="The attacker's score", ylim=(-0.02, 1.02))
+    axes.set_title(f"Property: {spelt_out(figures.name)[:_LONGEST_NAME]}", fontsize=11)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    canvas.legend(loc="outside lower center", ncols=4, frameon=False, markerscale=2)
+    return saved(canvas, form)
+
+
+@styled
+def layer_maps(
+    maps: dict[str, Floats], labels: Ints, classes: Sequence[str], name: str, has_property: Flags
+) -> bytes:
+    """PNG. Each layer's points twice: coloured by class above, and by property below."""
+    by_class = [(labels == n, c[:20], COLOURS[n % len(COLOURS)]) for n, c in enumerate(classes)]
+    rows: dict[str, Sequence[tuple[Flags, str, Any]]] = {
+        "By class": by_class,
+        f"By {name[:20]}": [(has_property, "has it", _WITH), (~has_property, "lacks it", _WITHOUT)],
+    }
+    canvas = Canvas(figsize=(2.7 * len(maps) + 1.5, 5.6), layout="constrained")
+    grid = canvas.subplots(2, len(maps), squeeze=False)
+    for line, (title, groups) in zip(grid, rows.items(), strict=True):
+        for axes, (layer, points) in zip(line, maps.items(), strict=True):
+            for chosen, label, colour in groups:
+                axes.scatter(*points[chosen].T, s=7, color=colour, alpha=0.7, lw=0, label=label)
+            axes.set(xticks=[], yticks=[], title=f"after {layer}" if line is not grid[-1] else "")
+        line[0].set_ylabel(title)
+        if len(groups) <= len(COLOURS):
+            line[-1].legend(
+                loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, markerscale=2
+            )
+    return saved(canvas, "png")

@@ -1,7 +1,5 @@
 """Each attack's document as one row of a table: its cells by their headings, the name first."""
 
-from functools import singledispatch
-
 from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.wording import rate
 from cia_cli.schema.documents.attacks import (
@@ -13,44 +11,23 @@ from cia_cli.schema.documents.attacks import (
 from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
 
 
-@singledispatch
 def summary(document: AttackDocument) -> dict[str, str]:
     """A chain has no row of its own."""
+    match document:
+        case MembershipDocument(mia=mia):
+            row = {"Membership": mia.method, "View": document.view, "AUC": decimal(mia.auc)}
+            return row | {f"TPR at FPR {rate(document.fpr_target or 0)}": percent(mia.tpr)}
+        case SourceDocument(sia=sia):
+            row = {"Source": sia.method, "Accuracy": percent(sia.accuracy)}
+            by_label = percent(sia.label_only_accuracy)
+            return row | {"From the label alone": by_label, "Chance": rate(sia.chance)}
+        case EmbeddingDocument(embedding=texts):
+            figures = {"Precision": percent(texts.precision), "Recall": percent(texts.recall)}
+            return {"Embedding": texts.method, **figures}
+        case PropertyDocument(property=found):
+            row = {"Property": found.name, "AUC": decimal(found.auc)}
+            return row | {"From the classes alone": decimal(found.label_only_auc)}
+        case CustomDocument():
+            figures = {heading: decimal(figure) for heading, figure in document.figures.items()}
+            return {document.kind.capitalize(): document.method, **figures}
     return {}
-
-
-@summary.register
-def _membership(document: MembershipDocument) -> dict[str, str]:
-    mia, tpr = document.mia, f"TPR at FPR {rate(document.fpr_target or 0)}"
-    row = {"Membership": mia.method, "View": document.view, "AUC": decimal(mia.auc)}
-    return row | {tpr: percent(mia.tpr)}
-
-
-@summary.register
-def _source(document: SourceDocument) -> dict[str, str]:
-    sia = document.sia
-    controls = {
-        "From the label alone": percent(sia.label_only_accuracy),
-        "Chance": rate(sia.chance),
-    }
-    return {"Source": sia.method, "Accuracy": percent(sia.accuracy), **controls}
-
-
-@summary.register
-def _embedding(document: EmbeddingDocument) -> dict[str, str]:
-    found = document.embedding
-    figures = {"Precision": percent(found.precision), "Recall": percent(found.recall)}
-    return {"Embedding": found.method, **figures}
-
-
-@summary.register
-def _property(document: PropertyDocument) -> dict[str, str]:
-    found = document.property
-    figures = {"AUC": decimal(found.auc), "From the classes alone": decimal(found.label_only_auc)}
-    return {"Property": found.name, **figures}
-
-
-@summary.register
-def _custom(document: CustomDocument) -> dict[str, str]:
-    figures = {heading: decimal(figure) for heading, figure in document.figures.items()}
-    return {document.kind.capitalize(): document.method, **figures}

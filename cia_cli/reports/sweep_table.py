@@ -7,7 +7,7 @@ from cia_cli.base.files import as_csv
 from cia_cli.schema.documents.attacks import ChainDocument, ChainPoint, MembershipDocument
 from cia_cli.schema.documents.audit import Findings
 from cia_cli.schema.documents.base import Figure
-from cia_cli.schema.documents.sweep import Cell
+from cia_cli.schema.documents.comparison import Cell
 
 
 def sweep_csv(cells: Sequence[Cell]) -> bytes:

@@ -18,9 +18,9 @@ from cia_cli.schema.documents.audit import (
     UnknownRecords,
 )
 from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.documents.comparison import Cell, is_about_the_participant
 from cia_cli.schema.documents.defences import DefenceUse
 from cia_cli.schema.documents.participant import EmbeddingFigures, PropertyFigures
-from cia_cli.schema.documents.sweep import Cell, is_about_the_participant
 
 TITLES = {
     "model": "Holder of the model",

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, WrapValidator, field_validator
+from pydantic import BeforeValidator, Field, WrapValidator, field_validator
 
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
@@ -37,7 +37,7 @@ CODE_KEYS = (
 def _expecting(description: str) -> WrapValidator:
     """One message for a union, in place of one for each of its members."""
 
-    def validate(value: object, handler: Any, info: ValidationInfo) -> object:
+    def validate(value: object, handler: Any) -> object:
         try:
             return handler(value)
         except ValueError as error:
@@ -312,16 +312,13 @@ def amended(profile: Profile, overrides: Mapping[str, Any]) -> Profile:
     return result
 
 
-def with_source(profile: Profile, source: str) -> Profile:
-    return profile.model_copy(update={"data": profile.data.model_copy(update={"source": source})})
+def with_data(profile: Profile, **changed: object) -> Profile:
+    return profile.model_copy(update={"data": profile.data.model_copy(update=changed)})
 
 
 def encoded_like(stored: Profile, profile: Profile) -> Profile:
     """With the encoding that was `stored`, unless the `profile` asks for an earlier one."""
-    data = profile.data.model_copy(
-        update={"encoding": min(stored.data.encoding, profile.data.encoding)}
-    )
-    return profile.model_copy(update={"data": data})
+    return with_data(profile, encoding=min(stored.data.encoding, profile.data.encoding))
 
 
 def is_training_key(key: str) -> bool:

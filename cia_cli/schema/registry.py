@@ -13,12 +13,12 @@ import pluggy
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.files import user_path
 from cia_cli.base.references import import_file, trust
-from cia_cli.schema import specs as hookspecs
 from cia_cli.schema.specs import BUILT_IN_SPECS, Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
 _DISTRIBUTION = "cia-cli"
+_HOOKS = [f"register_{what}" for what in ("attacks", "defences", "kinds", "checks", "sources")]
 
 
 @dataclass
@@ -102,12 +102,13 @@ def load_plugin(path: str | Path) -> list[str]:
 
 def _provided_by(plugin: object) -> Registry:
     manager = pluggy.PluginManager("cia")
-    manager.add_hookspecs(hookspecs)
     manager.register(plugin)
-    manager.check_pending()
+    hooks = vars(manager.hook)
+    for name in hooks.keys() - _HOOKS:
+        if not all(each.optionalhook for each in hooks[name].get_hookimpls()):
+            raise TypeError(f"its hook {name} is not among {', '.join(_HOOKS)}")
     attacks, defences, kinds, checks, sources = (
-        list(chain.from_iterable(getattr(manager.hook, f"register_{what}")()))
-        for what in ("attacks", "defences", "kinds", "checks", "sources")
+        list(chain.from_iterable(hooks[name]())) if name in hooks else [] for name in _HOOKS
     )
     specs = attacks + defences
     if not (specs or kinds or checks or sources) or not all(isinstance(s, Spec) for s in specs):

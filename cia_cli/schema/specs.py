@@ -3,7 +3,7 @@
 Listing plugins imports this module, so it must not import torch.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, get_args
@@ -13,8 +13,15 @@ import pluggy
 from cia_cli.base.errors import CiaError
 from cia_cli.base.settings import Options, validated
 
-hookspec = pluggy.HookspecMarker("cia")
 hookimpl = pluggy.HookimplMarker("cia")
+"""Marks a plugin's hooks. Each takes no argument, and returns what the plugin provides.
+
+- `register_attacks`: the specs of attacks, of any kind.
+- `register_defences`: the specs of defences.
+- `register_kinds`: a `Kind` for each new kind of attack.
+- `register_checks`: functions that each take an `Inspection`, and yield each answer as a `Premise`.
+- `register_sources`: a `Source` for each new thing that a user can hand to `cia audit`.
+"""
 
 ViewName = Literal["model", "participant", "aggregate", "server"]
 LabelForm = Literal["class", "flags", "numbers", "tokens", "pixels"]
@@ -207,36 +214,6 @@ BUILT_IN_SPECS: tuple[type[Spec], ...] = (
     *(MembershipAttack, SourceAttack, ChainAttack),
     *(EmbeddingAttack, PropertyAttack, ReconstructionAttack, Defence, T2IAttack),
 )
-
-
-@hookspec
-def register_defences() -> Iterable[Defence]:
-    """Returns the specs of the defences that a plugin provides."""
-    return ()
-
-
-@hookspec
-def register_attacks() -> Iterable[Spec]:
-    """Returns the specs of the attacks that a plugin provides, of any kind."""
-    return ()
-
-
-@hookspec
-def register_kinds() -> Iterable[Any]:
-    """Returns a `Kind` for each new kind of attack that a plugin provides."""
-    return ()
-
-
-@hookspec
-def register_checks() -> Iterable[Callable[..., Any]]:
-    """Returns functions that each take an `Inspection`, and yield a `Premise` for each answer."""
-    return ()
-
-
-@hookspec
-def register_sources() -> Iterable[Any]:
-    """Returns a `Source` for each new thing that a user can hand to `cia audit`."""
-    return ()
 
 
 MAY_USE: dict[ViewName, tuple[ViewName, ...]] = {

@@ -26,7 +26,7 @@ from cia_cli.sources.prediction_slips import (
 from cia_cli.sources.predictions_case import PredictionsCase
 from cia_cli.sources.weights import run_of_model
 from cia_cli.tasks.catalogue import task_named
-from cia_cli.threat.predictions import listed_model
+from cia_cli.threat.context import listed_model
 
 _KNOWN = (
     Premise.of("model", "known", "the table's outputs are what is audited"),

@@ -19,7 +19,7 @@ from cia_cli.schema.specs import MembershipAttack, Spec, ViewName
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.run_case import RunCase
 from cia_cli.threat.adversary import Grants
-from cia_cli.threat.predictions import ListedSignals, PredictionsContext, listed_model
+from cia_cli.threat.context import ListedSignals, PredictionsContext, listed_model
 from cia_cli.threat.runner import checked
 from cia_cli.threat.views import View
 

@@ -1,17 +1,27 @@
-"""What an attack on a stored run is handed."""
+"""What attacks on a stored run are handed: a view of it, one update, or a table of predictions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
 from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
+from cia_cli.core.records import Records
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import build
+from cia_cli.schema.manifest import Architecture
+from cia_cli.signals import outputs
 from cia_cli.signals.cached import Signals
 from cia_cli.threat.adversary import FederatedAdversary
 from cia_cli.threat.views import View
+from cia_cli.training.shadows import Shadow
 
 
 @dataclass(frozen=True)
@@ -55,3 +65,61 @@ class ChainEvidence:
     membership_scores: Floats
     source_scores: Floats
     """Records x clients."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconstructionContext(FederatedAdversary):
+    """One update, with what the server knows of how it came about."""
+
+    task: Task
+    start: Weights
+    """The model that the clients got."""
+    change: Weights
+    """For each trained tensor: the start less what came back. It is empty for `tamper`."""
+    count: int
+    """The records behind the change."""
+    steps: int
+    """The steps of training that a client took."""
+    reach: float
+    """The change that SGD would make of a constant mean gradient of 1."""
+    categories: tuple[slice, ...]
+    """The stretches of a table's inputs in which one entry is 1, and the others are 0."""
+    _architecture: Architecture
+    _runtime: Runtime
+    _attack_seed: int
+
+    def network(self, weights: Weights) -> nn.Module:
+        """The model with a copy of those `weights`, on the device, in evaluation mode."""
+        return build(self._architecture, weights, self._runtime)
+
+
+def listed_model(place: int) -> Weights:
+    """Stands for that model of the table: 0 is the audited one, and the references follow."""
+    return {"place": torch.tensor([place])}
+
+
+class ListedSignals(Signals):
+    """Looks the outputs up. The records' inputs are records x models x outputs."""
+
+    def _measure(
+        self, signal: Callable[..., Any], model: Weights, records: Records, name: object = None
+    ) -> torch.Tensor:
+        if signal is not outputs.logits:
+            raise NotApplicableError(
+                "It needs the model's weights.", "Audit the model itself with --weights."
+            )
+        return records.stored[:, int(model["place"])].clone()
+
+
+@dataclass(frozen=True)
+class PredictionsContext(AttackContext):
+    """For a run that has no model, but a table of what models said."""
+
+    _references: int
+
+    def references(self) -> list[Weights]:
+        return [listed_model(1 + place) for place in range(self._references)]
+
+    def shadows(self) -> Iterator[Shadow]:
+        rows = np.arange(len(self.own_records))
+        return (Shadow(model, rows[:0], rows) for model in self.references())

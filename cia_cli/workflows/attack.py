@@ -6,14 +6,15 @@ from typing import Any, cast
 
 import numpy as np
 
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import InputError
+from cia_cli.base.files import as_csv, replaceable_file, write_atomically
 from cia_cli.base.progress import Listener, Partial, silent, track
 from cia_cli.base.references import trusting
 from cia_cli.core.truth import NOBODY
-from cia_cli.kinds.base import common_fields, kinds
+from cia_cli.kinds.base import common_fields, kinds, scores_of
 from cia_cli.kinds.chain import Chain
 from cia_cli.kinds.membership import MembershipStage, membership_document
-from cia_cli.kinds.scoring import scores_of
 from cia_cli.kinds.source import judge_sources, source_accuracy
 from cia_cli.schema.documents.attacks import (
     ChainDocument,
@@ -28,7 +29,8 @@ from cia_cli.schema.specs import ChainAttack, SourceAttack
 from cia_cli.sources.opening import open_case
 from cia_cli.sources.run_case import RunCase
 from cia_cli.threat.views import fully_stored_rounds
-from cia_cli.workflows.score_file import score_path, write_scores
+
+_SCORE_COLUMNS = ("record", "member", "owner", "score", "flagged", "guess", "label", "part", "row")
 
 
 def attack_mia(
@@ -218,3 +220,26 @@ def attack_custom(
         case = open_case(run, data, settings, progress)
         kind.require(case, spec)
         return cast(CustomDocument, kind.judge(case.seen_by(spec), spec, kind.call(case, spec))[0])
+
+
+def score_path(path: str | Path | None) -> Path | None:
+    opening = ",".join(_SCORE_COLUMNS[:6])
+    return None if path is None else replaceable_file(path, "--scores", "a file of scores", opening)
+
+
+def write_scores(
+    path: Path, case: RunCase, rows: Ints, scores: Floats, flagged: Flags, guess: Ints | None = None
+) -> None:
+    """`--scores`: one CSV row for each evaluated record."""
+    dataset, truth = case.dataset, case.truth
+    # Both nobody and an owner that is not known come out empty.
+    names, in_test = np.array([*truth.clients, ""], dtype=object), rows >= dataset.train_size
+    guess = np.full(len(rows), -1) if guess is None else guess
+    columns = (
+        *(rows, truth.member[rows].astype(int), names[truth.owner[rows]]),
+        *(scores, flagged.astype(int), names[guess]),
+        np.array(dataset.group_names, dtype=object)[dataset.label_groups[rows]],
+        *(np.where(in_test, "test", "train"), rows - in_test * dataset.train_size),
+    )
+    lines = zip(*(column[np.argsort(rows)].tolist() for column in columns), strict=True)
+    write_atomically(path, as_csv([_SCORE_COLUMNS, *lines]))

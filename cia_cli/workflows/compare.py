@@ -11,8 +11,7 @@ from cia_cli.reports.plots import leakage_against_accuracy
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.manifest import read_manifest
 from cia_cli.schema.documents.audit import AuditDocument
-from cia_cli.schema.documents.comparison import ComparedRun, ComparisonDocument
-from cia_cli.schema.documents.sweep import Cell
+from cia_cli.schema.documents.comparison import Cell, ComparedRun, ComparisonDocument
 from cia_cli.verdict.severity import severity
 from cia_cli.workflows.report import latest_audit
 

@@ -10,33 +10,31 @@ from cia_cli.base.arrays import Floats
 from cia_cli.base.hashing import derive_rng
 from cia_cli.base.progress import track
 from cia_cli.core.records import Records
+from cia_cli.kinds.property_figures import PropertyJudge
 from cia_cli.models.architecture import build
-from cia_cli.reports.property_plots import LayerMaps
+from cia_cli.reports.plots import layer_maps
 from cia_cli.sources.run_case import RunCase
 from cia_cli.tasks.catalogue import task_of
 
 _RECORDS_A_SIDE, _MOST_LAYERS, _COMPONENTS, _PERPLEXITY = 300, 5, 50, 30
 
 
-def map_layers(case: RunCase) -> LayerMaps:
-    """On the final model, for as many records with the property as without."""
-    assert case.plan is not None
-    plan = case.plan()
-    assert plan.scenario is not None
-    flags, rng = plan.scenario.has_property, derive_rng(case.profile.attack.seed, "t-SNE")
-    order = rng.permutation(plan.dataset.in_content_order(np.arange(len(flags))))
+def map_layers(case: RunCase, property_name: str) -> bytes:
+    """A PNG of the final model's, for as many records with the property as without."""
+    judge, rng = PropertyJudge.of(case), derive_rng(case.profile.attack.seed, "t-SNE")
+    dataset, flags = judge.plan.dataset, judge.scenario.has_property
+    order = rng.permutation(dataset.in_content_order(np.arange(len(flags))))
     sides = [order[flags[order] == side] for side in (True, False)]
     size = min(_RECORDS_A_SIDE, *map(len, sides))
     rows = rng.permutation(np.concatenate([side[:size] for side in sides]))
-    records = plan.dataset.records[rows]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
-    features = _features(network, records.to(case.runtime.device))
-    points = {}
+    features = _features(network, dataset.records[rows].to(case.runtime.device))
+    points, labels = {}, dataset.label_groups[rows]
     for name, values in track(features.items(), "Layers", len(features), case.listener):
         reduced = PCA(min(_COMPONENTS, *values.shape), random_state=0).fit_transform(values)
         tsne = TSNE(perplexity=min(_PERPLEXITY, len(rows) / 4), init="random", random_state=0)
         points[name] = tsne.fit_transform(reduced)
-    return LayerMaps(points, plan.dataset.label_groups[rows], plan.dataset.group_names, flags[rows])
+    return layer_maps(points, labels, dataset.group_names, property_name, flags[rows])
 
 
 @torch.no_grad()

@@ -9,29 +9,24 @@ from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, Partial, silent, without_rounds
 from cia_cli.base.references import trusting
 from cia_cli.federation.train import train_watched
+from cia_cli.kinds.base import scores_by_row
 from cia_cli.kinds.embedding import EMBEDDING, embedding_by_round, embedding_document
 from cia_cli.kinds.membership import MembershipStage, checked_rates
 from cia_cli.kinds.property import property_document
 from cia_cli.kinds.property_figures import PropertyJudge
-from cia_cli.kinds.scoring import scores_by_row
 from cia_cli.kinds.streaming import Conclusions, Report, while_training
-from cia_cli.reports.property_plots import layer_maps, score_over_time
+from cia_cli.reports.plots import score_over_time
 from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
-from cia_cli.schema.documents.participant import (
-    EmbeddingDocument,
-    EmbeddingUnderWay,
-    PropertyDocument,
-    PropertyUnderWay,
-)
+from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
 from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import EmbeddingAttack, PropertyAttack, Spec
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.opening import open_after_training, open_case
 from cia_cli.sources.run_case import RunCase
+from cia_cli.workflows.attack import score_path, write_scores
 from cia_cli.workflows.layer_maps import map_layers
-from cia_cli.workflows.score_file import score_path, write_scores
 
 
 def attack_property(
@@ -75,8 +70,7 @@ def attack_property(
         )
 
     def report(case: TrainingCase, concluded: Conclusions, metrics: dict[int, Metrics]) -> None:
-        by_epoch = PropertyJudge.of(case).by_epoch(concluded, metrics)
-        progress(Partial(PropertyUnderWay(by_epoch=by_epoch)))
+        progress(Partial(PropertyJudge.of(case).by_epoch(concluded, metrics)))
 
     with trusting(trust):
         case = staged(spec, run, profile, settings, out, resume, progress, report)
@@ -84,7 +78,7 @@ def attack_property(
         plots = {"scores": score_over_time(document.property, "png")}
         if tsne:
             progress(Note("Mapping each layer's features with t-SNE"))
-            plots["layers"] = layer_maps(map_layers(case), document.property.name)
+            plots["layers"] = map_layers(case, document.property.name)
     paths = {name: case.run.folder / f"property-{name}.png" for name in plots}
     for name, content in plots.items():
         write_atomically(paths[name], content)
@@ -125,7 +119,7 @@ def attack_embedding(
     checked_rates((), prior)
 
     def report(case: TrainingCase, concluded: Conclusions, metrics: dict[int, Metrics]) -> None:
-        progress(Partial(EmbeddingUnderWay(by_round=embedding_by_round(case, spec, concluded))))
+        progress(Partial(list(embedding_by_round(case, spec, concluded))))
 
     with trusting(trust):
         case = staged(spec, run, profile, settings or {}, out, resume, progress, report)

@@ -8,9 +8,9 @@ from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.references import trusting
 from cia_cli.data.variants import Variants
+from cia_cli.kinds.membership import attackers_of
 from cia_cli.kinds.reconstruction import RECONSTRUCTION
 from cia_cli.kinds.recovery.attribute import AttributeSearch
-from cia_cli.kinds.recovery.search import attackers_of
 from cia_cli.kinds.recovery.secrets import secrets_document
 from cia_cli.runs.tampering import mark_tampered
 from cia_cli.schema.documents.recovery import (

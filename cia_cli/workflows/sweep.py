@@ -31,7 +31,7 @@ from cia_cli.reports.plots import leakage_against_accuracy
 from cia_cli.reports.sweep_table import sweep_csv
 from cia_cli.runs.manifest import MANIFEST, read_manifest, write_json
 from cia_cli.schema.documents.audit import Findings
-from cia_cli.schema.documents.sweep import Cell, SweepDocument
+from cia_cli.schema.documents.comparison import Cell, SweepDocument
 from cia_cli.schema.profile import (
     Profile,
     SweepOptions,

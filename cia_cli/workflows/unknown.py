@@ -10,8 +10,7 @@ from cia_cli.base.files import as_csv
 from cia_cli.checks.blind import unlike
 from cia_cli.data.variants import Variants, label_names
 from cia_cli.kinds.audit.assessment import Assessment
-from cia_cli.kinds.membership import rates_for
-from cia_cli.kinds.recovery.search import by_value
+from cia_cli.kinds.membership import by_value, rates_for
 from cia_cli.schema.documents.audit import RecordVerdict, UnknownRecords
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.thresholds import p_values

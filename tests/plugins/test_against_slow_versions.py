@@ -10,7 +10,7 @@ from scipy import stats
 
 from cia_cli import train
 from cia_cli.base.progress import silent
-from cia_cli.kinds.scoring import scores_of
+from cia_cli.kinds.base import scores_of
 from cia_cli.models.architecture import build
 from cia_cli.plugin import MembershipAttack, SourceAttack
 from cia_cli.schema.registry import installed

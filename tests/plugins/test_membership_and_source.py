@@ -7,7 +7,7 @@ import pytest
 
 from cia_cli import attack_chain, attack_mia, attack_sia, train
 from cia_cli.base.progress import silent
-from cia_cli.kinds.scoring import scores_of
+from cia_cli.kinds.base import scores_of
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import SourceAttack
 from cia_cli.sources.opening import open_case

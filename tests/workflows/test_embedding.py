@@ -15,8 +15,7 @@ from cia_cli.schema.profile import load_profile
 from cia_cli.sources.case import TrainingCase
 from cia_cli.tasks.classification import Classification
 from cia_cli.threat.adversary import Grants
-from cia_cli.threat.observation import Observation
-from cia_cli.threat.observers import ObserverContext
+from cia_cli.threat.observers import Observation, ObserverContext
 from cia_plugins.property.rows import used_rows
 from cia_plugins.property.words import WordSets
 from tests.samples import save

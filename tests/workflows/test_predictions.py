@@ -15,7 +15,7 @@ from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.kinds.audit.control import control_of_model
-from cia_cli.kinds.scoring import scores_of
+from cia_cli.kinds.base import scores_of
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
 from cia_cli.sources.opening import open_case

@@ -7,8 +7,8 @@ from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import track
 from cia_cli.kinds.audit.selection import Outcome
+from cia_cli.kinds.base import scores_by_row
 from cia_cli.kinds.membership import MembershipStage, membership_figures
-from cia_cli.kinds.scoring import scores_by_row
 from cia_cli.schema.documents.audit import RoundLeak
 from cia_cli.sources.case import checkpoints
 from cia_cli.sources.run_case import RunCase

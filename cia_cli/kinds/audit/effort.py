@@ -8,7 +8,7 @@ import torch
 
 from cia_cli.base.progress import roughly
 from cia_cli.core.truth import Role
-from cia_cli.kinds.scoring import CANDIDATES
+from cia_cli.kinds.base import CANDIDATES
 from cia_cli.models.architecture import build
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.specs import Spec

@@ -9,7 +9,7 @@ from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.truth import NOBODY, Truth
 from cia_cli.core.weights import Weights, is_finite
 from cia_cli.federation.protocol import weighted_mean
-from cia_cli.kinds.scoring import scores_of
+from cia_cli.kinds.base import scores_of
 from cia_cli.models.architecture import build
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.schema.specs import Spec

@@ -8,10 +8,17 @@
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
+from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.hashing import derive_seed
@@ -19,8 +26,7 @@ from cia_cli.base.progress import track
 from cia_cli.core.truth import Role
 from cia_cli.data.variants import Variants
 from cia_cli.kinds.base import common_fields
-from cia_cli.kinds.recovery.baseline import log_chances
-from cia_cli.kinds.recovery.search import Attackers, by_value
+from cia_cli.kinds.membership import Attackers, by_value
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.recovery import AttributeDocument, AttributeFigures
 from cia_cli.schema.specs import ViewName
@@ -32,6 +38,8 @@ from cia_cli.verdict.leaks import FOR_OTHERS
 _MOST_ROWS, _MOST_GUESSES, _MOST_KNOWN = 1000, 6000, 2000
 _MOST_FEATURES, _FEWEST_TUNING = 1000, 60
 _MOST_WEIGHT, _PENALTY = 30, 0.01
+_FOLDS, _TREES, _FEWEST = 3, 50, 12
+_UNSEEN = 1e-3
 
 
 @dataclass(frozen=True)
@@ -128,7 +136,7 @@ class AttributeSearch:
         rest = np.hstack([inputs, labels.reshape(len(blank), -1)[:, :_MOST_FEATURES]]).astype(float)
         seed = derive_seed(self.case.profile.attack.seed, "attribute baseline") % 2**32
         known, unknown = np.split(rest, [len(own)])
-        return log_chances(known, variants.true[own], unknown, len(variants.names), seed)
+        return _log_chances(known, variants.true[own], unknown, len(variants.names), seed)
 
 
 def _standardised(scores: Floats) -> Floats:
@@ -148,3 +156,30 @@ def _weight(baseline: Floats, scores: Floats, true: Ints) -> float:
 
 def _share(hits: Flags) -> Figure:
     return proportion(int(hits.sum()), max(len(hits), 1))
+
+
+def _log_chances(known: Floats, values: Ints, unknown: Floats, count: int, seed: int) -> Floats:
+    """Unknown rows x `count` values, by the model that predicts held-out known rows best."""
+
+    def predicted(model: Any, rows: Ints, wanted: Floats) -> Floats:
+        model = model if len(np.unique(values[rows])) > 1 else DummyClassifier()
+        chances = np.full((len(wanted), count), _UNSEEN)
+        model.fit(known[rows], values[rows])
+        chances[:, model.classes_] += model.predict_proba(wanted)
+        return np.asarray(np.log(chances / chances.sum(axis=1, keepdims=True)))
+
+    def likelihood(model: Any) -> float:
+        folds = KFold(_FOLDS).split(known)
+        each = (predicted(model, a, known[b])[np.arange(len(b)), values[b]] for a, b in folds)
+        return float(sum(map(np.sum, each)))
+
+    models = (
+        DummyClassifier(),
+        *(
+            make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=500))
+            for c in (0.01, 1)
+        ),
+        RandomForestClassifier(_TREES, min_samples_leaf=3, random_state=seed),
+    )
+    best = max(models, key=likelihood) if len(known) >= _FEWEST else models[0]
+    return predicted(best, np.arange(len(known)), unknown)

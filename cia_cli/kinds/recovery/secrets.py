@@ -18,7 +18,7 @@ from cia_cli.core.records import IGNORED
 from cia_cli.core.truth import CANARIES
 from cia_cli.data.secrets import Secrets
 from cia_cli.kinds.base import common_fields
-from cia_cli.kinds.recovery.search import Attackers, scored
+from cia_cli.kinds.membership import Attackers, scored
 from cia_cli.models.architecture import build
 from cia_cli.schema.documents.recovery import Secret, SecretExposure, SecretFigures, SecretsDocument
 from cia_cli.schema.specs import ViewName
@@ -36,7 +36,8 @@ _GUESSES = 100
 def secrets_document(case: RunCase, attackers: Attackers) -> SecretsDocument:
     secrets, rows = Secrets.of(case.profile, case.task), case.rows(*CANARIES)
     planted = case.truth.role[rows] == "planted"
-    if secrets is None or not 0 < planted.sum() < len(rows):
+    used, withheld = int(planted.sum()), int((~planted).sum())
+    if secrets is None or not (used and withheld):
         raise NotApplicableError(
             "The run has no secrets that were planted, beside others that were withheld.",
             "Train with --canaries 20 --secret 'My PIN is ######'.",
@@ -83,14 +84,13 @@ def secrets_document(case: RunCase, attackers: Attackers) -> SecretsDocument:
         bits=math.log2(pattern.size),
         decoys=len(decoys),
         guesses=_GUESSES,
-        extracted=proportion(int(extracted[planted].sum()), int(planted.sum())),
-        baseline=proportion(int(extracted[~planted].sum()), int((~planted).sum())),
+        extracted=proportion(int(extracted[planted].sum()), used),
+        baseline=proportion(int(extracted[~planted].sum()), withheld),
         exposures=found,
         each=[Secret(text=t, planted=p, exposure=b, extracted=e) for t, p, b, e in each],
     )
-    fields = common_fields(case, list(dict.fromkeys(attackers.values())), rows)
-    counts = {"members": int(planted.sum()), "non_members": int((~planted).sum()), "calibration": 0}
-    fields["counts"] = fields["counts"].model_copy(update=counts)
+    specs = list(dict.fromkeys(attackers.values()))
+    fields = common_fields(case, specs, rows, members=used, non_members=withheld, calibration=0)
     return SecretsDocument(**fields, secrets=figures)
 
 

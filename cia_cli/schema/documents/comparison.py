@@ -1,8 +1,9 @@
-"""The documents of `cia compare` and `cia canaries`."""
+"""The documents of `cia compare`, `cia sweep` and `cia canaries`."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from cia_cli.schema.documents.audit import Exposure, Severity
+from cia_cli.schema.documents.audit import Exposure, Findings, Severity
 from cia_cli.schema.documents.base import Document, Figure, Part
 from cia_cli.schema.specs import ViewName
 
@@ -37,3 +38,32 @@ class CanariesDocument(Document):
     withheld_count: int
     secret: str | None = None
     """Their pattern, if they are secrets."""
+
+
+class Cell(Part):
+    variant: str | None
+    grid: dict[str, Any]
+    seed: int
+    run: str
+    findings: Findings | None
+    """Null if training diverged."""
+
+    @property
+    def label(self) -> str:
+        """The same for every seed."""
+        values = (f"{key.rpartition('.')[2]} {value}" for key, value in self.grid.items())
+        return ", ".join(filter(None, (self.variant, *values))) or "as in the profile"
+
+
+def is_about_the_participant(cells: Sequence[Cell]) -> bool:
+    """Whether the attacks on embeddings or properties are all that was run."""
+    found = [cell.findings for cell in cells if cell.findings]
+    theirs = any(each.embeddings or each.properties for each in found)
+    return theirs and not any(each.server.strongest for each in found)
+
+
+class SweepDocument(Document):
+    csv: str
+    plot: str
+    cells_planned: int
+    cells: list[Cell]

@@ -116,11 +116,3 @@ class PropertyDocument(AttackDocument):
             return None
         # The 95% interval is stretched to 99%, since the verdict rests on other tests too.
         return f"property {self.property.method}", auc.value - 1.31 * (auc.value - auc.low) > 0.5
-
-
-class EmbeddingUnderWay(Part):
-    by_round: Sequence[EmbeddingCheckpoint]
-
-
-class PropertyUnderWay(Part):
-    by_epoch: list[EpochFigures]
