@@ -7,7 +7,7 @@ import typer
 
 from cia_cli.commands import training_flags as flags
 from cia_cli.commands.invocation import REQUIRED, Invocation, argument, takes
-from cia_cli.display.console import show_note
+from cia_cli.display.console import line, tell
 
 app = typer.Typer(help="Attack a federated run.", no_args_is_help=True)
 
@@ -64,7 +64,7 @@ def sia(invoke: Invocation) -> None:
 
     fpr, prior = invoke.arguments["fpr"], invoke.arguments["prior"]
     if checked_rates(fpr or (), prior) or prior:
-        show_note("Only members are scored here. --fpr and --prior act on `attack chain`.")
+        tell(line("Only members are scored here. --fpr and --prior act on `attack chain`.", "dim"))
     invoke(attack_sia, source_tables, live_tables, fpr=None, prior=None)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Option
 
 from cia_cli.base.errors import InputError
-from cia_cli.display.console import show, show_warnings
+from cia_cli.display.console import show, tell, warnings
 from cia_cli.display.live import watch
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def load_plugins(paths: list[str] | None) -> None:
         from cia_cli.schema.registry import load_plugin
 
         with redirect_stdout(sys.stderr):
-            show_warnings([load_plugin(path) for path in paths][-1])
+            tell(*warnings([load_plugin(path) for path in paths][-1]))
 
 
 argument = partial(Flag, None)

@@ -35,6 +35,7 @@ _SIDE_DATA = {
 }
 _MEMBERSHIP_COLUMNS = ("Threshold", "Precision", "TPR", "FPR")
 _CHAIN_COLUMNS = ("Threshold", "Accuracy", "Recall", "Flagged members only")
+_UNSURE = "Where no non-member was flagged, --prior moves only the interval. Read its low end."
 _PENDING = ("...",) * 3
 _BAR_WIDTH = 40
 _ROUNDS_ON_SCREEN = 12
@@ -133,16 +134,14 @@ def _threshold(fpr_target: float | None) -> str:
 
 
 def _footer(document: AttackDocument) -> RenderableType:
-    return Group(_scope(document), *warnings([*document.warnings, *_unsure_prior(document)]))
-
-
-def _unsure_prior(document: AttackDocument) -> Iterator[str]:
+    remarks = list(document.warnings)
     if (
         isinstance(document, MembershipDocument | ChainDocument)
         and document.member_share < document.evaluated_member_share
         and any(p.mia.fpr and p.mia.fpr.value == 0 < p.mia.fpr.high for p in document.points)
     ):
-        yield "Where no non-member was flagged, --prior moves only the interval. Read its low end."
+        remarks.append(_UNSURE)
+    return Group(_scope(document), *warnings(remarks))
 
 
 def _scope(document: AttackDocument) -> RenderableType:

@@ -51,15 +51,11 @@ def show(renderable: RenderableType) -> None:
     console().print(renderable)
 
 
+def tell(*messages: Text) -> None:
+    """Prints on stderr, and leaves each line whole so that it can be copied."""
+    for message in messages:
+        console(stderr=True).print(message, soft_wrap=True)
+
+
 def show_error(cause: str, remedy: str) -> None:
-    message = Text.assemble(text("Error: ", "bold red"), line(cause), "\n", line(remedy))
-    console(stderr=True).print(message, soft_wrap=True)
-
-
-def show_warnings(messages: Iterable[str]) -> None:
-    for warning in warnings(messages):
-        console(stderr=True).print(warning, soft_wrap=True)
-
-
-def show_note(words: str) -> None:
-    console(stderr=True).print(line(words, "dim"), soft_wrap=True)
+    tell(Text.assemble(text("Error: ", "bold red"), line(cause), "\n", line(remedy)))

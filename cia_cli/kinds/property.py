@@ -119,9 +119,8 @@ def _control_of(case: RunCase, spec: PropertyAttack, report: Report | None) -> R
     never = case.profile.scenario.model_copy(update={"share": 0.0, "present": []})
     profile = case.profile.model_copy(update={"scenario": never, "records": RecordsOptions()})
     case.listener(Note("The control: the same training, with a target that lacks the property"))
-    train_watched(
-        profile, {}, folder, True, without_rounds(case.listener), while_training([spec], report)
-    )
+    watch = while_training([spec], report)
+    train_watched(profile, {}, folder, True, without_rounds(case.listener), watch)
     return open_case(folder, None, None, case.listener, profile)
 
 

@@ -7,7 +7,7 @@ its conclusions go into the run's cache. Failing that, the training is played ag
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -39,6 +39,7 @@ from cia_cli.training.recipe import Recipe
 
 # Raise it when observations change, so that cached conclusions are not used.
 _VERSION = 1
+_AGAIN = Note("The run does not store every round, so its training is played again.")
 _INEXACT = Caveat.of(
     "inexact-replay",
     "Played again here, the training ended with other weights than the run's, as rounding differs "
@@ -48,7 +49,7 @@ _INEXACT = Caveat.of(
 
 @dataclass(frozen=True)
 class Conclusions:
-    tensors: Tensors = field(default_factory=dict)
+    tensors: Tensors
 
     @property
     def checkpoints(self) -> list[int]:
@@ -99,9 +100,7 @@ class StreamingKind(Kind[SpecT]):
             feed, result = Feed(case, spec, report), final
             rounds: Iterable[Round] = case.rounds
             if case.plan and _must_train_again(case):
-                case.listener(
-                    Note("The run does not store every round, so its training is played again.")
-                )
+                case.listener(_AGAIN)
                 rounds = play(case.plan(), None, case.listener)
             for round in rounds:
                 feed(round, run.markers)
@@ -149,11 +148,9 @@ class Feed:
         self.case, self.spec, self._report = case, spec, report
         self.kind = cast(StreamingKind[Spec], BUILT_IN[spec.kind])
         self.kind.require(case, spec)
-        layout, seed = case.layout, case.profile.attack.seed
-        tables = layout.trained, layout.embedding, seed
         context = ObserverContext(
-            *tables,
-            padding=layout.padding,
+            *(case.layout.trained, case.layout.embedding, case.profile.attack.seed),
+            padding=case.layout.padding,
             _grants=case.grants(spec),
             _architecture=case.architecture,
             _runtime=case.runtime,

@@ -44,9 +44,8 @@ def roc_curves(adversary: AdversaryResult, order: Sequence[str]) -> bytes:
     canvas = Canvas(figsize=_PAGE_WIDE)
     axes, lowest = canvas.add_axes((0.11, 0.13, 0.56, 0.84)), 1 / adversary.counts.non_members
     # Of several participants, the one that finds most comes first.
-    for trial in (
-        t for t in adversary.tried if t.participant in (None, *adversary.participants[:1])
-    ):
+    shown = (None, *adversary.participants[:1])
+    for trial in (each for each in adversary.tried if each.participant in shown):
         colour = COLOURS[order.index(trial.method) % len(COLOURS)]
         width = 2.5 if trial == adversary.strongest else 1.1
         # A logarithmic axis has no zero, so those points lie just outside it.
@@ -142,10 +141,8 @@ def saved(canvas: Canvas, form: str) -> bytes:
 
 @styled
 def score_over_time(figures: PropertyFigures, form: str) -> bytes:
-    rounds, scores, present = (
-        np.array([getattr(each, key) for each in figures.scores])
-        for key in ("round", "score", "present")
-    )
+    timeline = ((each.round, each.score, each.present) for each in figures.scores)
+    rounds, scores, present = map(np.array, zip(*timeline, strict=True))
     canvas = Canvas(figsize=(8, 3.9), layout="constrained")
     axes = canvas.subplots()
     for side, colour, label in ((True, _WITH, "has it"), (False, _WITHOUT, "lacks it")):

@@ -92,9 +92,8 @@ def _reconstruction(document: ReconstructionDocument) -> Account:
         ["Behind the update", percent(found.recovered), shown(found.similarity)],
         ["Baseline: never trained", percent(found.baseline), shown(found.baseline_similarity)],
     ]
-    rule = (
-        f"at {found.threshold:g} dB" if pictures else f"with {found.threshold:.0%} of its columns"
-    )
+    least = found.threshold
+    rule = f"at {least:g} dB" if pictures else f"with {least:.0%} of its columns"
     whose = "all clients" if found.client is None else f"client {found.client}"
     note = (
         f"Round {found.round}, {whose}: {found.records:,} record(s), {found.steps:,} step(s) of "

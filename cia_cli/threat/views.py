@@ -88,9 +88,8 @@ def as_weights(rounds: Sequence[Round], layout: Layout, recipe: Recipe | None) -
     def converted(round: Round, update: Update) -> Update:
         if update.kind == "weights":
             return update
-        return Update(
-            update.client, update.count, partial(model, round, update), stage=update.stage
-        )
+        load = partial(model, round, update)
+        return Update(update.client, update.count, load, stage=update.stage)
 
     return tuple(replace(r, updates=tuple(converted(r, u) for u in r.updates)) for r in rounds)
 

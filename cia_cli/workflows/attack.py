@@ -105,7 +105,7 @@ def attack_sia(
     with trusting(trust):
         case = open_case(run, data, settings, progress).seen_by(spec)
         rows = case.rows("evaluate", member=True)
-        round = chosen_round(case, round)
+        round = _chosen_round(case, round)
         by_client = scores_of(case, spec, rows, round)
         figures = judge_sources(case, spec, by_client, rows, round)
         if score_file:
@@ -122,7 +122,7 @@ def attack_sia(
         return SourceDocument(**fields, sia=figures)
 
 
-def chosen_round(case: RunCase, wanted: int | None) -> int:
+def _chosen_round(case: RunCase, wanted: int | None) -> int:
     """The round asked for, or the last. It is never picked by how well the attack does."""
     stored = fully_stored_rounds(case.rounds)
     if wanted is not None and wanted not in stored:
@@ -174,7 +174,7 @@ def attack_chain(
     score_file = score_path(scores)
     with trusting(trust):
         case = open_case(run, data, settings, progress).seen_by(*stage.specs, source)
-        round = chosen_round(case, round)
+        round = _chosen_round(case, round)
         rows = case.rows("evaluate")
 
         verdicts = stage.verdicts(case)

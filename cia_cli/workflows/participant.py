@@ -4,10 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from sklearn.decomposition import PCA
+from sklearn.manifold import TSNE
+from torch import nn
+
+from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
-from cia_cli.base.progress import Listener, Note, Partial, silent, without_rounds
+from cia_cli.base.hashing import derive_rng
+from cia_cli.base.progress import Listener, Note, Partial, silent, track, without_rounds
 from cia_cli.base.references import trusting
+from cia_cli.core.records import Records
 from cia_cli.federation.train import train_watched
 from cia_cli.kinds.base import scores_by_row
 from cia_cli.kinds.embedding import EMBEDDING, embedding_by_round, embedding_document
@@ -15,7 +24,8 @@ from cia_cli.kinds.membership import MembershipStage, checked_rates
 from cia_cli.kinds.property import property_document
 from cia_cli.kinds.property_figures import PropertyJudge
 from cia_cli.kinds.streaming import Conclusions, Report, while_training
-from cia_cli.reports.plots import score_over_time
+from cia_cli.models.architecture import build
+from cia_cli.reports.plots import layer_maps, score_over_time
 from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
 from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
@@ -25,8 +35,10 @@ from cia_cli.schema.specs import EmbeddingAttack, PropertyAttack, Spec
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.opening import open_after_training, open_case
 from cia_cli.sources.run_case import RunCase
+from cia_cli.tasks.catalogue import task_of
 from cia_cli.workflows.attack import score_path, write_scores
-from cia_cli.workflows.layer_maps import map_layers
+
+_RECORDS_A_SIDE, _MOST_LAYERS, _COMPONENTS, _PERPLEXITY = 300, 5, 50, 30
 
 
 def attack_property(
@@ -73,12 +85,12 @@ def attack_property(
         progress(Partial(PropertyJudge.of(case).by_epoch(concluded, metrics)))
 
     with trusting(trust):
-        case = staged(spec, run, profile, settings, out, resume, progress, report)
+        case = _staged(spec, run, profile, settings, out, resume, progress, report)
         document = property_document(case, spec, control, report)
         plots = {"scores": score_over_time(document.property, "png")}
         if tsne:
             progress(Note("Mapping each layer's features with t-SNE"))
-            plots["layers"] = map_layers(case, document.property.name)
+            plots["layers"] = _map_layers(case, document.property.name)
     paths = {name: case.run.folder / f"property-{name}.png" for name in plots}
     for name, content in plots.items():
         write_atomically(paths[name], content)
@@ -122,7 +134,7 @@ def attack_embedding(
         progress(Partial(list(embedding_by_round(case, spec, concluded))))
 
     with trusting(trust):
-        case = staged(spec, run, profile, settings or {}, out, resume, progress, report)
+        case = _staged(spec, run, profile, settings or {}, out, resume, progress, report)
         EMBEDDING.conclusions(case, spec, report)
         by_row = scores_by_row(case, spec, "evaluate", "calibrate")
         (verdicts,) = MembershipStage(spec, (None,), prior).judged(case, by_row)
@@ -131,7 +143,7 @@ def attack_embedding(
         return embedding_document(case, spec, verdicts)
 
 
-def staged(
+def _staged(
     spec: Spec,
     run: str | Path | None,
     profile: str | Path | None,
@@ -150,3 +162,39 @@ def staged(
     watch = while_training([spec], report)
     run = train_watched(name, settings, out, resume, without_rounds(progress), watch).run
     return open_after_training(run, name, settings, progress).seen_by(spec)
+
+
+def _map_layers(case: RunCase, property_name: str) -> bytes:
+    """t-SNE maps of the final model's layers, on as many records with the property as without."""
+    judge, rng = PropertyJudge.of(case), derive_rng(case.profile.attack.seed, "t-SNE")
+    dataset, flags = judge.plan.dataset, judge.scenario.has_property
+    order = rng.permutation(dataset.in_content_order(np.arange(len(flags))))
+    sides = [order[flags[order] == side] for side in (True, False)]
+    size = min(_RECORDS_A_SIDE, *map(len, sides))
+    rows = rng.permutation(np.concatenate([side[:size] for side in sides]))
+    network = build(case.architecture, case.rounds[-1].result(), case.runtime)
+    features = _features(network, dataset.records[rows].to(case.runtime.device))
+    points, labels = {}, dataset.label_groups[rows]
+    for name, values in track(features.items(), "Layers", len(features), case.listener):
+        reduced = PCA(min(_COMPONENTS, *values.shape), random_state=0).fit_transform(values)
+        tsne = TSNE(perplexity=min(_PERPLEXITY, len(rows) / 4), init="random", random_state=0)
+        points[name] = tsne.fit_transform(reduced)
+    return layer_maps(points, labels, dataset.group_names, property_name, flags[rows])
+
+
+@torch.no_grad()
+def _features(network: nn.Module, records: Records) -> dict[str, Floats]:
+    """What each layer hands to the next, so after its pooling and activation."""
+    names = {m: name for name, m in network.named_modules() if list(m.parameters(recurse=False))}
+    given: dict[str, torch.Tensor] = {}
+    for layer in names:
+        layer.register_forward_pre_hook(lambda m, args: given.__setitem__(names[m], args[0].cpu()))
+    logits = task_of(network).forward(network, records).cpu()
+    made = list(zip(given, [*list(given.values())[1:], logits], strict=True))
+    made = [(name, each) for name, each in made[:-1] or made if len(each) == len(records)]
+    places = np.unique(np.linspace(0, len(made) - 1, _MOST_LAYERS).round().astype(int))
+    # A sequence is averaged over its positions.
+    return {
+        name: (values.mean(dim=1) if values.ndim == 3 else values.flatten(1)).float().numpy()
+        for name, values in (made[place] for place in places)
+    }

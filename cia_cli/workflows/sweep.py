@@ -28,7 +28,7 @@ from cia_cli.federation.train import train_watched
 from cia_cli.kinds.audit.selection import Selection
 from cia_cli.kinds.streaming import while_training
 from cia_cli.reports.plots import leakage_against_accuracy
-from cia_cli.reports.sweep_table import sweep_csv
+from cia_cli.reports.summaries import sweep_csv
 from cia_cli.runs.manifest import MANIFEST, read_manifest, write_json
 from cia_cli.schema.documents.audit import Findings
 from cia_cli.schema.documents.comparison import Cell, SweepDocument
@@ -95,31 +95,21 @@ def sweep(
         require_unused(folder, "Choose another folder with --out.")
     plan = _encoded_as_stored(plan, folder)
     make_private_folder(folder)
-    document = SweepDocument(
-        csv=str(folder / "sweep.csv"),
-        plot=str(folder / "sweep.png"),
-        cells_planned=len(plan),
-        cells=[],
-    )
+    csv, plot = folder / "sweep.csv", folder / "sweep.png"
+    document = SweepDocument(csv=str(csv), plot=str(plot), cells_planned=len(plan), cells=[])
     with sole_writer(folder):
         if not (folder / _INDEX).exists():
             write_json(folder / _INDEX, document)
         results = _all_findings(list(zip(plan, runs, strict=True)), selection, progress)
-        for planned, run, findings in track(
-            zip(plan, runs, results, strict=True), "Runs", len(plan), progress
-        ):
-            cell = Cell(
-                variant=planned.variant,
-                grid=planned.grid,
-                seed=planned.profile.seed,
-                run=str(run),
-                findings=findings,
-            )
+        done = track(zip(plan, runs, results, strict=True), "Runs", len(plan), progress)
+        for planned, run, findings in done:
+            place = {"variant": planned.variant, "grid": planned.grid, "seed": planned.profile.seed}
+            cell = Cell(**place, run=str(run), findings=findings)
             document = document.model_copy(update={"cells": [*document.cells, cell]})
-            write_atomically(Path(document.csv), sweep_csv(document.cells))
+            write_atomically(csv, sweep_csv(document.cells))
             progress(Partial(document))
         write_json(folder / _INDEX, document)
-        write_atomically(Path(document.plot), leakage_against_accuracy(document.cells))
+        write_atomically(plot, leakage_against_accuracy(document.cells))
     return document
 
 

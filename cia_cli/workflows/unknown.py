@@ -62,12 +62,11 @@ def judge_unknown(case: RunCase, assessments: Sequence[Assessment]) -> UnknownRe
                 label=labels[place] if flagged else None,
             )
         )
-    count = sum(record.verdict == "member" for record in records)
     return UnknownRecords(
         adversary=widest.name,
         fpr_target=rate,
         count=len(rows),
-        flagged=count,
+        flagged=sum(record.verdict == "member" for record in records),
         unlike=int(strange.sum()),
         records=records,
     )
@@ -77,9 +76,8 @@ def _unlike_non_members(case: RunCase, rows: Ints) -> Flags:
     """A p-value compares a record with the non-members, so it holds only for records like them."""
     dataset, others = case.dataset, case.rows("evaluate", "calibrate", "fit", member=False)
     like = np.isin(dataset.label_groups[others], dataset.label_groups[rows])
-    others = (
-        others[like] if like.sum() >= _FEWEST_OF_ITS_LABELS and not dataset.unlabelled else others
-    )
+    if like.sum() >= _FEWEST_OF_ITS_LABELS and not dataset.unlabelled:
+        others = others[like]
     order = np.argsort(dataset.content_rank[rows])
     return unlike(dataset.records[rows[order]], dataset.records[others])[np.argsort(order)]
 

@@ -54,21 +54,18 @@ class AttributeSearch:
     def guesses(self, attackers: Attackers) -> dict[ViewName, Ints]:
         """Each adversary's value for each evaluated row."""
         rows, count = np.concatenate([self.evaluated, self._tuning]), len(self.evaluated)
+        true = self.variants.true[rows]
         search = cache(lambda spec: by_value(self.case, spec, self.variants, rows))
         found, task = {}, f"Trying each value of {self.variants.column}"
         for view in track(attackers, task, len(attackers), self.case.listener):
             scores, tuning = _standardised(search(attackers[view])), self._hidden(view, rows)
             tuning[:count] = False
-            weight = _weight(
-                self._baseline[tuning], scores[tuning], self.variants.true[rows[tuning]]
-            )
+            weight = _weight(self._baseline[tuning], scores[tuning], true[tuning])
             found[view] = (self._baseline + weight * scores)[:count].argmax(axis=1)
         return found
 
     def document(self, attackers: Attackers, guesses: dict[ViewName, Ints]) -> AttributeDocument:
-        figures = [
-            self._figures(v, attackers[v].name, guesses[v], len(attackers)) for v in attackers
-        ]
+        figures = [self._figures(view, attackers, guesses[view]) for view in attackers]
         specs = list(dict.fromkeys(attackers.values()))
         return AttributeDocument(
             **common_fields(self.case, specs, self.evaluated),
@@ -83,24 +80,18 @@ class AttributeSearch:
     def baseline_guesses(self) -> Ints:
         return np.asarray(self._baseline[: len(self.evaluated)].argmax(axis=1))
 
-    def _figures(
-        self, view: ViewName, method: str, guesses: Ints, adversaries: int
-    ) -> AttributeFigures:
+    def _figures(self, view: ViewName, attackers: Attackers, guesses: Ints) -> AttributeFigures:
         true, member = self.variants.true[self.evaluated], self.case.truth.member[self.evaluated]
         right, anyway = guesses == true, self.baseline_guesses == true
         inside = member & self._hidden(view, self.evaluated)
         accuracy, baseline = _share(right[inside]), _share(anyway[inside])
         # What it gets right on outsiders too, the model has learnt about everyone.
-        both, tests = (
-            inside | ~member,
-            adversaries * max(len(self.case.profile.attack.sensitive), 1),
-        )
-        chance = chance_of_gap(
-            1.0 * right[both], member[both], self.case.units[self.evaluated][both]
-        )
+        both, units = inside | ~member, self.case.units[self.evaluated]
+        chance = chance_of_gap(1.0 * right[both], member[both], units[both])
+        tests = len(attackers) * max(len(self.case.profile.attack.sensitive), 1)
         return AttributeFigures(
             view=view,
-            method=method,
+            method=attackers[view].name,
             accuracy=accuracy,
             baseline=baseline,
             non_members=_share(right[~member]),
@@ -173,13 +164,8 @@ def _log_chances(known: Floats, values: Ints, unknown: Floats, count: int, seed:
         each = (predicted(model, a, known[b])[np.arange(len(b)), values[b]] for a, b in folds)
         return float(sum(map(np.sum, each)))
 
-    models = (
-        DummyClassifier(),
-        *(
-            make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=500))
-            for c in (0.01, 1)
-        ),
-        RandomForestClassifier(_TREES, min_samples_leaf=3, random_state=seed),
-    )
+    linear = (LogisticRegression(C=c, max_iter=500) for c in (0.01, 1))
+    forest = RandomForestClassifier(_TREES, min_samples_leaf=3, random_state=seed)
+    models = DummyClassifier(), *(make_pipeline(StandardScaler(), each) for each in linear), forest
     best = max(models, key=likelihood) if len(known) >= _FEWEST else models[0]
     return predicted(best, np.arange(len(known)), unknown)

@@ -34,11 +34,9 @@ class ChosenUpdate:
         known = [name for place, name in enumerate(case.truth.clients) if place in holders]
 
         def present(round: Round) -> list[str]:
-            names = [u.client for u in round.updates] if single and not spec.tamper else None
-            wanted = [client] if client else known
-            return [
-                name for name in wanted if name in (round.participants if names is None else names)
-            ]
+            stored = [update.client for update in round.updates]
+            there = stored if single and not spec.tamper else round.participants
+            return [name for name in ([client] if client else known) if name in there]
 
         rounds = [round for round in case.rounds if present(round) or not (single or client)]
         if not (chosen := [round for round in rounds if number in (None, round.number)]):
@@ -57,10 +55,8 @@ class ChosenUpdate:
 
     @cached_property
     def rows(self) -> Ints:
-        names = [self.client] if self.client else self.senders
-        rows = np.unique(
-            np.concatenate([self._rows_of(name) for name in names] or [self._rows_of("")])
-        )
+        names = (self.client,) if self.client else self.senders
+        rows = np.unique(np.concatenate([self._rows_of(name) for name in names or ("",)]))
         if not 0 < len(rows) <= _MOST_RECORDS:
             raise NotApplicableError(
                 f"{len(rows):,} known records are behind that update, and 1 to {_MOST_RECORDS:,} "
@@ -75,12 +71,10 @@ class ChosenUpdate:
 
     @property
     def steps(self) -> int:
+        if self._is_gradient:
+            return 1
         options = self.case.profile.training
-        return (
-            1
-            if self._is_gradient
-            else options.local_epochs * math.ceil(max(self._counts) / options.batch_size)
-        )
+        return options.local_epochs * math.ceil(max(self._counts) / options.batch_size)
 
     @property
     def reach(self) -> float:
@@ -110,9 +104,8 @@ class ChosenUpdate:
     @cached_property
     def _counts(self) -> list[int]:
         said = {update.client: update.count for update in self.round.updates}
-        return [self._count_of(name, said.get(name, 0)) for name in self.senders] or [
-            len(self.rows)
-        ]
+        counts = [self._count_of(name, said.get(name, 0)) for name in self.senders]
+        return counts or [len(self.rows)]
 
     def _count_of(self, client: str, said: float) -> int:
         """As the client announces it. A recording may hold a mere weight: then the records say."""
