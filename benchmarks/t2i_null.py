@@ -14,8 +14,7 @@ from cia_cli import t2i
 from cia_cli.base.hashing import digest
 from cia_cli.diffusion.prompts import TEMPLATE
 from cia_cli.diffusion.testbed.parts import NAMES
-from cia_cli.diffusion.testbed.pictures import embedded_pictures
-from cia_cli.diffusion.testbed.roles import TestbedOptions, deal
+from cia_cli.diffusion.testbed.pictures import TestbedOptions, deal, embedded_pictures
 from cia_cli.display import t2i as display
 from cia_cli.display.console import show
 from cia_cli.workflows.t2i.testbed import write_pictures

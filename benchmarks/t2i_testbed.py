@@ -22,7 +22,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.pictures import find_pictures
-from cia_cli.diffusion.testbed.pictures import SIDE
+from cia_cli.diffusion.testbed.parts import SIDE
 from cia_cli.pictures.matching import Match
 from cia_cli.pictures.request import Asked
 from cia_cli.pictures.verdicts import Verdicts

@@ -1,7 +1,6 @@
 """Text-to-image membership from Python: the four commands, and what an attack plugin uses."""
 
-from cia_cli.diffusion.generation import generate
-from cia_cli.diffusion.inversion import invert
+from cia_cli.diffusion.generation import generate, invert
 from cia_cli.diffusion.reference import Reference
 from cia_cli.diffusion.target import Target
 from cia_cli.threat.pictures import Context, Evidence, Query, Status

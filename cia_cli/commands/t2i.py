@@ -66,10 +66,9 @@ def infer(
 ) -> None:
     """Give each picture, and the set, a p-value and a verdict."""
     from cia_cli.display import t2i as display
-    from cia_cli.display.t2i_live import preview_line, preview_screen
     from cia_cli.workflows.t2i.infer import infer
 
-    invoke(infer, display.inference, preview_screen, preview_line)
+    invoke(infer, display.inference, display.preview_screen, display.preview_line)
 
 
 @app.command()

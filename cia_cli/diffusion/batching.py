@@ -15,16 +15,13 @@ class Batcher:
 
     def __init__(self, start: int) -> None:
         self.start = start
-        self._limits: dict[str, int] = {}
-
-    def limit(self, work: str) -> int:
-        return self._limits.get(work, self.start)
+        self.limits: dict[str, int] = {}
 
     def map(self, work: str, rows: int, compute: Callable[[slice], torch.Tensor]) -> torch.Tensor:
         """Joins `compute(part)` over parts that cover `rows` rows."""
         results, done = [], 0
         while done < rows:
-            size = min(self.limit(work), rows - done)
+            size = min(self.limits.get(work, self.start), rows - done)
             try:
                 results.append(compute(slice(done, done + size)))
             except RuntimeError as error:
@@ -36,7 +33,7 @@ class Batcher:
                         "Free some memory, or --set model.precision=float16, model.offload=true "
                         "or model.checkpointing=true.",
                     ) from error
-                self._limits[work] = size // 2
+                self.limits[work] = size // 2
             else:
                 done += size
                 continue

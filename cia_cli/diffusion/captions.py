@@ -1,41 +1,68 @@
-"""Finds a picture's captions in `metadata.jsonl`, or in a text file beside it."""
+"""Finds a picture's captions in `metadata.jsonl` or a text file beside it, or writes one."""
 
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
-from cia_cli.base.errors import InputError
+from PIL.Image import Image
 
+from cia_cli.base.errors import InputError
+from cia_cli.base.runtime import Runtime
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import T2IAttack
+
+BLIP = "Salesforce/blip-image-captioning-base"
+_MOST_TOKENS = 30
 METADATA = "metadata.jsonl"
 SUFFIXES = (".txt", ".caption")
 _CAPTION_KEYS = ("text", "caption", "prompt")
 _LINE_FORM = 'Write one object a line, as in {"file_name": "cat.png", "text": "a cat"}.'
 
 
-class Captions:
-    """Reads each metadata file once."""
+def captions_of(image: Path, top: Path, tables: dict[Path, dict[str, str]]) -> tuple[str, ...]:
+    """The nearest metadata, in the image's folder or above it up to `top`, comes first.
 
-    def __init__(self) -> None:
-        self._tables: dict[Path, dict[str, str]] = {}
+    `tables` keeps each folder's metadata, so that it is read once.
+    """
+    for folder in image.parents[: len(image.relative_to(top).parts)]:
+        if folder not in tables:
+            file = folder / METADATA
+            tables[folder] = _read_metadata(file) if file.is_file() else {}
+        if caption := tables[folder].get(_key(image.relative_to(folder).as_posix())):
+            return (caption,)
+    endings = (e for suffix in SUFFIXES for e in (suffix, suffix.upper(), image.suffix + suffix))
+    for file in filter(Path.is_file, map(image.with_suffix, endings)):
+        # A trainer takes one of the lines at each step.
+        if lines := dict.fromkeys(filter(None, map(tidy, _read_text(file).split("\n")))):
+            return tuple(lines)
+    return ()
 
-    def of(self, image: Path, top: Path) -> tuple[str, ...]:
-        """The nearest metadata, in the image's folder or above it up to `top`, comes first."""
-        for folder in image.parents[: len(image.relative_to(top).parts)]:
-            if folder not in self._tables:
-                file = folder / METADATA
-                self._tables[folder] = _read_metadata(file) if file.is_file() else {}
-            if caption := self._tables[folder].get(_key(image.relative_to(folder).as_posix())):
-                return (caption,)
-        endings = (
-            e for suffix in SUFFIXES for e in (suffix, suffix.upper(), image.suffix + suffix)
-        )
-        for file in filter(Path.is_file, map(image.with_suffix, endings)):
-            # A trainer takes one of the lines at each step.
-            if lines := dict.fromkeys(filter(None, map(tidy, _read_text(file).split("\n")))):
-                return tuple(lines)
-        return ()
+
+def load_captioner(runtime: Runtime) -> Callable[[Image], str]:
+    """BLIP, for attacks that need a caption where a picture has none."""
+    from transformers import AutoProcessor, BlipForConditionalGeneration
+
+    from cia_cli.diffusion.hub import complete_model, loading
+
+    specs = installed().of_kind(T2IAttack).values()
+    alone = (spec for spec in specs if not spec.builds_on and spec.needs_reference is not True)
+    others = [spec.name for spec in alone if spec.captions != "required"]
+    remedy = (
+        "Give captions with --caption, metadata.jsonl or a .txt file beside each image, "
+        f"or choose a --method that needs none: {', '.join(others)}."
+    )
+    with loading(f"the captioning model {BLIP}", remedy):
+        model = complete_model(BlipForConditionalGeneration, BLIP).to(runtime.device)
+        processor = AutoProcessor.from_pretrained(BLIP)
+
+    def describe(image: Image) -> str:
+        inputs = processor(image, return_tensors="pt").to(model.device)
+        words = model.generate(**inputs, max_new_tokens=_MOST_TOKENS)
+        return str(processor.decode(words[0], skip_special_tokens=True))
+
+    return describe
 
 
 def tidy(caption: str) -> str:

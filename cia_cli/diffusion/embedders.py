@@ -1,24 +1,27 @@
 """Embedders: what "alike" means for two pictures. None stands in for another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
 from torch.nn import functional
+from torchvision.transforms.functional import normalize
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.batching import Batcher
-from cia_cli.diffusion.hub import complete_model, loading, weights_digest
+from cia_cli.diffusion.hub import complete_model, loading
 from cia_cli.diffusion.options import EmbedderName
+from cia_cli.diffusion.weights import weights_digest
 
 CLIP = "timm/vit_base_patch32_clip_224.openai"
 DINOV2 = "facebook/dinov2-small"
 _ALTERNATIVES = {"clip": f"--embedder dinov2 ({DINOV2})", "dinov2": f"--embedder clip ({CLIP})"}
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_DINOV2_SIDE = 224
+_DINOV2_INPUT = {"size": 224, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _PIXELS_SIDE = 32
 _BATCH = 32
 
@@ -70,15 +73,11 @@ def _clip(runtime: Runtime, batcher: Batcher) -> Embedder:
     )
     model.eval().requires_grad_(False)
     tokenizer = open_clip.SimpleTokenizer(context_length=model.context_length)
-    wanted = model.visual.preprocess_cfg
-
-    def of_pixels(pixels: torch.Tensor) -> torch.Tensor:
-        prepared = _prepared(pixels, wanted["size"], wanted["mean"], wanted["std"])
-        return torch.as_tensor(model.encode_image(prepared))
 
     def of_texts(texts: Sequence[str]) -> torch.Tensor:
         return torch.as_tensor(model.encode_text(tokenizer(list(texts)).to(runtime.device)))
 
+    of_pixels = partial(_through, model.encode_image, model.visual.preprocess_cfg)
     return Embedder("clip", weights_digest(model), of_pixels, of_texts, batcher)
 
 
@@ -86,11 +85,7 @@ def _dinov2(runtime: Runtime, batcher: Batcher) -> Embedder:
     from transformers import Dinov2Model
 
     model = complete_model(Dinov2Model, DINOV2).to(runtime.device)
-
-    def of_pixels(pixels: torch.Tensor) -> torch.Tensor:
-        prepared = _prepared(pixels, _DINOV2_SIDE, _IMAGENET_MEAN, _IMAGENET_STD)
-        return torch.as_tensor(model(prepared).pooler_output)
-
+    of_pixels = partial(_through, lambda pixels: model(pixels).pooler_output, _DINOV2_INPUT)
     return Embedder("dinov2", weights_digest(model), of_pixels, None, batcher)
 
 
@@ -100,9 +95,7 @@ def _centred_pixels(pixels: torch.Tensor) -> torch.Tensor:
     return (small - small.mean(dim=(2, 3), keepdim=True)).flatten(1)
 
 
-def _prepared(
-    pixels: torch.Tensor, size: int | tuple[int, int], mean: Sequence[float], std: Sequence[float]
-) -> torch.Tensor:
-    resized = functional.interpolate(pixels, size, mode="bicubic", antialias=True).clamp(0, 1)
-    centre, spread = (pixels.new_tensor(values)[:, None, None] for values in (mean, std))
-    return (resized - centre) / spread
+def _through(network: Any, wanted: Mapping[str, Any], pixels: torch.Tensor) -> torch.Tensor:
+    """`wanted` has the size, mean and std of the network's input."""
+    resized = functional.interpolate(pixels, wanted["size"], mode="bicubic", antialias=True)
+    return torch.as_tensor(network(normalize(resized.clamp(0, 1), wanted["mean"], wanted["std"])))

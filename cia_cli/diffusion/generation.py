@@ -1,10 +1,15 @@
-"""Samples pictures with DDIM, from prompts or from learnt tokens."""
+"""From a prompt to pictures by DDIM, and from a picture to a token by textual inversion."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
+from cia_cli.base.hashing import derive_rng
 from cia_cli.diffusion.target import Target
+
+# Lifts gradients clear of half precision's underflow. Adam's steps do not depend on it.
+_LOSS_SCALE = 256
 
 
 def generate(
@@ -43,3 +48,47 @@ def generate(
 
     pixels = target.decode(target.batcher.map("generation", len(pairs), sample))
     return torch.unflatten(pixels, 0, (len(prompts), len(noises)))
+
+
+def invert(
+    target: Target, pixels: torch.Tensor, steps: int, learning_rate: float, seed: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Fits one token to each picture, after Gal et al. (arXiv 2208.01618).
+
+    After each step, it yields the tokens and their losses.
+
+    Args:
+        target: The model.
+        pixels: The pictures, from 0 to 1.
+        steps: The number of Adam steps.
+        learning_rate: Adam's.
+        seed: Decides each step's time and noise.
+    """
+    latents = target.encode(pixels)
+    tokens = target.prompter.first_guess().repeat(len(pixels), 1)
+    optimiser = torch.optim.Adam([tokens], lr=learning_rate)
+    times = derive_rng(seed, "inversion times").integers(target.timesteps, size=steps)
+
+    @torch.enable_grad()
+    def loss_and_gradient(rows: slice, noise: torch.Tensor, t: int) -> torch.Tensor:
+        part = tokens[rows].clone().requires_grad_()
+        conditioning = target.prompter.tokens(part)
+        noisy = target.add_noise(latents[rows], noise, t)
+        with target.half_precision():
+            output = target.denoise(noisy, t, conditioning)
+        losses = (output - target.wanted(latents[rows], noise, t)).square().flatten(1).mean(dim=1)
+        # A sum, so that no picture's gradient depends on how many others share its batch.
+        (gradient,) = torch.autograd.grad(_LOSS_SCALE * losses.sum(), part)
+        # A step that overflows half precision is passed over, as a gradient scaler would.
+        gradient = torch.where(gradient.isfinite().all(dim=1, keepdim=True), gradient, 0)
+        return torch.cat([losses.detach()[:, None], gradient], dim=1)
+
+    for step, t in enumerate(times.tolist()):
+        noise = target.noise(1, seed, f"inversion step {step}")
+        work = partial(loss_and_gradient, noise=noise, t=t)
+        both = target.batcher.map("inversion", len(tokens), work)
+        tokens.grad = both[:, 1:].contiguous()
+        optimiser.step()
+        # A token that outgrows real words barely turns any more, and sticks in a poor minimum.
+        tokens.copy_(target.prompter.no_longer_than_words(tokens))
+        yield tokens.clone(), both[:, 0]

@@ -2,13 +2,13 @@
 
 import logging
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
 
 from cia_cli.base import hub
-from cia_cli.base.hashing import digest
+from cia_cli.base.errors import InputError
 
 
 def quieten_libraries() -> None:
@@ -22,6 +22,14 @@ def loading(what: str, remedy: str) -> AbstractContextManager[None]:
     return hub.loading(what, remedy)
 
 
+def require_safetensors(path: Path) -> None:
+    if path.suffix != ".safetensors":
+        raise InputError(
+            f"{path} is not a .safetensors file, and other checkpoints can run code when read.",
+            "Convert it to safetensors, or fetch that form of it.",
+        )
+
+
 def complete_model(kind: Any, name: str, dtype: str = "float32", **where: str | None) -> Any:
     """A transformers model, which the library would otherwise fill up with random weights."""
     model, report = kind.from_pretrained(
@@ -30,8 +38,3 @@ def complete_model(kind: Any, name: str, dtype: str = "float32", **where: str | 
     if report["missing_keys"]:
         raise ValueError(f"its file lacks {len(report['missing_keys'])} of the weights")
     return model.eval().requires_grad_(False)
-
-
-def weights_digest(model: torch.nn.Module) -> str:
-    """Leaves out the layers' names, which libraries change: a calibration must outlive that."""
-    return digest(sorted(digest(weights) for weights in model.parameters()))

@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import digest
 from cia_cli.core.weights import Weights
-from cia_cli.diffusion.hub import loading
-from cia_cli.diffusion.single_file import require_safetensors
+from cia_cli.diffusion.hub import loading, require_safetensors
 from cia_cli.diffusion.weights import lora_change, lora_layers, merged, tuned_parts, with_magnitudes
 
 _Entry = dict[str, torch.Tensor]

@@ -13,7 +13,7 @@ from cia_cli.base.files import runs_root
 from cia_cli.base.hashing import digest
 from cia_cli.base.progress import Listener, Note, track
 from cia_cli.data.images import read_image
-from cia_cli.diffusion.captions import METADATA, SUFFIXES, Captions, tidy
+from cia_cli.diffusion.captions import METADATA, SUFFIXES, captions_of, tidy
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff"}
 _NAMED_IN_A_NOTE, _MOST_CAPTIONS = 3, 8
@@ -65,11 +65,11 @@ def find_pictures(
         found |= dict.fromkeys(files, path if path.is_dir() else path.parent)
     if not found:
         raise InputError("No picture is named.", "Give at least one file or folder.")
-    captions, pictures = Captions(), []
+    tables, pictures = dict[Path, dict[str, str]](), []
     for file, top in track(found.items(), "Reading pictures", len(found), progress):
         image, stored = read_image(file), read_image(file, turned=False)
         own, unturned = (digest(each.size, each.tobytes()) for each in (image, stored))
-        lines = captions.of(file, top) if caption is None else (tidy(caption),)
+        lines = captions_of(file, top, tables) if caption is None else (tidy(caption),)
         if len(lines) > _MOST_CAPTIONS:
             progress(Note(f"Taking the first {_MOST_CAPTIONS} captions of {printable(file)}."))
         first, others = next(iter(lines), None), lines[1:_MOST_CAPTIONS]
@@ -111,9 +111,9 @@ def labelled_pictures(
     return inside, outside
 
 
-def printable(path: Path) -> str:
+def printable(path: str | Path) -> str:
     """A name that is not valid UTF-8 cannot go into JSON as it is."""
-    return bytes(path).decode(errors="backslashreplace")
+    return bytes(Path(path)).decode(errors="backslashreplace")
 
 
 def from_anywhere(name: str | None) -> str | None:

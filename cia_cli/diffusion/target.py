@@ -13,9 +13,8 @@ from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.weights import Weights
 from cia_cli.diffusion.batching import Batcher, on_device
-from cia_cli.diffusion.hub import weights_digest
 from cia_cli.diffusion.prompts import Conditioning, Prompter
-from cia_cli.diffusion.weights import is_lora
+from cia_cli.diffusion.weights import is_lora, weights_digest
 
 _SMALL_SIDE = 32
 # The schedule by its recipe: the last digits of its computed values depend on the processor.
@@ -50,7 +49,9 @@ class Target:
 
     def __post_init__(self) -> None:
         self.takes_text = hasattr(self.pipeline, "text_encoder")
-        self.batcher = Batcher(_first_batch(self.runtime, self.resolution))
+        # Out of main memory a process is killed rather than told, so there is no second try.
+        side = _SMALL_SIDE if self.runtime.accelerated else max(self.resolution, _SMALL_SIDE)
+        self.batcher = Batcher(max(1, self.runtime.batch_size * _SMALL_SIDE**2 // side**2))
         self._alpha_bars: torch.Tensor = self.scheduler.alphas_cumprod.to(self.runtime.device)
 
     @cached_property
@@ -160,10 +161,3 @@ class Target:
     def _by_vae(self, work: str, compute: Callable[..., Any], given: torch.Tensor) -> torch.Tensor:
         with on_device(self.runtime.device, self.pipeline.vae):
             return self.batcher.map(work, len(given), lambda rows: compute(given[rows]))
-
-
-def _first_batch(runtime: Runtime, resolution: int) -> int:
-    if runtime.accelerated:
-        return runtime.batch_size
-    # Out of main memory a process is killed rather than told, so there is no second try.
-    return max(1, runtime.batch_size * _SMALL_SIDE**2 // max(resolution, _SMALL_SIDE) ** 2)

@@ -1,18 +1,27 @@
 """Fine-tunes a denoiser as diffusers' training scripts do: for shadows, testbeds and benchmarks."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import safetensors.torch
 import torch
 from pydantic import Field
 from torch.nn.functional import mse_loss
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hashing import derive_seed
-from cia_cli.base.progress import Listener, Step
+from cia_cli.base.files import write_atomically
+from cia_cli.base.hashing import derive_seed, digest
+from cia_cli.base.progress import Listener, track
 from cia_cli.base.settings import Options
+from cia_cli.diffusion.pictures import Picture
+from cia_cli.diffusion.places import cache_folder
 from cia_cli.diffusion.prompts import Conditioning
+from cia_cli.diffusion.reference import TRAINED_ON, Reference
 from cia_cli.diffusion.target import Target
+from cia_cli.diffusion.weights import DENOISER, lora_layers, merged, plain_parameters
 
 
 class TuningOptions(Options):
@@ -53,8 +62,8 @@ def fine_tune(
     with torch.no_grad():
         latents = target.encode(pixels.to(runtime.device))
     optimiser = torch.optim.AdamW(trained, options.learning_rate, fused=True)
-    for epoch in range(1, options.epochs + 1):
-        progress(Step("Fine-tuning, epoch", epoch - 1, options.epochs))
+    epochs = range(1, options.epochs + 1)
+    for epoch in track(epochs, "Fine-tuning, epoch", len(epochs), progress):
         with runtime.seeded(derive_seed(seed, f"fine-tuning epoch {epoch}")):
             for rows in torch.randperm(len(latents)).split(options.batch_size):
                 with torch.no_grad():
@@ -68,4 +77,50 @@ def fine_tune(
                 torch.nn.utils.clip_grad_norm_(trained, 1)
                 optimiser.step()
         yield epoch
-    progress(Step("Fine-tuning, epoch", options.epochs, options.epochs))
+
+
+def trained_shadow(
+    target: Target,
+    base: Reference,
+    pictures: Sequence[Picture],
+    options: TuningOptions,
+    seed: int,
+    progress: Listener,
+) -> Path:
+    """The file, in the cache, of the base after tuning on pictures that the target has not seen.
+
+    It trains what the target's denoiser did: a LoRA, or some layers.
+    """
+    shown = [(picture.digest, picture.caption) for picture in pictures]
+    key = digest(target.fingerprint, base.fingerprint, shown, options, seed)
+    path = cache_folder() / f"{key}.safetensors"
+    if path.exists():
+        return path
+    if not (changed := {name for name, _ in base.changes() if name.startswith(DENOISER)}):
+        raise InputError("The model's denoiser is its base's.", "Leave out --shadow-pictures.")
+    denoiser = copy.deepcopy(target.pipeline.unet).float()
+    alone = SimpleNamespace(unet=denoiser)
+    adapted, plain = lora_layers(alone), plain_parameters(alone)
+    for name in plain.keys() & base.weights.keys():
+        plain[name].data = base.weights[name].to(plain[name], copy=True)
+    tuned = {name: plain[name].requires_grad_() for name in sorted(changed) if not adapted}
+    with target.runtime.seeded(derive_seed(seed, "shadow")):
+        # The LoRA starts afresh.
+        for layer in adapted.values():
+            (adapter,) = layer.lora_A
+            layer.enable_adapters(True)
+            layer.reset_lora_parameters(adapter, True)
+            for each in layer.lora_magnitude_vector.values():
+                each.weight.data = layer.weight.flatten(1).norm(dim=1).view_as(each.weight)
+    pixels = torch.stack([picture.pixels(target.resolution) for picture in pictures])
+    captions = [picture.caption or "" for picture in pictures]
+    # For the base's text encoders.
+    with base.in_place():
+        for _ in fine_tune(denoiser, target, pixels, captions, options, seed, progress):
+            pass
+    weights = tuned | {f"{name}.weight": merged(layer) for name, layer in adapted.items()}
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    stored = {name: each.detach().cpu().contiguous() for name, each in weights.items()}
+    digests = " ".join(picture.digest for picture in pictures)
+    write_atomically(path, safetensors.torch.save(stored, {TRAINED_ON: digests}))
+    return path

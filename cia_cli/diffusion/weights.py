@@ -9,12 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from cia_cli.base.hashing import digest
+
 DENOISER = "unet"
 _TUNED_PARTS = (DENOISER, "text_encoder", "text_encoder_2")
 
 
 def tuned_parts(pipeline: Any) -> dict[str, nn.Module]:
     return {name: part for name in _TUNED_PARTS if (part := getattr(pipeline, name, None))}
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Leaves out the layers' names, which libraries change: a calibration must outlive that."""
+    return digest(sorted(digest(weights) for weights in model.parameters()))
 
 
 def is_lora(module: nn.Module) -> bool:

@@ -22,8 +22,7 @@ from cia_cli.diffusion.embedders import Embedder, load_embedder
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.pictures import Picture, printable
 from cia_cli.diffusion.places import cache_folder
-from cia_cli.diffusion.reference import Reference
-from cia_cli.diffusion.reference_loading import load_reference
+from cia_cli.diffusion.reference import Reference, load_reference
 from cia_cli.pictures.estimate import Clock, estimate, within_budget
 from cia_cli.pictures.findings import Finding, Ways, preview, stored
 from cia_cli.pictures.request import Method, Request

@@ -10,7 +10,7 @@ from cia_cli.base.files import runs_root
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable
 from cia_cli.diffusion.places import home
-from cia_cli.diffusion.reference_loading import trained_on
+from cia_cli.diffusion.reference import trained_on
 from cia_cli.pictures.calibration import FILE, SHADOW, Calibration
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.request import Asked, Method, Request, preferred

@@ -13,7 +13,7 @@ _TI_GA_PAPER = (
     "Prompt Using Textual Inversion"
 )
 _FEWEST_INVERSION_STEPS, _PAPERS_ITERATIONS = 12, 3
-_ON_THE_MODEL_ALONE = ("ti-ga", "caption", "loss", "pia", "secmi", "clid", "lofit")
+_DENOISING = ("loss", "pia", "secmi", "clid", "lofit")
 FITNESS_TIMESTEPS = (300, 500, 700)
 
 Timesteps = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)]
@@ -124,9 +124,9 @@ def _work_of_two_models(o: ReferenceOptions) -> dict[Any, int]:
 
 
 def _attack(name: str, version: str = "1", **traits: Any) -> T2IAttack:
-    """Each attack is the function `attack` in the module that is named after it."""
-    code = f"{__name__}.{name.replace('-', '_')}:attack"
-    return T2IAttack(name=name, version=version, code=code, **traits)
+    """An attack is a function in `denoising`, or `attack` in the module that is named after it."""
+    code = f"denoising:{name}" if name in _DENOISING else f"{name.replace('-', '_')}:attack"
+    return T2IAttack(name=name, version=version, code=f"{__name__}.{code}", **traits)
 
 
 @hookimpl
@@ -163,7 +163,7 @@ def register_attacks() -> Iterable[T2IAttack]:
             needs_text=True,
             needs_embedder=True,
             captions="required",
-            fit=f"{__name__}.classifier:fit",
+            fit=f"{__name__}.combined:fit",
             work=lambda o: {"generate": o.sampling_steps},
         ),
         _attack(
@@ -241,8 +241,8 @@ def register_attacks() -> Iterable[T2IAttack]:
             "combined",
             summary="A logistic regression over the other attacks' scores.",
             paper="After Dubinski et al., arXiv 2411.12858",
-            builds_on=(*_ON_THE_MODEL_ALONE, "reference", "weight-change"),
-            fit=f"{__name__}.classifier:fit",
+            builds_on=("ti-ga", "caption", *_DENOISING, "reference", "weight-change"),
+            fit=f"{__name__}.combined:fit",
             needs_members=True,
         ),
     ]

@@ -18,8 +18,7 @@ import torch
 
 from cia_cli.t2i import Context, Evidence, Query, Status, generate, invert
 
-from . import TiGaOptions
-from .fitness import by_loss
+from . import FITNESS_TIMESTEPS, TiGaOptions
 from .genetic import Search
 from .measures import Values, measure, statistics
 
@@ -42,7 +41,7 @@ def attack(context: Context, queries: Sequence[Query], options: TiGaOptions) -> 
         each = zip(trials, torch.unflatten(pictures, 0, tokens.shape[:2]), strict=True)
         return [trial.record(own, embedder.pictures(own)) for trial, own in each]
 
-    losses = partial(by_loss, context, pixels, options)
+    losses = partial(_by_loss, context, pixels, options)
     fitness_of = cosines if options.fitness == "cosine" else losses
     for iteration in range(options.iterations + 1):
         if iteration:
@@ -104,3 +103,35 @@ class _Trial:
 
 def _cosine(entry: tuple[float, torch.Tensor]) -> float:
     return entry[0]
+
+
+def _by_loss(
+    context: Context, pixels: torch.Tensor, options: TiGaOptions, tokens: torch.Tensor
+) -> list[list[float]]:
+    """A fitness that needs no generation: the denoising loss, or its gain on the reference.
+
+    It is for pictures x candidates. The noises are not those that the inversion was fitted on.
+    """
+    latents = context.target.encode(pixels).repeat_interleave(tokens.shape[1], dim=0)
+    fitness = -_log_loss(context, latents, tokens.flatten(0, 1), options.images)
+    if options.fitness == "gain":
+        with context.reference.in_place():
+            fitness += _log_loss(context, latents, tokens.flatten(0, 1), options.images)
+    return fitness.view(tokens.shape[:2]).tolist()
+
+
+def _log_loss(
+    context: Context, latents: torch.Tensor, tokens: torch.Tensor, noises: int
+) -> torch.Tensor:
+    target = context.target
+
+    def of(rows: slice) -> torch.Tensor:
+        conditioning, logs = target.prompter.tokens(tokens[rows]), []
+        for t in FITNESS_TIMESTEPS:
+            for noise in target.noise(noises, context.seed, f"fitness at {t}"):
+                output = target.denoise(target.add_noise(latents[rows], noise, t), t, conditioning)
+                errors = output - target.wanted(latents[rows], noise, t)
+                logs.append(errors.square().flatten(1).mean(dim=1).log())
+        return torch.stack(logs).mean(dim=0)
+
+    return target.batcher.map("denoising", len(latents), of)

@@ -15,7 +15,7 @@ from cia_cli.base.progress import Note, Partial
 from cia_cli.diffusion import DEFAULT_MODEL
 from cia_cli.diffusion.embedders import CLIP
 from cia_cli.display.console import console
-from cia_cli.display.t2i_live import preview_screen
+from cia_cli.display.t2i import preview_screen
 from tests.diffusion import small
 
 

@@ -11,7 +11,7 @@ from torchvision.transforms.functional import to_pil_image, to_tensor
 from cia_cli import t2i
 from cia_cli.base.errors import InputError
 from cia_cli.base.runtime import Runtime
-from cia_cli.diffusion import captioner, embedders
+from cia_cli.diffusion import captions, embedders
 from tests.diffusion import small
 
 CPU = Runtime(torch.device("cpu"), 8)
@@ -105,6 +105,6 @@ def test_blip_writes_the_captions_that_are_missing(hub):
         transformers.BlipImageProcessor(size={"height": 32, "width": 32}),
         transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}),
     ).save_pretrained("blip")
-    small.put_in_hub_cache(hub, captioner.BLIP, "blip")
+    small.put_in_hub_cache(hub, captions.BLIP, "blip")
     given, written = t2i.infer([folder], model=small.model(), method="clid").images
     assert (given.caption, set(written.caption.split())) == ("a photo of 0", {"cat"})

@@ -89,7 +89,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_changes_nothing():
     target.pipeline.unet.register_forward_pre_hook(only_two_fit)
     torch.testing.assert_close(inverted(target, pixels), tokens, atol=1e-4, rtol=0)
     torch.testing.assert_close(generate(target, tokens, noises, 2), pictures, atol=1e-3, rtol=0)
-    assert target.batcher.limit("inversion") == target.batcher.limit("generation") == 2
+    assert target.batcher.limits["inversion"] == target.batcher.limits["generation"] == 2
 
 
 def test_memory_that_holds_no_row_is_a_message_and_other_faults_are_not_hidden():

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from cia_cli.base.errors import InputError
 from cia_cli.diffusion.options import PipelineOptions
-from cia_cli.diffusion.reference_loading import load_reference
+from cia_cli.diffusion.reference import load_reference
 from tests.diffusion import small
 from tests.diffusion.small import predicted
 

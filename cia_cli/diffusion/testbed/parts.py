@@ -1,15 +1,19 @@
-"""The untrained parts of the testbed's pipeline, in Stable Diffusion's own classes."""
+"""The parts of the testbed's pipeline, in Stable Diffusion's own classes, and their training."""
 
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+import transformers
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from torch.nn.functional import mse_loss
 
-from cia_cli.diffusion.testbed.pictures import SIDE
+from cia_cli.base.progress import Listener, track
+from cia_cli.diffusion.tuning import training_loss
 
+SIDE = 32
 # As in Stable Diffusion, a token holds far fewer numbers than a latent: it can recall a picture
 # that the model knows, but not describe a new one.
 _WIDTH = 16
@@ -19,28 +23,31 @@ _END = "</w>"
 _SYLLABLES = [consonant + vowel for consonant, vowel in product("bdgjklmnrsvz", "aeiou")]
 NAMES = [first + second for first, second in product(_SYLLABLES, repeat=2)]
 """Made-up words of one token each. A picture's caption is "a photo of a" and its own word."""
+_BATCH = 32
+_LEARNING_RATE = 3e-3
+# As in Stable Diffusion's training, which is what gives the empty prompt a meaning.
+_CAPTIONS_DROPPED = 0.1
 
 
 def untrained_pipeline() -> Any:
     tokenizer = small_tokenizer()
-    text_encoder = CLIPTextModel(
-        CLIPTextConfig(
-            vocab_size=len(tokenizer),
-            hidden_size=_WIDTH,
-            intermediate_size=2 * _WIDTH,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-            max_position_embeddings=_TOKENS,
-            bos_token_id=tokenizer.bos_token_id,
-            eos_token_id=tokenizer.eos_token_id,
-            pad_token_id=tokenizer.pad_token_id,
-        )
+    layout = transformers.CLIPTextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=_WIDTH,
+        intermediate_size=2 * _WIDTH,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=_TOKENS,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
     )
+    text_encoder = transformers.CLIPTextModel(layout)
     # At full strength, random layers drown a word's own embedding in what all captions share.
     for layer in text_encoder.encoder.layers:
         layer.self_attn.out_proj.weight.data *= _DAMPING
         layer.mlp.fc2.weight.data *= _DAMPING
-    vae = AutoencoderKL(
+    vae = diffusers.AutoencoderKL(
         block_out_channels=(16, 32, 32),
         down_block_types=("DownEncoderBlock2D",) * 3,
         up_block_types=("UpDecoderBlock2D",) * 3,
@@ -48,8 +55,12 @@ def untrained_pipeline() -> Any:
         norm_num_groups=4,
         sample_size=SIDE,
     )
-    _start_near_linear(vae)
-    unet = UNet2DConditionModel(
+    # From the default start, a minute of training leaves the autoencoder blind to colour.
+    for name, layer in vae.named_modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            ends_a_residual = name.endswith("conv2")
+            torch.nn.init.orthogonal_(layer.weight, gain=0 if ends_a_residual else 1)
+    unet = diffusers.UNet2DConditionModel(
         sample_size=SIDE // 4,
         block_out_channels=(32, 64),
         layers_per_block=1,
@@ -59,7 +70,7 @@ def untrained_pipeline() -> Any:
         attention_head_dim=2,
         norm_num_groups=8,
     )
-    scheduler = DDIMScheduler(
+    scheduler = diffusers.DDIMScheduler(
         beta_start=0.00085,
         beta_end=0.012,
         beta_schedule="scaled_linear",
@@ -72,17 +83,9 @@ def untrained_pipeline() -> Any:
         set_alpha_to_one=False,
         steps_offset=1,
     )
-    return StableDiffusionPipeline(
+    return diffusers.StableDiffusionPipeline(
         vae, text_encoder, tokenizer, unet, scheduler, None, None, requires_safety_checker=False
     )
-
-
-def _start_near_linear(vae: Any) -> None:
-    """From the default start, a minute of training leaves the autoencoder blind to colour."""
-    for name, layer in vae.named_modules():
-        if isinstance(layer, torch.nn.Conv2d):
-            ends_a_residual = name.endswith("conv2")
-            torch.nn.init.orthogonal_(layer.weight, gain=0 if ends_a_residual else 1)
 
 
 def small_tokenizer() -> Any:
@@ -93,4 +96,50 @@ def small_tokenizer() -> Any:
     letters = [letter + end for end in ("", _END) for letter in sorted(ByteLevel.alphabet())]
     tokens = [*letters, *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
     vocabulary = {token: number for number, token in enumerate(tokens)}
-    return CLIPTokenizer(vocab=vocabulary, merges=merges, model_max_length=_TOKENS)
+    return transformers.CLIPTokenizer(vocab=vocabulary, merges=merges, model_max_length=_TOKENS)
+
+
+def train_autoencoder(vae: Any, pixels: torch.Tensor, steps: int, progress: Listener) -> None:
+    def loss() -> torch.Tensor:
+        batch = pixels[torch.randint(len(pixels), (_BATCH // 4,))]
+        batch = batch[:, torch.randperm(3)].rot90(int(torch.randint(4, ())), dims=(2, 3))
+        batch = batch.contiguous(memory_format=torch.channels_last)
+        return mse_loss(vae.decode(vae.encode(batch).latent_dist.mean).sample, batch)
+
+    _fit(vae, loss, steps, "Training the autoencoder", progress)
+    with torch.no_grad():
+        spread = vae.encode(pixels).latent_dist.mean.std()
+    vae.register_to_config(scaling_factor=1 / float(spread))
+
+
+def train_denoiser(
+    pipeline: Any, pixels: torch.Tensor, captions: list[str], steps: int, progress: Listener
+) -> None:
+    vae, scheduler = pipeline.vae, pipeline.scheduler
+    with torch.no_grad():
+        latents = vae.encode(pixels).latent_dist.mean * vae.config.scaling_factor
+        prompts, empty = pipeline.encode_prompt(captions, pixels.device, 1, True)
+
+    def loss() -> torch.Tensor:
+        rows = torch.randint(len(latents), (_BATCH,))
+        dropped = torch.rand(_BATCH, 1, 1, device=pixels.device) < _CAPTIONS_DROPPED
+        prompt = {"encoder_hidden_states": torch.where(dropped, empty[rows], prompts[rows])}
+        return training_loss(pipeline.unet, scheduler, latents[rows], prompt)
+
+    _fit(pipeline.unet, loss, steps, "Training the denoiser", progress)
+
+
+def _fit(
+    model: Any, loss: Callable[[], torch.Tensor], steps: int, task: str, progress: Listener
+) -> None:
+    model.to(memory_format=torch.channels_last)
+    optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, _LEARNING_RATE, total_steps=steps, pct_start=0.15, cycle_momentum=False
+    )
+    for _ in track(range(steps), task, steps, progress):
+        optimiser.zero_grad()
+        loss().backward()
+        optimiser.step()
+        schedule.step()
+    model.to(memory_format=torch.contiguous_format)

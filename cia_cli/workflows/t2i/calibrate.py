@@ -13,8 +13,8 @@ from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.version import __version__
 from cia_cli.diffusion.pictures import Picture, among, from_anywhere, labelled_pictures, some
 from cia_cli.diffusion.places import check_output, output_folder
-from cia_cli.diffusion.reference_loading import trained_on
-from cia_cli.diffusion.shadow import trained_shadow
+from cia_cli.diffusion.reference import trained_on
+from cia_cli.diffusion.tuning import trained_shadow
 from cia_cli.pictures.calibration import (
     FILE,
     SHADOW,

@@ -22,9 +22,9 @@ from cia_cli.diffusion.pictures import distinct, find_pictures, printable
 from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.diffusion.prompts import TEMPLATE
 from cia_cli.diffusion.target import Target
-from cia_cli.diffusion.testbed.pictures import SIDE, embedded_pictures
-from cia_cli.diffusion.testbed.roles import TestbedOptions, deal
-from cia_cli.diffusion.testbed.training import train_autoencoder, train_denoiser
+from cia_cli.diffusion.testbed import parts
+from cia_cli.diffusion.testbed.parts import NAMES, SIDE
+from cia_cli.diffusion.testbed.pictures import TestbedOptions, deal, embedded_pictures, kind_namer
 from cia_cli.diffusion.tuning import TuningOptions, fine_tune
 from cia_cli.schema.documents.t2i import T2ICounts, T2ITestbedDocument
 
@@ -62,27 +62,24 @@ def make_testbed(
     check_output(out)
 
     quieten_libraries()
-    from cia_cli.diffusion.testbed.base import kind_namer, varied
-    from cia_cli.diffusion.testbed.parts import NAMES, untrained_pipeline
-
     centred = pictures.to(runtime.device) / 127.5 - 1
-    for_autoencoder, unused = roles.pop("autoencoder"), roles.pop("unused")
+    for_vae, unused = roles.pop("autoencoder"), roles.pop("unused")
     # Named in the pictures' own order, so that no name tells a role.
     names = dict(zip(sorted(row for rows in roles.values() for row in rows), NAMES, strict=False))
     members = roles["calibration/members"] + roles["evaluation/members"]
     captions = {row: f"{TEMPLATE} {name}" for row, name in names.items()}
     pixels, texts = centred[members], [captions[row] for row in members]
     if options.fine_tune:
-        pixels = varied(centred[for_autoencoder + unused])
+        # Turned and mirrored, so that there are too many for the base to learn by heart.
+        turned = torch.cat([centred[for_vae + unused].rot90(n, dims=(2, 3)) for n in range(4)])
+        pixels = torch.cat([turned, turned.flip(3)])
         kinds_of = kind_namer(pixels)
         texts, kinds = [f"{TEMPLATE} {kind}" for kind in kinds_of(pixels)], kinds_of(centred)
         captions = {row: f"{TEMPLATE} {kinds[row]} {name}" for row, name in names.items()}
     with runtime.seeded(derive_seed(chosen.seed, "testbed training")):
-        pipeline = untrained_pipeline().to(runtime.device)
-        train_autoencoder(
-            pipeline.vae, centred[for_autoencoder], options.autoencoder_steps, progress
-        )
-        train_denoiser(pipeline, pixels, texts, options.steps, progress)
+        pipeline = parts.untrained_pipeline().to(runtime.device)
+        parts.train_autoencoder(pipeline.vae, centred[for_vae], options.autoencoder_steps, progress)
+        parts.train_denoiser(pipeline, pixels, texts, options.steps, progress)
 
     folder = output_folder(out, "testbed")
     if options.fine_tune:
@@ -98,18 +95,18 @@ def make_testbed(
     made = {"format": FORMAT, "cia_version": __version__, "pictures": digest(pictures)}
     made |= chosen.model_dump(exclude={"runtime"})
     write_atomically(folder / "testbed.json", json.dumps(made, indent=2).encode())
-    sizes = {role: len(rows) for role, rows in roles.items()}
-    calibration, evaluation = (
-        T2ICounts(members=sizes[f"{use}/members"], non_members=sizes[f"{use}/non-members"])
-        for use in ("calibration", "evaluation")
-    )
+
+    def counts(use: str) -> T2ICounts:
+        inside, outside = roles[f"{use}/members"], roles[f"{use}/non-members"]
+        return T2ICounts(members=len(inside), non_members=len(outside))
+
     return T2ITestbedDocument(
         testbed=printable(folder),
         model=printable(folder / "model"),
         base=printable(folder / "base") if options.fine_tune else None,
         options=options.model_dump(),
-        calibration=calibration,
-        evaluation=evaluation,
+        calibration=counts("calibration"),
+        evaluation=counts("evaluation"),
         seconds=time.monotonic() - started,
     )
 

@@ -9,7 +9,8 @@ from benchmarks.t2i_null import chance_of, write_unseen
 from cia_cli import t2i
 from cia_cli.base.errors import InputError
 from cia_cli.diffusion.embedders import load_embedder
-from cia_plugins.t2i import PiaOptions, SecMiOptions, pia, register_attacks, secmi, ti_ga
+from cia_plugins.t2i import PiaOptions, SecMiOptions, register_attacks, ti_ga
+from cia_plugins.t2i.denoising import pia, secmi
 from tests.diffusion import small
 
 # Those that need a base are in tests/workflows/test_fine_tunes.py.
@@ -115,7 +116,7 @@ def test_pia_and_secmi_are_what_diffusers_schedulers_compute():
     own = unet(clean, 0).sample
     noisy = target.pipeline.scheduler.add_noise(clean, own, torch.tensor(200))
     expected = ((unet(noisy, 200).sample - own) ** 4).sum() ** 0.25
-    assert pia.attack(context, queries, PiaOptions())[0].score == pytest.approx(-float(expected))
+    assert pia(context, queries, PiaOptions())[0].score == pytest.approx(-float(expected))
 
     down = DDIMScheduler(clip_sample=False)
     up = DDIMInverseScheduler(clip_sample=False)
@@ -126,7 +127,7 @@ def test_pia_and_secmi_are_what_diffusers_schedulers_compute():
         path.append(up.step(unet(path[-1], t).sample, t + 10, path[-1]).prev_sample)
     returned = down.step(unet(path[-1], 110).sample, 110, path[-1]).prev_sample
     expected = (returned - path[-2]).square().sum()
-    score = secmi.attack(context, queries, SecMiOptions())[0].score
+    score = secmi(context, queries, SecMiOptions())[0].score
     assert score == pytest.approx(-float(expected), rel=1e-2)
 
 

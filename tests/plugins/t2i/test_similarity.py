@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage import metrics
 
-from cia_plugins.t2i.similarity import pixel_measures
+from cia_plugins.t2i.measures import pixel_measures
 from tests.diffusion import small
 
 

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from cia_cli.t2i import Evidence, Query
-from cia_plugins.t2i import PaperRuleOptions, classifier, paper_rule
-from cia_plugins.t2i.clid import shortened
-from cia_plugins.t2i.measures import MEASURES, measure, statistics
-from cia_plugins.t2i.similarity import pixel_measures
+from cia_plugins.t2i import PaperRuleOptions, combined, paper_rule
+from cia_plugins.t2i.denoising import shortened
+from cia_plugins.t2i.measures import MEASURES, measure, pixel_measures, statistics
 from tests.diffusion import small
 
 
@@ -67,7 +66,7 @@ def test_the_classifier_finds_one_telling_number_beside_a_wide_embedding():
         rows = torch.randn(count, 501, generator=torch.Generator().manual_seed(seed))
         return [Evidence(0, {"wide": r[1:].tolist(), "one": [float(r[0]) + shift]}) for r in rows]
 
-    score = classifier.fit(evidence(20, -4, 0), evidence(20, 0, 1), None)
+    score = combined.fit(evidence(20, -4, 0), evidence(20, 0, 1), None)
     assert sum(score(one) > 0 for one in evidence(20, -4, 2)) >= 18
     assert sum(score(one) > 0 for one in evidence(20, 0, 3)) <= 2
 
