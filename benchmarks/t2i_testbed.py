@@ -25,7 +25,6 @@ from cia_cli.diffusion.pictures import find_pictures
 from cia_cli.diffusion.testbed.parts import SIDE
 from cia_cli.pictures.matching import Match
 from cia_cli.pictures.request import Asked
-from cia_cli.pictures.verdicts import Verdicts
 
 WITHOUT_CAPTIONS = ["weight-change", "reference", "ti-ga", "mofit", "loss", "pia", "secmi"]
 WITH_CAPTIONS = ["weight-change", "reference", "lofit", "clid", "caption", "loss"]
@@ -128,9 +127,10 @@ def sources(bed: Path, scratch: Path, others: list[Path]) -> None:
         for drawn in (rng.choice(len(scores), SET_SIZE, replace=False) for _ in range(SETS)):
             alike = match.in_source([pictures[row] for row in drawn])
             verdicts = (
-                Verdicts.of(judge, scores[drawn], a, 0.05) for a in (alike, [None] * SET_SIZE)
+                judge.verdict(list(zip(scores[drawn], scores[drawn, None], a, strict=True)), 0.05)
+                for a in (alike, [None] * SET_SIZE)
             )
-            counts += [*(v.together.verdict == "member" for v in verdicts), 1 - np.mean(alike)]
+            counts += [*(v.verdict == "member" for v in verdicts), 1 - np.mean(alike)]
         rows.append([name, f"`{method}`", *(f"{count:.3g}" for count in counts)])
     print_table(["Source", "Method", "Sets called members", "Without the check", "% refused"], rows)
 

@@ -1,30 +1,25 @@
 """A calibration: the evidence of pictures whose membership is known, as one JSON file."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import AwareDatetime, Field, model_validator
 
-from cia_cli.base.arrays import Floats
-from cia_cli.base.errors import InputError
-from cia_cli.base.files import read_versioned
 from cia_cli.diffusion.options import PipelineOptions
+from cia_cli.diffusion.pictures import Picture
 from cia_cli.pictures.findings import Finding
-from cia_cli.pictures.request import Method
-from cia_cli.pictures.source import FEWEST, Source
-from cia_cli.schema.documents.base import Figure, Part
+from cia_cli.pictures.request import Method, share_to_fit
+from cia_cli.pictures.source import FEWEST, Source, looks_of
+from cia_cli.pictures.verdicts import Judge
+from cia_cli.schema.documents.base import Part
 from cia_cli.schema.documents.t2i import T2ICounts, T2ISetup
-from cia_cli.stats.intervals import share
-from cia_cli.stats.thresholds import Threshold
 from cia_cli.threat.pictures import Evidence
 
 FILE = "calibration.json"
 SHADOW = "shadow.safetensors"
 FORMAT: Literal[2] = 2
-_AGAIN = "Make it again with `cia t2i calibrate`."
 
 
 class StoredMethod(Part):
@@ -46,6 +41,20 @@ class StoredPicture(Part):
     evidence: dict[str, StoredEvidence]
     looks: list[list[float]] | None = None
     """Format 1 has none."""
+
+    @classmethod
+    def of(cls, picture: Picture, findings: Iterable[tuple[Method, Finding]], side: int) -> Self:
+        evidence = {
+            method.name: StoredEvidence(
+                score=finding.evidence.score,
+                features=finding.evidence.features if method.spec.fit else {},
+                ways=len(finding.ways),
+            )
+            for method, finding in findings
+        }
+        looks = [group.round(5).tolist() for group in looks_of(picture, side)]
+        captioned = picture.caption is not None
+        return cls(digest=picture.digest, captioned=captioned, evidence=evidence, looks=looks)
 
 
 class Calibration(Part):
@@ -73,33 +82,22 @@ class Calibration(Part):
     @property
     def source(self) -> Source | None:
         looks = [picture.looks for picture in self.non_members if picture.looks]
-        return Source.of(looks) if len(looks) >= FEWEST else None
+        return Source(looks) if len(looks) >= FEWEST else None
 
     @property
     def pictures(self) -> list[StoredPicture]:
         return [*self.members, *self.non_members]
 
-    @classmethod
-    def read(cls, folder: Path) -> "Calibration":
-        path = folder / FILE
-        if not path.is_file():
-            raise InputError(
-                f"{folder} is not a calibration: it has no {FILE}.",
-                "Give the folder that `cia t2i calibrate` printed.",
-            )
-        return read_versioned(path, "format", FORMAT, _AGAIN, cls)
-
     def fitted_on(self, method: Method) -> T2ICounts | None:
-        members, non_members = len(self.members), len(self.non_members)
-        if method.spec.fit is None or not can_fit(members, non_members):
-            return None
-        return T2ICounts(members=members, non_members=_share_to_fit(members, non_members))
+        members = len(self.members)
+        share = share_to_fit(members, len(self.non_members)) if method.spec.fit else 0
+        return T2ICounts(members=members, non_members=share) if share else None
 
     def threshold_size(self, method: Method) -> int:
         fitted = self.fitted_on(method)
         return len(self.non_members) - (fitted.non_members if fitted else 0)
 
-    def judge(self, method: Method) -> "Judge":
+    def judge(self, method: Method) -> Judge:
         """Fits the method, if it is one that is fitted, and scores the other non-members."""
         stored = [picture.evidence[method.name] for picture in self.pictures]
         known = [Evidence(each.score, each.features) for each in stored]
@@ -114,34 +112,3 @@ class Calibration(Part):
         reference = np.array([score(one) for one in non_members])
         ways = np.quantile([p.evidence[method.name].ways for p in self.non_members], 0.25)
         return Judge(score, reference, of_members, method.spec.decision, int(ways))
-
-
-@dataclass(frozen=True)
-class Judge:
-    """A method's scoring function, and the scores of pictures that it was not fitted on."""
-
-    score: Callable[[Evidence], float]
-    reference: Floats
-    members: Floats
-    decision: float | None
-    ways: int = 1
-    """Most of the reference's scores are the best of at least so many."""
-
-    def scores(self, findings: Sequence[Finding]) -> Floats:
-        return np.array([self.score(finding.evidence) for finding in findings])
-
-    def members_found(self, fpr: float) -> Figure | None:
-        return self.threshold(fpr).measure(self.members, share) if len(self.members) else None
-
-    def threshold(self, fpr: float) -> Threshold:
-        if self.decision is None:
-            return Threshold.calibrated(self.reference, fpr)
-        return Threshold(float(np.nextafter(self.decision, -np.inf)))
-
-
-def can_fit(members: int, non_members: int) -> bool:
-    return _share_to_fit(members, non_members) >= 2
-
-
-def _share_to_fit(members: int, non_members: int) -> int:
-    return min(members, non_members // 3)

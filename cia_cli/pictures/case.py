@@ -18,15 +18,17 @@ from cia_cli.base.progress import Event, Listener, Note, Partial, Step, silent, 
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import Options
 from cia_cli.core.cache import Cache, Tensors
+from cia_cli.data.images import read_image
+from cia_cli.diffusion.captions import BLIP, load_captioner
 from cia_cli.diffusion.embedders import Embedder, load_embedder
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.pictures import Picture, printable
 from cia_cli.diffusion.places import cache_folder
 from cia_cli.diffusion.reference import Reference, load_reference
 from cia_cli.pictures.estimate import Clock, estimate, within_budget
-from cia_cli.pictures.findings import Finding, Ways, preview, stored
-from cia_cli.pictures.request import Method, Request
-from cia_cli.schema.documents.t2i import T2ISetup
+from cia_cli.pictures.findings import Finding, preview, stored
+from cia_cli.pictures.request import Method, Methods, Request, choose_methods
+from cia_cli.schema.documents.t2i import T2ISetup, T2ISkipped
 from cia_cli.schema.specs import Spec
 from cia_cli.sources.case import Case
 from cia_cli.threat.pictures import Context, Query, Status
@@ -47,6 +49,9 @@ class _Job:
 
 class PictureCase(Case):
     """A model, and pictures whose names and folders are the truth."""
+
+    methods: Methods
+    """Those that will run. `choose` sets them, or a calibration that applies."""
 
     def __init__(self, request: Request, progress: Listener, live: bool = False) -> None:
         self.request, self.listener, self._live = request, progress, live
@@ -75,25 +80,30 @@ class PictureCase(Case):
             self._references[names] = load_reference(self.target, request.model, *names, options)
         return self._references[names]
 
-    def fit_budget(self, methods: Mapping[str, Method]) -> dict[str, Method]:
-        """The methods with the options that they can afford, which the request then has too."""
+    def choose(
+        self, names: Sequence[str], pictures: Sequence[Picture] = (), members: int = 0
+    ) -> list[T2ISkipped]:
+        """As `choose_methods`, and lowers the request's options to fit its budget."""
+        takes_text = self.target.takes_text
+        methods, skipped = choose_methods(self.request, names, pictures, members, takes_text)
         for name, method in methods.items():
             self.request = within_budget(self.request, name, partial(self._clock.a_picture, rows=1))
             now = self.request.method(name).option_values
             if less := [f"{k}={v}" for k, v in now.items() if v != method.option_values[k]]:
                 self.listener(Note(f"To fit --minutes, {name} runs with {', '.join(less)}."))
-        return {name: self.request.method(name, each.inputs) for name, each in methods.items()}
+        self.methods = {name: self.request.method(name, m.inputs) for name, m in methods.items()}
+        return skipped
 
     def options(self, spec: Spec) -> Options:
         return self.request.method(spec.name).options
 
-    def setup(self, methods: Mapping[str, Method]) -> T2ISetup:
-        embeds = any(method.spec.needs_embedder for method in methods.values())
-        refers = any(method.needs_reference for method in methods.values())
+    def setup(self) -> T2ISetup:
+        embeds = any(method.spec.needs_embedder for method in self.methods.values())
+        refers = any(method.needs_reference for method in self.methods.values())
         request, target = self.request, self.target
         return T2ISetup(
-            model=printable(Path(request.model)),
-            lora=request.lora and printable(Path(request.lora)),
+            model=printable(request.model),
+            lora=request.lora and printable(request.lora),
             model_fingerprint=target.fingerprint,
             prediction=target.prediction,
             resolution=target.resolution,
@@ -102,41 +112,33 @@ class PictureCase(Case):
             embedder_fingerprint=self.embedder.fingerprint if embeds else None,
             seed=request.settings.seed,
             precision=self._precision.removeprefix("torch."),
-            base=request.base and printable(Path(request.base)) if refers else None,
-            shadow=request.shadow and printable(Path(request.shadow)) if refers else None,
+            base=request.base and printable(request.base) if refers else None,
+            shadow=request.shadow and printable(request.shadow) if refers else None,
             reference_fingerprint=self.reference.fingerprint if refers else None,
         )
 
-    def score(
-        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
-    ) -> dict[str, list[Finding]]:
-        """Each method's findings, in the order of `pictures`. A method follows its inputs."""
-        found = self.score_ways(pictures, methods)
-        return {name: [ways.best for ways in own] for name, own in found.items()}
-
     @torch.no_grad()
-    def score_ways(
-        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
-    ) -> dict[str, list[Ways]]:
-        found = self._findings([way for picture in pictures for way in picture.ways], methods)
+    def score(self, pictures: Sequence[Picture]) -> dict[str, list[Finding]]:
+        """Each method's findings, in the order of `pictures`."""
+        jobs = self._jobs([way for picture in pictures for way in picture.ways])
+        methods, found = self.methods, self._findings(jobs)
         ends = list(accumulate((len(picture.ways) for picture in pictures), initial=0))
 
         def best(name: str, rows: range) -> int:
             if methods[name].spec.needs_members and methods[name].inputs:
                 return mode(best(other, rows) for other in methods[name].inputs)
-            return max(rows, key=lambda row: found[name][row].evidence.score)
+            return max(rows, key=lambda row: found[jobs[name][row].key].evidence.score)
 
-        def ways(name: str, rows: range) -> Ways:
-            # Ways that the method cannot tell apart share one finding.
-            every = {id(found[name][row]): found[name][row] for row in rows}
-            return Ways(found[name][best(name, rows)], list(every.values()))
+        def finding(name: str, rows: range) -> Finding:
+            # Ways that the method cannot tell apart share one key.
+            keys = dict.fromkeys(jobs[name][row].key for row in rows)
+            ways = [found[key].evidence for key in keys]
+            return replace(found[jobs[name][best(name, rows)].key], ways=ways)
 
-        return {name: [ways(name, range(*pair)) for pair in pairwise(ends)] for name in methods}
+        return {name: [finding(name, range(*pair)) for pair in pairwise(ends)] for name in methods}
 
-    def _findings(
-        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
-    ) -> dict[str, list[Finding]]:
-        jobs = self._jobs(pictures, methods)
+    def _findings(self, jobs: Mapping[str, Sequence[_Job]]) -> dict[str, Finding]:
+        """By key: from the cache, or else computed."""
         every = {job.key: job for own in jobs.values() for job in own}
         found = {key: Finding.read(entry) for key in every if (entry := self._cache.get(key))}
         # Sorted by key: a picture's place in the list could tell an attack its label.
@@ -145,20 +147,25 @@ class PictureCase(Case):
             for name, own in jobs.items()
         }
         group = min(_GROUP, self.target.batcher.start)
-        workload = [(methods[name], len(own)) for name, own in missing.items()]
+        workload = [(self.methods[name], len(own)) for name, own in missing.items()]
         self.listener(Note(estimate(self._clock, workload, group, cached=len(found))))
         for name, own in missing.items():
-            scored = zip(own, self._entries(methods[name], own, found, group), strict=True)
+            scored = zip(own, self._entries(self.methods[name], own, found, group), strict=True)
             for job, entry in track(scored, f"Scoring with {name}", len(own), self.listener):
-                found[job.key] = self._kept(name, job, entry)
-        return {name: [found[job.key] for job in own] for name, own in jobs.items()}
+                # A NaN loses every comparison, and would come out as a verdict.
+                if not all(tensor.isfinite().all() for tensor in entry.values()):
+                    raise CiaError(
+                        f"The attack {name} gave no finite result for {job.picture.name}.",
+                        "Check the model's weights, or try --set runtime.device=cpu.",
+                    )
+                self._cache.put(job.key, entry)
+                found[job.key] = Finding.read(entry)
+        return found
 
-    def _jobs(
-        self, pictures: Sequence[Picture], methods: Mapping[str, Method]
-    ) -> dict[str, list[_Job]]:
+    def _jobs(self, pictures: Sequence[Picture]) -> dict[str, list[_Job]]:
         jobs: dict[str, list[_Job]] = {}
-        described = None
-        for name, method in methods.items():
+        described, seed = None, self.request.settings.seed
+        for name, method in self.methods.items():
             spec = method.spec
             if spec.captions == "required":
                 given = described = described or self._described(pictures)
@@ -167,13 +174,8 @@ class PictureCase(Case):
             else:
                 given = [replace(picture, caption="") for picture in pictures]
             embedder = self.embedder.fingerprint if spec.needs_embedder else None
-            source = (
-                self.target.fingerprint,
-                embedder,
-                self._precision,
-                self.request.settings.seed,
-                *([self.reference.fingerprint] if method.needs_reference else []),
-            )
+            source = [self.target.fingerprint, embedder, self._precision, seed]
+            source += [self.reference.fingerprint] if method.needs_reference else []
             jobs[name] = []
             for row, picture in enumerate(given):
                 inputs = {other: jobs[other][row].key for other in method.inputs}
@@ -183,14 +185,13 @@ class PictureCase(Case):
         return jobs
 
     def _described(self, pictures: Sequence[Picture]) -> list[Picture]:
-        bare = sum(picture.caption is None for picture in pictures)
+        bare = [picture for picture in pictures if picture.caption is None]
         if not bare:
             return list(pictures)
-        from cia_cli.diffusion.captioner import BLIP, Captioner
-
-        self.listener(Note(f"Captioning {bare:,} picture(s) with {BLIP}"))
-        describe = Captioner(self._runtime)
-        return [replace(p, caption=describe(p)) if p.caption is None else p for p in pictures]
+        self.listener(Note(f"Captioning {len(bare):,} picture(s) with {BLIP}"))
+        describe = load_captioner(self._runtime)
+        written = {picture: describe(read_image(picture.path, picture.turned)) for picture in bare}
+        return [replace(each, caption=written.get(each, each.caption)) for each in pictures]
 
     def _entries(
         self, method: Method, jobs: Sequence[_Job], found: Mapping[str, Finding], most: int
@@ -224,16 +225,6 @@ class PictureCase(Case):
             raise faulty(method.spec, f"{len(results)} results for {len(group)} pictures")
         pairs = zip(results, queries, strict=True)
         return [stored(evidence, query.caption, seconds) for evidence, query in pairs]
-
-    def _kept(self, name: str, job: _Job, entry: Tensors) -> Finding:
-        # A NaN loses every comparison, and would come out as a verdict.
-        if not all(tensor.isfinite().all() for tensor in entry.values()):
-            raise CiaError(
-                f"The attack {name} gave no finite result for {job.picture.name}.",
-                "Check the model's weights, or try --set runtime.device=cpu.",
-            )
-        self._cache.put(job.key, entry)
-        return Finding.read(entry)
 
     def _report(self, paths: Sequence[Path], queries: Sequence[Query], event: Event) -> None:
         if not (isinstance(event, Partial) and isinstance(status := event.results, Status)):

@@ -19,7 +19,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import loading
 from cia_cli.diffusion.pictures import Picture
 from cia_cli.diffusion.target import Target
-from cia_cli.pictures.request import Method, Request
+from cia_cli.pictures.request import Method, Methods, Request
 
 # In forward steps: inversion also goes backward, and generation also decodes and compares.
 _INVERSION_STEP = 2.3
@@ -71,13 +71,12 @@ def estimate(clock: Clock, workload: Sequence[tuple[Method, int]], group: int, c
 
 
 def forecast(
-    request: Request, methods: Sequence[Method], scored: Sequence[Picture], for_shadow: int = 0
+    request: Request, methods: Methods, scored: Sequence[Picture], for_shadow: int = 0
 ) -> str:
     """From the denoiser's size and the speed of a product of matrices. No weights are read."""
-    works = [method.spec.work(method.options) for method in methods if method.spec.work]
+    works = [method.spec.work(method.options) for method in methods.values() if method.spec.work]
     steps = sum(n * _in_forward_steps(kind, True) for work in works for kind, n in work.items())
-    names = ", ".join(method.name for method in methods)
-    reads_captions = any(method.reads_captions for method in methods)
+    names, reads_captions = ", ".join(methods), any(m.reads_captions for m in methods.values())
     pictures = sum(len(each.ways if reads_captions else each.orientations) for each in scored)
     what = "picture(s)" if pictures == len(scored) else "turns and captions of the pictures"
     words = f"{names}: up to {steps:,.0f} steps of the denoiser for each of {pictures:,} {what}"
@@ -92,8 +91,8 @@ def forecast(
     speed = _operations_a_second(Runtime.create(request.settings.runtime).device)
     words += f", {operations / 1e12:,.0f} TFLOP in all" if operations > 1e12 else ""
     words += f". That takes roughly {roughly(operations / speed)} here."
-    minutes, can_do_less = request.settings.minutes, any(method.spec.cheaper for method in methods)
-    if can_do_less and steps * a_step / speed > 60 * minutes:
+    minutes = request.settings.minutes
+    if any(m.spec.cheaper for m in methods.values()) and steps * a_step / speed > 60 * minutes:
         words += f" It will do less, to fit --minutes {minutes:g} for a picture."
     return words
 

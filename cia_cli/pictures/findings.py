@@ -24,6 +24,8 @@ class Finding:
     caption: str
     seconds: float
     """What it took when it was computed."""
+    ways: Sequence[Evidence] = ()
+    """For each way in which a trainer may have read the picture. `evidence` is the best of them."""
 
     @classmethod
     def read(cls, entry: Tensors) -> "Finding":
@@ -35,14 +37,6 @@ class Finding:
         generations = entry["generations"] / 255 if "generations" in entry else None
         evidence = Evidence(float(entry["score"]), features, generations, entry.get("token"))
         return cls(evidence, bytes(entry["caption"].tolist()).decode(), float(entry["seconds"]))
-
-
-@dataclass(frozen=True)
-class Ways:
-    """A picture's findings in the ways in which a trainer may have read it."""
-
-    best: Finding
-    every: list[Finding]
 
 
 def stored(evidence: Evidence, caption: str, seconds: float) -> Tensors:

@@ -1,19 +1,19 @@
 """Finds the calibration for a command, and refuses one that was made for something else."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.files import runs_root
+from cia_cli.base.files import read_versioned, runs_root
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable
 from cia_cli.diffusion.places import home
 from cia_cli.diffusion.reference import trained_on
-from cia_cli.pictures.calibration import FILE, SHADOW, Calibration
+from cia_cli.pictures.calibration import FILE, FORMAT, SHADOW, Calibration
 from cia_cli.pictures.case import PictureCase
-from cia_cli.pictures.request import Asked, Method, Request, preferred
+from cia_cli.pictures.request import Asked, Method, Methods, Request, preferred
 from cia_cli.pictures.source import looks_of
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import T2IAttack
@@ -26,7 +26,13 @@ class Match:
 
     @classmethod
     def at(cls, folder: str | Path) -> "Match":
-        return cls(Path(folder), Calibration.read(Path(folder)))
+        if not (path := Path(folder, FILE)).is_file():
+            raise InputError(
+                f"{path.parent} is not a calibration: it has no {FILE}.",
+                "Give the folder that `cia t2i calibrate` printed.",
+            )
+        remedy = "Make it again with `cia t2i calibrate`."
+        return cls(path.parent, read_versioned(path, "format", FORMAT, remedy, Calibration))
 
     @property
     def name(self) -> str:
@@ -57,7 +63,7 @@ class Match:
         preferences = {n: spec.preference for n, spec in installed().of_kind(T2IAttack).items()}
         return max(self.calibration.methods, key=lambda name: preferences.get(name, 0))
 
-    def methods(self, request: Request, names: Sequence[str]) -> dict[str, Method]:
+    def methods(self, request: Request, names: Sequence[str]) -> Methods:
         """The named methods, or all, after their inputs. Refuses other options than its own."""
         made = self.calibration
         chosen: dict[str, Method] = {}
@@ -83,15 +89,16 @@ class Match:
                     raise self._refusal(f"{what} was {was}, and is now {now}")
         return chosen
 
-    def require_weights(self, case: PictureCase, methods: Mapping[str, Method]) -> None:
-        made = self.calibration.setup
+    def apply_to(self, case: PictureCase, names: Sequence[str]) -> None:
+        """The case takes on those methods. Refuses other weights than its own."""
+        case.methods, made = self.methods(case.request, names), self.calibration.setup
         if made.model_fingerprint != case.target.fingerprint:
             lora = f" with the LoRA {made.lora}" if made.lora else ""
             raise self._refusal(
                 f"it is of another model: {made.model}{lora} as it then was "
                 f"({made.prediction}, {made.resolution} pixels, guidance {made.guidance:g})"
             )
-        now = case.setup(methods)
+        now = case.setup()
         if now.embedder_fingerprint not in (None, made.embedder_fingerprint):
             raise self._refusal(f"its embedder {made.embedder} had other weights")
         if now.reference_fingerprint not in (None, made.reference_fingerprint):
@@ -111,15 +118,12 @@ class Match:
         seen = [[looks_of(each, side) for each in picture.orientations] for picture in pictures]
         return [bool(each) for each in source.holds(seen)]
 
-    def warnings(
-        self, case: PictureCase, methods: Mapping[str, Method], pictures: Sequence[Picture]
-    ) -> Iterator[str]:
+    def warnings(self, case: PictureCase, pictures: Sequence[Picture]) -> Iterator[str]:
         """Ways in which these pictures were not scored as the calibration's were."""
-        made, now = self.calibration, case.setup(methods)
+        made, now = self.calibration, case.setup()
         if made.setup.precision != now.precision:
             yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
-        reads_captions = any(method.reads_captions for method in methods.values())
-        if reads_captions and case.target.takes_text:
+        if case.target.takes_text and any(each.reads_captions for each in case.methods.values()):
             then = {picture.captioned for picture in made.non_members}
             unlike = sum((picture.caption is not None) not in then for picture in pictures)
             if unlike:
@@ -152,29 +156,26 @@ def stored_calibrations(progress: Listener) -> list[Match]:
     return sorted(found, key=lambda match: match.calibration.created, reverse=True)
 
 
-def named_match(asked: Asked, names: Sequence[str]) -> Match | None:
+def named_match(request: Request, names: Sequence[str]) -> Match | None:
     """The newest that was made for these names. Only the weights can show that it still applies."""
-    request = Request.create(asked)
     for match in stored_calibrations(silent):
         made = match.calibration.setup
         if (made.model, made.lora) == (from_anywhere(request.model), from_anywhere(request.lora)):
             with suppress(MismatchError):
-                match.methods(match.request(asked), names)
+                match.methods(match.request(request.asked), names)
                 return match
     return None
 
 
-def newest_match(
-    case: PictureCase, asked: Asked, names: Sequence[str], progress: Listener
-) -> Match | None:
+def newest_match(case: PictureCase, names: Sequence[str]) -> Match | None:
     """The newest calibration that fits the loaded weights. The case takes on its options."""
-    own = case.request
+    own, progress = case.request, case.listener
     for match in stored_calibrations(progress):
         if match.calibration.setup.model_fingerprint != case.target.fingerprint:
             continue
-        case.request = match.request(replace(asked, model=own.model)).loaded_like(own)
+        case.request = match.request(replace(own.asked, model=own.model)).loaded_like(own)
         try:
-            match.require_weights(case, match.methods(case.request, names))
+            match.apply_to(case, names)
         except MismatchError as error:
             progress(Note(error.cause))
         else:

@@ -11,6 +11,7 @@ from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.settings import Options, RuntimeOptions, overridden, validated
 from cia_cli.diffusion import DEFAULT_MODEL
 from cia_cli.diffusion.options import EmbedderName, PipelineOptions, read_hints
+from cia_cli.diffusion.pictures import Picture
 from cia_cli.diffusion.tuning import TuningOptions
 from cia_cli.schema.documents.t2i import T2ISkipped
 from cia_cli.schema.registry import installed
@@ -51,6 +52,10 @@ class Method:
         return self.options.model_dump(mode="json")
 
 
+Methods = Mapping[str, Method]
+"""By name, each after those that it builds on."""
+
+
 @dataclass(frozen=True)
 class Asked:
     """The arguments as the user gave them. A calibration fills in those that are None."""
@@ -71,6 +76,7 @@ class Request:
     shadow: str | None
     embedder: EmbedderName
     settings: PictureSettings
+    asked: Asked
 
     @classmethod
     def create(cls, asked: Asked, stored: Mapping[str, Any] | None = None) -> "Request":
@@ -84,7 +90,7 @@ class Request:
             raise unknown_name("embedder", embedder, get_args(EmbedderName))
         settings = validated(PictureSettings, overridden(stored or {}, asked.overrides))
         base = base or (model if lora else None)
-        request = cls(model, lora, base, shadow, cast(EmbedderName, embedder), settings)
+        request = cls(model, lora, base, shadow, cast(EmbedderName, embedder), settings, asked)
         for key in asked.overrides:
             if key.startswith("t2i."):
                 request.method(key.split(".")[1])
@@ -118,10 +124,21 @@ def preferred(suits: Callable[[T2IAttack], object]) -> str:
     return max(specs, key=lambda spec: spec.preference).name
 
 
+def share_to_fit(members: int, non_members: int) -> int:
+    """How many of the non-members go to fit a method. It is 0 where there are too few to fit."""
+    share = min(members, non_members // 3)
+    return share if share >= 2 else 0
+
+
 def choose_methods(
-    request: Request, names: Sequence[str], takes_text: bool, captioned: bool, can_fit: bool
-) -> tuple[dict[str, Method], list[T2ISkipped]]:
-    """The named methods after those they build on; with no names, all that apply."""
+    request: Request,
+    names: Sequence[str],
+    pictures: Sequence[Picture] = (),
+    members: int = 0,
+    takes_text: bool = True,
+) -> tuple[Methods, list[T2ISkipped]]:
+    """The named methods, or else all that apply. Of the `pictures`, `members` are there to fit."""
+    captioned = all(picture.caption is not None for picture in pictures)
     chosen: dict[str, Method] = {}
     skipped: dict[str, str] = {}
 
@@ -130,7 +147,7 @@ def choose_methods(
             return "it needs a model that takes a prompt"
         if not request.has_reference and request.method(spec.name).needs_reference:
             return "it needs a model to compare with, from --base or --shadow"
-        if spec.needs_members and not can_fit:
+        if spec.needs_members and not share_to_fit(members, len(pictures) - members):
             return "it needs a calibration with at least 2 members and 6 non-members"
         if spec.captions == "required" and not captioned and spec.name not in names:
             return "some pictures have no caption; name it with --method to have BLIP write them"

@@ -6,7 +6,6 @@ calibration, since a set can show a shift that no single picture does.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -29,14 +28,9 @@ def looks_of(picture: Picture, resolution: int) -> list[Floats]:
     return looks(picture.pixels(min(resolution, LARGEST_SIDE)))
 
 
-@dataclass(frozen=True)
 class Source:
-    groups: list[Floats]
-    """For each group of features: the calibration's non-members x features."""
-
-    @classmethod
-    def of(cls, pictures: Sequence[Looks]) -> "Source":
-        return cls(_by_group(pictures[:_MOST]))
+    def __init__(self, non_members: Sequence[Looks]) -> None:
+        self.groups = _by_group(non_members[:_MOST])
 
     def holds(self, pictures: Sequence[Sequence[Looks]]) -> Flags:
         """For distinct pictures, each in its orientations. The likeliest of those counts."""
@@ -78,4 +72,5 @@ class Source:
 
 
 def _by_group(pictures: Sequence[Looks]) -> list[Floats]:
+    """For each group of features: pictures x features."""
     return [np.array(group) for group in zip(*pictures, strict=True)]

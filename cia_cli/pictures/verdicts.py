@@ -1,78 +1,69 @@
 """The verdicts on pictures, singly and as a set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
 
 from cia_cli.base.arrays import Floats
-from cia_cli.pictures.calibration import Judge
 from cia_cli.schema.documents.t2i import PictureVerdict, T2ISet
-from cia_cli.stats.thresholds import calibration_needed, p_values
+from cia_cli.stats.thresholds import Threshold, calibration_needed, p_values
+from cia_cli.threat.pictures import Evidence
 
-NO_VERDICT = T2ISet(p_value=None, verdict="uncalibrated")
+Scored = tuple[float, Floats, bool | None]
+"""A picture's score, its score in each of its ways, and whether it is of the calibration's kind."""
 
 
 @dataclass(frozen=True)
-class Verdicts:
-    each: list[T2ISet]
-    """A picture is a set of one."""
-    together: T2ISet
+class Judge:
+    """A method's scoring function, and the scores of pictures that it was not fitted on."""
 
-    @classmethod
-    def of(
-        cls,
-        judge: Judge,
-        scores: Floats,
-        in_source: Sequence[bool | None],
-        fpr: float,
-        by_way: Sequence[Floats] = (),
-    ) -> "Verdicts":
-        """Of distinct pictures. Those from another source get none, and stay out of the set.
+    score: Callable[[Evidence], float]
+    reference: Floats
+    members: Floats
+    decision: float | None
+    ways: int = 1
+    """Most of the reference's scores are the best of at least so many."""
+
+    def scores(self, evidence: Iterable[Evidence]) -> Floats:
+        return np.array([self.score(each) for each in evidence])
+
+    def threshold(self, fpr: float) -> Threshold:
+        if self.decision is None:
+            return Threshold.calibrated(self.reference, fpr)
+        return Threshold(float(np.nextafter(self.decision, -np.inf)))
+
+    def verdict(self, pictures: Sequence[Scored], fpr: float) -> T2ISet:
+        """On one picture, or on a set of distinct ones. Those from another source stay out.
 
         A picture that was scored in more ways than the calibration's has had several tries, which
         Bonferroni's correction allows for.
         """
-        unlike = NO_VERDICT.model_copy(update={"in_source": False})
-        ways = by_way or scores[:, None]
-        tries = [_tries(judge, score, own) for score, own in zip(scores, ways, strict=True)]
-        each = [
-            unlike if alike is False else _singly(judge, score, len(own), fpr, alike)
-            for score, own, alike in zip(scores, tries, in_source, strict=True)
-        ]
-        rows = [row for row, alike in enumerate(in_source) if alike is not False]
-        if len(rows) < 2:
-            return cls(each, each[rows[0]] if rows else unlike)
-        most = max(len(tries[row]) for row in rows)
-        sets = np.stack([np.resize(tries[row], most) for row in rows], axis=1)
-        chance = min(1, most * min(set_p_value(own, judge.reference) for own in sets))
-        verdict = _verdict(chance <= fpr)
-        return cls(each, T2ISet(p_value=chance, verdict=verdict, in_source=in_source[rows[0]]))
+        if not (alike := [picture for picture in pictures if picture[2] is not False]):
+            return T2ISet(p_value=None, verdict="uncalibrated", in_source=False)
+        tries = [self._tries(score, ways) for score, ways, _ in alike]
+        most, (score, _, in_source) = max(map(len, tries)), alike[0]
+        if len(alike) > 1:
+            sets = np.stack([np.resize(own, most) for own in tries], axis=1)
+            chance = min(1, most * min(set_p_value(own, self.reference) for own in sets))
+            flagged = chance <= fpr
+        else:
+            chance = min(1, most * float(p_values(np.array([score]), self.reference)[0]))
+            if self.decision is None and len(self.reference) < calibration_needed(fpr / most):
+                return T2ISet(p_value=chance, verdict="uncalibrated", in_source=in_source)
+            flagged = bool(self.threshold(fpr / most).flag(np.array(score)))
+        verdict: PictureVerdict = "member" if flagged else "no evidence"
+        return T2ISet(p_value=chance, verdict=verdict, in_source=in_source)
 
-
-def _tries(judge: Judge, score: float, ways: Floats) -> Floats:
-    """Each is the best of as many ways as the calibration's pictures had."""
-    if len(ways) <= judge.ways:
-        return np.array([score])
-    return np.maximum.reduceat(ways, np.arange(0, len(ways), judge.ways))
-
-
-def _singly(judge: Judge, score: float, tries: int, fpr: float, alike: bool | None) -> T2ISet:
-    chance = min(1, tries * float(p_values(np.array([score]), judge.reference)[0]))
-    if judge.decision is None and len(judge.reference) < calibration_needed(fpr / tries):
-        return T2ISet(p_value=chance, verdict="uncalibrated", in_source=alike)
-    flagged = judge.threshold(fpr / tries).flag(np.array(score))
-    return T2ISet(p_value=chance, verdict=_verdict(bool(flagged)), in_source=alike)
+    def _tries(self, score: float, ways: Floats) -> Floats:
+        """Each is the best of as many ways as the calibration's pictures had."""
+        if len(ways) <= self.ways:
+            return np.array([score])
+        return np.maximum.reduceat(ways, np.arange(0, len(ways), self.ways))
 
 
 def set_p_value(scores: Floats, reference: Floats) -> float:
-    """A one-sided rank test. For one picture it is that picture's own p-value."""
-    if len(scores) == 1:
-        return float(p_values(scores, reference)[0])
+    """A one-sided rank test."""
     chance = stats.mannwhitneyu(scores, reference, alternative="greater").pvalue
     return float(np.nan_to_num(chance, nan=1))
-
-
-def _verdict(flagged: bool) -> PictureVerdict:
-    return "member" if flagged else "no evidence"

@@ -1,21 +1,59 @@
-"""A text-to-image result as one HTML file, with the pictures in it."""
+"""A text-to-image result as files: a page with the pictures in it, contact sheets and tokens."""
 
 import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure as Canvas
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.functional import to_pil_image
 
-from cia_cli.diffusion.pictures import Picture
-from cia_cli.pictures.calibration import Judge
+from cia_cli.base.files import write_atomically
+from cia_cli.core.cache import serialised
+from cia_cli.diffusion.pictures import Picture, printable
+from cia_cli.diffusion.target import Target
+from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports import picture_wording
 from cia_cli.reports.page import filled
 from cia_cli.reports.plots import CHANCE, COLOURS, saved, styled
 from cia_cli.schema.documents.t2i import T2IEvaluationDocument, T2IInferenceDocument
+from cia_cli.threat.pictures import Evidence
 
+REPORT = "report.html"
 _THUMBNAIL, _MOST_SHOWN = 96, 200
+_CELL, _MARGIN, _LABEL = 256, 8, 24
+_LONGEST_STEM = 40
+
+
+class Exhibit(NamedTuple):
+    contact_sheet: str | None
+    embedding: str | None
+    sheet: Image.Image | None
+    """The contact sheet itself, for the report."""
+
+
+def save_exhibit(
+    target: Target, picture: Picture, evidence: Sequence[Evidence], folder: Path, number: int
+) -> Exhibit:
+    """From the `evidence` of all the attacks. The `number` keeps pictures of one name apart."""
+
+    def save(suffix: str, content: bytes) -> str:
+        path = folder / f"{number}-{picture.path.stem[:_LONGEST_STEM]}.{suffix}"
+        write_atomically(path, content)
+        return printable(path)
+
+    generations = next((one.generations for one in evidence if one.generations is not None), None)
+    token = next((one.token for one in evidence if one.token is not None), None)
+    sheet = embedding = None
+    if generations is not None:
+        shown = target.screened(generations.to(target.runtime.device)).cpu()
+        sheet = _contact_sheet(picture.pixels(shown.shape[-1]), shown)
+    if token is not None:
+        embedding = save("safetensors", serialised(target.prompter.as_saved(token)))
+    return Exhibit(sheet and save("png", _encoded(sheet, "PNG")), embedding, sheet)
 
 
 def inference_page(
@@ -28,18 +66,12 @@ def inference_page(
     """The highest scores come first. The page may be passed on, so it names no folder."""
     rows = sorted(zip(document.images, pictures, sheets, strict=True), key=lambda r: -r[0].score)
     shown = [
-        (image, _jpeg(to_pil_image(picture.pixels(_THUMBNAIL))), sheet and _jpeg(sheet))
+        (image, _encoded(to_pil_image(picture.pixels(_THUMBNAIL))), sheet and _encoded(sheet))
         for image, picture, sheet in rows[:_MOST_SHOWN]
     ]
     plot = judge and _scores(document, judge, fpr)
-    return filled(
-        "pictures.html",
-        document=document,
-        shown=shown,
-        plot=plot,
-        say=picture_wording,
-        short=_short,
-    )
+    values = {"shown": shown, "plot": plot, "say": picture_wording, "short": _short}
+    return filled("pictures.html", document=document, **values)
 
 
 @styled
@@ -86,7 +118,19 @@ def _short(path: str) -> str:
     return "/".join(path.replace("\\", "/").rstrip("/").split("/")[-2:])
 
 
-def _jpeg(picture: Image.Image) -> bytes:
-    content = io.BytesIO()
-    picture.save(content, "JPEG", quality=85)
+def _encoded(picture: Image.Image, kind: str = "JPEG") -> bytes:
+    picture.save(content := io.BytesIO(), kind, quality=85)
     return content.getvalue()
+
+
+def _contact_sheet(query: torch.Tensor, generations: torch.Tensor) -> Image.Image:
+    cells = {"query": query} | {f"generated {n}": g for n, g in enumerate(generations, start=1)}
+    size = (len(cells) * (_CELL + _MARGIN) + _MARGIN, _CELL + _LABEL + 2 * _MARGIN)
+    sheet = Image.new("RGB", size, "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(16)
+    for place, (label, pixels) in enumerate(cells.items()):
+        left = _MARGIN + place * (_CELL + _MARGIN)
+        cell = to_pil_image(pixels).resize((_CELL, _CELL), Image.Resampling.NEAREST)
+        sheet.paste(cell, (left, _MARGIN + _LABEL))
+        draw.text((left, _MARGIN), label, "black", font)
+    return sheet

@@ -62,8 +62,8 @@ def secmi(context: Context, queries: Sequence[Query], options: SecMiOptions) -> 
 def clid(context: Context, queries: Sequence[Query], options: ClidOptions) -> list[Evidence]:
     """Conditional likelihood discrepancy (Zhai et al., arXiv 2405.14800).
 
-    A model learns a member together with its caption, so the loss rises further when that caption is
-    cut short. The shortened captions are its three thirds and the empty one.
+    A model learns a member together with its caption, so the loss rises further when that caption
+    is cut short. The shortened captions are its three thirds and the empty one.
 
     Departure: the score is the discrepancy alone. `combined` fits it together with the loss.
     """
@@ -84,8 +84,8 @@ def shortened(caption: str) -> list[str]:
 def lofit(context: Context, queries: Sequence[Query], options: LoFitOptions) -> list[Evidence]:
     """LoFIT: how much of the error without the caption the caption explains.
 
-    With r the error of the prediction under the empty prompt, and d what the caption changes in that
-    prediction, a member's d points against its r. The score is the mean of -<r, d> / |d|.
+    With r the error of the prediction under the empty prompt, and d what the caption changes in
+    that prediction, a member's d points against its r. The score is the mean of -<r, d> / |d|.
     """
     target, explained = context.target, []
     latents, captions = _encoded(target, queries)

@@ -32,7 +32,7 @@ def passes(known, count, change, trials):
     rng, shares = np.random.default_rng(0), []
     for _ in range(trials):
         rows = rng.permutation(400)
-        source = Source.of([described()[row] for row in rows[:known]])
+        source = Source([described()[row] for row in rows[:known]])
         shares.append(source.holds([[described(change)[row]] for row in rows[-count:]]).mean())
     return np.mean(shares)
 

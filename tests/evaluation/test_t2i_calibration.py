@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,7 @@ from PIL import Image
 
 from cia_cli import t2i
 from cia_cli.base.errors import CiaError, InputError
-from cia_cli.pictures.calibration import Judge
-from cia_cli.pictures.verdicts import Verdicts, set_p_value
+from cia_cli.pictures.verdicts import Judge, set_p_value
 from cia_cli.plugin import T2IAttack
 from cia_cli.schema.registry import installed
 from tests.diffusion import small
@@ -238,7 +238,9 @@ def test_the_best_of_more_ways_than_the_calibrations_is_no_evidence(known_ways):
         reference = rng.normal(size=(200, known_ways)).max(axis=1)
         judge = Judge(None, reference, np.empty(0), None, known_ways)
         ways = rng.normal(size=(10, 8)) + lead * np.eye(8)[5]
-        return Verdicts.of(judge, ways.max(axis=1), [True] * 10, 0.05, list(ways))
+        pictures = [(own.max(), own, True) for own in ways]
+        each = [judge.verdict([picture], 0.05) for picture in pictures]
+        return SimpleNamespace(each=each, together=judge.verdict(pictures, 0.05))
 
     unseen = [judged(0) for _ in range(30)]
     assert sum(each.together.verdict == "member" for each in unseen) <= 4

@@ -15,7 +15,7 @@ from cia_cli.base.progress import Note, silent
 from cia_cli.diffusion.pictures import find_pictures
 from cia_cli.diffusion.tuning import TuningOptions, fine_tune
 from cia_cli.pictures import estimate
-from cia_cli.pictures.calibration import Calibration
+from cia_cli.pictures.matching import Match
 from cia_cli.pictures.request import Asked, Request
 from tests.diffusion import small
 
@@ -57,7 +57,7 @@ def test_one_command_trains_a_shadow_calibrates_and_answers(tuned, cia, monkeypa
     flags += [word for key, n in TUNING.items() for word in ("--set", f"shadow.{key}={n}")]
     first = cia.json("t2i", "infer", tuned / "in", "--model", tuned / "model", *flags)
     assert (first["method"], first["set"]["verdict"]) == ("weight-change", "member")
-    stored = Calibration.read(Path(first["calibration"]))
+    stored = Match.at(first["calibration"]).calibration
     assert (len(stored.shadow_pictures), len(stored.non_members)) == (8, 20)
     assert not {each.digest for each in stored.non_members} & set(stored.shadow_pictures)
 
@@ -145,7 +145,7 @@ def test_a_picture_with_an_exif_turn_is_scored_both_ways_in_queries_and_calibrat
     either = score("plain"), score("turned.png")
     assert score("tagged") == max(either) > min(either)
     made = t2i.calibrate(small.model(), "tagged", methods=["loss"]).calibration
-    (stored,) = Calibration.read(Path(made)).non_members
+    (stored,) = Match.at(made).calibration.non_members
     assert (stored.evidence["loss"].score, stored.evidence["loss"].ways) == (max(either), 2)
 
 

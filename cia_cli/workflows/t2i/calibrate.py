@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,15 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.version import __version__
-from cia_cli.diffusion.pictures import Picture, among, from_anywhere, labelled_pictures, some
+from cia_cli.diffusion.pictures import among, from_anywhere, labelled_pictures, some
 from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.diffusion.reference import trained_on
 from cia_cli.diffusion.tuning import trained_shadow
-from cia_cli.pictures.calibration import (
-    FILE,
-    SHADOW,
-    Calibration,
-    StoredEvidence,
-    StoredMethod,
-    StoredPicture,
-    can_fit,
-)
+from cia_cli.pictures.calibration import FILE, SHADOW, Calibration, StoredMethod, StoredPicture
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match
-from cia_cli.pictures.request import Asked, Method, Request, choose_methods, preferred
-from cia_cli.pictures.source import looks_of
+from cia_cli.pictures.request import Asked, Request, choose_methods, preferred
 from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
 
 
@@ -69,20 +60,18 @@ def calibrate(
     request = Request.create(Asked(model, lora, base, shadow, embedder, settings or {}))
     for name in methods:
         request.method(name)
-    known = KnownPictures.read(request, members, non_members, shadow_pictures, progress)
+    known = KnownPictures(request, members, non_members, shadow_pictures, progress)
     check_output(out)
-    captioned = all(picture.caption is not None for picture in known.scored)
-    facts = captioned, can_fit(len(known.members), len(known.non_members))
-    likely = choose_methods(request, methods, True, *facts)[0]
-    progress(Note(forecast(request, list(likely.values()), known.scored, len(known.for_shadow))))
+    choice = methods, known.scored, len(known.members)
+    likely = choose_methods(request, *choice)[0]
+    progress(Note(forecast(request, likely, known.scored, len(known.for_shadow))))
 
     case = PictureCase(request, progress)
-    chosen, skipped = choose_methods(request, methods, case.target.takes_text, *facts)
-    chosen = case.fit_budget(chosen)
-    match = known.calibration(case, chosen, out)
+    skipped = case.choose(*choice)
+    match = known.calibration(case, out)
     made = match.calibration
     return T2ICalibrationDocument(
-        setup=case.setup(chosen),
+        setup=case.setup(),
         calibration=match.name,
         counts=T2ICounts(members=len(made.members), non_members=len(made.non_members)),
         shadow_pictures=len(made.shadow_pictures),
@@ -94,27 +83,23 @@ def calibrate(
                 fitted_on=made.fitted_on(method),
                 smallest_fpr=1 / (made.threshold_size(method) + 1),
             )
-            for name, method in chosen.items()
+            for name, method in case.methods.items()
         ],
         skipped=skipped,
     )
 
 
-@dataclass(frozen=True)
 class KnownPictures:
-    members: list[Picture]
-    non_members: list[Picture]
-    for_shadow: list[Picture]
+    """The `members`, the `non_members`, and those non-members that are set aside `for_shadow`."""
 
-    @classmethod
-    def read(
-        cls,
+    def __init__(
+        self,
         request: Request,
         members: str | Path | None,
         non_members: str | Path,
         for_shadow: int,
         progress: Listener,
-    ) -> "KnownPictures":
+    ) -> None:
         if for_shadow and (request.shadow or not request.base):
             raise InputError(
                 "--shadow-pictures trains a shadow from the base.",
@@ -133,17 +118,12 @@ class KnownPictures:
                 "to calibrate on.",
                 "Lower it, or give more non-members.",
             )
-        return cls(inside, outside[for_shadow:], outside[:for_shadow])
+        self.for_shadow, self.non_members = outside[:for_shadow], outside[for_shadow:]
+        self.members, self.scored = inside, inside + self.non_members
 
-    @property
-    def scored(self) -> list[Picture]:
-        return [*self.members, *self.non_members]
-
-    def calibration(
-        self, case: PictureCase, methods: Mapping[str, Method], out: str | Path | None
-    ) -> Match:
+    def calibration(self, case: PictureCase, out: str | Path | None) -> Match:
         """Trains the shadow, scores the other pictures, and writes the folder."""
-        settings, trained = case.request.settings, None
+        settings, methods, trained = case.request.settings, case.methods, None
         if self.for_shadow:
             if not any(method.needs_reference for method in methods.values()):
                 other = preferred(lambda spec: spec.needs_reference)
@@ -154,7 +134,11 @@ class KnownPictures:
             tuning = self.for_shadow, settings.shadow, settings.seed, case.listener
             trained = trained_shadow(case.target, case.reference, *tuning)
             case.request = replace(case.request, shadow=str(trained))
-        rows, setup = _rows(case, methods, self.scored), case.setup(methods)
+        findings, setup = case.score(self.scored), case.setup()
+        rows = [
+            StoredPicture.of(picture, zip(methods.values(), own, strict=True), setup.resolution)
+            for picture, *own in zip(self.scored, *findings.values(), strict=True)
+        ]
         folder = output_folder(out, "calibration")
         if trained:
             shutil.copy(trained, folder / SHADOW)
@@ -177,25 +161,3 @@ class KnownPictures:
         )
         write_atomically(folder / FILE, calibration.model_dump_json().encode())
         return Match(folder, calibration)
-
-
-def _rows(
-    case: PictureCase, methods: Mapping[str, Method], pictures: Sequence[Picture]
-) -> list[StoredPicture]:
-    ways = case.score_ways(pictures, methods)
-
-    def evidence(name: str, row: int) -> StoredEvidence:
-        found = (own := ways[name][row]).best.evidence
-        features = found.features if methods[name].spec.fit else {}
-        listed = {key: list(values) for key, values in features.items()}
-        return StoredEvidence(score=found.score, features=listed, ways=len(own.every))
-
-    return [
-        StoredPicture(
-            digest=picture.digest,
-            captioned=picture.caption is not None,
-            evidence={name: evidence(name, row) for name in methods},
-            looks=[group.round(5).tolist() for group in looks_of(picture, case.target.resolution)],
-        )
-        for row, picture in enumerate(pictures)
-    ]

@@ -14,13 +14,13 @@ from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.checks.blind import FOLDS, blind_control
 from cia_cli.diffusion.pictures import Picture, printable, some
 from cia_cli.diffusion.places import check_output, output_folder
-from cia_cli.pictures.calibration import Judge
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.findings import Finding
 from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
 from cia_cli.pictures.request import Asked, Method, Request, choose_methods
-from cia_cli.reports.picture_page import evaluation_page
+from cia_cli.pictures.verdicts import Judge
+from cia_cli.reports.picture_page import REPORT, evaluation_page
 from cia_cli.schema.documents.t2i import (
     T2ICounts,
     T2IEvaluationDocument,
@@ -31,7 +31,6 @@ from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.strength import roc
 from cia_cli.stats.thresholds import require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
-from cia_cli.workflows.t2i.exhibits import REPORT
 
 _OTHER_SOURCE = (
     "The non-members are unlike the calibration's, so its thresholds do not hold for them."
@@ -89,40 +88,37 @@ def evaluate(
         request.method(name)
     # A calibration refuses its shadow's pictures along with its own.
     named = replace(request, shadow=None) if match else request
-    known = KnownPictures.read(named, members, non_members, 0, progress)
+    known = KnownPictures(named, members, non_members, 0, progress)
     inside, outside, pictures = known.members, known.non_members, known.scored
-    captioned = all(picture.caption is not None for picture in pictures)
     check_output(out)
-    if likely := match or named_match(asked, methods):
+    if likely := match or named_match(request, methods):
         expected = likely.request(asked)
-        chosen = _usable(likely, expected, methods, pictures, fpr)[0]
+        chosen = likely.methods(expected, _usable(likely, expected, methods, pictures, fpr)[0])
     else:
         expected = request
-        chosen = choose_methods(request, methods, True, captioned, False)[0]
+        chosen = choose_methods(request, methods, pictures)[0]
         progress(Note("No calibration is stored under this model's name."))
-    progress(Note(forecast(request, list(chosen.values()), pictures)))
+    progress(Note(forecast(request, chosen, pictures)))
 
     case = PictureCase(request.loaded_like(expected), progress)
-    match = match or newest_match(case, asked, methods, progress)
+    match = match or newest_match(case, methods)
     if match:
-        chosen, skipped = _usable(match, case.request, methods, pictures, fpr)
-        match.require_weights(case, chosen)
-        warnings = list(match.warnings(case, chosen, pictures))
+        usable, skipped = _usable(match, case.request, methods, pictures, fpr)
+        match.apply_to(case, usable)
+        warnings = list(match.warnings(case, pictures))
         if all(alike is False for alike in match.in_source(outside)):
             warnings.append(_OTHER_SOURCE)
     else:
-        chosen, skipped = choose_methods(request, methods, case.target.takes_text, captioned, False)
-        chosen = case.fit_budget(chosen)
+        skipped = case.choose(methods, pictures)
         warnings = ["No calibration matches, so there is no threshold: only AUC is measured."]
-    findings = case.score(pictures, chosen)
+    chosen, findings = case.methods, case.score(pictures)
 
     is_member = np.arange(len(pictures)) < len(inside)
     results, curves = [], {}
     for name in dict.fromkeys(methods or chosen):
-        method = chosen[name]
+        method, own = chosen[name], [finding.evidence for finding in findings[name]]
         judge = match.calibration.judge(method) if match else None
-        own = findings[name]
-        scores = judge.scores(own) if judge else np.array([one.evidence.score for one in own])
+        scores = judge.scores(own) if judge else np.array([each.score for each in own])
         results.append(_result(method, judge, findings, scores, is_member, fpr))
         curves[name] = roc(scores, is_member)
     reads_captions = case.target.takes_text and any(m.reads_captions for m in chosen.values())
@@ -133,7 +129,7 @@ def evaluate(
         warnings.append(f"The blind control needs {FOLDS} members and {FOLDS} non-members.")
     folder = output_folder(out, "evaluation")
     document = T2IEvaluationDocument(
-        setup=case.setup(chosen),
+        setup=case.setup(),
         calibration=match.name if match else None,
         fpr_target=fpr if match else None,
         member_share=len(inside) / len(pictures),
@@ -150,7 +146,7 @@ def evaluate(
 
 def _usable(
     match: Match, request: Request, names: Sequence[str], pictures: Sequence[Picture], fpr: float
-) -> tuple[dict[str, Method], list[T2ISkipped]]:
+) -> tuple[list[str], list[T2ISkipped]]:
     """The methods that this calibration can judge on these pictures at this rate."""
     if seen := match.overlap(pictures):
         raise InputError(
@@ -172,7 +168,7 @@ def _usable(
             skipped.append(T2ISkipped(name=name, reason=reason))
     if not usable:
         return _usable(match, request, list(match.calibration.methods), pictures, fpr)
-    return match.methods(request, usable), skipped
+    return usable, skipped
 
 
 def _result(

@@ -7,25 +7,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.diffusion.pictures import Picture, distinct, find_pictures, printable, some
 from cia_cli.diffusion.places import check_output, output_folder
-from cia_cli.pictures.calibration import Judge
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match, named_match, newest_match
-from cia_cli.pictures.request import Asked, Method, Request, choose_methods
-from cia_cli.pictures.verdicts import NO_VERDICT, Verdicts
-from cia_cli.reports.picture_page import inference_page
-from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument
+from cia_cli.pictures.request import Asked, Request, choose_methods
+from cia_cli.pictures.verdicts import Judge
+from cia_cli.reports.picture_page import REPORT, inference_page, save_exhibit
+from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument, T2ISet
+from cia_cli.stats.intervals import share
 from cia_cli.stats.thresholds import calibration_needed, require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
-from cia_cli.workflows.t2i.exhibits import REPORT, save_exhibits
 
 _NO_CALIBRATION = (
     "No calibration is stored under this model's name. Without one there are scores and no "
@@ -90,86 +87,69 @@ def infer(
     check_output(out)
     known = None
     if non_members is not None:
-        known = KnownPictures.read(request, None, non_members, shadow_pictures, progress)
+        known = KnownPictures(request, None, non_members, shadow_pictures, progress)
         require_rate(fpr, len(known.non_members))
-    likely = match or (None if known else named_match(asked, names))
-    expected = likely.request(asked) if likely else request
-    _announce(likely, known, expected, method, pictures, fpr, progress)
 
-    case = PictureCase(request.loaded_like(expected), progress, live=True)
-    match = match or (None if known else newest_match(case, asked, names, progress))
-    method = method or (match or request).default_method
-    if match:
-        methods = match.methods(case.request, [method])
-        match.require_weights(case, methods)
+    # What can be said, and refused, before any weights load.
+    if likely := match or (None if known else named_match(request, names)):
+        expected, name = likely.request(asked), method or likely.default_method
+        methods = likely.methods(expected, [name])
+        likely.calibration.judge(methods[name]).threshold(fpr)
+        progress(Note(f"Calibration: {likely.name}, if the weights are still the same."))
     else:
-        chosen = choose_methods(request, [method], case.target.takes_text, True, can_fit=False)[0]
-        methods = case.fit_budget(chosen)
-        match = known.calibration(case, methods, None) if known else None
-    return _inference(case, asked, match, methods, pictures, fpr, out)
-
-
-def _announce(
-    match: Match | None,
-    known: KnownPictures | None,
-    request: Request,
-    name: str | None,
-    pictures: Sequence[Picture],
-    fpr: float,
-    progress: Listener,
-) -> None:
-    """What can be said, and refused, before any weights load."""
-    name = name or (match or request).default_method
-    if match:
-        methods = match.methods(request, [name])
-        match.calibration.judge(methods[name]).threshold(fpr)
-        progress(Note(f"Calibration: {match.name}, if the weights are still the same."))
-    else:
-        methods = choose_methods(request, [name], True, True, can_fit=False)[0]
+        expected, methods = request, choose_methods(request, [method or request.default_method])[0]
         first = known and f"Calibrating first, on {len(known.non_members):,} non-members."
         progress(Note(first or _NO_CALIBRATION))
     scored, for_shadow = (known.scored, len(known.for_shadow)) if known else ([], 0)
-    progress(Note(forecast(request, list(methods.values()), [*pictures, *scored], for_shadow)))
+    progress(Note(forecast(expected, methods, [*pictures, *scored], for_shadow)))
+
+    case = PictureCase(request.loaded_like(expected), progress, live=True)
+    if match := match or (None if known else newest_match(case, names)):
+        match.apply_to(case, [method or match.default_method])
+    else:
+        case.choose([method or request.default_method])
+        match = known.calibration(case, None) if known else None
+    return _inference(case, match, pictures, fpr, out)
 
 
 def _inference(
     case: PictureCase,
-    asked: Asked,
     match: Match | None,
-    methods: Mapping[str, Method],
-    pictures: Sequence[Picture],
+    pictures: list[Picture],
     fpr: float,
     out: str | Path | None,
 ) -> T2IInferenceDocument:
-    """The last of the `methods` is the one that was asked for."""
-    *_, method = methods.values()
+    """The last of the case's methods is the one that was asked for."""
+    *_, method = case.methods.values()
     judge = match.calibration.judge(method) if match else None
     threshold = judge and judge.threshold(fpr)
-    findings, unique = case.score_ways(pictures, methods), distinct(pictures, case.listener)
-    own = [ways.best for ways in findings[method.name]]
-    scores = judge.scores(own) if judge else np.array([each.evidence.score for each in own])
-    verdicts = [NO_VERDICT] * len(pictures)
-    together, warnings = NO_VERDICT, []
-    if match and judge:
+    findings, unique = case.score(pictures), distinct(pictures, case.listener)
+    own = findings[method.name]
+    scores = [judge.score(each.evidence) if judge else each.evidence.score for each in own]
+    together = T2ISet(p_value=None, verdict="uncalibrated")
+    verdicts, warnings, members_found = [together] * len(pictures), [], None
+    if match and judge and threshold:
         # Copies with other captions have other scores, and each keeps its own.
         alike = dict(zip((p.digest for p in unique), match.in_source(unique), strict=True))
-        by_way = [judge.scores(ways.every) for ways in findings[method.name]]
-        verdicts = Verdicts.of(judge, scores, [alike[p.digest] for p in pictures], fpr, by_way).each
-        rows = [pictures.index(picture) for picture in unique]
-        together = Verdicts.of(
-            judge, scores[rows], list(alike.values()), fpr, [by_way[row] for row in rows]
-        ).together
-        warnings = [*_of_tries(judge, by_way, fpr), *_warnings(case, match, methods, pictures)]
+        by_way = [judge.scores(finding.ways) for finding in own]
+        scored = list(zip(scores, by_way, (alike[p.digest] for p in pictures), strict=True))
+        verdicts = [judge.verdict([each], fpr) for each in scored]
+        together = judge.verdict([scored[pictures.index(picture)] for picture in unique], fpr)
+        members_found = threshold.measure(judge.members, share) if len(judge.members) else None
+        warnings = [*_of_tries(judge, by_way, fpr), *_warnings(case, match, pictures)]
 
     folder = output_folder(out, "inference")
-    evidence = [[w.best.evidence for w in row] for row in zip(*findings.values(), strict=True)]
-    exhibits = save_exhibits(case.target, pictures, evidence, folder)
+    evidence = [[each.evidence for each in row] for row in zip(*findings.values(), strict=True)]
+    exhibits = [
+        save_exhibit(case.target, picture, evidence[row], folder, row + 1)
+        for row, picture in enumerate(pictures)
+    ]
     document = T2IInferenceDocument(
-        setup=case.setup(methods),
+        setup=case.setup(),
         method=method.name,
         options=method.option_values,
         calibration=match and match.name,
-        calibrate_command=None if match else _calibrate_command(case.request, asked, method.name),
+        calibrate_command=None if match else _calibrate_command(case.request, method.name),
         fpr_target=threshold and threshold.fpr_target,
         counts=T2IInferenceCounts(
             images=len(pictures),
@@ -182,14 +162,14 @@ def _inference(
                 path=picture.name,
                 score=scores[row],
                 caption=own[row].caption or None,
-                features={k: list(v) for k, v in own[row].evidence.features.items()},
+                features=own[row].evidence.features,
                 contact_sheet=exhibits[row].contact_sheet,
                 embedding=exhibits[row].embedding,
             )
             for row, picture in enumerate(pictures)
         ],
         set=together,
-        members_found=judge and judge.members_found(fpr),
+        members_found=members_found,
         report=printable(folder / REPORT),
         warnings=warnings,
     )
@@ -208,12 +188,10 @@ def _of_tries(judge: Judge, by_way: Sequence[Floats], fpr: float) -> Iterator[st
         )
 
 
-def _warnings(
-    case: PictureCase, match: Match, methods: Mapping[str, Method], pictures: Sequence[Picture]
-) -> Iterator[str]:
+def _warnings(case: PictureCase, match: Match, pictures: Sequence[Picture]) -> Iterator[str]:
     if seen := match.overlap(pictures):
         yield f"In the calibration, so their p-values do not hold: {some(seen)}."
-    yield from match.warnings(case, methods, pictures)
+    yield from match.warnings(case, pictures)
     unchecked = "" if match.calibration.source else ", which this calibration cannot check"
     yield (
         "A p-value holds only if the picture comes from the same source as the calibration's "
@@ -221,11 +199,11 @@ def _warnings(
     )
 
 
-def _calibrate_command(request: Request, asked: Asked, method: str) -> str:
-    words = ["cia", "t2i", "calibrate"]
-    words += ["--model", printable(Path(request.model)), "--method", method]
+def _calibrate_command(request: Request, method: str) -> str:
+    asked = request.asked
+    words = ["cia", "t2i", "calibrate", "--model", printable(request.model), "--method", method]
     for flag, name in (("--lora", asked.lora), ("--base", asked.base), ("--shadow", asked.shadow)):
-        words += [flag, printable(Path(name))] if name else []
+        words += [flag, printable(name)] if name else []
     words += ["--embedder", asked.embedder] if asked.embedder else []
     afforded = {f"t2i.{method}.{k}": v for k, v in request.settings.t2i.get(method, {}).items()}
     for key, value in {**asked.overrides, **afforded}.items():
