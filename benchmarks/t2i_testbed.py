@@ -123,11 +123,11 @@ def sources(bed: Path, scratch: Path, others: list[Path]) -> None:
             find_pictures([scratch / name], silent),
             np.array([i.score for i in images]),
         )
-        judge, counts = match.calibration.judge(request.method(method)), np.zeros(3)
+        judge, counts = match.calibration.judge(request.method(method), 0.05), np.zeros(3)
         for drawn in (rng.choice(len(scores), SET_SIZE, replace=False) for _ in range(SETS)):
             alike = match.in_source([pictures[row] for row in drawn])
             verdicts = (
-                judge.verdict(list(zip(scores[drawn], scores[drawn, None], a, strict=True)), 0.05)
+                judge.verdict(list(zip(scores[drawn], scores[drawn, None], a, strict=True)))
                 for a in (alike, [None] * SET_SIZE)
             )
             counts += [*(v.verdict == "member" for v in verdicts), 1 - np.mean(alike)]

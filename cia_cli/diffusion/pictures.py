@@ -32,10 +32,6 @@ class Picture:
     turned: bool = True
 
     @property
-    def name(self) -> str:
-        return printable(self.path)
-
-    @property
     def orientations(self) -> list["Picture"]:
         """Many trainers ignore the EXIF tag."""
         if self.unturned_digest is None:

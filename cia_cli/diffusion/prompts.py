@@ -29,13 +29,11 @@ class Prompter:
         self._word_lengths = [float(t.weight.float().norm(dim=1).mean()) for t in self._tables]
 
     def texts(self, prompts: Sequence[str]) -> Conditioning:
-        states, _, *pooled = self._encode(prompts, guided=False)
-        return self._conditioning(states, pooled)
+        return self._encode(prompts, guided=False)
 
     def unguided(self, count: int) -> Conditioning:
         """What guidance steers away from. For XL that is zeros, not the empty prompt."""
-        _, states, *pooled = self._encode([""] * count, guided=True)
-        return self._conditioning(states, pooled[1:])
+        return self._encode([""] * count, guided=True)
 
     def tokens(self, tokens: torch.Tensor) -> Conditioning:
         """The template with each row of `tokens` as its last word."""
@@ -62,16 +60,16 @@ class Prompter:
         parts = self._per_encoder(token[None])
         return {name: part.clone() for name, part in zip(names, parts, strict=True)}
 
-    def _encode(self, prompts: Sequence[str], guided: bool) -> Any:
+    def _encode(self, prompts: Sequence[str], guided: bool) -> Conditioning:
         with on_device(self._device, *self._encoders):
-            return self._pipeline.encode_prompt(
+            encoded = self._pipeline.encode_prompt(
                 prompt=list(prompts),
                 device=self._device,
                 num_images_per_prompt=1,
                 do_classifier_free_guidance=guided,
             )
-
-    def _conditioning(self, states: torch.Tensor, pooled: list[torch.Tensor]) -> Conditioning:
+        # Each result comes as a pair: the prompt's own, and then what guidance steers away from.
+        states, *pooled = encoded[1::2] if guided else encoded[::2]
         conditioning: Conditioning = {"encoder_hidden_states": states}
         if self._is_xl:
             side = self._resolution

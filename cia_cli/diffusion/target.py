@@ -53,6 +53,8 @@ class Target:
         side = _SMALL_SIDE if self.runtime.accelerated else max(self.resolution, _SMALL_SIDE)
         self.batcher = Batcher(max(1, self.runtime.batch_size * _SMALL_SIDE**2 // side**2))
         self._alpha_bars: torch.Tensor = self.scheduler.alphas_cumprod.to(self.runtime.device)
+        self.timesteps = len(self._alpha_bars)
+        self.prediction: str = self.scheduler.config.prediction_type
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -69,14 +71,6 @@ class Target:
                 lora_scales = [list(m.scaling.values()) for m in part.modules() if is_lora(m)]
                 parts += [weights_digest(part), sorted(lora_scales)]
         return digest(*parts, self.pipeline.vae.config.scaling_factor if self.takes_text else 1)
-
-    @property
-    def prediction(self) -> str:
-        return str(self.scheduler.config.prediction_type)
-
-    @property
-    def timesteps(self) -> int:
-        return len(self._alpha_bars)
 
     def alpha_bar(self, t: int) -> torch.Tensor:
         """The share of the variance that is still signal at time `t`."""

@@ -13,11 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from cia_cli.display.console import table, text
+from cia_cli.pictures.findings import Preview
 from cia_cli.reports import picture_wording as say
 from cia_cli.reports.figures import decimal
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.t2i import (
-    Preview,
     T2ICalibrationDocument,
     T2IEvaluationDocument,
     T2IInferenceDocument,
@@ -187,13 +187,13 @@ def preview_screen(preview: Preview) -> RenderableType:
         for label, pixels in zip(labels, preview.thumbnails, strict=False)
     ]
     screen = Table.grid(padding=(0, 2))
-    screen.add_row(table(["Picture", preview.measure.capitalize()], rows), *thumbnails)
+    screen.add_row(table(["Picture", preview.status.measure.capitalize()], rows), *thumbnails)
     return screen
 
 
 def preview_line(preview: Preview) -> str:
-    mean = fmean(value for _, value in preview.values)
-    return f"{preview.stage} {preview.done} of {preview.total}: mean {preview.measure} {mean:.4f}"
+    status, mean = preview.status, fmean(value for _, value in preview.values)
+    return f"{status.stage} {status.done} of {status.total}: mean {status.measure} {mean:.4f}"
 
 
 def _blocks(pixels: bytes) -> Text:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -97,18 +98,17 @@ class Calibration(Part):
         fitted = self.fitted_on(method)
         return len(self.non_members) - (fitted.non_members if fitted else 0)
 
-    def judge(self, method: Method) -> Judge:
+    def judge(self, method: Method, fpr: float) -> Judge:
         """Fits the method, if it is one that is fitted, and scores the other non-members."""
         stored = [picture.evidence[method.name] for picture in self.pictures]
         known = [Evidence(each.score, each.features) for each in stored]
         members, non_members = known[: len(self.members)], known[len(self.members) :]
-        score: Callable[[Evidence], float] = lambda evidence: evidence.score  # noqa: E731
-        of_members = np.array([each.score for each in members])
+        score: Callable[[Evidence], float] = attrgetter("score")
         if method.spec.fit and (fitted := self.fitted_on(method)):
             fit = replace(method.spec, code=method.spec.fit).load()
             score = fit(members, non_members[: fitted.non_members], method.options)
             # The members fitted it, so their scores say nothing of other members'.
-            non_members, of_members = non_members[fitted.non_members :], np.empty(0)
-        reference = np.array([score(one) for one in non_members])
+            non_members, members = non_members[fitted.non_members :], []
+        reference, of_members = (np.array([*map(score, each)]) for each in (non_members, members))
         ways = np.quantile([p.evidence[method.name].ways for p in self.non_members], 0.25)
-        return Judge(score, reference, of_members, method.spec.decision, int(ways))
+        return Judge(score, reference, of_members, method.spec.decision, fpr, int(ways))

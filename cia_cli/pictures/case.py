@@ -26,7 +26,7 @@ from cia_cli.diffusion.pictures import Picture, printable
 from cia_cli.diffusion.places import cache_folder
 from cia_cli.diffusion.reference import Reference, load_reference
 from cia_cli.pictures.estimate import Clock, estimate, within_budget
-from cia_cli.pictures.findings import Finding, preview, stored
+from cia_cli.pictures.findings import Finding, Group, Preview, stored
 from cia_cli.pictures.request import Method, Methods, Request, choose_methods
 from cia_cli.schema.documents.t2i import T2ISetup, T2ISkipped
 from cia_cli.schema.specs import Spec
@@ -154,8 +154,9 @@ class PictureCase(Case):
             for job, entry in track(scored, f"Scoring with {name}", len(own), self.listener):
                 # A NaN loses every comparison, and would come out as a verdict.
                 if not all(tensor.isfinite().all() for tensor in entry.values()):
+                    picture = printable(job.picture.path)
                     raise CiaError(
-                        f"The attack {name} gave no finite result for {job.picture.name}.",
+                        f"The attack {name} gave no finite result for {picture}.",
                         "Check the model's weights, or try --set runtime.device=cpu.",
                     )
                 self._cache.put(job.key, entry)
@@ -212,12 +213,12 @@ class PictureCase(Case):
             _cases.clear()
 
     @torch.no_grad()
-    def attack(self, method: Method, group: Sequence[tuple[Path, Query]]) -> list[Tensors]:
+    def attack(self, method: Method, group: Group) -> list[Tensors]:
         queries = [replace(each, pixels=each.pixels.to(self._runtime.device)) for _, each in group]
         embedder = self.embedder if method.spec.needs_embedder else None
-        report = partial(self._report, [path for path, _ in group], queries)
         reference = self.reference if method.needs_reference else None
         context = Context(self.target, self.request.settings.seed, embedder, _reference=reference)
+        report = partial(self._report, group)
         started = time.perf_counter()
         results = list(self.call(method.spec, context, queries, listener=report))
         seconds = (time.perf_counter() - started) / len(group)
@@ -226,20 +227,20 @@ class PictureCase(Case):
         pairs = zip(results, queries, strict=True)
         return [stored(evidence, query.caption, seconds) for evidence, query in pairs]
 
-    def _report(self, paths: Sequence[Path], queries: Sequence[Query], event: Event) -> None:
+    def _report(self, group: Group, event: Event) -> None:
         if not (isinstance(event, Partial) and isinstance(status := event.results, Status)):
             self.listener(event)
             return
         self.listener(Step(status.stage, status.done, status.total))
         if self._live and status.done % max(1, status.total // _PREVIEWS) == 0:
-            self.listener(Partial(preview(self.target, paths, queries, status)))
+            self.listener(Partial(Preview(self.target, group, status)))
 
 
 _cases: dict[str, PictureCase] = {}
 
 
 def _in_any_process(
-    identity: str, request: Request, method: Method, group: Sequence[tuple[Path, Query]], _: Runtime
+    identity: str, request: Request, method: Method, group: Group, _: Runtime
 ) -> list[Tensors]:
     """Another process loads the model for itself, once."""
     if identity not in _cases:

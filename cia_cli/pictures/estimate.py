@@ -3,6 +3,7 @@
 import json
 import math
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -139,9 +140,6 @@ def _of_config(text: str) -> int:
 @cache
 def _operations_a_second(device: torch.device) -> float:
     side = _TIMED_SIDE * (1 if device.type == "cpu" else 8)
-    matrix, seconds = torch.ones(side, side, device=device), []
-    for _ in range(3):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
+    matrix = torch.ones(side, side, device=device)
+    seconds = timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=3)
     return 2 * side**3 / min(seconds)

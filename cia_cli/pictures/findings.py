@@ -10,8 +10,10 @@ from torch.nn.functional import adaptive_avg_pool2d
 from cia_cli.core.cache import Tensors
 from cia_cli.diffusion.pictures import printable
 from cia_cli.diffusion.target import Target
-from cia_cli.schema.documents.t2i import Preview
 from cia_cli.threat.pictures import Evidence, Query, Status
+
+Group = Sequence[tuple[Path, Query]]
+"""The queries that an attack is given together, each with the file that it came from."""
 
 _FEATURE = "feature "
 _LARGEST_KEPT = 256
@@ -52,22 +54,21 @@ def stored(evidence: Evidence, caption: str, seconds: float) -> Tensors:
     return entry
 
 
-def preview(
-    target: Target, paths: Sequence[Path], queries: Sequence[Query], status: Status
-) -> Preview:
-    """Thumbnails are the first query and, once there is one, its best generation."""
-    shown = queries[0].pixels[None]
-    if status.pictures is not None:
-        shown = torch.cat([shown, target.screened(status.pictures[:1])])
-    names = (printable(Path(path.name)) for path in paths)
-    return Preview(
-        stage=status.stage,
-        done=status.done,
-        total=status.total,
-        measure=status.measure,
-        values=list(zip(names, status.values.nan_to_num().tolist(), strict=True)),
-        thumbnails=[p.permute(1, 2, 0).numpy().tobytes() for p in _as_bytes(shown, _THUMBNAIL)],
-    )
+class Preview:
+    """An attack at work: its `status`, the `values` by the pictures' names, and `thumbnails`.
+
+    Those are squares of RGB bytes: the first query and, once there is one, its best generation.
+    """
+
+    def __init__(self, target: Target, group: Group, status: Status) -> None:
+        shown = group[0][1].pixels[None]
+        if status.pictures is not None:
+            shown = torch.cat([shown, target.screened(status.pictures[:1]).cpu()])
+        squares = _as_bytes(shown, _THUMBNAIL).movedim(1, 3)
+        self.thumbnails = [square.numpy().tobytes() for square in squares]
+        names = (printable(path.name) for path, _ in group)
+        self.status = status
+        self.values = list(zip(names, status.values.nan_to_num().tolist(), strict=True))
 
 
 def _as_bytes(pixels: torch.Tensor, side: int) -> torch.Tensor:

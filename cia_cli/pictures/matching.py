@@ -8,15 +8,17 @@ from pathlib import Path
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import read_versioned, runs_root
 from cia_cli.base.progress import Listener, Note, silent
-from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable
+from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable, some
 from cia_cli.diffusion.places import home
 from cia_cli.diffusion.reference import trained_on
 from cia_cli.pictures.calibration import FILE, FORMAT, SHADOW, Calibration
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.request import Asked, Method, Methods, Request, preferred
 from cia_cli.pictures.source import looks_of
+from cia_cli.schema.documents.t2i import T2ISkipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import T2IAttack
+from cia_cli.stats.thresholds import require_rate
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,32 @@ class Match:
         made = self.calibration
         known = {picture.digest for picture in made.pictures}
         return among(pictures, known.union(made.shadow_pictures or trained_on(made.setup.shadow)))
+
+    def usable(
+        self, request: Request, names: Sequence[str], pictures: Sequence[Picture], fpr: float
+    ) -> tuple[list[str], list[T2ISkipped]]:
+        """The methods that this calibration can judge on these pictures at this rate."""
+        if seen := self.overlap(pictures):
+            raise InputError(
+                f"{len(seen):,} of the pictures were in the calibration {self.name}: {some(seen)}.",
+                "Evaluate on pictures that neither fitted a method nor set its threshold.",
+            )
+        require_rate(fpr, len(self.calibration.non_members))
+        usable, skipped = [], []
+        for name in names or self.calibration.methods:
+            method = self.methods(request, [name])[name]
+            try:
+                if method.spec.decision is None:
+                    require_rate(fpr, self.calibration.threshold_size(method))
+                usable.append(name)
+            except InputError as error:
+                reason = f"some non-members went to fit it. {error.cause}".rstrip(".")
+                if names:
+                    raise InputError(f"Cannot run {name}: {reason}.", error.remedy) from error
+                skipped.append(T2ISkipped(name=name, reason=reason))
+        if not usable:
+            return self.usable(request, list(self.calibration.methods), pictures, fpr)
+        return usable, skipped
 
     def in_source(self, pictures: Sequence[Picture]) -> list[bool | None]:
         """For distinct pictures. None where the calibration cannot tell."""

@@ -23,18 +23,19 @@ class Judge:
     reference: Floats
     members: Floats
     decision: float | None
+    fpr: float
     ways: int = 1
     """Most of the reference's scores are the best of at least so many."""
 
     def scores(self, evidence: Iterable[Evidence]) -> Floats:
         return np.array([self.score(each) for each in evidence])
 
-    def threshold(self, fpr: float) -> Threshold:
+    def threshold(self, tries: int = 1) -> Threshold:
         if self.decision is None:
-            return Threshold.calibrated(self.reference, fpr)
+            return Threshold.calibrated(self.reference, self.fpr / tries)
         return Threshold(float(np.nextafter(self.decision, -np.inf)))
 
-    def verdict(self, pictures: Sequence[Scored], fpr: float) -> T2ISet:
+    def verdict(self, pictures: Sequence[Scored]) -> T2ISet:
         """On one picture, or on a set of distinct ones. Those from another source stay out.
 
         A picture that was scored in more ways than the calibration's has had several tries, which
@@ -47,12 +48,12 @@ class Judge:
         if len(alike) > 1:
             sets = np.stack([np.resize(own, most) for own in tries], axis=1)
             chance = min(1, most * min(set_p_value(own, self.reference) for own in sets))
-            flagged = chance <= fpr
+            flagged = chance <= self.fpr
         else:
             chance = min(1, most * float(p_values(np.array([score]), self.reference)[0]))
-            if self.decision is None and len(self.reference) < calibration_needed(fpr / most):
+            if self.decision is None and len(self.reference) < calibration_needed(self.fpr / most):
                 return T2ISet(p_value=chance, verdict="uncalibrated", in_source=in_source)
-            flagged = bool(self.threshold(fpr / most).flag(np.array(score)))
+            flagged = bool(self.threshold(most).flag(np.array(score)))
         verdict: PictureVerdict = "member" if flagged else "no evidence"
         return T2ISet(p_value=chance, verdict=verdict, in_source=in_source)
 

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,50 +27,39 @@ _CELL, _MARGIN, _LABEL = 256, 8, 24
 _LONGEST_STEM = 40
 
 
-class Exhibit(NamedTuple):
-    contact_sheet: str | None
-    embedding: str | None
-    sheet: Image.Image | None
-    """The contact sheet itself, for the report."""
+class Exhibit:
+    """Saves a picture's `contact_sheet` and `embedding`, where an attack's `evidence` has them."""
 
+    def __init__(
+        self, target: Target, picture: Picture, evidence: list[Evidence], folder: Path, number: int
+    ) -> None:
+        def save(suffix: str, content: bytes) -> str:
+            # Numbered, because pictures in different folders can share a name.
+            path = folder / f"{number}-{picture.path.stem[:_LONGEST_STEM]}.{suffix}"
+            write_atomically(path, content)
+            return printable(path)
 
-def save_exhibit(
-    target: Target, picture: Picture, evidence: Sequence[Evidence], folder: Path, number: int
-) -> Exhibit:
-    """From the `evidence` of all the attacks. The `number` keeps pictures of one name apart."""
-
-    def save(suffix: str, content: bytes) -> str:
-        path = folder / f"{number}-{picture.path.stem[:_LONGEST_STEM]}.{suffix}"
-        write_atomically(path, content)
-        return printable(path)
-
-    generations = next((one.generations for one in evidence if one.generations is not None), None)
-    token = next((one.token for one in evidence if one.token is not None), None)
-    sheet = embedding = None
-    if generations is not None:
-        shown = target.screened(generations.to(target.runtime.device)).cpu()
-        sheet = _contact_sheet(picture.pixels(shown.shape[-1]), shown)
-    if token is not None:
-        embedding = save("safetensors", serialised(target.prompter.as_saved(token)))
-    return Exhibit(sheet and save("png", _encoded(sheet, "PNG")), embedding, sheet)
+        self.picture = picture
+        self.sheet = self.contact_sheet = self.embedding = None
+        if generations := [one.generations for one in evidence if one.generations is not None]:
+            shown = target.screened(generations[0].to(target.runtime.device)).cpu()
+            self.sheet = _contact_sheet(picture.pixels(shown.shape[-1]), shown)
+            self.contact_sheet = save("png", _encoded(self.sheet, "PNG"))
+        if tokens := [one.token for one in evidence if one.token is not None]:
+            self.embedding = save("safetensors", serialised(target.prompter.as_saved(tokens[0])))
 
 
 def inference_page(
-    document: T2IInferenceDocument,
-    pictures: Sequence[Picture],
-    sheets: Sequence[Image.Image | None],
-    judge: Judge | None,
-    fpr: float,
+    document: T2IInferenceDocument, exhibits: Sequence[Exhibit], judge: Judge | None
 ) -> str:
     """The highest scores come first. The page may be passed on, so it names no folder."""
-    rows = sorted(zip(document.images, pictures, sheets, strict=True), key=lambda r: -r[0].score)
-    shown = [
-        (image, _encoded(to_pil_image(picture.pixels(_THUMBNAIL))), sheet and _encoded(sheet))
-        for image, picture, sheet in rows[:_MOST_SHOWN]
-    ]
-    plot = judge and _scores(document, judge, fpr)
-    values = {"shown": shown, "plot": plot, "say": picture_wording, "short": _short}
-    return filled("pictures.html", document=document, **values)
+    rows = sorted(zip(document.images, exhibits, strict=True), key=lambda row: -row[0].score)
+    shown = []
+    for image, exhibit in rows[:_MOST_SHOWN]:
+        thumbnail = to_pil_image(exhibit.picture.pixels(_THUMBNAIL))
+        shown.append((image, _encoded(thumbnail), exhibit.sheet and _encoded(exhibit.sheet)))
+    values = {"shown": shown, "plot": judge and _scores(document, judge), "say": picture_wording}
+    return filled("pictures.html", document=document, short=_short, **values)
 
 
 @styled
@@ -91,7 +79,7 @@ def evaluation_page(
 
 
 @styled
-def _scores(document: T2IInferenceDocument, judge: Judge, fpr: float) -> bytes:
+def _scores(document: T2IInferenceDocument, judge: Judge) -> bytes:
     groups = {
         "Known non-members": judge.reference,
         "Known members": judge.members,
@@ -105,7 +93,7 @@ def _scores(document: T2IInferenceDocument, judge: Judge, fpr: float) -> bytes:
     for place, scores in enumerate(groups.values()):
         spread = np.random.default_rng(0).uniform(-0.25, 0.25, len(scores))
         axes.plot(scores, spread - place, ".", alpha=0.7)
-    threshold = judge.threshold(fpr).value
+    threshold = judge.threshold().value
     axes.axvline(threshold, **CHANCE)
     axes.text(threshold, 1.02, "threshold", ha="center", transform=axes.get_xaxis_transform())
     axes.set_yticks(-np.arange(len(groups)), list(groups))

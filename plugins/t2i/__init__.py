@@ -1,6 +1,6 @@
 """Registers the attacks on text-to-image models."""
 
-from collections.abc import Iterable
+from functools import partial
 from re import Pattern
 from typing import Annotated, Any, Literal
 
@@ -13,7 +13,7 @@ _TI_GA_PAPER = (
     "Prompt Using Textual Inversion"
 )
 _FEWEST_INVERSION_STEPS, _PAPERS_ITERATIONS = 12, 3
-_DENOISING = ("loss", "pia", "secmi", "clid", "lofit")
+_ON_THE_MODEL_ALONE = ("ti-ga", "caption", "loss", "pia", "secmi", "clid", "lofit")
 FITNESS_TIMESTEPS = (300, 500, 700)
 
 Timesteps = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)]
@@ -123,17 +123,22 @@ def _work_of_two_models(o: ReferenceOptions) -> dict[Any, int]:
     return {"denoise": 4 * o.pairs * (len(o.timesteps) if o.timesteps else 2)}
 
 
-def _attack(name: str, version: str = "1", **traits: Any) -> T2IAttack:
-    """An attack is a function in `denoising`, or `attack` in the module that is named after it."""
-    code = f"denoising:{name}" if name in _DENOISING else f"{name.replace('-', '_')}:attack"
-    return T2IAttack(name=name, version=version, code=f"{__name__}.{code}", **traits)
+def _attack(place: str, version: str = "1", **traits: Any) -> T2IAttack:
+    """`place` is `module:name`. Each attack is the function there that is named after it."""
+    code = f"{__name__}.{place.replace('-', '_')}"
+    return T2IAttack(name=place.partition(":")[2], version=version, code=code, **traits)
+
+
+_on_any_model = partial(_attack, captions="optional")
+_on_captions = partial(_attack, needs_text=True, captions="required")
+_against_a_reference = partial(_on_any_model, needs_reference=True, work=_work_of_two_models)
 
 
 @hookimpl
-def register_attacks() -> Iterable[T2IAttack]:
+def register_attacks() -> list[T2IAttack]:
     return [
         _attack(
-            "ti-ga",
+            "ti_ga:ti-ga",
             summary="Learns a token for the picture, and compares what it generates.",
             paper=_TI_GA_PAPER,
             options=TiGaOptions,
@@ -145,7 +150,7 @@ def register_attacks() -> Iterable[T2IAttack]:
             preference=1,
         ),
         _attack(
-            "paper-rule",
+            "paper_rule:paper-rule",
             summary="The ti-ga paper's own verdict: a member if any of four measures passes.",
             paper=_TI_GA_PAPER,
             options=PaperRuleOptions,
@@ -155,61 +160,52 @@ def register_attacks() -> Iterable[T2IAttack]:
             needs_members=True,
             decision=0,
         ),
-        _attack(
-            "caption",
+        _on_captions(
+            "fitted:caption",
             summary="Generates one picture from the caption, and compares it with the query.",
             paper="Wu et al., arXiv 2210.00968",
             options=CaptionOptions,
-            needs_text=True,
             needs_embedder=True,
-            captions="required",
-            fit=f"{__name__}.combined:fit",
+            fit=f"{__name__}.fitted:fit",
             work=lambda o: {"generate": o.sampling_steps},
         ),
-        _attack(
-            "loss",
+        _on_any_model(
+            "denoising:loss",
             summary="The denoising loss at one timestep.",
             paper="Matsumoto et al., arXiv 2302.03262",
             options=LossOptions,
-            captions="optional",
             work=lambda o: {"denoise": o.noises},
         ),
-        _attack(
-            "pia",
+        _on_any_model(
+            "denoising:pia",
             summary="The denoising error on the noise that the model itself sees in the picture.",
             paper="Kong et al., arXiv 2305.18355",
             options=PiaOptions,
-            captions="optional",
             work=lambda o: {"denoise": 2},
         ),
-        _attack(
-            "secmi",
+        _on_any_model(
+            "denoising:secmi",
             summary="The error of one deterministic step up the noise schedule and back.",
             paper="Duan et al., arXiv 2302.01316",
             options=SecMiOptions,
-            captions="optional",
             work=lambda o: {"denoise": o.strides + 2},
         ),
-        _attack(
-            "clid",
+        _on_captions(
+            "denoising:clid",
             summary="How much the loss rises when the caption is cut short.",
             paper="Zhai et al., arXiv 2405.14800",
             options=ClidOptions,
-            needs_text=True,
-            captions="required",
             work=lambda o: {"denoise": 5 * o.noises},
         ),
-        _attack(
-            "lofit",
+        _on_captions(
+            "denoising:lofit",
             summary="How much of the error without the caption the caption explains.",
             paper="LoFIT",
             options=LoFitOptions,
-            needs_text=True,
-            captions="required",
             work=lambda o: {"denoise": 2 * len(o.timesteps) * o.noises},
         ),
         _attack(
-            "mofit",
+            "mofit:mofit",
             summary="How much the loss rises under a prompt that was fitted to an altered copy.",
             paper="MoFit, arXiv 2602.22689",
             options=MoFitOptions,
@@ -217,32 +213,26 @@ def register_attacks() -> Iterable[T2IAttack]:
             work=lambda o: {"invert": 2 * o.steps, "denoise": 2},
             cheaper=lambda o: {"steps": max(o.steps // 2, min(o.steps, 5))},
         ),
-        _attack(
-            "reference",
+        _against_a_reference(
+            "reference:reference",
             summary="How much lower the denoising loss is than under the base or a shadow.",
             paper="After Watson et al., arXiv 2111.08440",
             options=ReferenceOptions,
-            captions="optional",
-            needs_reference=True,
-            work=_work_of_two_models,
             preference=2,
         ),
-        _attack(
-            "weight-change",
+        _against_a_reference(
+            "reference:weight-change",
             summary="How steeply the loss falls along the whitened change of the weights.",
             paper="After Zhu et al., arXiv 2402.06289",
             options=WeightChangeOptions,
-            captions="optional",
-            needs_reference=True,
-            work=_work_of_two_models,
             preference=3,
         ),
         _attack(
-            "combined",
+            "fitted:combined",
             summary="A logistic regression over the other attacks' scores.",
             paper="After Dubinski et al., arXiv 2411.12858",
-            builds_on=("ti-ga", "caption", *_DENOISING, "reference", "weight-change"),
-            fit=f"{__name__}.combined:fit",
+            builds_on=(*_ON_THE_MODEL_ALONE, "reference", "weight-change"),
+            fit=f"{__name__}.fitted:fit",
             needs_members=True,
         ),
     ]

@@ -21,7 +21,7 @@ from . import MoFitOptions
 _STATES = "encoder_hidden_states"
 
 
-def attack(context: Context, queries: Sequence[Query], options: MoFitOptions) -> list[Evidence]:
+def mofit(context: Context, queries: Sequence[Query], options: MoFitOptions) -> list[Evidence]:
     target = context.target
     latents = target.encode(torch.stack([query.pixels for query in queries]))
     rises = target.batcher.map("mofit", len(latents), lambda r: _rise(context, latents[r], options))

@@ -19,7 +19,7 @@ from . import PaperRuleOptions
 from .measures import MEASURES, SCOPES, STATISTICS
 
 
-def attack(context: Context, queries: Sequence[Query], options: PaperRuleOptions) -> list[Evidence]:
+def paper_rule(context: Context, queries: Sequence[Query], _: PaperRuleOptions) -> list[Evidence]:
     return [Evidence(0, _cases(query.evidence["ti-ga"])) for query in queries]
 
 

@@ -1,30 +1,39 @@
-"""The denoising loss beside a reference model's (after Watson et al., arXiv 2111.08440).
+"""The attacks that compare a fine-tune with a reference: its base, or a shadow."""
 
-A picture that is merely easy has a low loss under both models. A member's fell in the fine-tuning.
-"""
-
+import re
 from collections.abc import Sequence
 
 import torch
 
+from cia_cli.plugin import NotApplicableError
 from cia_cli.t2i import Context, Evidence, Query
 
-from . import ReferenceOptions
+from . import ReferenceOptions, WeightChangeOptions
 
 # An autoencoder has dropped the finest detail, so a latent's own shows under more noise.
 _FOR_PIXELS, _FOR_LATENTS = (50, 150), (150, 300)
+# They carry most of what a picture leaves, and the other layers add more noise than that.
+_RESIDUAL, _ANY = r"^unet\..*resnets\.\d+\.conv\d\.", r"^unet\.(?!.*time_emb)"
+# Of the largest variance. Below this lies the rounding of a LoRA's low rank.
+_ROUNDING = 1e-6
 
 
-def attack(context: Context, queries: Sequence[Query], options: ReferenceOptions) -> list[Evidence]:
+def reference(
+    context: Context, queries: Sequence[Query], options: ReferenceOptions
+) -> list[Evidence]:
+    """The denoising loss beside a reference model's (after Watson et al., arXiv 2111.08440).
+
+    A merely easy picture has a low loss under both models. A member's fell in the fine-tuning.
+    """
     latents = context.target.encode(torch.stack([query.pixels for query in queries]))
-    tuned = errors(context, latents, queries, options)
+    tuned = _errors(context, latents, queries, options)
     with context.reference.in_place():
-        before = errors(context, latents, queries, options)
+        before = _errors(context, latents, queries, options)
     gains = 2 * (before.norm(dim=2) / tuned.norm(dim=2)).log()
     return [Evidence(gain) for gain in gains.mean(dim=1).tolist()]
 
 
-def errors(
+def _errors(
     context: Context, latents: torch.Tensor, queries: Sequence[Query], options: ReferenceOptions
 ) -> torch.Tensor:
     """Pictures x draws x entries. Each noise comes with its negative, which cancels much of it."""
@@ -35,3 +44,85 @@ def errors(
             predicted = target.predict_noise(target.add_noise(latents, noise, t), t, captions)
             draws.append((predicted - noise).flatten(1).double())
     return torch.stack(draws, dim=1)
+
+
+def weight_change(
+    context: Context, queries: Sequence[Query], options: WeightChangeOptions
+) -> list[Evidence]:
+    """A fine-tune is one client's update, so look for the picture's gradient in it.
+
+    1. For each wide layer, take the change of its weights from the reference.
+    2. Whiten it. Most of it lies in a few directions that all the pictures share.
+    3. From halfway between the two models, step along that, and as far against it.
+    4. The score is the cosine between what this does to the prediction, and what that lacks.
+
+    That is the gradient's product with the whitened change, with no backward pass.
+    """
+    other, sides = context.reference, []
+    shift = other.once(options, lambda: _whitened_changes(context, options))
+    latents = context.target.encode(torch.stack([query.pixels for query in queries]))
+    for scale in (-options.step, options.step):
+        with other.in_place(0.5, shift, scale):
+            sides.append(_errors(context, latents, queries, options))
+    cosines = torch.cosine_similarity(sides[0] - sides[1], sides[0] + sides[1], dim=2)
+    return [Evidence(score) for score in cosines.mean(dim=1).tolist()]
+
+
+def _whitened_changes(context: Context, options: WeightChangeOptions) -> dict[str, torch.Tensor]:
+    for pattern in [options.layers] if options.layers else [_RESIDUAL, _ANY]:
+        if shift := {
+            name: whitened(change, options.damping).bfloat16()
+            for name, change in context.reference.changes()
+            if change.ndim > 1 and re.search(pattern, name)
+        }:
+            return shift
+    raise NotApplicableError(
+        "None of the layers that weight-change reads differs from the reference's.",
+        "Use --method reference.",
+    )
+
+
+def whitened(change: torch.Tensor, damping: float) -> torch.Tensor:
+    """As long as the `change`."""
+    if change.ndim == 4 and change.shape[2] > 1 and _has_full_rank(change.flatten(1)):
+        even = _axis_by_axis(change.flatten(2), damping)
+    else:
+        even = _as_matrix(change, damping)
+    return torch.reshape(even * (change.norm() / even.norm()), change.shape)
+
+
+def _as_matrix(change: torch.Tensor, damping: float) -> torch.Tensor:
+    """Each singular value s becomes s / (s^2 + damping * median s^2)."""
+    matrix = change.flatten(1)
+    if len(matrix) > matrix.shape[1]:
+        return matrix @ _inverse_covariance(matrix.T, damping)
+    return _inverse_covariance(matrix, damping) @ matrix
+
+
+def _axis_by_axis(change: torch.Tensor, damping: float) -> torch.Tensor:
+    """Outputs x inputs x taps. Apart, each axis has rows enough to show its covariance.
+
+    Each is divided out twice, which favours the weak directions more than whitening would.
+    """
+    inverses = {}
+    for axis in (2, 1, 0, 2, 1, 0):
+        rows = change.movedim(axis, 0) / change.norm()
+        if axis not in inverses:
+            inverses[axis] = _inverse_covariance(rows.flatten(1), damping, floor=0)
+        change = torch.tensordot(inverses[axis], rows, dims=1).movedim(0, axis)
+    return change
+
+
+def _inverse_covariance(
+    rows: torch.Tensor, damping: float, floor: float = _ROUNDING
+) -> torch.Tensor:
+    variances, directions = torch.linalg.eigh(rows @ rows.T / rows.square().sum())
+    real = variances > floor * variances[-1]
+    variances, directions = variances[real], directions[:, real]
+    inverse: torch.Tensor = directions / (variances + damping * variances.median()) @ directions.T
+    return inverse
+
+
+def _has_full_rank(matrix: torch.Tensor) -> bool:
+    variances = torch.linalg.eigvalsh(matrix @ matrix.T)
+    return bool(variances.median() > _ROUNDING * variances[-1])

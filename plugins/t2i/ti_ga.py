@@ -12,6 +12,7 @@ that fitness compares tokens and not luck. The verdict is a p-value; the paper's
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -23,9 +24,10 @@ from .genetic import Search
 from .measures import Values, measure, statistics
 
 _SHOWN, _BETWEEN_SEEDS = 4, 1_000_003
+_cosine = itemgetter(0)
 
 
-def attack(context: Context, queries: Sequence[Query], options: TiGaOptions) -> list[Evidence]:
+def ti_ga(context: Context, queries: Sequence[Query], options: TiGaOptions) -> list[Evidence]:
     target, embedder = context.target, context.embedder
     pixels = torch.stack([query.pixels for query in queries])
     starts = [_inverted(context, pixels, options, start) for start in range(options.starts)]
@@ -101,10 +103,6 @@ class _Trial:
         return Evidence(score, features, pictures, torch.tensor(self.search.best))
 
 
-def _cosine(entry: tuple[float, torch.Tensor]) -> float:
-    return entry[0]
-
-
 def _by_loss(
     context: Context, pixels: torch.Tensor, options: TiGaOptions, tokens: torch.Tensor
 ) -> list[list[float]]:
@@ -112,26 +110,20 @@ def _by_loss(
 
     It is for pictures x candidates. The noises are not those that the inversion was fitted on.
     """
-    latents = context.target.encode(pixels).repeat_interleave(tokens.shape[1], dim=0)
-    fitness = -_log_loss(context, latents, tokens.flatten(0, 1), options.images)
-    if options.fitness == "gain":
-        with context.reference.in_place():
-            fitness += _log_loss(context, latents, tokens.flatten(0, 1), options.images)
-    return fitness.view(tokens.shape[:2]).tolist()
+    target, flat = context.target, tokens.flatten(0, 1)
+    latents = target.encode(pixels).repeat_interleave(tokens.shape[1], dim=0)
 
-
-def _log_loss(
-    context: Context, latents: torch.Tensor, tokens: torch.Tensor, noises: int
-) -> torch.Tensor:
-    target = context.target
-
-    def of(rows: slice) -> torch.Tensor:
-        conditioning, logs = target.prompter.tokens(tokens[rows]), []
+    def log_loss(rows: slice) -> torch.Tensor:
+        conditioning, logs = target.prompter.tokens(flat[rows]), []
         for t in FITNESS_TIMESTEPS:
-            for noise in target.noise(noises, context.seed, f"fitness at {t}"):
+            for noise in target.noise(options.images, context.seed, f"fitness at {t}"):
                 output = target.denoise(target.add_noise(latents[rows], noise, t), t, conditioning)
                 errors = output - target.wanted(latents[rows], noise, t)
                 logs.append(errors.square().flatten(1).mean(dim=1).log())
         return torch.stack(logs).mean(dim=0)
 
-    return target.batcher.map("denoising", len(latents), of)
+    fitness = -target.batcher.map("denoising", len(latents), log_loss)
+    if options.fitness == "gain":
+        with context.reference.in_place():
+            fitness += target.batcher.map("denoising", len(latents), log_loss)
+    return fitness.view(tokens.shape[:2]).tolist()

@@ -138,7 +138,9 @@ def test_the_estimate_comes_first_and_the_live_view_fits_80_columns():
     shown = [event for event in events if isinstance(event, Note | Partial)]
     openings = ["No calibration", "ti-ga: up to 37 steps", "Loading", "Estimated time"]
     assert all(note.text.startswith(words) for note, words in zip(shown, openings, strict=False))
-    assert [e.results.stage for e in shown[4:]] == ["Inversion step"] * 3 + ["Generation"] * 2
+    assert [e.results.status.stage for e in shown[4:]] == ["Inversion step"] * 3 + [
+        "Generation"
+    ] * 2
     screen = console()
     screen.width = 80
     with screen.capture() as captured:

@@ -236,11 +236,11 @@ def test_the_best_of_more_ways_than_the_calibrations_is_no_evidence(known_ways):
 
     def judged(lead):
         reference = rng.normal(size=(200, known_ways)).max(axis=1)
-        judge = Judge(None, reference, np.empty(0), None, known_ways)
+        judge = Judge(None, reference, np.empty(0), None, 0.05, known_ways)
         ways = rng.normal(size=(10, 8)) + lead * np.eye(8)[5]
         pictures = [(own.max(), own, True) for own in ways]
-        each = [judge.verdict([picture], 0.05) for picture in pictures]
-        return SimpleNamespace(each=each, together=judge.verdict(pictures, 0.05))
+        each = [judge.verdict([picture]) for picture in pictures]
+        return SimpleNamespace(each=each, together=judge.verdict(pictures))
 
     unseen = [judged(0) for _ in range(30)]
     assert sum(each.together.verdict == "member" for each in unseen) <= 4

@@ -139,14 +139,3 @@ class T2ITestbedDocument(Document):
     calibration: T2ICounts
     evaluation: T2ICounts
     seconds: float
-
-
-class Preview(Part):
-    """An attack at work, for the live display. A thumbnail is a square of RGB bytes."""
-
-    stage: str
-    done: int
-    total: int
-    measure: str
-    values: list[tuple[str, float]]
-    thumbnails: list[bytes]

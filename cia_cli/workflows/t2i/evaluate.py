@@ -8,33 +8,24 @@ from typing import Any
 import numpy as np
 
 from cia_cli.base.arrays import Flags, Floats
-from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.checks.blind import FOLDS, blind_control
-from cia_cli.diffusion.pictures import Picture, printable, some
+from cia_cli.diffusion.pictures import printable
 from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
-from cia_cli.pictures.findings import Finding
 from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
 from cia_cli.pictures.request import Asked, Method, Request, choose_methods
 from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports.picture_page import REPORT, evaluation_page
-from cia_cli.schema.documents.t2i import (
-    T2ICounts,
-    T2IEvaluationDocument,
-    T2IMethodResult,
-    T2ISkipped,
-)
+from cia_cli.schema.documents.t2i import T2ICounts, T2IEvaluationDocument, T2IMethodResult
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.strength import roc
 from cia_cli.stats.thresholds import require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
 
-_OTHER_SOURCE = (
-    "The non-members are unlike the calibration's, so its thresholds do not hold for them."
-)
+_UNLIKE = "The non-members are unlike the calibration's, so its thresholds do not hold for them."
 _SETS_DIFFER = (
     "The blind control beats chance without seeing the model: the two sets differ in more than "
     "membership, and these figures overstate leakage."
@@ -93,7 +84,7 @@ def evaluate(
     check_output(out)
     if likely := match or named_match(request, methods):
         expected = likely.request(asked)
-        chosen = likely.methods(expected, _usable(likely, expected, methods, pictures, fpr)[0])
+        chosen = likely.methods(expected, likely.usable(expected, methods, pictures, fpr)[0])
     else:
         expected = request
         chosen = choose_methods(request, methods, pictures)[0]
@@ -103,11 +94,11 @@ def evaluate(
     case = PictureCase(request.loaded_like(expected), progress)
     match = match or newest_match(case, methods)
     if match:
-        usable, skipped = _usable(match, case.request, methods, pictures, fpr)
+        usable, skipped = match.usable(case.request, methods, pictures, fpr)
         match.apply_to(case, usable)
         warnings = list(match.warnings(case, pictures))
         if all(alike is False for alike in match.in_source(outside)):
-            warnings.append(_OTHER_SOURCE)
+            warnings.append(_UNLIKE)
     else:
         skipped = case.choose(methods, pictures)
         warnings = ["No calibration matches, so there is no threshold: only AUC is measured."]
@@ -117,9 +108,10 @@ def evaluate(
     results, curves = [], {}
     for name in dict.fromkeys(methods or chosen):
         method, own = chosen[name], [finding.evidence for finding in findings[name]]
-        judge = match.calibration.judge(method) if match else None
+        judge = match.calibration.judge(method, fpr) if match else None
         scores = judge.scores(own) if judge else np.array([each.score for each in own])
-        results.append(_result(method, judge, findings, scores, is_member, fpr))
+        seconds = sum(one.seconds for each in (name, *method.inputs) for one in findings[each])
+        results.append(_result(method, judge, scores, is_member, seconds))
         curves[name] = roc(scores, is_member)
     reads_captions = case.target.takes_text and any(m.reads_captions for m in chosen.values())
     blind = blind_control(inside, outside, case.target.resolution, reads_captions)
@@ -144,49 +136,16 @@ def evaluate(
     return document
 
 
-def _usable(
-    match: Match, request: Request, names: Sequence[str], pictures: Sequence[Picture], fpr: float
-) -> tuple[list[str], list[T2ISkipped]]:
-    """The methods that this calibration can judge on these pictures at this rate."""
-    if seen := match.overlap(pictures):
-        raise InputError(
-            f"{len(seen):,} of the pictures were in the calibration {match.name}: {some(seen)}.",
-            "Evaluate on pictures that neither fitted a method nor set its threshold.",
-        )
-    require_rate(fpr, len(match.calibration.non_members))
-    usable, skipped = [], []
-    for name in names or match.calibration.methods:
-        method = match.methods(request, [name])[name]
-        try:
-            if method.spec.decision is None:
-                require_rate(fpr, match.calibration.threshold_size(method))
-            usable.append(name)
-        except InputError as error:
-            reason = f"some non-members went to fit it. {error.cause}".rstrip(".")
-            if names:
-                raise InputError(f"Cannot run {name}: {reason}.", error.remedy) from error
-            skipped.append(T2ISkipped(name=name, reason=reason))
-    if not usable:
-        return _usable(match, request, list(match.calibration.methods), pictures, fpr)
-    return usable, skipped
-
-
 def _result(
-    method: Method,
-    judge: Judge | None,
-    findings: Mapping[str, Sequence[Finding]],
-    scores: Floats,
-    is_member: Flags,
-    fpr: float,
+    method: Method, judge: Judge | None, scores: Floats, is_member: Flags, seconds: float
 ) -> T2IMethodResult:
     tpr = tnr = accuracy = fpr_target = None
     if judge:
-        threshold = judge.threshold(fpr)
+        threshold = judge.threshold()
         tpr = threshold.measure(scores[is_member], share)
         tnr = threshold.measure(scores[~is_member], lambda flagged: share(~flagged))
         accuracy = threshold.measure(scores, lambda flagged: share(flagged == is_member))
         fpr_target = threshold.fpr_target
-    seconds = sum(one.seconds for name in (method.name, *method.inputs) for one in findings[name])
     return T2IMethodResult(
         method=method.name,
         options=method.option_values,

@@ -3,11 +3,10 @@
 import json
 import math
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
@@ -18,7 +17,7 @@ from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match, named_match, newest_match
 from cia_cli.pictures.request import Asked, Request, choose_methods
 from cia_cli.pictures.verdicts import Judge
-from cia_cli.reports.picture_page import REPORT, inference_page, save_exhibit
+from cia_cli.reports.picture_page import REPORT, Exhibit, inference_page
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument, T2ISet
 from cia_cli.stats.intervals import share
 from cia_cli.stats.thresholds import calibration_needed, require_rate
@@ -94,14 +93,14 @@ def infer(
     if likely := match or (None if known else named_match(request, names)):
         expected, name = likely.request(asked), method or likely.default_method
         methods = likely.methods(expected, [name])
-        likely.calibration.judge(methods[name]).threshold(fpr)
+        likely.calibration.judge(methods[name], fpr).threshold()
         progress(Note(f"Calibration: {likely.name}, if the weights are still the same."))
     else:
         expected, methods = request, choose_methods(request, [method or request.default_method])[0]
         first = known and f"Calibrating first, on {len(known.non_members):,} non-members."
         progress(Note(first or _NO_CALIBRATION))
-    scored, for_shadow = (known.scored, len(known.for_shadow)) if known else ([], 0)
-    progress(Note(forecast(expected, methods, [*pictures, *scored], for_shadow)))
+    further, for_shadow = (known.scored, len(known.for_shadow)) if known else ([], 0)
+    progress(Note(forecast(expected, methods, [*pictures, *further], for_shadow)))
 
     case = PictureCase(request.loaded_like(expected), progress, live=True)
     if match := match or (None if known else newest_match(case, names)):
@@ -121,8 +120,8 @@ def _inference(
 ) -> T2IInferenceDocument:
     """The last of the case's methods is the one that was asked for."""
     *_, method = case.methods.values()
-    judge = match.calibration.judge(method) if match else None
-    threshold = judge and judge.threshold(fpr)
+    judge = match.calibration.judge(method, fpr) if match else None
+    threshold = judge and judge.threshold()
     findings, unique = case.score(pictures), distinct(pictures, case.listener)
     own = findings[method.name]
     scores = [judge.score(each.evidence) if judge else each.evidence.score for each in own]
@@ -133,15 +132,15 @@ def _inference(
         alike = dict(zip((p.digest for p in unique), match.in_source(unique), strict=True))
         by_way = [judge.scores(finding.ways) for finding in own]
         scored = list(zip(scores, by_way, (alike[p.digest] for p in pictures), strict=True))
-        verdicts = [judge.verdict([each], fpr) for each in scored]
-        together = judge.verdict([scored[pictures.index(picture)] for picture in unique], fpr)
+        verdicts = [judge.verdict([each]) for each in scored]
+        together = judge.verdict([scored[pictures.index(picture)] for picture in unique])
         members_found = threshold.measure(judge.members, share) if len(judge.members) else None
-        warnings = [*_of_tries(judge, by_way, fpr), *_warnings(case, match, pictures)]
+        warnings = list(_warnings(case, match, pictures, judge, map(len, by_way)))
 
     folder = output_folder(out, "inference")
     evidence = [[each.evidence for each in row] for row in zip(*findings.values(), strict=True)]
     exhibits = [
-        save_exhibit(case.target, picture, evidence[row], folder, row + 1)
+        Exhibit(case.target, picture, evidence[row], folder, row + 1)
         for row, picture in enumerate(pictures)
     ]
     document = T2IInferenceDocument(
@@ -159,7 +158,7 @@ def _inference(
         images=[
             T2IImage(
                 **dict(verdicts[row]),
-                path=picture.name,
+                path=printable(picture.path),
                 score=scores[row],
                 caption=own[row].caption or None,
                 features=own[row].evidence.features,
@@ -173,22 +172,21 @@ def _inference(
         report=printable(folder / REPORT),
         warnings=warnings,
     )
-    page = inference_page(document, pictures, [each.sheet for each in exhibits], judge, fpr)
-    write_atomically(folder / REPORT, page.encode())
+    write_atomically(folder / REPORT, inference_page(document, exhibits, judge).encode())
     return document
 
 
-def _of_tries(judge: Judge, by_way: Sequence[Floats], fpr: float) -> Iterator[str]:
-    if more := [len(ways) for ways in by_way if len(ways) > judge.ways]:
+def _warnings(
+    case: PictureCase, match: Match, pictures: Sequence[Picture], judge: Judge, ways: Iterable[int]
+) -> Iterator[str]:
+    if more := [count for count in ways if count > judge.ways]:
         tries = math.ceil(max(more) / judge.ways)
+        needed = calibration_needed(judge.fpr / tries)
         yield (
             f"{len(more):,} picture(s) were scored in more orientations or captions than the "
             f"calibration's, so their p-values are multiplied by up to {tries}, and a verdict "
-            f"takes {calibration_needed(fpr / tries):,.0f} non-members. Give both sets alike."
+            f"takes {needed:,.0f} non-members. Give both sets alike."
         )
-
-
-def _warnings(case: PictureCase, match: Match, pictures: Sequence[Picture]) -> Iterator[str]:
     if seen := match.overlap(pictures):
         yield f"In the calibration, so their p-values do not hold: {some(seen)}."
     yield from match.warnings(case, pictures)

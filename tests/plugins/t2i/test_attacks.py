@@ -96,7 +96,7 @@ def test_the_token_that_is_saved_is_the_fittest():
     embedder = load_embedder("pixels", target.runtime)
     context = t2i.Context(target, 0, embedder, reports.append)
     with torch.no_grad():
-        (found,) = ti_ga.attack(context, [t2i.Query(pixels[0], "")], options)
+        (found,) = ti_ga.ti_ga(context, [t2i.Query(pixels[0], "")], options)
         pictures = t2i.generate(
             target, found.token[None], target.noise(options.images, 0, "ti-ga"), 2
         )

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cia_cli.t2i import Evidence, Query
-from cia_plugins.t2i import PaperRuleOptions, combined, paper_rule
+from cia_plugins.t2i import PaperRuleOptions, fitted, paper_rule
 from cia_plugins.t2i.denoising import shortened
 from cia_plugins.t2i.measures import MEASURES, measure, pixel_measures, statistics
 from tests.diffusion import small
@@ -41,7 +41,7 @@ def ruled(**values):
     """What the paper's rule sees of a picture whose measures are 0 unless given."""
     iteration = {("query", name): torch.tensor(values.get(name, [0.0] * 4)) for name in MEASURES}
     query = Query(torch.empty(0), "", {"ti-ga": Evidence(0, statistics([iteration] * 2))})
-    return paper_rule.attack(None, [query], PaperRuleOptions())[0]
+    return paper_rule.paper_rule(None, [query], PaperRuleOptions())[0]
 
 
 def test_the_papers_rule_flags_a_picture_that_passes_any_one_threshold():
@@ -66,7 +66,7 @@ def test_the_classifier_finds_one_telling_number_beside_a_wide_embedding():
         rows = torch.randn(count, 501, generator=torch.Generator().manual_seed(seed))
         return [Evidence(0, {"wide": r[1:].tolist(), "one": [float(r[0]) + shift]}) for r in rows]
 
-    score = combined.fit(evidence(20, -4, 0), evidence(20, 0, 1), None)
+    score = fitted.fit(evidence(20, -4, 0), evidence(20, 0, 1), None)
     assert sum(score(one) > 0 for one in evidence(20, -4, 2)) >= 18
     assert sum(score(one) > 0 for one in evidence(20, 0, 3)) <= 2
 
