@@ -20,8 +20,8 @@ from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.gradients import cosines
 from cia_cli.signals.passes import Passes
-from cia_cli.signals.products import cosines
 
 ARCHITECTURE = choose_architecture("cnn", (3, 32, 32), 10)
 CPU = Runtime(torch.device("cpu"), batch_size=128)

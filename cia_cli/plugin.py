@@ -83,7 +83,7 @@ if TYPE_CHECKING:
     from cia_cli.threat.observation import Observation
     from cia_cli.threat.observers import ObserverContext, PropertyContext, PropertyEvidence
     from cia_cli.threat.reconstruction import ReconstructionContext
+    from cia_cli.training.defences import Learner, Safeguard, Workload
     from cia_cli.training.recipe import Recipe
-    from cia_cli.training.safeguard import Learner, Safeguard, Workload
 else:
     __getattr__ = lazy_attributes(__file__)

@@ -20,7 +20,7 @@ from cia_cli.schema.specs import MembershipAttack
 from cia_cli.sources.opening import open_case
 from cia_cli.stats.intervals import auc
 from cia_cli.tasks.classification import Classification
-from cia_cli.training.job import Job
+from cia_cli.training.recipe import Job
 from cia_cli.training.trainer import train_many
 
 MEMBERS, EPOCHS, SHADOWS, POOL = 1000, 40, 2, 4000

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.hashing import derive_noise_seed, derive_rng
 from cia_cli.base.runtime import Runtime
 from cia_cli.federation.protocol import Schedule
 from cia_cli.schema.profile import TrainingOptions
-from cia_cli.training.safeguard import Learner, Workload
+from cia_cli.training.defences import Learner, Workload
 
 Draw = Callable[[int, str], Ints]
 
@@ -92,3 +92,35 @@ def workloads(
             seen = turns[client] * options.local_epochs * (drawn or size)
             found[client] = Workload(drawn or size, batch, math.ceil(seen / size))
     return found
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """One client's records, from which batches with and without the property are drawn."""
+
+    has_property: Flags
+    labels: Ints
+    fraction: float
+    match_labels: bool
+
+    def draw(self, size: int, present: bool, rng: np.random.Generator) -> Ints:
+        count = max(round(self.fraction * size), 1) if present else 0
+        having, lacking = np.flatnonzero(self.has_property), np.flatnonzero(~self.has_property)
+        odds = self._odds_of_like_labels if self.match_labels else None
+        return np.concatenate(
+            [sample(having, count, rng), sample(lacking, size - count, rng, odds)]
+        )
+
+    @cached_property
+    def _odds_of_like_labels(self) -> Floats | None:
+        """Gives the records without the property the mix of classes of those with it."""
+        having, lacking = self.labels[self.has_property], self.labels[~self.has_property]
+        wanted = np.bincount(having, minlength=self.labels.max() + 1)
+        odds = wanted[lacking] / np.bincount(lacking)[lacking]
+        return odds / odds.sum() if odds.any() else None
+
+
+def sample(rows: Ints, size: int, rng: np.random.Generator, odds: Floats | None = None) -> Ints:
+    """Without repeats, if there are enough rows."""
+    enough = (len(rows) if odds is None else np.count_nonzero(odds)) >= size
+    return rng.choice(rows, size, replace=not enough, p=odds) if size else rows[:0]

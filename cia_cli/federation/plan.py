@@ -16,11 +16,9 @@ from cia_cli.core.truth import Truth
 from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.split import split, without_unseen
-from cia_cli.federation.active import ActiveAttacker
 from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn, workloads
-from cia_cli.federation.fedavg import FedAvg
 from cia_cli.federation.protocol import Federation, Schedule, draw_schedule
-from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, holdings_of
+from cia_cli.federation.scenario import ATTACKER, TARGET, ActiveAttacker, Scenario, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.architecture import as_in, choose_architecture, initial_weights
 from cia_cli.models.layout import Layout
@@ -157,7 +155,7 @@ class Plan:
         if self.scenario and (weight := profile.scenario.active):
             attacker = ActiveAttacker(weight, profile.training, self.scenario.size)
             attackers[self.scenario.clients[ATTACKER]] = attacker.learner()
-        return (SynchronisedSgd if profile.federation.protocol == "sgd" else FedAvg)(
+        return (SynchronisedSgd if profile.federation.protocol == "sgd" else Federation)(
             self.architecture,
             lambda number, client: self.dataset.records[self.rows(number, client)],
             self.schedule,

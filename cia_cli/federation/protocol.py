@@ -1,14 +1,13 @@
-"""What the two protocols share: who trains on what in each round, and the stream that results."""
+"""Who trains on what in each round, and the stream of rounds that results."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
-from cia_cli.base.hashing import derive_noise_seed, derive_rng
-from cia_cli.base.progress import Listener, silent
+from cia_cli.base.hashing import derive_noise_seed, derive_rng, derive_seed
+from cia_cli.base.progress import Listener, silent, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, Update, held
@@ -16,12 +15,14 @@ from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture, UpdateStage
 from cia_cli.schema.profile import FederationOptions
-from cia_cli.training.defences import Defences
-from cia_cli.training.recipe import Recipe
-from cia_cli.training.safeguard import Learner
+from cia_cli.training.defences import Defences, Learner
+from cia_cli.training.recipe import Job, Recipe
+from cia_cli.training.trainer import train_many
 
 Schedule = Sequence[tuple[str, ...]]
 """The participants of each round."""
+Work = Sequence[tuple[str, Records]]
+"""Each participant of one round, with what it trains on."""
 
 
 def draw_schedule(clients: Sequence[str], options: FederationOptions, seed: int) -> Schedule:
@@ -34,7 +35,12 @@ def draw_schedule(clients: Sequence[str], options: FederationOptions, seed: int)
 
 
 @dataclass(frozen=True)
-class Federation(ABC):
+class Federation:
+    """Federated averaging (McMahan et al., arXiv 1602.05629).
+
+    Another protocol replaces `updates` and `aggregate`.
+    """
+
     architecture: Architecture
     records: Callable[[int, str], Records]
     """What a client trains on in the round of that number."""
@@ -52,27 +58,50 @@ class Federation(ABC):
     ) -> Iterator[Round]:
         """From `start`, or from the end of `after`. Neither earlier rounds nor order matter."""
         for number in range(after.number + 1 if after else 1, len(self.schedule) + 1):
-            start, clients = after.result() if after else start, self.schedule[number - 1]
-            work = [(client, self.records(number, client)) for client in clients]
-            updates = tuple(self.updates(start, number, work, listener))
-            result = self.aggregate(start, number, updates, after.start() if after else None)
-            yield (after := Round(number, held(start), held(result), clients, updates))
+            start, before = (after.result(), after.start()) if after else (start, None)
+            yield (after := self.round(start, number, listener, before))
 
-    @abstractmethod
+    def round(
+        self, start: Weights, number: int, listener: Listener, before: Weights | None = None
+    ) -> Round:
+        clients = self.schedule[number - 1]
+        work = [(client, self.records(number, client)) for client in clients]
+        updates = tuple(self.updates(start, number, work, listener))
+        result = self.aggregate(start, number, updates, before)
+        return Round(number, held(start), held(result), clients, updates)
+
     def updates(
-        self,
-        start: Weights,
-        number: int,
-        work: Sequence[tuple[str, Records]],
-        listener: Listener = silent,
-    ) -> Iterable[Update]:
+        self, start: Weights, number: int, work: Work, listener: Listener = silent
+    ) -> Iterator[Update]:
         """What each client sends, after its defences."""
+        jobs = [self.job(start, number, client, records) for client, records in work]
+        trained = train_many(self.architecture, jobs, self.runtime)
+        models = track(trained, f"Round {number}, clients", len(work), listener)
+        for (client, records), model in zip(work, models, strict=True):
+            sent = self.layout.tied(self.sent(start, number, client, model))
+            yield Update(client, len(records), held(sent), stage=self.stage)
 
-    @abstractmethod
+    def job(self, start: Weights, number: int, client: str, records: Records) -> Job:
+        return Job(
+            start,
+            records,
+            self.recipe.in_round(number),
+            self.recipe.options.local_epochs,
+            derive_seed(self.seed, "local training", number, client),
+            safeguards=self.defences.safeguards,
+            learner=self.learner(client),
+            keeps_state=client in self.attackers,
+            noise_seed=self.local_seed(number, client),
+        )
+
     def aggregate(
         self, start: Weights, number: int, updates: Sequence[Update], before: Weights | None = None
     ) -> Weights:
         """The next global model. `before` is the one that came before `start`."""
+        models, counts = (u.load() for u in updates), [update.count for update in updates]
+        mean = self.defended_mean(start, number, models, counts)
+        # The mean of equal numbers can differ from them in the last digit.
+        return self.layout.tied(mean | {name: start[name] for name in self.layout.frozen})
 
     @property
     def defences(self) -> Defences:

@@ -1,18 +1,67 @@
-"""Finds a stored run's secret, and checks that a resumed run is the run that was started."""
+"""Resumes a run, once its secret is found and it is shown to be the run that was started."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note
+from cia_cli.data.sources import locate
 from cia_cli.federation.plan import Plan
+from cia_cli.federation.simulation import require_room, simulate
+from cia_cli.runs.manifest import last_number, read_manifest, require_sound
 from cia_cli.runs.noise_secret import RemovedSecret, needs_secret, new_secret, read_secret
-from cia_cli.runs.reader import Run
+from cia_cli.runs.reader import Run, training_data
 from cia_cli.runs.stored import fetch, is_intact
 from cia_cli.runs.truth_table import encode_truth, same_truth
-from cia_cli.runs.writer import RunWriter
+from cia_cli.runs.writer import RunWriter, reopen_run
+from cia_cli.schema.documents.training import TrainingDocument
 from cia_cli.schema.manifest import Manifest
-from cia_cli.schema.profile import Profile, movable_keys, setting, training_settings
+from cia_cli.schema.profile import (
+    Profile,
+    amended,
+    encoded_like,
+    load_profile,
+    movable_keys,
+    setting,
+    training_settings,
+    with_source,
+)
+
+
+def resume_run(
+    folder: Path, name: str | Path | Profile | None, settings: Mapping[str, Any], listener: Listener
+) -> TrainingDocument:
+    manifest = read_manifest(folder)
+    if manifest.simulation is None:
+        raise InputError(
+            f"{folder} was recorded from another program, so cia cannot go on with it.",
+            "Audit it as it is.",
+        )
+    stored = manifest.simulation.profile
+    profile = amended(stored, settings) if name is None else load_profile(name, settings)
+    profile = encoded_like(stored, profile)
+    _require_same_training(folder, stored, profile)
+    require_sound(folder, manifest)
+    if profile.data.source != stored.data.source:
+        profile = with_source(profile, locate(profile.data.source))
+    dataset = training_data(folder, manifest.simulation, profile)
+    plan = Plan.draw(profile, dataset, secret_of(folder, manifest))
+    _require_same_defences(folder, manifest, plan)
+    with reopen_run(folder) as writer:
+        _require_same_draw(plan, writer)
+        done = last_number(writer.markers)
+        if done < len(plan.schedule) and profile.scenario.active:
+            listener(Note("The active attacker's own head is not stored, so training starts over."))
+            done, writer.markers = 0, []
+        require_room(plan, folder, done)
+        listener(Note(f"Resuming {folder}, which has {done} of {len(plan.schedule)} rounds"))
+        if done < len(plan.schedule):
+            plan.require_secret()
+            _warn_about_platform(manifest, plan, listener)
+            writer.discard_later_rounds()
+        return simulate(plan, writer, listener)
 
 
 def secret_of(folder: Path, manifest: Manifest) -> bytes | RemovedSecret | None:
@@ -29,7 +78,7 @@ def secret_of(folder: Path, manifest: Manifest) -> bytes | RemovedSecret | None:
     return RemovedSecret(folder, Run.open(folder).truth())
 
 
-def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
+def _require_same_training(folder: Path, stored: Profile, wanted: Profile) -> None:
     before, now = training_settings(stored), training_settings(wanted)
     movable = movable_keys(stored)
     for key in before | now:
@@ -41,7 +90,7 @@ def require_same_training(folder: Path, stored: Profile, wanted: Profile) -> Non
             )
 
 
-def require_same_draw(plan: Plan, writer: RunWriter) -> None:
+def _require_same_draw(plan: Plan, writer: RunWriter) -> None:
     """NumPy may draw otherwise from one seed in another version. Non-members would then train."""
     folder, file = writer.folder, writer.manifest.records
     table = encode_truth(plan.truth)
@@ -60,7 +109,7 @@ def require_same_draw(plan: Plan, writer: RunWriter) -> None:
         )
 
 
-def require_same_defences(folder: Path, manifest: Manifest, plan: Plan) -> None:
+def _require_same_defences(folder: Path, manifest: Manifest, plan: Plan) -> None:
     before, now = (
         ", ".join(f"{use.name} version {use.version} {use.options}" for use in uses)
         for uses in (manifest.defences, plan.defences.uses)
@@ -72,7 +121,7 @@ def require_same_defences(folder: Path, manifest: Manifest, plan: Plan) -> None:
         )
 
 
-def warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> None:
+def _warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> None:
     assert manifest.simulation is not None
     before = f"{manifest.simulation.hardware} with torch {manifest.libraries['torch']}"
     now = f"{plan.runtime.description} with torch {version('torch')}"

@@ -8,14 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import nn
 
 from cia_cli.base.arrays import Flags, Ints
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_rng
+from cia_cli.core.records import Records
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
-from cia_cli.federation.pool import Pool, sample
-from cia_cli.schema.profile import Profile
+from cia_cli.federation.batches import Pool, sample
+from cia_cli.schema.profile import Profile, TrainingOptions
+from cia_cli.training.defences import Learner
+from cia_cli.training.trainer import batch_loss
 
 ATTACKER, TARGET = 0, 1
 _FEWEST = 10
@@ -54,9 +59,6 @@ class Scenario:
         by_batch = self.profile.federation.protocol == "sgd"
         return self.profile.training.batch_size if by_batch else self.profile.scenario.records
 
-    def pool(self, place: int) -> Pool:
-        return self._pools[place]
-
     def present(self, number: int) -> bool:
         """Whether the target's records have the property in that round, if it takes part."""
         options = self.profile.scenario
@@ -68,7 +70,7 @@ class Scenario:
         rng = derive_rng(self.profile.seed, "batch", number, client)
         own = self.holdings[client]
         if client == self.clients[TARGET]:
-            return own[self.pool(TARGET).draw(self.size, self.present(number), rng)]
+            return own[self.pools[TARGET].draw(self.size, self.present(number), rng)]
         having, lacking = own[self.has_property[own]], own[~self.has_property[own]]
         if client != self.clients[ATTACKER]:
             return sample(lacking, self.size, rng)
@@ -78,7 +80,8 @@ class Scenario:
         return np.stack(pairs, axis=1).ravel()[: self.size]
 
     @cached_property
-    def _pools(self) -> list[Pool]:
+    def pools(self) -> list[Pool]:
+        """The attacker's and the target's."""
         both = (self.holdings[client] for client in self.clients[: TARGET + 1])
         question = self.profile.scenario.fraction, self.profile.scenario.match_labels
         return [Pool(self.has_property[rows], self.labels[rows], *question) for rows in both]
@@ -118,3 +121,42 @@ def _with_property_at_two_clients(dataset: Dataset, truth: Truth, flags: Flags, 
     owner = truth.owner.copy()
     owner[rows] = derive_rng(seed, "holders").permutation(unit.max(initial=0) + 1)[unit] % 2
     return replace(truth, owner=owner)
+
+
+class ActiveAttacker:
+    """Makes the shared model learn to tell the property (Melis et al., arXiv 1805.04049).
+
+    It hangs a private head for the property on the model's last features, and sends the gradient of
+    (1 - a) x the main loss + a x the property's. Its records take turns: those at even places have
+    the property, and the others lack it.
+
+    Departure: the paper's formula gives a to the main loss. Its experiments do as we do.
+    """
+
+    def __init__(self, weight: float, options: TrainingOptions, records: int) -> None:
+        self._weight, self._options, self._records = weight, options, records
+        self._head: nn.Linear | None = None
+
+    def learner(self) -> Learner:
+        even = max(self._options.batch_size // 2 * 2, 2)
+        return Learner(lambda: torch.arange(self._records).split(even), self._backward)
+
+    def _backward(self, network: nn.Module, batch: Records) -> None:
+        dense = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+        if not dense:
+            raise InputError(
+                "The active attack needs a model that ends in a dense layer.", "Leave out --active."
+            )
+        seen: list[torch.Tensor] = []
+        with dense[-1].register_forward_pre_hook(lambda layer, given: seen.append(given[0])):
+            main = batch_loss(network, batch)
+        features = seen[-1].flatten(1)
+        head = self._head = self._head or nn.Linear(features.shape[1], 2).to(features.device)
+        has_property = 1 - torch.arange(len(batch), device=features.device) % 2
+        secret = nn.functional.cross_entropy(head(features), has_property)
+        head.zero_grad()
+        ((1 - self._weight) * main + self._weight * secret).backward()
+        with torch.no_grad():
+            for parameter in head.parameters():
+                assert parameter.grad is not None
+                parameter.sub_(parameter.grad, alpha=self._options.learning_rate)

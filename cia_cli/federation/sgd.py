@@ -6,16 +6,17 @@ sum. Momentum is the server's. Defences act on a gradient times the learning rat
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
+from torch import nn
 
 from cia_cli.base.progress import Listener, silent
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Update, held
 from cia_cli.core.weights import Weights
-from cia_cli.federation.protocol import Federation, weighted_mean
-from cia_cli.training.single_batch import SingleBatch
+from cia_cli.federation.protocol import Federation, Work, weighted_mean
+from cia_cli.models.architecture import build
+from cia_cli.training.trainer import batch_loss
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,16 @@ class _Gradient(Update):
 
 
 class SynchronisedSgd(Federation):
+    # A network is built once, and then takes thousands of gradients.
+    _network: nn.Module | None = None
+    _loaded: Weights | None = None
+
     def updates(
-        self,
-        start: Weights,
-        number: int,
-        work: Sequence[tuple[str, Records]],
-        listener: Listener = silent,
+        self, start: Weights, number: int, work: Work, listener: Listener = silent
     ) -> Iterator[Update]:
         rate = self.recipe.in_round(number).learning_rate
         for client, batch in work:
-            seed = self.local_seed(number, client)
-            gradient, buffers = self._batch.gradient(start, batch, seed, self.learner(client))
+            gradient, buffers = self._gradient(start, number, client, batch)
             if self.defences.safeguards:
                 sent = self.sent(_zeros(gradient), number, client, _scaled(gradient, -rate))
                 gradient = _scaled(sent, -1 / rate)
@@ -57,9 +57,40 @@ class SynchronisedSgd(Federation):
         buffers = weighted_mean((getattr(update, "buffers", {}) for update in updates), evenly)
         return self.layout.tied(start | buffers | result)
 
-    @cached_property
-    def _batch(self) -> SingleBatch:
-        return SingleBatch(self.architecture, self.recipe, self.runtime)
+    def _gradient(
+        self, model: Weights, number: int, client: str, batch: Records
+    ) -> tuple[Weights, Weights]:
+        """The gradient of each trainable tensor, and the buffers as that batch leaves them."""
+        network = self._at(model)
+        network.zero_grad()
+        with self.runtime.seeded(self.local_seed(number, client)):
+            batch = self.recipe.augmented(batch.to(self.runtime.device))
+            if learner := self.learner(client):
+                learner.backward(network, batch)
+            else:
+                batch_loss(network, batch).backward()
+            for safeguard in self.defences.safeguards:
+                safeguard.adjust_gradients(network)
+        gradient = {
+            name: torch.zeros(each.shape) if each.grad is None else each.grad.to_dense().cpu()
+            for name, each in network.named_parameters()
+            if each.requires_grad
+        }
+        buffers = {
+            n: each.to("cpu", copy=True) for n, each in network.named_buffers() if n in model
+        }
+        self._loaded = None if buffers else model
+        return {name: each.contiguous() for name, each in gradient.items()}, buffers
+
+    def _at(self, model: Weights) -> nn.Module:
+        if self._network is None:
+            self._network = build(self.architecture, model, self.runtime)
+            for safeguard in self.defences.safeguards:
+                safeguard.prepare(self._network)
+            self._network.train()
+        elif model is not self._loaded:
+            self._network.load_state_dict(model)
+        return self._network
 
 
 def _scaled(tensors: Weights, factor: float) -> Weights:

@@ -3,15 +3,21 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from cia_cli.base.errors import DivergenceError
+from cia_cli.base.files import require_disk
 from cia_cli.base.progress import Listener, Note, Partial, Step, silent
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import is_finite
 from cia_cli.data.caveats import about_data
 from cia_cli.federation.caveats import about_model, about_training
 from cia_cli.federation.plan import Plan
+from cia_cli.models.layout import Layout
+from cia_cli.runs.noise_secret import store_secret
 from cia_cli.runs.reader import stored_round
+from cia_cli.runs.stored import is_intact
+from cia_cli.runs.tensor_files import bytes_to_store
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.training import (
     RoundResult,
@@ -20,11 +26,12 @@ from cia_cli.schema.documents.training import (
     TrainingProgress,
 )
 from cia_cli.schema.manifest import Metrics
-from cia_cli.signals.fit import measure_fit
+from cia_cli.signals.outputs import measure_fit
 
 # A model this many times worse than one whose outputs are all 0 has blown up.
 _DIVERGED_LOSS_RATIO = 100
 _ROUNDS_BETWEEN_CHECKS = 20
+_SPARE_BYTES = 10**7
 
 
 def simulate(
@@ -34,6 +41,11 @@ def simulate(
     watcher: Callable[[Round], None] | None = None,
 ) -> TrainingDocument:
     """`watcher` is shown every round as it ends, stored or not."""
+    if not (writer.manifest.records and is_intact(writer.folder, writer.manifest.records)):
+        # The secret goes first, so that a run with a table of records has stored its secret.
+        if secret := plan.require_secret():
+            store_secret(writer.folder, secret)
+        writer.attach_truth(plan.truth)
     for note in plan.dataset.notes:
         listener(Note(note))
     if unseen := int((plan.dealt.member & ~plan.truth.member).sum()):
@@ -87,6 +99,22 @@ def simulate(
         defences=list(writer.manifest.defences),
         warnings=[c.text for c in (*warnings, *about_model(plan.dataset, plan.truth, final))],
     )
+
+
+def require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
+    # A round's start is stored too, unless it is the result of the stored round before.
+    models = sum(
+        1 + (number - 1 not in plan.kept) + len(clients)
+        for number, clients in plan.kept.items()
+        if number > rounds_done
+    )
+    if models:
+        require_disk(
+            folder,
+            bytes_to_store(models, plan.start, Layout.of(plan.architecture).frozen) + _SPARE_BYTES,
+            "Free some space. A new run can also go to another disk with --out, or keep only "
+            "each client's last update with --set storage.keep_updates=1.",
+        )
 
 
 def _results(writer: RunWriter) -> list[RoundResult]:

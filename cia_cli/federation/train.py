@@ -6,47 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.files import require_disk, require_unused, runs_root, user_path
+from cia_cli.base.files import require_unused, runs_root, user_path
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
 from cia_cli.data.labels import require_no_fractions
 from cia_cli.data.sources import load_dataset, locate
 from cia_cli.federation.plan import Plan
-from cia_cli.federation.resumption import (
-    require_same_defences,
-    require_same_draw,
-    require_same_training,
-    secret_of,
-    warn_about_platform,
-)
-from cia_cli.federation.simulation import simulate
-from cia_cli.models.layout import Layout
+from cia_cli.federation.resumption import resume_run
+from cia_cli.federation.simulation import require_room, simulate
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
-from cia_cli.runs.manifest import MANIFEST, last_number, read_manifest, require_sound
-from cia_cli.runs.noise_secret import new_secret, store_secret
-from cia_cli.runs.reader import training_data
-from cia_cli.runs.stored import is_intact
-from cia_cli.runs.tensor_files import bytes_to_store
-from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, new_manifest, reopen_run
+from cia_cli.runs.manifest import MANIFEST, read_manifest
+from cia_cli.runs.noise_secret import new_secret
+from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, new_manifest
 from cia_cli.schema.documents.training import TrainingDocument
 from cia_cli.schema.manifest import Simulation
 from cia_cli.schema.profile import (
     FederationOptions,
     Profile,
     RecordsOptions,
-    amended,
     default_profile,
-    encoded_like,
     is_training_key,
     load_profile,
     shipped_profiles,
     with_source,
 )
+from cia_cli.signals.checks import voids_privacy
 from cia_cli.tasks.catalogue import task_named
 from cia_cli.training.defences import Defences
-from cia_cli.training.privacy import voids_privacy
 
-_SPARE_BYTES = 10**7
 _HIGH_FOR_ADAM = 0.01
 # By a choice under `federation`: the settings that it ignores, and a choice that uses them.
 _IGNORED = {
@@ -74,7 +61,7 @@ def train_watched(
         folder = newest_unfinished_run() if out is None else find_run(out, progress)
         # A command killed before it wrote anything is resumed by running it.
         if (folder / MANIFEST).exists() or not (profile or any(map(is_training_key, settings))):
-            return _resume(folder, profile, settings, progress)
+            return resume_run(folder, profile, settings, progress)
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
     resolved = load_profile(profile or default_profile(settings), settings)
     _require_effect(settings, resolved.federation)
@@ -142,7 +129,7 @@ def _start(
             f"A defence promises an epsilon, and the model would void it: {flaw}.",
             "Use GroupNorm or LayerNorm, track_running_stats=False, and no max_norm.",
         )
-    _require_room(plan, out or runs_root(), rounds_done=0)
+    require_room(plan, out or runs_root(), rounds_done=0)
     manifest = new_manifest(
         architecture=plan.architecture,
         defences=plan.defences.uses,
@@ -158,64 +145,4 @@ def _start(
     folder = out or reserve_run_folder(source)
     with create_run(folder, manifest) as writer:
         listener(Note(f"Training {folder} on {plan.runtime.description}"))
-        _store_draws(plan, writer)
         return simulate(plan, writer, listener, watcher and partial(watcher, writer))
-
-
-def _resume(
-    folder: Path, name: str | Path | Profile | None, settings: Mapping[str, Any], listener: Listener
-) -> TrainingDocument:
-    manifest = read_manifest(folder)
-    if manifest.simulation is None:
-        raise InputError(
-            f"{folder} was recorded from another program, so cia cannot go on with it.",
-            "Audit it as it is.",
-        )
-    stored = manifest.simulation.profile
-    profile = amended(stored, settings) if name is None else load_profile(name, settings)
-    profile = encoded_like(stored, profile)
-    require_same_training(folder, stored, profile)
-    require_sound(folder, manifest)
-    if profile.data.source != stored.data.source:
-        profile = with_source(profile, locate(profile.data.source))
-    dataset = training_data(folder, manifest.simulation, profile)
-    plan = Plan.draw(profile, dataset, secret_of(folder, manifest))
-    require_same_defences(folder, manifest, plan)
-    with reopen_run(folder) as writer:
-        require_same_draw(plan, writer)
-        done = last_number(writer.markers)
-        if done < len(plan.schedule) and profile.scenario.active:
-            listener(Note("The active attacker's own head is not stored, so training starts over."))
-            done, writer.markers = 0, []
-        _require_room(plan, folder, done)
-        listener(Note(f"Resuming {folder}, which has {done} of {len(plan.schedule)} rounds"))
-        if done < len(plan.schedule):
-            plan.require_secret()
-            warn_about_platform(manifest, plan, listener)
-            writer.discard_later_rounds()
-        if not (writer.manifest.records and is_intact(folder, writer.manifest.records)):
-            _store_draws(plan, writer)
-        return simulate(plan, writer, listener)
-
-
-def _store_draws(plan: Plan, writer: RunWriter) -> None:
-    """The secret goes first, so that a run with a table of records has stored its secret."""
-    if secret := plan.require_secret():
-        store_secret(writer.folder, secret)
-    writer.attach_truth(plan.truth)
-
-
-def _require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
-    # A round's start is stored too, unless it is the result of the stored round before.
-    models = sum(
-        1 + (number - 1 not in plan.kept) + len(clients)
-        for number, clients in plan.kept.items()
-        if number > rounds_done
-    )
-    if models:
-        require_disk(
-            folder,
-            bytes_to_store(models, plan.start, Layout.of(plan.architecture).frozen) + _SPARE_BYTES,
-            "Free some space. A new run can also go to another disk with --out, or keep only "
-            "each client's last update with --set storage.keep_updates=1.",
-        )

@@ -69,7 +69,7 @@ class Property(StreamingKind[PropertyAttack]):
         plan, seed = judge.plan, case.profile.attack.seed
         empty = replace(plan.federation(), records=_nobodys, schedule=(), attackers={})
         empty = replace(empty, seed=derive_seed(seed, "rehearsal"))
-        own, pool = plan.dataset.records[plan.holdings[client]], judge.scenario.pool(ATTACKER)
+        own, pool = plan.dataset.records[plan.holdings[client]], judge.scenario.pools[ATTACKER]
         means = {"own_data": own, "_pool": pool, "_size": judge.scenario.size, "_client": client}
         return (PropertyContext(**vars(context), **cast(Any, means), _federation=empty),)
 

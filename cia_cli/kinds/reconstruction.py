@@ -12,7 +12,7 @@ from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.references import is_on_hub
 from cia_cli.core.stream import Round
 from cia_cli.data.encoders.features import Category, Features
-from cia_cli.federation.tampering import tampered_round
+from cia_cli.federation.staged import tampered_round
 from cia_cli.kinds.base import BUILT_IN, Kind, common_fields
 from cia_cli.kinds.recovery.chosen_update import ChosenUpdate
 from cia_cli.kinds.recovery.pairing import COLUMNS_RIGHT, Likeness

@@ -89,12 +89,11 @@ class Pass:
         """Outputs x inputs."""
         return self.folding(name).matrix(self._tensors[name]).shape
 
-    @property
-    def footprint(self) -> int:
-        """About how many numbers are held for each record."""
+    def batch_size(self, wanted: int) -> int:
+        """So many records, or fewer for a large model, by the numbers held for each record here."""
         noted = sum(use.inputs.numel() + errors.numel() for use, errors in self._errors.items())
         built = sum(t.numel() for name, t in self._tensors.items() if name not in self.by_rule)
-        return noted // self._count + built + 1
+        return max(min(wanted, _MOST_IN_A_BATCH // (noted // self._count + built + 1)), 1)
 
     def _sent_back(self, uses: Sequence[Use], sent: torch.Tensor) -> dict[Use, torch.Tensor]:
         """The errors at those of the uses that the outputs depend on."""
@@ -163,11 +162,6 @@ class Pass:
 def probe(network: nn.Module, tensors: Tensors, records: Records, runtime: Runtime) -> Pass:
     """A small pass, which shows how the tensors are read."""
     return Pass(network, tensors, records[torch.arange(_PROBED) % len(records)].to(runtime.device))
-
-
-def batch_size_for(probed: Pass, wanted: int) -> int:
-    """So many records, or fewer for a large model."""
-    return max(min(wanted, _MOST_IN_A_BATCH // probed.footprint), 1)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from cia_cli.core.stream import Loader, Round
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build, identity_of, initial_weights, skeleton
 from cia_cli.schema.manifest import Architecture
-from cia_cli.signals import gradients, matching, outputs, products
+from cia_cli.signals import gradients, matching, outputs
 from cia_cli.signals.matching import Matching
 from cia_cli.signals.passes import Passes, is_adapted
 from cia_cli.signals.scratch import Scratch
@@ -90,7 +90,7 @@ class Signals:
 
     def cosines(self, model: Weights, ends: Sequence[Loader], records: Records) -> Floats:
         """Records x ends: the cosine of the loss gradient at `model` with `model` minus an end."""
-        signal = partial(products.cosines, start=model, ends=ends)
+        signal = partial(gradients.cosines, start=model, ends=ends)
         key = ("cosines", [digest(end()) for end in ends])
         return self._measure(self._by_passes(signal, model), model, records, key).double().numpy()
 
@@ -102,9 +102,8 @@ class Signals:
         Only the largest are listed: those that hold that `share` of all, and every embedding.
         """
         self.tensors_read = self.tensors_read or set()
-        return matching.largest_tensors(
-            self._network(model), own, self._runtime, model, ends, share
-        )
+        passes = Passes(self._network(model), self._runtime)
+        return matching.largest_tensors(passes, own, model, ends, share)
 
     def matches(
         self, round: Round, ends: Sequence[Loader], records: Records, how: Matching

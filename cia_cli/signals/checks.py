@@ -1,4 +1,4 @@
-"""Tries a model on a few records, so that a mismatch is a message before any work."""
+"""Tries a model on a few records, so that a mismatch or a void promise shows before any work."""
 
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from cia_cli.signals import outputs as signals
 from cia_cli.tasks.catalogue import task_of
 
 _RECORDS, _OF_A_LARGE_MODEL, _WILD = 64, 4, 100
+_TOGETHER = 8
 
 
 def outputs_of(
@@ -131,3 +132,28 @@ def _look_like_probabilities(logits: torch.Tensor, wild: torch.Tensor, one_class
         return bool(torch.allclose(logits.sum(dim=1), logits.new_ones(1), atol=1e-4))
     # A logit could lie in that range by chance, but not on wild inputs too.
     return bool(((wild >= 0) & (wild <= 1)).all())
+
+
+def voids_privacy(
+    architecture: Architecture, weights: Weights, records: Records, runtime: Runtime
+) -> str | None:
+    """What would void a promise of differential privacy, though every gradient is noised.
+
+    It runs the model in training mode on batches that share only their first record.
+    """
+    if architecture.name in NETWORKS:
+        return None
+    size = min(_TOGETHER, len(records) // 2)
+    batches = records[:size], records[:1] + records[size : 2 * size - 1], records[: size // 2]
+    answers, states = [], []
+    for batch in batches:
+        network = build(architecture, weights, runtime).train()
+        with runtime.seeded(0), torch.no_grad():
+            answers.append(task_of(network).forward(network, batch.to(runtime.device))[0])
+        states.append(network.state_dict())
+    for name, tensor in states[0].items():
+        if not all(torch.equal(tensor, other[name]) for other in states[1:]):
+            return f"its forward pass writes the records into {name}, which is sent without noise"
+    if not torch.allclose(answers[0], answers[1], rtol=1e-3, atol=1e-4, equal_nan=True):
+        return "its answer for one record depends on the others in the batch, so clipping fails"
+    return None

@@ -34,10 +34,6 @@ class Built:
     def built(self) -> torch.Tensor:
         return self.matrices
 
-    def suited_to(self, products: int) -> "Built":
-        """The same gradients, in the form that is best for so many products."""
-        return self
-
     def squared_norms(self) -> torch.Tensor:
         return torch.square(torch.linalg.vector_norm(self.matrices, dim=(1, 2)))
 
@@ -76,16 +72,10 @@ class Factors:
     def built(self) -> torch.Tensor:
         return self.errors.mT @ self.inputs
 
-    def suited_to(self, products: int) -> "Factors | Built":
-        positions = self.inputs.shape[1]
-        # Building writes every entry to memory, which costs as much as several positions.
-        is_cheaper = positions + 4 * products + 8 < positions * products or self._is_long
-        return Built(self.built()) if is_cheaper else self
-
     def squared_norms(self) -> torch.Tensor:
         if self.inputs.shape[1] == 1:
             return self.errors.square().sum(dim=(1, 2)) * self.inputs.square().sum(dim=(1, 2))
-        if self._is_long:
+        if self.is_long:
             return Built(self.built()).squared_norms()
         pairs = (self.inputs @ self.inputs.mT) * (self.errors @ self.errors.mT)
         return pairs.sum(dim=(1, 2)).clamp_min(0)
@@ -112,7 +102,7 @@ class Factors:
         return total
 
     @property
-    def _is_long(self) -> bool:
+    def is_long(self) -> bool:
         """Whether the factors take more room than the matrices."""
         (positions, inputs), outputs = self.inputs.shape[1:], self.errors.shape[2]
         return positions * (inputs + outputs) > inputs * outputs
@@ -142,9 +132,6 @@ class Lookups:
     def as_factors(self) -> Factors:
         return Factors(self.values, nn.functional.one_hot(self.rows, self.height).to(self.values))
 
-    def suited_to(self, products: int) -> "Lookups":
-        return self
-
     def squared_norms(self) -> torch.Tensor:
         same = self.rows[:, :, None] == self.rows[:, None]
         return ((self.values @ self.values.mT) * same).sum(dim=(1, 2)).clamp_min(0)
@@ -165,6 +152,16 @@ class Lookups:
 
 
 Gradients = Built | Factors | Lookups
+
+
+def suited_to(gradients: Gradients, products: int) -> Gradients:
+    """The same gradients, in the form that is best for so many products."""
+    if not isinstance(gradients, Factors):
+        return gradients
+    positions = gradients.inputs.shape[1]
+    # Building writes every entry to memory, which costs as much as several positions.
+    is_cheaper = positions + 4 * products + 8 < positions * products or gradients.is_long
+    return Built(gradients.built()) if is_cheaper else gradients
 
 
 def added(parts: Sequence[Gradients]) -> Gradients:

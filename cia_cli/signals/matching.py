@@ -12,30 +12,16 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
-from cia_cli.signals.backward import Pass, Tensors, batch_size_for, probe, trained_tensors
+from cia_cli.signals.backward import Pass, Tensors, probe, trained_tensors
 from cia_cli.signals.batch_norm import fix_statistics
-from cia_cli.signals.batching import batches
-from cia_cli.signals.factors import Lookups
+from cia_cli.signals.factors import Lookups, suited_to
+from cia_cli.signals.gradients import stacked
 from cia_cli.signals.moments import TINY, AxisMap
+from cia_cli.signals.outputs import batches
 from cia_cli.signals.own_moments import own_moments, positions, records_needed
 from cia_cli.signals.passes import KeptPass, Passes
-from cia_cli.signals.products import stacked
-from cia_cli.signals.restoring import filled_in, without_adam
-from cia_cli.signals.whitening import (
-    Metric,
-    OwnMoments,
-    banded_metric,
-    own_metric,
-    pooled_metric,
-    scaled_metric,
-)
+from cia_cli.signals.whitening import METRICS, Metric, OwnMoments, filled_in, without_adam
 
-_METRICS = {
-    "own": own_metric,
-    "pooled": pooled_metric,
-    "banded": banded_metric,
-    "scaled": scaled_metric,
-}
 # Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
 _OWN_BATCH = 128
 _MOST_READ_ONCE = 900
@@ -71,12 +57,8 @@ class Matching:
         return self.own.fingerprint, self.tensors, self.metrics, list(self.views), *at
 
 
-@dataclass(frozen=True)
-class _Filter:
-    """One tensor's updates in one metric."""
-
-    matrices: torch.Tensor
-    length_maps: tuple[AxisMap, AxisMap]
+_Filter = tuple[torch.Tensor, tuple[AxisMap, AxisMap]]
+"""One tensor's updates in one metric, and the maps that give a gradient's length in that metric."""
 
 
 @dataclass(frozen=True)
@@ -96,28 +78,23 @@ class _Fitter:
         elif kind == "banded":
             updates = filled_in(updates, self.own)
         if kind not in self.fitted:
-            self.fitted[kind] = _METRICS[kind.removesuffix("-adam")](updates, self.own)
+            self.fitted[kind] = METRICS[kind.removesuffix("-adam")](updates, self.own)
         outputs, inputs = self.fitted[kind].length_maps()
         width = max(_WIDEST_SKETCH // self.positions, _NARROWEST_SKETCH)
         maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
-        return _Filter(self.fitted[kind].filters(updates), maps)
+        return self.fitted[kind].filters(updates), maps
 
 
 def largest_tensors(
-    network: nn.Module,
-    own: Records,
-    runtime: Runtime,
-    start: Weights,
-    ends: Sequence[Loader],
-    share: float,
+    passes: Passes, own: Records, start: Weights, ends: Sequence[Loader], share: float
 ) -> dict[str, int]:
     """What a tensor gives away grows with its size, and small ones are no cheaper to read."""
-    tensors, changed = trained_tensors(network), set[str]()
+    tensors, changed = trained_tensors(passes.network), set[str]()
     for end in (load() for load in ends):
         # Averaging rounds a frozen tensor's last digit.
         unsure = tensors.keys() - changed
         changed |= {n for n in unsure if not torch.allclose(start[n], end[n], rtol=5e-7, atol=0)}
-    probed = probe(network, tensors, own, runtime)
+    probed = probe(passes.network, tensors, own, passes.runtime)
     sizes = {name: probed.shape(name).numel() for name in probed.used if name in changed}
     # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
     rest = sorted((n for n in sizes if not _is_table(probed, n)), key=lambda name: -sizes[name])
@@ -145,7 +122,7 @@ def matches(
         network.requires_grad_(False)
     tensors = {name: every[name].requires_grad_() for name in how.tensors}
     probed = probe(network, tensors, own, runtime)
-    size = batch_size_for(probed, runtime.batch_size)
+    size = probed.batch_size(runtime.batch_size)
     if moments is None:
         with_adam = any(name.endswith("-adam") for name in how.metrics)
         needed = own[: records_needed(probed, tensors)]
@@ -177,7 +154,7 @@ def _is_table(probed: Pass, name: str) -> bool:
 def _moments(
     network: nn.Module, tensors: Tensors, probed: Pass, own: Records, runtime: Runtime, adam: bool
 ) -> dict[str, OwnMoments]:
-    each = batches(own, batch_size_for(probed, _OWN_BATCH), runtime)
+    each = batches(own, probed.batch_size(_OWN_BATCH), runtime)
     return own_moments((Pass(network, tensors, b) for _, b in each), tensors, len(own), adam)
 
 
@@ -197,8 +174,8 @@ def _matched(forward: Pass | KeptPass, name: str, filters: Sequence[_Filter]) ->
     """Records x filters x updates."""
     rows = []
     for part in forward.gradients(name):
-        part = part.suited_to(sum(len(each.matrices) for each in filters))
-        products = torch.stack([part.products(each.matrices) for each in filters], dim=1)
-        squares = torch.stack([part.mapped(*e.length_maps).squared_norms() for e in filters], dim=1)
+        part = suited_to(part, sum(len(updates) for updates, _ in filters))
+        products = torch.stack([part.products(updates) for updates, _ in filters], dim=1)
+        squares = torch.stack([part.mapped(*maps).squared_norms() for _, maps in filters], dim=1)
         rows.append(products / squares.clamp_min(TINY).sqrt()[..., None])
     return torch.cat(rows)

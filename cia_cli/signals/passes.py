@@ -11,8 +11,8 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records, Rows
 from cia_cli.models.layout import mixes_records
 from cia_cli.signals.backward import Pass, Tensors, trained_tensors
-from cia_cli.signals.batching import batches
 from cia_cli.signals.factors import Built
+from cia_cli.signals.outputs import batches
 from cia_cli.signals.scratch import Scratch
 
 _MOST_OF_THE_MODEL = 0.02

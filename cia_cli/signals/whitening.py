@@ -3,6 +3,8 @@
 An update is a sum of outer products e a^T, one for each record, position and step. Most of it lies
 in the few directions of a and of e that all records share, and those drown what one record adds.
 A metric weighs each direction down by how much of it there is.
+
+An update that Adam or top-k has bent is first taken back towards a plain sum of gradients.
 """
 
 from dataclasses import dataclass, replace
@@ -17,6 +19,10 @@ _INPUT_DAMPING, _OUTPUT_DAMPING = 1e-3, 1e-2
 _BAND_GROWTH, _BAND_DAMPING, _SCALE_DAMPING = 1.25, 1e-5, 1e-2
 # Over many steps a client undoes much of what a record did in the strongest directions.
 _BAND_POWER = 1.25
+_ADAM_FLOOR = 1e-4
+# Of the largest entry. Without a cut, the smallest of many entries is far below this.
+_LEAST_CUT = 1e-4
+_LEADING_OUTPUTS, _LEADING_INPUTS, _FILLING_STEPS = 96, 192, 20
 
 
 @dataclass(frozen=True)
@@ -74,10 +80,8 @@ def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     Noise, rounding and entries that were not sent put a floor under every variance, which no
     product of one factor for each axis can follow. Directions of like rank share one estimate.
     """
-    (of_outputs, outputs), (of_inputs, inputs) = (
-        own.outputs.principal_axes,
-        own.inputs.principal_axes,
-    )
+    of_outputs, outputs = own.outputs.principal_axes
+    of_inputs, inputs = own.inputs.principal_axes
     squares = on_both_axes(outputs, inputs, unit(updates)).square().mean(dim=0)
     (rows, row_means), (columns, column_means) = _bands(of_outputs), _bands(of_inputs)
     variances = row_means.T @ squares @ column_means / squares.mean().clamp_min(TINY)
@@ -104,6 +108,14 @@ def scaled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     )
 
 
+METRICS = {
+    "own": own_metric,
+    "pooled": pooled_metric,
+    "banded": banded_metric,
+    "scaled": scaled_metric,
+}
+
+
 def unit(updates: torch.Tensor) -> torch.Tensor:
     """Every client has the same say, however far it moved."""
     return updates / updates.square().sum(dim=(1, 2), keepdim=True).sqrt().clamp_min(TINY)
@@ -120,3 +132,43 @@ def _bands(variances: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     bands = levels.unique(return_inverse=True)[1]
     members = nn.functional.one_hot(bands).to(variances)
     return bands, members / members.sum(dim=0)
+
+
+def without_adam(updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
+    """Adam divides each entry by the size of its gradients, which the own records show."""
+    # A table's rarest rows tell the most, and the own records say nothing of their size.
+    if own.squares is None or own.outputs.is_diagonal:
+        return updates
+    return updates * (own.squares + _ADAM_FLOOR).sqrt()
+
+
+def filled_in(updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
+    """Predicts the entries that were cut for being small, from those that were sent.
+
+    Updates that show no such cut come back as they are.
+    """
+    sent, sizes = updates != 0, updates.abs()
+    cuts = sizes.where(sent, torch.inf).amin(dim=(1, 2), keepdim=True).nan_to_num(posinf=0)
+    is_cut = (cuts > _LEAST_CUT * sizes.amax(dim=(1, 2), keepdim=True)).all()
+    if not is_cut or sent.float().mean() > 0.9 or own.outputs.is_diagonal:
+        return updates
+    of_outputs, outputs = _leading(*own.outputs.principal_axes, _LEADING_OUTPUTS)
+    of_inputs, inputs = _leading(*own.inputs.principal_axes, _LEADING_INPUTS)
+    # Wiener's gain: the share of each leading direction that stands above the rest.
+    total = updates.square().sum()
+    rest = (total - on_both_axes(outputs, inputs, updates).square().sum()).clamp_min(TINY)
+    expected = torch.outer(of_outputs / of_outputs.sum(), of_inputs / of_inputs.sum()) * total
+    gains = (expected / (expected + rest / updates[0].numel())).nan_to_num()
+    filled = ahead = updates
+    for step in range(_FILLING_STEPS):
+        leading = on_both_axes(outputs, inputs, ahead) * gains
+        predicted = on_both_axes(outputs.transposed(), inputs.transposed(), leading)
+        filled, before = updates.where(sent, predicted.clamp(-cuts, cuts)), filled
+        ahead = filled + step / (step + 3) * (filled - before)
+    return filled
+
+
+def _leading(variances: torch.Tensor, axes: AxisMap, most: int) -> tuple[torch.Tensor, AxisMap]:
+    top = variances.topk(min(most, len(variances)))
+    picked = torch.nn.functional.one_hot(top.indices, len(variances)).to(variances)
+    return top.values, AxisMap((axes.transposed()(picked).T,))

@@ -9,7 +9,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.manifest import Architecture
-from cia_cli.signals.fit import measure_fit
+from cia_cli.signals.outputs import measure_fit
 from cia_cli.sources import fidelity
 from cia_cli.sources.run_case import RunCase
 

@@ -11,7 +11,7 @@ from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.hashing import digest
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round
-from cia_cli.federation.stand_in import federate
+from cia_cli.federation.staged import federate
 from cia_cli.models.architecture import skeleton
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.defences import DefenceUse, claim_of
@@ -20,12 +20,12 @@ from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.profile import FederationOptions
 from cia_cli.schema.specs import Spec, ViewName
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.checks import voids_privacy
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.rounds.received import as_received
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.context import AttackContext
 from cia_cli.threat.views import View, as_weights, seen_rounds
-from cia_cli.training.privacy import voids_privacy
 from cia_cli.training.shadows import Imitation, ShadowTrainer
 
 _RECORDED = {"model": "only the final model", "aggregate": "no client's own update"}

@@ -14,7 +14,7 @@ from cia_cli.base.runtime import Runtime, differentiable
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.weights import Weights
-from cia_cli.federation.pool import Pool
+from cia_cli.federation.batches import Pool
 from cia_cli.federation.protocol import Federation
 from cia_cli.models.architecture import build
 from cia_cli.schema.manifest import Architecture

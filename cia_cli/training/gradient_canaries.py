@@ -10,7 +10,7 @@ from cia_cli.core.records import Records
 from cia_cli.core.task import Task
 from cia_cli.models.architecture import TASK_TAG
 from cia_cli.stats.intervals import proportion
-from cia_cli.training.safeguard import Learner
+from cia_cli.training.defences import Learner
 
 _AT_ONCE, _STEPS, _EPOCHS_DRAWN = 200, 125, 20
 # Far above any clipping norm.

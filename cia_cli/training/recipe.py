@@ -1,20 +1,24 @@
-"""The recipe: all that a client does. Clients, shadow models and rehearsals train by it."""
+"""The recipe: all that a client does. Clients, shadow models and rehearsals are jobs by it."""
 
 import math
 from dataclasses import dataclass, field
 from typing import cast
 
+import torch
 from torch import nn, optim
 from torch.optim import Optimizer
 
+from cia_cli.base.hashing import derive_rng
 from cia_cli.base.references import source_of
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training.augmentation import AUGMENT_FLAG, augmented
-from cia_cli.training.defences import Defences
+from cia_cli.training.defences import Defences, Learner, Safeguard
 
-_PLAIN = {"local_epochs", "batch_size", "learning_rate", "momentum", "schedule", "train_only"}
+PROBE_SIZE = 1000
+_PROBES_PER_EPOCH = 4
 
 
 @dataclass(frozen=True)
@@ -56,5 +60,28 @@ def optimiser_for(network: nn.Module, options: TrainingOptions, runtime: Runtime
     return cast(Optimizer, kind(network.parameters(), options.learning_rate, fused=fused, **given))
 
 
-def is_plain_sgd(options: TrainingOptions) -> bool:
-    return options.model_dump().keys() <= _PLAIN
+@dataclass(frozen=True)
+class Job:
+    """One model for `train_many`: train `start` on `records` with a fresh optimiser."""
+
+    start: Weights
+    records: Records
+    options: TrainingOptions
+    epochs: int
+    seed: int
+    stop_at_loss: float | None = None
+    """Stop early once the mean loss on the first `PROBE_SIZE` records is this low."""
+    safeguards: tuple[Safeguard, ...] = ()
+    learner: Learner | None = None
+    keeps_state: bool = False
+    """Whether its learner remembers something, so that it must train in this process."""
+    noise_seed: int | bytes | None = field(default=None, repr=False)
+    """Seeds the global generators in place of `seed`, which still decides the records' order."""
+
+    def order(self, epoch: int) -> torch.Tensor:
+        rng = derive_rng(self.seed, "order", epoch)
+        return torch.from_numpy(rng.permutation(len(self.records)))
+
+    def probes_after(self, step: int, steps: int) -> bool:
+        """`step` counts from 1 in an epoch of `steps`."""
+        return self.stop_at_loss is not None and step % max(steps // _PROBES_PER_EPOCH, 1) == 0

@@ -22,8 +22,7 @@ from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import FederationOptions
 from cia_cli.signals import outputs
 from cia_cli.tasks.catalogue import task_named, task_of
-from cia_cli.training.job import PROBE_SIZE, Job
-from cia_cli.training.recipe import Recipe
+from cia_cli.training.recipe import PROBE_SIZE, Job, Recipe
 from cia_cli.training.trainer import train_many
 
 # Raise it when shadow training changes, so that cached models are not used.
@@ -73,7 +72,7 @@ class ShadowTrainer:
 
     def __iter__(self) -> Iterator[Shadow]:
         """Yields the shadows one at a time. Each is cached as soon as it is trained."""
-        self._train(self._lacking())
+        self._train(self.lacking())
         for number in track(range(self.count), "Reading shadow models", self.count, relay):
             model = self.cache.get(self._key(number))
             if model is None:
@@ -87,11 +86,8 @@ class ShadowTrainer:
     def size(self) -> int:
         return shadow_size(self.imitation.size, len(self.pool))
 
-    @property
-    def lacking(self) -> int:
-        return len(self._lacking())
-
-    def _lacking(self) -> list[int]:
+    def lacking(self) -> list[int]:
+        """The numbers of the shadows that are not in the cache."""
         return [n for n in range(self.count) if self.cache.get(self._key(n)) is None]
 
     def _train(self, numbers: list[int]) -> None:

@@ -19,10 +19,10 @@ from cia_cli.models.architecture import build
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
 from cia_cli.tasks.catalogue import task_named, task_of
-from cia_cli.training.job import PROBE_SIZE, Job
-from cia_cli.training.recipe import is_plain_sgd
+from cia_cli.training.recipe import PROBE_SIZE, Job
 
 _PADDING = -1
+_PLAIN_SGD = {"local_epochs", "batch_size", "learning_rate", "momentum", "schedule", "train_only"}
 
 
 def train_stacked(
@@ -30,7 +30,7 @@ def train_stacked(
 ) -> list[Weights] | None:
     """None if they cannot be stacked: more than plain SGD, BatchNorm, or what `vmap` refuses."""
     layout = Layout.of(architecture)
-    plain = is_plain_sgd(jobs[0].options) and all(
+    plain = jobs[0].options.model_dump().keys() <= _PLAIN_SGD and all(
         job.options == jobs[0].options and not (job.safeguards or job.learner) for job in jobs
     )
     one_input = type(task_named(architecture.task)).forward is Task.forward
@@ -57,9 +57,7 @@ class _Stack:
         }
         self._trained = [self._tensors[name].requires_grad_() for name in layout.trained]
         self._velocities = [torch.zeros_like(tensor) for tensor in self._trained]
-        stored, labels = zip(
-            *((job.records.stored, job.records.labels) for job in jobs), strict=True
-        )
+        stored, labels = [job.records.stored for job in jobs], [job.records.labels for job in jobs]
         self._records = Records(torch.cat(stored), torch.cat(labels)).to(device)
         self._firsts = torch.tensor([0, *map(len, labels)]).cumsum(dim=0)[:-1].to(device)
 

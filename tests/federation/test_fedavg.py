@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from cia_cli.federation.fedavg import FedAvg
-from cia_cli.federation.protocol import draw_schedule
+from cia_cli.federation.protocol import Federation, draw_schedule
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.schema.profile import FederationOptions, TrainingOptions
 from cia_cli.training.recipe import Recipe
@@ -22,7 +21,7 @@ def federation(shape, schedule=SCHEDULE, model="cnn"):
     clients = {name: random_records(size, shape, seed=size) for name, size in sizes.items()}
     architecture = choose_architecture(model, shape, 4)
     start = initial_weights(architecture, 0, CPU)
-    return FedAvg(
+    return Federation(
         architecture, lambda number, name: clients[name], schedule, Recipe(OPTIONS), 7, CPU
     ), start
 

@@ -13,9 +13,8 @@ from cia_cli.core.stream import held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.runs.reader import Run
 from cia_cli.signals.backward import Pass, trained_tensors
-from cia_cli.signals.gradients import gradient_norms, losses_and_norms
+from cia_cli.signals.gradients import cosines, gradient_norms, losses_and_norms
 from cia_cli.signals.passes import Passes
-from cia_cli.signals.products import cosines
 from tests import user_models
 from tests.samples import CPU, QUICK, flags, noisy_table, random_records, save
 from tests.user_models import reference

@@ -14,7 +14,7 @@ from cia_cli.models.networks import NETWORKS
 from cia_cli.plugin import Workload
 from cia_cli.runs.reader import Run
 from cia_cli.schema.profile import TrainingOptions
-from cia_cli.training.job import Job
+from cia_cli.training.recipe import Job
 from cia_cli.training.trainer import train_many
 from cia_plugins.defences import DpSgdOptions, DropoutOptions, WeightDecayOptions
 from cia_plugins.defences.dp_sgd import DpSgd

@@ -7,10 +7,10 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.core.stream import held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.signals import moments, products
+from cia_cli.signals import moments
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.gradients import cosines
 from cia_cli.signals.passes import Passes
-from cia_cli.signals.products import cosines
 from cia_cli.signals.whitening import OwnMoments, own_metric
 from tests.samples import CPU, random_records
 
@@ -87,7 +87,7 @@ def test_a_metric_gives_the_products_of_whitened_matrices(block, monkeypatch):
 
 def test_updates_taken_in_blocks_give_the_same_cosines(monkeypatch):
     at_once = fast(*setting("mlp", (1, 8, 8)))
-    monkeypatch.setattr(products, "_MOST_STACKED", 1)
+    monkeypatch.setattr("cia_cli.signals.gradients._MOST_STACKED", 1)
     torch.testing.assert_close(fast(*setting("mlp", (1, 8, 8))), at_once)
 
 

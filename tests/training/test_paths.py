@@ -14,10 +14,10 @@ from cia_cli.core.records import Records
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training import trainer
-from cia_cli.training.job import Job
-from cia_cli.training.plain import train_one
-from cia_cli.training.safeguard import Safeguard
+from cia_cli.training.defences import Safeguard
+from cia_cli.training.recipe import Job
 from cia_cli.training.stacked import train_stacked
+from cia_cli.training.trainer import train_one
 from tests.samples import CPU, random_records
 from tests.user_models import reference
 

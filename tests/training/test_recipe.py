@@ -16,8 +16,7 @@ from cia_cli.core.records import Records
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.runs.reader import Run
 from cia_cli.schema.profile import TrainingOptions, load_profile, training_settings
-from cia_cli.training.job import Job
-from cia_cli.training.recipe import Recipe
+from cia_cli.training.recipe import Job, Recipe
 from cia_cli.training.trainer import train_many
 from tests.samples import CPU, QUICK, flags, random_records, snapshot
 

@@ -12,9 +12,9 @@ from cia_cli.kinds.scoring import CANDIDATES
 from cia_cli.models.architecture import build
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.specs import Spec
-from cia_cli.signals.batching import batches
+from cia_cli.signals.outputs import batches
 from cia_cli.sources.run_case import RunCase
-from cia_cli.training.plain import batch_loss
+from cia_cli.training.trainer import batch_loss
 
 _SAMPLE: dict[tuple[Role, bool], int] = {
     ("evaluate", True): 400,
@@ -65,7 +65,7 @@ def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     shadows = 0.0
     for spec in [spec for spec in possible if "training_recipe" in spec.granted][:1]:
         if trainer := case.grants(spec).shadows:
-            training = trainer.lacking * trainer.size * trainer.imitation.epochs
+            training = len(trainer.lacking()) * trainer.size * trainer.imitation.epochs
             shadows = step * (training + trainer.count * scored * _FORWARD)
     if attacks + shadows < _WORTH_SAYING:
         return None

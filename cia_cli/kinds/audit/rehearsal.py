@@ -18,7 +18,7 @@ from cia_cli.sources.predictions_case import PredictionsCase
 from cia_cli.sources.run_case import RunCase
 from cia_cli.threat.runner import checked
 from cia_cli.training.defences import Defences
-from cia_cli.training.job import Job
+from cia_cli.training.recipe import Job
 from cia_cli.training.trainer import train_many
 
 _FEWEST_SPARE, _MOST_OUTSIDERS, _MOST_OWN = 30, 150, 400
