@@ -6,8 +6,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -116,20 +116,14 @@ def require_disk(folder: Path, needed: int, remedy: str) -> None:
         )
 
 
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """Holds the folder's lock. The system releases it if the process dies."""
-    lock = FileLock(folder / LOCK, blocking=False)
+def sole_writer(folder: Path) -> AbstractContextManager[object]:
+    """Holds the folder's lock for a `with` block. The system releases it if the process dies."""
     try:
-        lock.acquire()
+        return FileLock(folder / LOCK, blocking=False).acquire()
     except Timeout as error:
         raise InputError(
             f"Another command is writing to {folder}.", "Wait for it to end, or stop it."
         ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def new_folder(names: Iterable[Path]) -> Path:

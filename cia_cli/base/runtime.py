@@ -130,11 +130,9 @@ class Runtime:
             torch.set_num_threads(threads)
 
     def training_precision(self) -> AbstractContextManager[object]:
-        return (
-            torch.autocast(self.device.type, torch.bfloat16)
-            if self.options.bfloat16
-            else nullcontext()
-        )
+        if not self.options.bfloat16:
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16)
 
     @property
     def _has_workers(self) -> bool:

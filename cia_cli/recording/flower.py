@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,10 @@ from cia_cli.recording.flower_strategy import (
     NOT_OUTERMOST,
     RecordedFitStrategy,
     Wrapper,
-    layers_of,
-    source_of,
-    stage_of,
+    note_accuracy,
 )
-from cia_cli.recording.recorder import Recorder
-from cia_cli.recording.servers import looking_on, note_accuracy
-from cia_cli.recording.tensors import Decoded
+from cia_cli.recording.recorder import Recorder, looking_on
+from cia_cli.recording.weights import Decoded
 
 _WATCHED = ("configure_train", "aggregate_train", "aggregate_evaluate")
 
@@ -36,6 +34,8 @@ class RecordedStrategy(Wrapper, Strategy):
     `model`, `preprocess` and `budget_gb` are as for `Recorder`, and the methods' arguments are
     Flower's.
     """
+
+    strategy: Strategy
 
     def __new__(
         cls,
@@ -52,22 +52,9 @@ class RecordedStrategy(Wrapper, Strategy):
             )
         return super().__new__(cls)
 
-    def __init__(
-        self,
-        strategy: Any,
-        out: str | Path | None = None,
-        *,
-        model: str | None = None,
-        preprocess: str | None = None,
-        budget_gb: float = 10,
-    ) -> None:
-        self.strategy: Strategy = strategy
-        layers = list(layers_of(strategy, Strategy))
-        self.recorder = Recorder(
-            out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source_of(layers)
-        )
-        self._stage = stage_of(layers)
-        self._count_key = getattr(layers[-1], "weighted_by_key", "num-examples")
+    def __init__(self, strategy: Any, out: str | Path | None = None, **options: Any) -> None:
+        super().__init__(strategy, Strategy, partial(Recorder, out, **options))
+        self._count_key = getattr(self._layers[-1], "weighted_by_key", "num-examples")
         self._own = {name: getattr(strategy, name) for name in _WATCHED}
         self._arrays, self._started = ArrayRecord(), False
 

@@ -1,7 +1,10 @@
 """Recording through Flower's `Strategy` API, whose models are lists of arrays without names."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from flwr.serverapp import strategy as message_api
 
-from cia_cli.recording.recorder import OpenEndedRecorder
-from cia_cli.recording.servers import looking_on, note_accuracy
+from cia_cli.recording.recorder import OpenEndedRecorder, Recorder, looking_on
 from cia_cli.schema.manifest import UpdateStage
 
 NAME_KEYS = ("client-name", "partition-id")
@@ -27,10 +29,26 @@ _CLIPPING_AT_THE_SERVER = (
     message_api.DifferentialPrivacyServerSideAdaptiveClipping,
     message_api.DifferentialPrivacyServerSideFixedClipping,
 )
+# Only words that say where it was measured. Others, as in top5_acc, make it another figure.
+_WHERE = (
+    "test|eval|evaluate|evaluation|val|valid|validation|global|server|central|centralised|"
+    "centralized|federated|distributed|aggregated|agg|avg|average|overall|model|top1"
+)
+_ACCURACY = re.compile(f"({_WHERE})*acc(uracy)?({_WHERE}|1)*")
 
 
 class Wrapper:
     """Reads and sets the attributes of its `strategy`, as if it were that."""
+
+    def __init__(self, strategy: Any, api: type, recorder: Callable[..., Recorder]) -> None:
+        """`api` is the base class of the strategies that it may wrap in turn."""
+        self.strategy, self._layers = strategy, [strategy]
+        while isinstance(inner := getattr(self._layers[-1], "strategy", None), api):
+            self._layers.append(inner)
+        names = " around ".join(type(each).__name__ for each in self._layers)
+        self.recorder = recorder(source=f"Flower {version('flwr')}, {names}")
+        clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in self._layers)
+        self._stage: UpdateStage = "before_defence" if clips else "after_defence"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "strategy"), name)
@@ -43,10 +61,10 @@ class Wrapper:
 class RecordedFitStrategy(Wrapper, Strategy):
     """What `RecordedStrategy` makes of a strategy with `configure_fit` and `aggregate_fit`."""
 
+    strategy: Strategy
+
     def __init__(self, strategy: Strategy, out: str | Path | None = None, **options: Any) -> None:
-        self.strategy, layers = strategy, list(layers_of(strategy, Strategy))
-        self.recorder = OpenEndedRecorder(out, source=source_of(layers), **options)
-        self._stage = stage_of(layers)
+        super().__init__(strategy, Strategy, partial(OpenEndedRecorder, out, **options))
         self._global: list[bytes] = []
         self._evaluated = 0
 
@@ -105,20 +123,19 @@ class RecordedFitStrategy(Wrapper, Strategy):
             self.recorder.note_problem(NOT_OUTERMOST)
 
 
-def layers_of(strategy: object, kind: type) -> Iterator[object]:
-    """A strategy, and those of that `kind` that it wraps."""
-    yield strategy
-    if isinstance(inner := getattr(strategy, "strategy", None), kind):
-        yield from layers_of(inner, kind)
-
-
-def stage_of(layers: list[object]) -> UpdateStage:
-    clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in layers)
-    return "before_defence" if clips else "after_defence"
-
-
-def source_of(layers: list[object]) -> str:
-    return f"Flower {version('flwr')}, " + " around ".join(type(each).__name__ for each in layers)
+def note_accuracy(recorder: Recorder, metrics: Mapping[str, Any] | None) -> bool:
+    """Reports the plain accuracy, a share or a percentage, if one of the `metrics` is that."""
+    with looking_on(recorder):
+        found = [
+            value
+            for name, value in (metrics or {}).items()
+            if _ACCURACY.fullmatch(re.sub(r"[\W_]", "", name.lower()))
+        ]
+        if len(found) == 1 and isinstance(found[0], Real):
+            value = float(found[0])
+            recorder.report_accuracy(value / 100 if value > 1 else value)
+            return True
+    return False
 
 
 def _name(client: ClientProxy, result: FitRes) -> str:

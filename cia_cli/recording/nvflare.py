@@ -16,9 +16,8 @@ from nvflare.app_common.app_event_type import AppEventType
 
 from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
-from cia_cli.recording.recorder import Recorder, SortingRecorder
-from cia_cli.recording.servers import looking_on
-from cia_cli.recording.tensors import Decoded
+from cia_cli.recording.recorder import Recorder, SortingRecorder, looking_on
+from cia_cli.recording.weights import Decoded
 from cia_cli.schema.manifest import UpdateKind
 
 _KINDS: dict[str, UpdateKind] = {DataKind.WEIGHTS: "weights", DataKind.WEIGHT_DIFF: "difference"}

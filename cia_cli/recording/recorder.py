@@ -13,8 +13,8 @@ from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
 from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.weights import Weights, size_in_bytes
-from cia_cli.recording import budget, parts
-from cia_cli.recording.tensors import ModelLike, as_weights
+from cia_cli.recording import parts
+from cia_cli.recording.weights import ModelLike, as_weights
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
 from cia_cli.runs.manifest import last_number, round_folder
 from cia_cli.runs.writer import RunWriter, create_run, new_manifest, reopen_run
@@ -79,7 +79,9 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._number, self._round = self._number + 1, None
         with self._guarded(f"Round {self._number} is not recorded"):
             if self.folder and not self._writer:
-                self._reopen(self.folder)
+                # Training goes on after `close`, as when a strategy is started a second time.
+                self._writer = self._resources.enter_context(reopen_run(self.folder))
+                self._amend(rounds=None)
             if self._writer:
                 self._round = _OpenRound(parts.completed(self._latest, as_weights(model)))
 
@@ -136,9 +138,8 @@ class Recorder(AbstractContextManager["Recorder"]):
         with self._guarded("An accuracy is not recorded"):
             if not 0 <= float(accuracy) <= 1:
                 raise ValueError("it is not between 0 and 1")
-            markers = self._writer.markers if self._writer else []
-            if self._writer and markers and markers[-1].number == self._number:
-                budget.rewrite(self._writer, -1, accuracy=float(accuracy))
+            if self._writer and 0 < last_number(self._writer.markers) == self._number:
+                self._writer.amend_marker(-1, accuracy=float(accuracy))
 
     def note_problem(self, problem: str) -> None:
         """Has every audit of the run repeat `problem`, a sentence on what the recording lacks."""
@@ -151,8 +152,7 @@ class Recorder(AbstractContextManager["Recorder"]):
 
     def close(self) -> None:
         with self._guarded("The recording is not closed"), self._resources:
-            if self._writer and self._writer.markers:
-                last = self._writer.markers[-1].number
+            if self._writer and (last := last_number(self._writer.markers)):
                 if last < self._number:
                     self.problems.append(
                         f"The recording ends with round {last} of {self._number}, so the final "
@@ -164,11 +164,6 @@ class Recorder(AbstractContextManager["Recorder"]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _reopen(self, folder: Path) -> None:
-        """Training goes on after `close`, as when a strategy is started a second time."""
-        self._writer = self._resources.enter_context(reopen_run(folder))
-        self._amend(rounds=None)
 
     def _open_round(self) -> _OpenRound | None:
         if self._writer and not self._number:
@@ -191,16 +186,16 @@ class Recorder(AbstractContextManager["Recorder"]):
             raise ValueError(f"two models take {models / 1e9:.2g} GB, more than budget_gb")
         # A stored round's two models stay until the new round's are in place.
         fits = 2 * models + round.size <= self._budget
-        budget.shrink(self._writer, self._budget - models - fits * round.size)
-        stored = Round(self._number, held(start), held(result), tuple(round.participants), ())
-        keep = round.participants if fits else ()
+        self._writer.shrink(self._budget - models - fits * round.size)
+        names, updates = tuple(round.participants), tuple(round.updates)
+        stored = Round(self._number, held(start), held(result), names, updates)
         try:
-            self._writer.append(replace(stored, updates=tuple(round.updates)), None, keep)
+            self._writer.append(stored, None, names if fits else ())
         except OSError:
             # On a full disk, the training needs that space more.
             shutil.rmtree(self._writer.folder / round_folder(self._number), ignore_errors=True)
             raise
-        budget.shrink(self._writer, self._budget)
+        self._writer.shrink(self._budget)
 
     def _amend(self, **changes: object) -> None:
         if self._writer and (recording := self._writer.manifest.recording):
@@ -237,6 +232,15 @@ class SortingRecorder(Recorder):
         round.participants = dict.fromkeys(sorted(round.participants))
         round.updates.sort(key=lambda update: update.client)
         super()._store(round, result)
+
+
+@contextmanager
+def looking_on(recorder: Recorder) -> Iterator[None]:
+    """A failure in the block is written down, and does not reach the server."""
+    try:
+        yield
+    except Exception as error:
+        recorder.note_problem(f"Part of a round is not recorded: {error!r}.")
 
 
 def _file_size(weights: Weights) -> int:

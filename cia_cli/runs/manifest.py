@@ -1,4 +1,4 @@
-"""Reads and writes a run's manifest and round markers. It needs no torch."""
+"""Reads and writes a run's manifest, round markers and mark of tampering. It needs no torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +8,12 @@ from pydantic import ValidationError
 from cia_cli.base.errors import DivergenceError, InputError
 from cia_cli.base.files import read_versioned, write_atomically
 from cia_cli.schema.documents.base import Part
+from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.manifest import FORMAT_VERSION, Manifest, Metrics, RoundMarker
 
 MANIFEST = "manifest.json"
-
 MARKER = "round.json"
+_TAMPERED = "malicious-server.json"
 
 
 def round_folder(number: int) -> str:
@@ -71,3 +72,16 @@ def last_number(markers: Sequence[RoundMarker]) -> int:
 
 def metrics_by_round(markers: Sequence[RoundMarker]) -> dict[int, Metrics]:
     return {marker.number: marker.metrics for marker in markers if marker.metrics}
+
+
+def mark_tampered(run: Path, document: str) -> None:
+    """Leaves the mark of a malicious server on the run."""
+    write_atomically(run / _TAMPERED, document.encode())
+
+
+def about_tampering(run: Path) -> list[Caveat]:
+    said = (
+        "A malicious server was played on this run, in a round of its own. The stored rounds are "
+        f"an honest server's, and do not show what that one gets: see {_TAMPERED} in the run."
+    )
+    return [Caveat.of("malicious-server", said)] if (run / _TAMPERED).exists() else []

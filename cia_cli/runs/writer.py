@@ -103,14 +103,47 @@ class RunWriter:
             if number > last_number(self.markers):
                 marker.unlink()
 
+    def shrink(self, limit: int) -> None:
+        """Brings the run within so many bytes. The oldest updates go first, then the oldest rounds.
+
+        The latest round's models stay. Markers change first, so a crash leaves a sound run.
+        """
+        excess = self._stored_bytes() - limit
+        for place, marker in enumerate(self.markers):
+            if excess > 0 and (files := [update.file for update in marker.updates if update.file]):
+                bare = tuple(update.model_copy(update={"file": None}) for update in marker.updates)
+                self.amend_marker(place, updates=bare)
+                for file in files:
+                    (self.folder / file.path).unlink()
+                    excess -= file.size
+        while len(self.markers) > 1 and self._stored_bytes() > limit:
+            self.amend_marker(1, previous=0)
+            self._remove(self.markers.pop(0))
+
     def finish(self) -> None:
         self.amend(rounds=last_number(self.markers))
 
     def amend(self, **changes: object) -> None:
-        self.manifest = self.manifest.model_copy(
-            update=changes | {"format_version": FORMAT_VERSION}
-        )
+        changes["format_version"] = FORMAT_VERSION
+        self.manifest = self.manifest.model_copy(update=changes)
         write_json(self.folder / MANIFEST, self.manifest)
+
+    def amend_marker(self, place: int, **changes: object) -> None:
+        marker = self.markers[place].model_copy(update=changes)
+        write_json(self.folder / round_folder(marker.number) / MARKER, marker)
+        self.markers[place] = marker
+
+    def _stored_bytes(self) -> int:
+        return sum({f.path: f.size for marker in self.markers for f in marker.files()}.values())
+
+    def _remove(self, marker: RoundMarker) -> None:
+        """Its result may be the next round's start, and then outlives it by one removal."""
+        (self.folder / round_folder(marker.number) / MARKER).unlink()
+        for file in {*marker.files()} - {file for later in self.markers for file in later.files()}:
+            path = self.folder / file.path
+            path.unlink()
+            if not any(path.parent.iterdir()):
+                shutil.rmtree(path.parent)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from cia_cli.data.caveats import about_data
 from cia_cli.federation.caveats import about_model, about_training
-from cia_cli.runs.tampering import about_tampering
+from cia_cli.runs.manifest import about_tampering
 from cia_cli.schema.documents.premises import ON_ROUNDS, Caveat, Premise
 from cia_cli.schema.specs import Spec
 from cia_cli.sources.run_case import RunCase

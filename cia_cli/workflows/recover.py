@@ -12,7 +12,7 @@ from cia_cli.kinds.reconstruction import RECONSTRUCTION
 from cia_cli.kinds.recovery.attribute import AttributeSearch
 from cia_cli.kinds.recovery.search import attackers_of
 from cia_cli.kinds.recovery.secrets import secrets_document
-from cia_cli.runs.tampering import mark_tampered
+from cia_cli.runs.manifest import mark_tampered
 from cia_cli.schema.documents.recovery import (
     AttributeDocument,
     ReconstructionDocument,

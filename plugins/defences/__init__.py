@@ -1,5 +1,7 @@
 """Registers the defences."""
 
+from functools import partial
+
 from pydantic import Field, field_serializer
 
 from cia_cli.plugin import Defence, Options, hookimpl
@@ -39,83 +41,73 @@ class WeightDecayOptions(Options):
 
 @hookimpl
 def register_defences() -> list[Defence]:
+    defence = partial(Defence, version="1")
+    noisy = partial(defence, marks=("noisy",))
     return [
-        Defence(
+        noisy(
             name="client-noise",
-            version="1",
             summary="Each client clips its update and adds Gaussian noise.",
             paper="Wei et al., arXiv 1911.00222",
             code=f"{__name__}.noise:ClientNoise",
-            marks=("noisy",),
             options=NoiseOptions,
         ),
-        Defence(
+        noisy(
             name="server-noise",
-            version="1",
             summary="The server clips the updates that it sees, and adds noise to their mean.",
             paper="McMahan et al., arXiv 1710.06963",
             code=f"{__name__}.noise:ServerNoise",
-            marks=("noisy",),
             options=NoiseOptions,
         ),
-        Defence(
+        noisy(
             name="dp-sgd",
-            version="1",
             summary="Clients clip each record's gradient and add noise at every step.",
             paper="Abadi et al., arXiv 1607.00133",
             code=f"{__name__}.dp_sgd:DpSgd",
-            marks=("noisy",),
             options=DpSgdOptions,
         ),
-        Defence(
+        defence(
             name="top-k",
-            version="1",
             summary="Each client sends only the largest entries of its update.",
             paper="Shokri and Shmatikov, CCS 2015",
-            code=f"{__name__}.sparsification:TopK",
+            code=f"{__name__}.compression:TopK",
             marks=("sparse",),
             options=SparseOptions,
         ),
-        Defence(
+        defence(
             name="random-k",
-            version="1",
             summary="Each client sends a random share of its update.",
             paper="Melis et al., arXiv 1805.04049",
-            code=f"{__name__}.sparsification:RandomK",
+            code=f"{__name__}.compression:RandomK",
             marks=("sparse",),
             options=SparseOptions,
         ),
-        Defence(
+        defence(
             name="quantisation",
-            version="1",
             summary="Each client rounds its update at random to a few evenly spaced values.",
             paper="Alistarh et al., arXiv 1610.02132",
-            code=f"{__name__}.quantisation:Quantisation",
+            code=f"{__name__}.compression:Quantisation",
             marks=("quantised",),
             options=QuantisationOptions,
         ),
-        Defence(
+        defence(
             name="secure-aggregation",
-            version="1",
             summary="Modelled by withholding the single updates from attacks; no protocol is run.",
             paper="Bonawitz et al., CCS 2017",
             code=f"{__name__}.secure_aggregation:safeguard",
             view="aggregate",
         ),
-        Defence(
+        defence(
             name="dropout",
-            version="1",
             summary="Clients train with dropout before every dense layer but a first one.",
             paper="Srivastava et al., JMLR 2014",
-            code=f"{__name__}.dropout:Dropout",
+            code=f"{__name__}.regularisation:Dropout",
             options=DropoutOptions,
         ),
-        Defence(
+        defence(
             name="weight-decay",
-            version="1",
             summary="Clients train with an L2 penalty.",
             paper="Krogh and Hertz, NIPS 1991",
-            code=f"{__name__}.weight_decay:WeightDecay",
+            code=f"{__name__}.regularisation:WeightDecay",
             options=WeightDecayOptions,
         ),
     ]

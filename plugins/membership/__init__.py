@@ -1,5 +1,7 @@
 """Registers the membership attacks."""
 
+from functools import partial
+
 from pydantic import Field
 
 from cia_cli.plugin import MembershipAttack, Options, hookimpl
@@ -30,103 +32,85 @@ class MinKOptions(Options):
 
 @hookimpl
 def register_attacks() -> list[MembershipAttack]:
+    attack = partial(MembershipAttack, version="1")
+    with_shadows = partial(attack, grants=("own_records", "training_recipe"), cost="high")
+    with_members = partial(attack, grants=("known_members", "own_records"))
+    on_tokens = partial(attack, labels="tokens")
     return [
-        MembershipAttack(
+        with_shadows(
             name="prediction",
-            version="1",
             summary="Learns from shadow models how a member's softmax looks.",
             paper="Shokri et al., arXiv 1610.05820",
             code=f"{__name__}.prediction:score",
             options=PredictionOptions,
-            grants=("own_records", "training_recipe"),
             decision=0.5,
-            cost="high",
         ),
-        MembershipAttack(
+        with_members(
             name="grad",
-            version="1",
             summary="Learns from known members how large a member's gradients are.",
             paper="Nasr et al., arXiv 1812.00910",
             code=f"{__name__}.grad:score",
             options=GradOptions,
-            grants=("known_members", "own_records"),
             decision=0,
             cost="high",
             reads="weights",
         ),
-        MembershipAttack(
+        attack(
             name="loss",
-            version="1",
             summary="Takes a low loss for a member.",
             paper="Yeom et al., arXiv 1709.01604",
             code=f"{__name__}.loss:score",
             cost="low",
         ),
-        MembershipAttack(
+        with_shadows(
             name="lira",
-            version="1",
             summary="Compares the model's confidence in a record with that of shadow models.",
             paper="Carlini et al., arXiv 2112.03570",
-            code=f"{__name__}.lira:score",
+            code=f"{__name__}.references:lira",
             options=LiraOptions,
-            grants=("own_records", "training_recipe"),
-            cost="high",
             carries_gate=True,
         ),
-        MembershipAttack(
+        with_shadows(
             name="rmia",
-            version="1",
             summary="Ranks a record among others by its confidence relative to shadow models.",
             paper="Zarifzadeh et al., arXiv 2312.03262",
-            code=f"{__name__}.rmia:score",
+            code=f"{__name__}.references:rmia",
             options=RmiaOptions,
-            grants=("own_records", "training_recipe"),
-            cost="high",
             carries_gate=True,
         ),
-        MembershipAttack(
+        with_members(
             name="outputs",
-            version="1",
             summary="Learns from known members how the model's outputs on them look.",
             paper="Nasr et al., arXiv 1812.00910",
             code=f"{__name__}.outputs:score",
-            grants=("known_members", "own_records"),
             cost="low",
             carries_gate=True,
         ),
-        MembershipAttack(
+        on_tokens(
             name="reference-ratio",
-            version="1",
             summary="Compares a text's loss with its loss under the base model.",
             paper="Carlini et al., arXiv 2012.07805",
             code=f"{__name__}.tokens:reference_ratio",
             cost="low",
             carries_gate=True,
-            labels="tokens",
         ),
-        MembershipAttack(
+        on_tokens(
             name="min-k",
-            version="1",
             summary="Min-K%++: a member's least likely tokens are not so unlikely.",
             paper="Zhang et al., arXiv 2404.02936",
             code=f"{__name__}.tokens:min_k",
             options=MinKOptions,
-            labels="tokens",
         ),
-        MembershipAttack(
+        on_tokens(
             name="windows",
-            version="1",
             summary="Counts the stretches of a text that have gained on the base model.",
             paper="Chen et al., arXiv 2601.02751",
             code=f"{__name__}.tokens:windows",
-            labels="tokens",
         ),
-        MembershipAttack(
+        on_tokens(
             name="error-zone",
-            version="1",
             summary="Sees whether the tokens that the model gets wrong have gained on its base.",
             paper="Ilić et al., arXiv 2601.12104",
             code=f"{__name__}.tokens:error_zone",
-            labels="tokens",
         ),
     ]

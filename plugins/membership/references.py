@@ -1,13 +1,66 @@
-"""What models that did not train on a record make of it. `lira` and `rmia` both start here."""
+"""Attacks that compare the model with models that did not train on the record."""
 
 import numpy as np
+from scipy.special import expit
 
-from cia_cli.plugin import AttackContext, Floats, Records
+from cia_cli.plugin import AttackContext, Floats, NotApplicableError, Records
 
+from . import LiraOptions, RmiaOptions
+
+_POOLED_OVER = 1000
+_LEAST_VARIANCE = 1e-24
+_LEAST_USUAL = 1e-300
 _FOR_THE_UNIT = 1000
 
 
-def shadow_margins(
+def lira(context: AttackContext, candidates: Records, options: LiraOptions) -> Floats:
+    """The offline likelihood-ratio attack (Carlini et al., arXiv 2112.03570).
+
+    A record's logit margin is about normal among models that did not train on it. The score is the
+    target's margin as a z-score under that normal, so an easy record does not pass for a member.
+
+    With few shadows one variance serves all records. Departure: it is pooled over the attacker's
+    own records, so that no candidate's score depends on another. There is no augmentation.
+    """
+    out, own = _shadow_margins(context, candidates, context.own_records[:_POOLED_OVER])
+    if out.shape[1] >= options.pool_below:
+        variance = out.var(axis=1, ddof=1)
+    else:
+        freedom = np.maximum(own.count(axis=1) - 1, 0).sum()
+        variance = (own.anom(axis=1) ** 2).sum() / freedom if freedom else 1
+    margins = context.signals.margins(context.view.final_model(), candidates)
+    return np.asarray((margins - out.mean(axis=1)) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE)))
+
+
+def rmia(context: AttackContext, candidates: Records, options: RmiaOptions) -> Floats:
+    """The offline robust attack (Zarifzadeh et al., arXiv 2312.03262).
+
+    A record's ratio is the target's probability of its label over what models give it on average.
+    The score is the share of population records whose ratio is lower. Only shadows that did not
+    train on a record are averaged, and `a` makes up for the missing ones that did.
+
+    Departures: the paper's gamma is 1, probabilities are plain softmax, and there is no
+    augmentation.
+    """
+    model, population = context.view.final_model(), context.own_records[: options.population]
+    out, own = _shadow_margins(context, candidates, population)
+    unit = unit_of_margins(context)
+
+    def ratios(records: Records, references: Floats) -> Floats:
+        usual = ((1 + options.a) * expit(references - unit).mean(axis=1) + 1 - options.a) / 2
+        confidence: Floats = expit(context.signals.margins(model, records) - unit)
+        return np.ma.compressed(confidence / np.maximum(usual, _LEAST_USUAL))
+
+    others = np.sort(ratios(population, own))
+    if not len(others):
+        raise NotApplicableError(
+            "Every shadow model trained on all of rmia's population.",
+            "Raise membership.rmia.population.",
+        )
+    return np.asarray(np.searchsorted(others, ratios(candidates, out)) / len(others))
+
+
+def _shadow_margins(
     context: AttackContext, candidates: Records, population: Records
 ) -> tuple[Floats, np.ma.MaskedArray]:
     """Records x shadows, for each. `population` must be the first of the attacker's records.

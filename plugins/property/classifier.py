@@ -15,7 +15,6 @@ odds from a probe for the property are multiplied in.
 
 import math
 from array import array
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -37,23 +36,6 @@ _LARGEST_UNPOOLED = 2**14
 _WHITENED_WIDTHS = range(16, 1025)
 _DAMPING, _TINY, _STRONG_PENALTY = 1e-5, 1e-30, 3e-3
 _FEW, _DOUBT, _LIMIT = 3, 1e-3, 3
-
-
-class _Store:
-    """Vectors end to end. Thousands of small arrays among large brief ones pin gigabytes."""
-
-    def __init__(self) -> None:
-        self._values: dict[int, array[Any]] = {}
-        self._lengths: dict[int, list[int]] = defaultdict(list)
-
-    def append(self, vectors: list[np.ndarray]) -> None:
-        for place, vector in enumerate(vectors):
-            self._values.setdefault(place, array(vector.dtype.char)).frombytes(vector.tobytes())
-            self._lengths[place].append(len(vector))
-
-    def by_classifier(self) -> list[list[np.ndarray]]:
-        ends = {place: np.cumsum(lengths)[:-1] for place, lengths in self._lengths.items()}
-        return [np.split(np.array(values), ends[place]) for place, values in self._values.items()]
 
 
 class BatchClassifier:
@@ -89,7 +71,9 @@ class _Changes:
 
     def __init__(self, context: PropertyContext, options: ClassifierOptions) -> None:
         self._context, self._options = context, options
-        self._examples, self._seen = _Store(), _Store()
+        # Each classifier's vectors lie end to end, since thousands of small arrays among large
+        # brief ones pin gigabytes. The key says whether the records were the attacker's own.
+        self._features: dict[bool, dict[int, array[Any]]] = {True: {}, False: {}}
         self._shares: dict[bool, list[list[float]]] = {True: [], False: []}
         self._size = len(context.draw(with_property=False)) if options.whiten else 0
         self._others: list[int] = []
@@ -105,7 +89,7 @@ class _Changes:
         self._note(example, own=True)
 
     def conclude(self) -> PropertyEvidence:
-        examples, seen = self._examples.by_classifier(), self._seen.by_classifier()
+        examples, seen = self._matrices(own=True), self._matrices(own=False)
         has_property = np.arange(len(examples[0])) % 2
         forest = RandomForestClassifier(
             self._options.trees, random_state=self._context.seed("forest")
@@ -114,7 +98,7 @@ class _Changes:
             StandardScaler(), LogisticRegression(C=_STRONG_PENALTY, max_iter=1000)
         )
         answers = [
-            model.fit(np.stack(known), has_property).predict_proba(np.stack(unknown))[:, 1]
+            model.fit(known, has_property).predict_proba(unknown)[:, 1]
             for model, known, unknown in zip((forest, linear), examples, seen, strict=False)
         ]
         scores = np.mean(answers, axis=0)
@@ -125,13 +109,19 @@ class _Changes:
             scores = expit(learnt + _LIMIT * np.arcsinh(odds / _LIMIT))
         return PropertyEvidence(scores)
 
+    def _matrices(self, own: bool) -> list[np.ndarray]:
+        rows = len(self._shares[own])
+        return [np.array(values).reshape(rows, -1) for values in self._features[own].values()]
+
     def _note(self, observation: Observation, own: bool) -> None:
         changes = [observation.change(name) for name in self._context.tensors]
         features = [_unit(torch.cat([_pooled(each) for each in changes]))]
         dense = [each for each in changes if each.ndim == 2 and len(each) in _WHITENED_WIDTHS]
         if dense and self._options.whiten:
             features.append(torch.cat([_unit(_whitened(each)) for each in dense]))
-        (self._examples if own else self._seen).append([each.numpy() for each in features])
+        for place, vector in enumerate(each.numpy() for each in features):
+            stored = self._features[own].setdefault(place, array(vector.dtype.char))
+            stored.frombytes(vector.tobytes())
         self._shares[own].append([x for p in self.probes for x in p.shares(observation, own)])
 
 

@@ -8,8 +8,7 @@ from sklearn.linear_model import LogisticRegression
 
 from cia_cli.plugin import Floats, Ints, Observation, PropertyContext, PropertyEvidence
 
-from .noise import Moves
-from .rows import used_rows
+from .rows import move_ratios, used_rows
 from .words import as_matrix
 
 _DRAWS, _DOUBT = 200, 0.02
@@ -29,9 +28,9 @@ class WordEvidence:
         rows, noise = used_rows(observation, self._table)
         self._seen.append(rows)
         if noise:
-            moved = Moves.read(self._context, observation, self._context.own_data, noise).any
+            moves = move_ratios(self._context, observation, self._context.own_data, noise)
             unused = (1 - self._rates) * (1 - self._rates[0]) ** (observation.others - 1)
-            without, having = np.log(unused + (1 - unused) * moved + 1e-30).sum(axis=1)
+            without, having = np.log(unused + (1 - unused) * moves.mean(axis=1) + 1e-30).sum(axis=1)
             self._log_odds.append(having - without)
 
     def learn(self, example: Observation) -> None:

@@ -17,8 +17,7 @@ from scipy.special import logsumexp
 
 from cia_cli.plugin import Floats, Ints, Observation, ObserverContext, Options, Records
 
-from .noise import Moves
-from .rows import used_rows
+from .rows import move_ratios, used_rows
 
 _ROUNDS_AT_ONCE = 256
 _LEAST_PADDED = 0.002
@@ -63,12 +62,12 @@ class WordSets:
         return np.asarray(np.where(lacking == 0, whole, -lacking / np.maximum(whole, 1e-12)))
 
     def _through_noise(self, observation: Observation, noise: float) -> Floats:
-        moves = Moves.read(self._context, observation, self._context.own_records, noise)
+        moves = move_ratios(self._context, observation, self._context.own_records, noise)
         # Another text may have the word as well, and then its row says nothing of this one.
         texts = observation.others * self._context.recipe.options.batch_size
         anyway = np.minimum(1 - (1 - self._frequency) ** texts, _SUREST)[:, None]
-        other = anyway * moves.any[:, None]
-        by_word = np.log(((1 - anyway) * moves.by_move + other + _TINY) / (1 - anyway + other))
+        other = anyway * moves.mean(axis=1, keepdims=True)
+        by_word = np.log(((1 - anyway) * moves + other + _TINY) / (1 - anyway + other))
         if self._padding is not None:
             by_word[self._padding] = 0
         return np.asarray(logsumexp(self._texts @ by_word, axis=1, b=1 / by_word.shape[1]))

@@ -14,13 +14,14 @@ shapes settle before the detail. Smoothness counts in proportion to the mismatch
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
+from scipy.optimize import nnls
 from torch import nn
 
-from cia_cli.plugin import NotApplicableError, ReconstructionContext
+from cia_cli.plugin import NotApplicableError, ReconstructionContext, Records
 
 from . import InversionOptions
-from .labels import likely_labels
 from .matching import GradientMatch
 
 _MOST_OWN, _NOISE = 256, 0.1
@@ -41,7 +42,7 @@ def attack(context: ReconstructionContext, options: InversionOptions) -> torch.T
     for layer in network.modules():
         layer.train(isinstance(layer, nn.modules.batchnorm._BatchNorm))
     own = context.own_records[:_MOST_OWN].to(next(network.parameters()).device)
-    labels = likely_labels(context, network, own)
+    labels = _likely_labels(context, network, own)
     match = GradientMatch(context, network, own, options.whiten)
 
     inputs = own.inputs
@@ -75,3 +76,29 @@ def attack(context: ReconstructionContext, options: InversionOptions) -> torch.T
         for part in context.categories:
             guesses.data[:, part] /= guesses.data[:, part].sum(dim=1, keepdim=True).clamp_min(1)
     return guesses.detach().cpu()
+
+
+@torch.no_grad()
+def _likely_labels(
+    context: ReconstructionContext, network: nn.Module, own: Records
+) -> torch.Tensor:
+    """Classes are counted: the last bias's gradient is the mean output less the mean label.
+
+    Numbers and flags start as some of the attacker's, to be optimised.
+    """
+    if context.task.form.masks:
+        raise NotApplicableError("Inversion cannot guess masks.", "Use --method malicious-server.")
+    outputs = context.task.forward(network, own)
+    classes, drawn = outputs.shape[1], own.labels[torch.arange(context.count) % len(own)]
+    biases = [d for name, d in context.change.items() if d.shape == (classes,) and "bias" in name]
+    if not context.task.form.one_class or not biases:
+        return drawn
+    if context.count == 1:
+        return biases[-1].argmin()[None].to(drawn)
+    # Column c: the mean gradient of a record of class c. For a class that it lacks, of any record.
+    chances, is_class = outputs.softmax(dim=1), nn.functional.one_hot(own.labels, classes).float()
+    usual = (chances.T @ is_class + chances.mean(dim=0)[:, None]) / (is_class.sum(dim=0) + 1)
+    system = np.vstack([(usual.cpu() - torch.eye(classes)).numpy(), np.ones(classes)])
+    shares = nnls(system, np.append(biases[-1].numpy() / context.reach, 1))[0]
+    ends = np.round(np.cumsum(shares / shares.sum()) * context.count)
+    return torch.from_numpy(np.searchsorted(ends, np.arange(context.count), "right")).to(drawn)

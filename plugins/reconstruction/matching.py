@@ -6,7 +6,7 @@ since that leaves no slope to follow.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -20,21 +20,12 @@ _LEAST_OF_INPUTS, _LEAST_OF_ROWS = 0.02, 0.17
 _MOST_ROWS = 8192
 
 
-@dataclass(frozen=True)
-class _Shrinking:
-    directions: Tensor
-    shares: Tensor
-    """How much of each is taken out."""
-
-    @classmethod
-    def fit(cls, rows: Tensor, least: float) -> "_Shrinking":
-        _, sizes, directions = torch.svd_lowrank(rows, min(_RANK, *rows.shape))
-        floor = torch.maximum(sizes[-1], least * sizes[0]).clamp_min(1e-30)
-        kept = sizes > floor
-        return cls(directions[:, kept], 1 - (floor / sizes[kept]) ** _POWER)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return rows - (rows @ self.directions * self.shares) @ self.directions.T
+def _shrinking(rows: Tensor, least: float) -> Callable[[Tensor], Tensor]:
+    """The map that takes out a share of each strong direction of those `rows`."""
+    _, sizes, directions = torch.svd_lowrank(rows, min(_RANK, *rows.shape))
+    floor = torch.maximum(sizes[-1], least * sizes[0]).clamp_min(1e-30)
+    strong, shares = directions[:, sizes > floor], 1 - (floor / sizes[sizes > floor]) ** _POWER
+    return lambda given: given - (given @ strong * shares) @ strong.T
 
 
 class GradientMatch:
@@ -51,7 +42,7 @@ class GradientMatch:
                 layers[name].register_forward_hook(partial(self._note, name))
         with torch.no_grad():
             self._task.forward(network, own)
-        self._maps: dict[str, list[_Shrinking]] = {}
+        self._maps: dict[str, list[Callable[[Tensor], Tensor]]] = {}
         self._updates: dict[str, Tensor] = {}
         # The gradient of a dense layer on one row a record need never be built.
         self._factored = {n for n, uses in self._uses.items() if [a.ndim for a, _ in uses] == [2]}
@@ -63,8 +54,8 @@ class GradientMatch:
                 update = torch.cat([update, bias.to(update)[:, None]], dim=1)
             if whiten and name in self._uses:
                 seen = _rows(layers[name], self._inputs(name, update))
-                inputs = _Shrinking.fit(seen, _LEAST_OF_INPUTS)
-                rows = _Shrinking.fit(inputs(update).T, _LEAST_OF_ROWS)
+                inputs = _shrinking(seen, _LEAST_OF_INPUTS)
+                rows = _shrinking(inputs(update).T, _LEAST_OF_ROWS)
                 self._maps[name], update = [inputs, rows], rows(inputs(update).T).T
             self._updates[name] = update
         length = sum(each.square().sum() for each in self._updates.values()) ** 0.5

@@ -48,7 +48,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         MembershipAttack(
             name="trajectory-plain",
             summary="As trajectory, over all layers and without whitening.",
-            code=f"{__name__}.plain:membership",
+            code=f"{__name__}.cosines:plain_membership",
             view="server",
             **plain,
         ),
@@ -68,7 +68,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         ),
         MembershipAttack(
             summary="Tests whether one client's updates match a record better than the others'.",
-            code=f"{__name__}.fedmia:membership",
+            code=f"{__name__}.cosines:fedmia_membership",
             **fedmia,
         ),
         SourceAttack(
@@ -80,12 +80,12 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         SourceAttack(
             name="trajectory-plain",
             summary="As trajectory, over all layers and without whitening.",
-            code=f"{__name__}.plain:source",
+            code=f"{__name__}.cosines:plain_source",
             **plain,
         ),
         SourceAttack(
             summary="Names the client whose updates match the record best.",
-            code=f"{__name__}.fedmia:source",
+            code=f"{__name__}.cosines:fedmia_source",
             **fedmia,
         ),
     ]

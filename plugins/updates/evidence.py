@@ -1,17 +1,25 @@
-"""One round's matches as z-scores, and their sums over the rounds."""
+"""Matches as z-scores against the attacker's own non-members, and the weights for their sum.
+
+The layers and the metrics are weighed by what they show of the members that the attacker knows.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.linalg import pinvh
+from scipy.optimize import minimize, nnls
+from scipy.special import expit, logsumexp, softmax
+from sklearn.covariance import ledoit_wolf
 
-from cia_cli.plugin import Flags, Floats
-
-from .null import standardised, surprise
-from .weighing import expected_weights
+from cia_cli.plugin import AttackContext, Flags, Floats
 
 # The z-score of a view that a client did train on.
 _Z_OF_A_HIT = 3.0
+_TINY = 1e-12
+_MOST_FOR_ADAPTERS = 200
+_RIDGE = 0.05
+# How dearly the weights leave the direction that theory gives them, and how dearly they grow.
+_TURNING, _GROWING = 5.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -42,3 +50,60 @@ def of_round(matches: Floats, errors: Floats, null: Flags, expected: Floats) -> 
     hit = np.logaddexp(0, log_ratio)[:, None]
     both = standardised(np.hstack([mean, hit]), null)
     return ClientScores(both, np.append(expected, np.linalg.norm(expected)))
+
+
+def null_size(context: AttackContext, wanted: int, at_hand: int) -> int:
+    """On a large model each record of the null costs a pass in every round, and few will do."""
+    return min(wanted, at_hand, _MOST_FOR_ADAPTERS if context.signals.is_adapted else wanted)
+
+
+def standardised(values: Floats, null: Flags) -> Floats:
+    """Along the records, by those that `null` marks. What never varies there becomes 0."""
+    spread = values[null].std(axis=0)
+    return np.asarray((values - values[null].mean(axis=0)) / np.where(spread > 0, spread, np.inf))
+
+
+def surprise(values: Floats, null: Floats) -> Floats:
+    """Records x clients: what each client shows beyond what the others predict.
+
+    z_k = (P (c - mean))_k / sqrt(P_kk), where P inverts the null's shrunk covariance.
+    """
+    mean, spread = null.mean(axis=0), np.maximum(null.std(axis=0), _TINY)
+    precision = pinvh(ledoit_wolf((null - mean) / spread)[0])
+    beyond_others = (values - mean) / spread @ precision
+    return np.asarray(beyond_others / np.sqrt(np.maximum(precision.diagonal(), _TINY)))
+
+
+def expected_weights(null: Floats, expected: Floats) -> Floats:
+    """The best weights if members' z-scores had the `expected` means. Their length is 1.
+
+    `null` is records x parts x clients.
+    """
+    rows = null.transpose(0, 2, 1).reshape(-1, null.shape[1])
+    root = np.linalg.cholesky(rows.T @ rows / len(rows) + _RIDGE * np.eye(rows.shape[1]))
+    weights = nnls(root.T, np.linalg.solve(root, expected))[0]
+    return np.asarray(weights / np.linalg.norm(weights))
+
+
+def learnt_weights(members: Floats, null: Floats, expected: Floats) -> Floats:
+    """Logistic regression in which a record's client is unknown, and no weight is below 0."""
+    prior = expected_weights(null, expected)
+    if not len(members):
+        return prior
+    z = np.concatenate([members, null])
+    signs = np.where(np.arange(len(z)) < len(members), 1.0, -1.0)
+
+    def cost(point: Floats) -> tuple[float, Floats]:
+        weights, by_client = point[1:], point[1:] @ z
+        margins = signs * (logsumexp(by_client, axis=1) + point[0])
+        slopes, turned = -signs * expit(-margins), weights - prior * (prior @ weights)
+        penalty = _TURNING * turned @ turned + _GROWING * weights @ weights
+        gradient = np.einsum("nk,npk->p", softmax(by_client, axis=1) * slopes[:, None], z)
+        gradient += 2 * (_TURNING * turned + _GROWING * weights)
+        return np.logaddexp(0, -margins).sum() + penalty, np.append(slopes.sum(), gradient)
+
+    bounds = [(None, None)] + [(0, None)] * len(prior)
+    first, exactly = np.append(-3, prior), {"ftol": 1e-14, "gtol": 1e-7}
+    found = minimize(cost, first, jac=True, method="L-BFGS-B", bounds=bounds, options=exactly).x[1:]
+    # Where the known members show nothing, theory has the last word.
+    return np.asarray(found + 0.01 * prior)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from scipy.stats import rankdata
 
 from cia_cli.plugin import (
@@ -17,16 +18,19 @@ from cia_cli.plugin import (
 )
 
 from . import TrajectoryOptions
-from .decay import Weights, without_decay
-from .evidence import ClientScores, of_round
-from .null import null_size, standardised
-from .points import gradient_points
+from .evidence import ClientScores, learnt_weights, null_size, of_round, standardised
 from .views import Views
-from .weighing import learnt_weights
+
+Weights = dict[str, torch.Tensor]
+Loader = Callable[[], Weights]
 
 _FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
 # A member's z-score grows with the root of a tensor's size, and a little faster in practice.
 _SIZE_POWER = 0.75
+_ROUNDS_SERVED, _MOST_CHANGE_IN_LOSS = 3, 0.1
+_STRIDE = 7
+# Of the update's length. Less than this is taken for the estimate's own error.
+_LEAST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,13 @@ class Sighting:
     """What an adversary saw of one round."""
 
     round: Round
-    ends: Sequence[Callable[[], Weights]]
+    ends: Sequence[Loader]
     """The models that training led to."""
     credited: Sequence[tuple[int, int]]
     """Pairs of an end and a client, by their places: whose records may be in which."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RoundSearch:
     context: AttackContext
     sightings: Sequence[Sighting]
@@ -72,15 +76,8 @@ class RoundSearch:
         known = known[: options.known_members]
         cut = null_size(context, options.null_records, len(own) // 2)
         role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
-        return cls(
-            context=context,
-            sightings=sightings,
-            clients=clients,
-            own=own[cut:][:_MOST_FOR_METRICS],
-            records=candidates + known + own[:cut],
-            known=role == "known",
-            null=role == "null",
-        )
+        records, own = candidates + known + own[:cut], own[cut:][:_MOST_FOR_METRICS]
+        return cls(context, sightings, clients, own, records, role == "known", role == "null")
 
     @property
     def candidates(self) -> Flags:
@@ -148,3 +145,50 @@ class RoundSearch:
         known = self.known[tried]
         error = np.sqrt((1 / known.sum() + 1 / (~known).sum()) / 12)
         return float((ranks[known].mean() - ranks[~known].mean()) / error)
+
+
+def gradient_points(
+    context: AttackContext, rounds: Sequence[Round], members: Records
+) -> list[Loader | None]:
+    """Where an adapter's gradients are taken. While it learns slowly, one pass serves three rounds.
+
+    For each round, that is the result of the first of its three, or None for its own start.
+    A record's gradient turns as the model fits it, so the `members`' loss must be about the same.
+    """
+    if not (context.signals.is_adapted and len(members)):
+        return [None] * len(rounds)
+    points: list[Loader | None] = []
+    first = rounds[0]
+    for round in rounds:
+        first = first if round.number - first.number < _ROUNDS_SERVED else round
+        here, there = (
+            context.signals.losses(model(), members).mean() for model in (round.start, first.result)
+        )
+        points.append(first.result if abs(here - there) < _MOST_CHANGE_IN_LOSS * here else None)
+    return points
+
+
+def without_decay(start: Weights, load: Loader) -> Loader:
+    """The loader of the model that `load` gives, as if weight decay had not shrunk it.
+
+    Decay adds a multiple of the starting weights. That hides nothing, since the attacker knows
+    them, but left in, it fills the quiet directions on which whitening relies.
+    """
+    end = load()
+    # Frozen tensors do not decay, though averaging may round them.
+    floats = (name for name, each in start.items() if each.is_floating_point())
+    moved = [n for n in floats if not torch.allclose(_some(start[n]), _some(end[n]), 1e-6, 0)]
+    # Matrices only: BatchNorm's statistics do not decay, and move far more than weights.
+    if not (names := [name for name in moved if start[name].ndim > 1]):
+        return load
+    before, after = (torch.cat([_some(model[name]) for name in names]) for model in (start, end))
+    change = before - after
+    # The records move most weights little, and either way, so the median sees only the decay.
+    shrinkage = float((change / before).nanmedian())
+    if not shrinkage * before.norm() > _LEAST_SHARE * change.norm():
+        return load
+    return lambda: {n: w + shrinkage * start[n] if n in moved else w for n, w in load().items()}
+
+
+def _some(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten()[::_STRIDE]

@@ -17,7 +17,7 @@ import numpy as np
 from cia_cli.plugin import AttackContext, Floats, Records
 
 from . import TrajectoryOptions
-from .null import surprise
+from .evidence import surprise
 from .search import RoundSearch, Sighting
 from .views import guessed_views, mirrored, views_of
 

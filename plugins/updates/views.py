@@ -48,7 +48,5 @@ def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
         for record in batch.batches(1):
             torch.default_generator.manual_seed(seed)
             views.append(recipe.augmented(record))
-    stored, labels = (
-        torch.cat(each) for each in zip(*((v.stored, v.labels) for v in views), strict=True)
-    )
-    return replace(batch, stored=stored, labels=labels)
+    stored, labels = [view.stored for view in views], [view.labels for view in views]
+    return replace(batch, stored=torch.cat(stored), labels=torch.cat(labels))

@@ -18,8 +18,7 @@ from cia_cli.training.recipe import Job
 from cia_cli.training.trainer import train_many
 from cia_plugins.defences import DpSgdOptions, DropoutOptions, WeightDecayOptions
 from cia_plugins.defences.dp_sgd import DpSgd
-from cia_plugins.defences.dropout import Dropout
-from cia_plugins.defences.weight_decay import WeightDecay
+from cia_plugins.defences.regularisation import Dropout, WeightDecay
 from tests.samples import CPU, QUICK, flags, random_records, snapshot
 
 SHAPE = (1, 8, 8)

@@ -145,7 +145,7 @@ def test_it_adapts_to_rounded_updates(table, monkeypatch):
         step = 16 * change.std()
         return (change / step + torch.rand_like(change)).floor() * step
 
-    monkeypatch.setattr("cia_plugins.defences.sparsification.TopK.send", rounded)
+    monkeypatch.setattr("cia_plugins.defences.compression.TopK.send", rounded)
     case = undeclared(trained("deep", table, **{"defence.top-k": {}}))
     assert strength(case).low > max(first_metric_alone(case, monkeypatch).value, 0.75)
 

@@ -9,9 +9,8 @@ from sklearn.covariance import LedoitWolf
 from cia_cli import attack_mia, attack_sia, train
 from cia_cli.core.stream import held
 from cia_cli.runs.reader import Run
-from cia_plugins.updates.decay import without_decay
-from cia_plugins.updates.null import surprise
-from cia_plugins.updates.weighing import learnt_weights
+from cia_plugins.updates.evidence import learnt_weights, surprise
+from cia_plugins.updates.search import without_decay
 from tests.samples import MEMORISING, QUICK
 
 

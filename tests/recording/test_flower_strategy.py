@@ -24,7 +24,7 @@ from torch.testing import assert_close
 
 from cia_cli import Recorder, audit
 from cia_cli.flower import RecordedStrategy
-from cia_cli.recording.servers import note_accuracy
+from cia_cli.recording.flower_strategy import note_accuracy
 from cia_cli.runs.reader import Run
 from tests.handover import parts
 

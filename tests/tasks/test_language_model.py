@@ -24,7 +24,7 @@ from cia_cli.signals import outputs, scratch
 from cia_cli.signals.cached import Signals
 from cia_cli.sources.opening import open_case
 from cia_cli.tasks.catalogue import task_named
-from cia_plugins.updates.points import gradient_points
+from cia_plugins.updates.search import gradient_points
 from tests import hub_models
 from tests.hub_models import texts
 from tests.samples import save
