@@ -15,8 +15,8 @@ from benchmarks.tables import decimal, percent, print_table
 from cia_cli.base.progress import silent
 from cia_cli.core.records import Records
 from cia_cli.models.architecture import build
-from cia_cli.signals.batch_norm import fix_statistics
 from cia_cli.signals.moments import Covariance
+from cia_cli.signals.own_moments import fix_statistics
 from cia_cli.sources.opening import open_case
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.thresholds import Threshold

@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from cia_cli.models.imprint import Imprint
     from cia_cli.signals.gradients import losses_and_norms
     from cia_cli.signals.matching import Matching
-    from cia_cli.signals.rules.registry import layer_rule
+    from cia_cli.signals.rules import layer_rule
     from cia_cli.signals.tap import Tap
     from cia_cli.sources.custom import Source
     from cia_cli.stats.intervals import share

@@ -13,7 +13,8 @@ from cia_cli.base.hashing import derive_noise_seed, derive_rng
 from cia_cli.base.runtime import Runtime
 from cia_cli.federation.protocol import Schedule
 from cia_cli.schema.profile import TrainingOptions
-from cia_cli.training.defences import Learner, Workload
+from cia_cli.training.defences import Workload
+from cia_cli.training.recipe import Recipe
 
 Draw = Callable[[int, str], Ints]
 
@@ -24,8 +25,7 @@ class OneBatchEach:
 
     holdings: Mapping[str, Ints]
     schedule: Schedule
-    batch_size: int
-    learners: Mapping[str, Learner]
+    recipe: Recipe
     seed: int
     runtime: Runtime
     secret: bytes | None = field(default=None, repr=False)
@@ -33,22 +33,22 @@ class OneBatchEach:
     _epochs: dict[str, tuple[int, list[Ints]]] = field(default_factory=dict, init=False)
 
     def __call__(self, number: int, client: str) -> Ints:
-        rows = self.holdings[client]
-        epoch, step = divmod(self._turns[number - 1][client], -(-len(rows) // self.batch_size))
+        rows, width = self.holdings[client], self.recipe.options.batch_size
+        epoch, step = divmod(self._turns[number - 1][client], -(-len(rows) // width))
         if self._epochs.get(client, (None,))[0] != epoch:
             self._epochs[client] = epoch, self._batches(client, epoch)
         batches = self._epochs[client][1]
         return rows[batches[step % len(batches)]]
 
     def _batches(self, client: str, epoch: int) -> list[Ints]:
-        if learner := self.learners.get(client):
+        if learner := self.recipe.defences.learners.get(client):
             seed = derive_noise_seed(self.seed, self.secret, "batches", client, epoch)
             with self.runtime.seeded(seed):
                 return [batch.cpu().numpy() for batch in learner.batches()]
         size = len(self.holdings[client])
         order = derive_rng(self.seed, "batches", client, epoch).permutation(size)
         # The last batch is filled up from the first, so that all hide a record equally well.
-        width = min(self.batch_size, size)
+        width = min(self.recipe.options.batch_size, size)
         return list(np.resize(order, (-(-size // width), width)))
 
     @cached_property

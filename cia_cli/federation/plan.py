@@ -18,7 +18,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.split import split, without_unseen
 from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn, workloads
 from cia_cli.federation.protocol import Federation, Schedule, draw_schedule
-from cia_cli.federation.scenario import ATTACKER, TARGET, ActiveAttacker, Scenario, holdings_of
+from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, active_learner, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.architecture import as_in, choose_architecture, initial_weights
 from cia_cli.models.layout import Layout
@@ -89,11 +89,9 @@ class Plan:
             return self.scenario.rows
         if self.profile.federation.protocol == "fedavg":
             return lambda number, client: self.holdings[client]
-        size, learners = self.profile.training.batch_size, self.defences.learners
-        secret = self.require_secret() if learners else None
-        return OneBatchEach(
-            self.holdings, self.schedule, size, learners, self.profile.seed, self.runtime, secret
-        )
+        secret = self.require_secret() if self.defences.learners else None
+        recipe, seed = Recipe(self.profile.training, defences=self.defences), self.profile.seed
+        return OneBatchEach(self.holdings, self.schedule, recipe, seed, self.runtime, secret)
 
     @cached_property
     def start(self) -> Weights:
@@ -153,8 +151,8 @@ class Plan:
         """Without the secret: its noise follows from the seed. An attacker rehearses with it."""
         profile, attackers = self.profile, {}
         if self.scenario and (weight := profile.scenario.active):
-            attacker = ActiveAttacker(weight, profile.training, self.scenario.size)
-            attackers[self.scenario.clients[ATTACKER]] = attacker.learner()
+            learner = active_learner(weight, profile.training, self.scenario.size)
+            attackers[self.scenario.clients[ATTACKER]] = learner
         return (SynchronisedSgd if profile.federation.protocol == "sgd" else Federation)(
             self.architecture,
             lambda number, client: self.dataset.records[self.rows(number, client)],

@@ -123,7 +123,7 @@ def _with_property_at_two_clients(dataset: Dataset, truth: Truth, flags: Flags, 
     return replace(truth, owner=owner)
 
 
-class ActiveAttacker:
+def active_learner(weight: float, options: TrainingOptions, records: int) -> Learner:
     """Makes the shared model learn to tell the property (Melis et al., arXiv 1805.04049).
 
     It hangs a private head for the property on the model's last features, and sends the gradient of
@@ -132,16 +132,10 @@ class ActiveAttacker:
 
     Departure: the paper's formula gives a to the main loss. Its experiments do as we do.
     """
+    head: nn.Linear | None = None
 
-    def __init__(self, weight: float, options: TrainingOptions, records: int) -> None:
-        self._weight, self._options, self._records = weight, options, records
-        self._head: nn.Linear | None = None
-
-    def learner(self) -> Learner:
-        even = max(self._options.batch_size // 2 * 2, 2)
-        return Learner(lambda: torch.arange(self._records).split(even), self._backward)
-
-    def _backward(self, network: nn.Module, batch: Records) -> None:
+    def backward(network: nn.Module, batch: Records) -> None:
+        nonlocal head
         dense = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
         if not dense:
             raise InputError(
@@ -151,12 +145,15 @@ class ActiveAttacker:
         with dense[-1].register_forward_pre_hook(lambda layer, given: seen.append(given[0])):
             main = batch_loss(network, batch)
         features = seen[-1].flatten(1)
-        head = self._head = self._head or nn.Linear(features.shape[1], 2).to(features.device)
+        head = head or nn.Linear(features.shape[1], 2).to(features.device)
         has_property = 1 - torch.arange(len(batch), device=features.device) % 2
         secret = nn.functional.cross_entropy(head(features), has_property)
         head.zero_grad()
-        ((1 - self._weight) * main + self._weight * secret).backward()
+        ((1 - weight) * main + weight * secret).backward()
         with torch.no_grad():
             for parameter in head.parameters():
                 assert parameter.grad is not None
-                parameter.sub_(parameter.grad, alpha=self._options.learning_rate)
+                parameter.sub_(parameter.grad, alpha=options.learning_rate)
+
+    even = max(options.batch_size // 2 * 2, 2)
+    return Learner(lambda: torch.arange(records).split(even), backward)

@@ -17,25 +17,20 @@ from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.imprint import Imprint
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
-from cia_cli.schema.profile import FederationOptions
-from cia_cli.training.recipe import Job, Recipe
+from cia_cli.training.recipe import Job
+from cia_cli.training.shadows import Imitation
 
 
-def federate(
-    options: FederationOptions,
-    architecture: Architecture,
-    recipe: Recipe,
-    job: Job,
-    runtime: Runtime,
-) -> Weights:
+def federate(like: Imitation, architecture: Architecture, job: Job, runtime: Runtime) -> Weights:
     """The final model of equal clients like the target's, which share the job's records."""
+    options, recipe = like.federation, like.recipe
+    assert options is not None
     parts = np.array_split(np.arange(len(job.records)), min(options.clients, len(job.records)))
     holdings = {str(place): rows for place, rows in enumerate(parts)}
     schedule, by_batch = draw_schedule(list(holdings), options, job.seed), options.protocol == "sgd"
     work = workloads(holdings, schedule, recipe.options, by_batch)
     recipe = replace(recipe, defences=recipe.defences.for_clients(work, Layout.of(architecture)))
-    size, learners = recipe.options.batch_size, recipe.defences.learners
-    batches = OneBatchEach(holdings, schedule, size, learners, job.seed, runtime)
+    batches = OneBatchEach(holdings, schedule, recipe, job.seed, runtime)
 
     def records(number: int, client: str) -> Records:
         return job.records[batches(number, client) if by_batch else holdings[client]]

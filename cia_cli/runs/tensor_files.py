@@ -1,7 +1,6 @@
 """A run's files of tensors. Those that do not change are stored once, in a base file."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,35 +15,29 @@ from cia_cli.schema.manifest import StoredFile
 _WORTH_A_BASE = 0.1
 
 
-@dataclass(frozen=True)
-class Base:
-    file: StoredFile
-    tensors: Weights
+def base_for(
+    folder: Path, path: str, start: Weights, result: Weights, previous: StoredFile | None
+) -> StoredFile | None:
+    """The base of the `previous` result, unless this round leaves much more as it was.
 
-    @classmethod
-    def for_round(
-        cls, folder: Path, path: str, start: Weights, result: Weights, previous: StoredFile | None
-    ) -> "Base | None":
-        """That of the `previous` result, unless this round leaves much more as it was.
-
-        A new one is then written to `path`.
-        """
-        file, still = previous and previous.base, unchanged(start, result)
-        base = cls(file, _shared(folder, file)) if file else None
-        stored = unchanged(base.tensors, still) if base else {}
-        if size_in_bytes(still) - size_in_bytes(stored) <= _WORTH_A_BASE * size_in_bytes(result):
-            return base
-        return cls(store(folder, path, serialised(still)), still)
+    A new one is then written to `path`.
+    """
+    base, still = previous and previous.base, unchanged(start, result)
+    stored = unchanged(_shared(folder, base), still)
+    if size_in_bytes(still) - size_in_bytes(stored) <= _WORTH_A_BASE * size_in_bytes(result):
+        return base
+    return store(folder, path, serialised(still))
 
 
 def store_weights(
-    folder: Path, path: str, weights: Weights, base: Base | None, twin: StoredFile | None = None
+    folder: Path, path: str, weights: Weights, base: StoredFile | None, twin: StoredFile | None
 ) -> StoredFile:
     """Writes what the `base` lacks of the `weights`, unless the `twin` already holds them."""
+    held = _shared(folder, base)
     # A reader adds all of the base, so it must not have a tensor that the weights lack.
-    shared = unchanged(base.tensors, weights) if base and base.tensors.keys() <= {*weights} else {}
+    shared = unchanged(held, weights) if held.keys() <= weights.keys() else {}
     content = serialised({name: each for name, each in weights.items() if name not in shared})
-    under = base.file if base and shared else None
+    under = base if shared else None
     if twin and twin.base == under and twin.holds(content):
         return twin
     return store(folder, path, content).model_copy(update={"base": under})
@@ -53,7 +46,7 @@ def store_weights(
 def load_weights(folder: Path, file: StoredFile) -> Weights:
     """Every model that is read shares the base's tensors, so they must not be changed."""
     own = safetensors.torch.load(fetch(folder, file))
-    return _shared(folder, file.base) | own if file.base else own
+    return _shared(folder, file.base) | own
 
 
 def bytes_to_store(count: int, model: Weights, frozen: Container[str]) -> int:
@@ -63,7 +56,9 @@ def bytes_to_store(count: int, model: Weights, frozen: Container[str]) -> int:
     return count * whole - (count - 1) * once * (once > _WORTH_A_BASE * whole)
 
 
-def _shared(folder: Path, file: StoredFile) -> Weights:
+def _shared(folder: Path, file: StoredFile | None) -> Weights:
+    if file is None:
+        return {}
     path = folder / file.path
     return _read_once(folder.absolute(), file, path.stat().st_mtime_ns if path.exists() else 0)
 

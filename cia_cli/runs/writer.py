@@ -27,7 +27,7 @@ from cia_cli.runs.manifest import (
     write_json,
 )
 from cia_cli.runs.stored import is_intact, store
-from cia_cli.runs.tensor_files import Base, store_weights
+from cia_cli.runs.tensor_files import base_for, store_weights
 from cia_cli.runs.truth_table import encode_truth
 from cia_cli.schema.manifest import (
     FORMAT_VERSION,
@@ -67,7 +67,7 @@ class RunWriter:
 
         start, result = round.start(), round.result()
         previous = self.markers[-1].result if self.markers else None
-        base = Base.for_round(self.folder, f"{prefix}/base.safetensors", start, result, previous)
+        base = base_for(self.folder, f"{prefix}/base.safetensors", start, result, previous)
 
         def put(name: str, weights: Weights, previous: StoredFile | None = None) -> StoredFile:
             path = f"{prefix}/{name}.safetensors"

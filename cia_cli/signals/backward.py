@@ -16,7 +16,7 @@ from torch import nn
 from cia_cli.base.runtime import Runtime, differentiable
 from cia_cli.core.records import Records
 from cia_cli.signals.factors import Built, Gradients, added
-from cia_cli.signals.rules.registry import rule_for
+from cia_cli.signals.rules import rule_for
 from cia_cli.signals.tap import AS_STORED, Folding, Tap, Use
 from cia_cli.tasks.catalogue import task_of
 
@@ -40,7 +40,7 @@ class Pass:
     """One pass over a batch, forward and back, that notes what gives the `tensors`' gradients."""
 
     def __init__(self, network: nn.Module, tensors: Tensors, batch: Records) -> None:
-        self._network, self._tensors, self._batch, self._count = network, tensors, batch, len(batch)
+        self.network, self.tensors, self._batch, self._count = network, tensors, batch, len(batch)
         self.task, tap = task_of(network), Tap(tensors.values())
         with _ruled(network, tap), torch.enable_grad(), differentiable(network):
             self.outputs = self.task.forward(network, batch)
@@ -87,12 +87,12 @@ class Pass:
 
     def shape(self, name: str) -> torch.Size:
         """Outputs x inputs."""
-        return self.folding(name).matrix(self._tensors[name]).shape
+        return self.folding(name).matrix(self.tensors[name]).shape
 
     def batch_size(self, wanted: int) -> int:
         """So many records, or fewer for a large model, by the numbers held for each record here."""
         noted = sum(use.inputs.numel() + errors.numel() for use, errors in self._errors.items())
-        built = sum(t.numel() for name, t in self._tensors.items() if name not in self.by_rule)
+        built = sum(t.numel() for name, t in self.tensors.items() if name not in self.by_rule)
         return max(min(wanted, _MOST_IN_A_BATCH // (noted // self._count + built + 1)), 1)
 
     def _sent_back(self, uses: Sequence[Use], sent: torch.Tensor) -> dict[Use, torch.Tensor]:
@@ -107,7 +107,7 @@ class Pass:
         """Shapes can mislead, so send each record's error back at another size, and see where."""
         if self._count == 1:
             return {name: [0] * len(uses) for name, uses in self._uses.items()}
-        known = _RECORD_AXES.setdefault(self._network, {})
+        known = _RECORD_AXES.setdefault(self.network, {})
         # What held for one batch holds for another with as many positions to a record.
         keys = {
             name: (name, *(use.leading.numel() / self._count for use in uses))
@@ -140,17 +140,17 @@ class Pass:
 
     @cached_property
     def _by_autograd(self) -> dict[str, Built]:
-        rest = {name: tensor for name, tensor in self._tensors.items() if name not in self.by_rule}
+        rest = {name: tensor for name, tensor in self.tensors.items() if name not in self.by_rule}
         built = {
             name: each.new_zeros(self._count, *self.shape(name)) for name, each in rest.items()
         }
         used = [name for name in rest if name in self.used]
         for place in range(self._count if used else 0):
             rows = slice(place, place + 1)
-            with torch.enable_grad(), differentiable(self._network):
+            with torch.enable_grad(), differentiable(self.network):
                 # In training, a second pass would draw other dropout than the one being clipped.
-                again = partial(self.task.forward, self._network, self._batch[rows])
-                outputs = self.outputs[rows] if self._network.training else again()
+                again = partial(self.task.forward, self.network, self._batch[rows])
+                outputs = self.outputs[rows] if self.network.training else again()
                 gradients = torch.autograd.grad(
                     outputs, [rest[n] for n in used], self._sent[rows], True, materialize_grads=True
                 )

@@ -18,8 +18,7 @@ from cia_cli.models.architecture import build, identity_of, initial_weights, ske
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import gradients, matching, outputs
 from cia_cli.signals.matching import Matching
-from cia_cli.signals.passes import Passes, is_adapted
-from cia_cli.signals.scratch import Scratch
+from cia_cli.signals.passes import Passes, Scratch, is_adapted
 from cia_cli.signals.whitening import OwnMoments
 from cia_cli.tasks.catalogue import task_named
 

@@ -8,7 +8,6 @@ from functools import cache
 import torch
 from torch import nn
 
-from cia_cli.base.runtime import Runtime
 from cia_cli.core.calling import called
 from cia_cli.core.pattern import Pattern
 from cia_cli.core.records import MASK, Records
@@ -25,12 +24,7 @@ class _Beam:
 
 @torch.no_grad()
 def likeliest_strings(
-    network: nn.Module,
-    pattern: Pattern,
-    prompt: Sequence[int],
-    pieces: Sequence[str],
-    count: int,
-    runtime: Runtime,
+    network: nn.Module, pattern: Pattern, prompt: Sequence[int], pieces: Sequence[str], count: int
 ) -> list[str]:
     """The likeliest first. `prompt` is the pattern's as tokens, and `pieces` each token's text."""
 
@@ -40,7 +34,9 @@ def likeliest_strings(
 
     def continued(beams: Sequence[_Beam]) -> Iterator[_Beam]:
         """Each beam, with each of its likeliest next tokens among those that fit."""
-        tokens = torch.tensor([beam.tokens for beam in beams], device=runtime.device)
+        tokens = torch.tensor(
+            [beam.tokens for beam in beams], device=next(network.parameters()).device
+        )
         batch = Records.unlabelled({"input_ids": tokens, MASK: torch.ones_like(tokens)})
         logits = called(network, batch)[:, -1]
         for beam, row in zip(beams, logits.float().log_softmax(dim=1).cpu(), strict=True):

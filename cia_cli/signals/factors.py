@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 import torch
-from torch import nn
+from torch.nn.functional import one_hot
 
 RowMap = Callable[[torch.Tensor], torch.Tensor]
 """A linear map of the last axis."""
@@ -129,9 +129,6 @@ class Lookups:
         tables = self.values.new_zeros(len(self.rows), self.height, self.values.shape[2])
         return tables.scatter_add_(1, self.rows[..., None].expand_as(self.values), self.values)
 
-    def as_factors(self) -> Factors:
-        return Factors(self.values, nn.functional.one_hot(self.rows, self.height).to(self.values))
-
     def squared_norms(self) -> torch.Tensor:
         same = self.rows[:, :, None] == self.rows[:, None]
         return ((self.values @ self.values.mT) * same).sum(dim=(1, 2)).clamp_min(0)
@@ -173,7 +170,7 @@ def added(parts: Sequence[Gradients]) -> Gradients:
         rows = torch.cat([table.rows for table in tables], dim=1)
         return Lookups(rows, torch.cat([table.values for table in tables], dim=1), tables[0].height)
     factors = [part for part in parts if isinstance(part, Factors)]
-    factors += [table.as_factors() for table in tables]
+    factors += [Factors(t.values, one_hot(t.rows, t.height).to(t.values)) for t in tables]
     if len(factors) < len(parts):
         return Built(torch.stack([part.built() for part in parts]).sum(dim=0))
     inputs = torch.cat([part.inputs for part in factors], dim=1)

@@ -43,9 +43,8 @@ def losses_and_norms(network: nn.Module, batch: Records) -> tuple[torch.Tensor, 
 
     The losses can still be differentiated.
     """
-    tensors = trained_tensors(network)
-    forward = Pass(network, tensors, batch)
-    squares = _squares(forward, list(tensors))
+    forward = Pass(network, trained_tensors(network), batch)
+    squares = _squares(forward, list(forward.tensors))
     losses = forward.task.losses(forward.outputs, batch.labels)
     return losses, squares.sqrt() * forward.scales.to(squares)
 
@@ -58,25 +57,24 @@ def cosines(
     passes: Passes, records: Records, start: Weights, ends: Sequence[Loader]
 ) -> torch.Tensor:
     """Records x ends. The network has the weights `start`, and an update is that minus an end."""
-    network, runtime = passes.network, passes.runtime
-    tensors = trained_tensors(network)
-    probed = probe(network, tensors, records, runtime)
-    result, size = torch.zeros(len(records), len(ends)), probed.batch_size(runtime.batch_size)
-    for columns, stacks, lengths in stacked(probed, list(tensors), start, ends, copies=1):
-        for rows, forward in passes.over(records, probed, tensors, size):
+    probed = probe(passes.network, trained_tensors(passes.network), records, passes.runtime)
+    result = torch.zeros(len(records), len(ends))
+    for columns, stacks, lengths in stacked(probed, start, ends, copies=1):
+        for rows, forward in passes.over(records, probed):
             result[rows, columns] = (_over_lengths(forward, stacks) / lengths).cpu()
     return result
 
 
 def stacked(
-    probed: Pass, names: Sequence[str], start: Weights, ends: Sequence[Loader], copies: int
+    probed: Pass, start: Weights, ends: Sequence[Loader], copies: int
 ) -> Iterator[tuple[slice, Stacks, torch.Tensor]]:
     """As many updates at a time as leave room for so many `copies`, with their whole lengths."""
-    size = sum(probed.shape(name).numel() for name in names)
+    shapes = {name: probed.shape(name) for name in probed.tensors}
+    size = sum(shape.numel() for shape in shapes.values())
     width = max(_MOST_STACKED // max(copies * size, 1), 1)
-    for first in range(0, len(ends) if names else 0, width):
+    for first in range(0, len(ends) if shapes else 0, width):
         chunk, like = ends[first : first + width], probed.outputs
-        stacks = {name: like.new_empty(len(chunk), *probed.shape(name)) for name in names}
+        stacks = {name: like.new_empty(len(chunk), *shape) for name, shape in shapes.items()}
         squares = like.new_zeros(len(chunk))
         for place, end in enumerate(load() for load in chunk):
             for name, stack in stacks.items():

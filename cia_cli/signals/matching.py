@@ -12,18 +12,20 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
-from cia_cli.signals.backward import Pass, Tensors, probe, trained_tensors
-from cia_cli.signals.batch_norm import fix_statistics
+from cia_cli.signals.backward import Pass, probe, trained_tensors
 from cia_cli.signals.factors import Lookups, suited_to
 from cia_cli.signals.gradients import stacked
 from cia_cli.signals.moments import TINY, AxisMap
-from cia_cli.signals.outputs import batches
-from cia_cli.signals.own_moments import own_moments, positions, records_needed
+from cia_cli.signals.own_moments import (
+    OWN_BATCH,
+    fix_statistics,
+    own_moments,
+    positions,
+    records_needed,
+)
 from cia_cli.signals.passes import KeptPass, Passes
 from cia_cli.signals.whitening import METRICS, Metric, OwnMoments, filled_in, without_adam
 
-# Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
-_OWN_BATCH = 128
 _MOST_READ_ONCE = 900
 # A gradient of many positions is many rows, so fewer numbers for each give its length as well.
 _WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
@@ -116,24 +118,22 @@ def matches(
     network, runtime = passes.network, passes.runtime
     views, own = _views(how), _interleaved(how)
     later = (load() for load in (result, *ends))
-    fix_statistics(network, own[:_OWN_BATCH].to(runtime.device), later)
+    fix_statistics(network, own[:OWN_BATCH].to(runtime.device), later)
     every = dict(network.named_parameters())
     if not passes.keeps:
         network.requires_grad_(False)
     tensors = {name: every[name].requires_grad_() for name in how.tensors}
     probed = probe(network, tensors, own, runtime)
-    size = probed.batch_size(runtime.batch_size)
     if moments is None:
         with_adam = any(name.endswith("-adam") for name in how.metrics)
-        needed = own[: records_needed(probed, tensors)]
-        moments = _moments(network, tensors, probed, needed, runtime, with_adam)
+        moments = own_moments(probed, own[: records_needed(probed)], runtime, with_adam)
     fitters = {name: _Fitter(moments[name], positions(probed, name)) for name in tensors}
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
     scales = torch.zeros(len(records), len(views), 1)
-    for columns, stacks, _ in stacked(probed, how.tensors, start, ends, 2 * len(how.metrics)):
+    for columns, stacks, _ in stacked(probed, start, ends, 2 * len(how.metrics)):
         filters = {name: fitters[name].filters(stacks.pop(name), how.metrics) for name in tensors}
         for place, view in enumerate(views):
-            for rows, forward in passes.over(view(records), probed, tensors, size):
+            for rows, forward in passes.over(view(records), probed):
                 each = [_matched(forward, name, filters[name]) for name in tensors]
                 values[rows, place, :, :, columns] = torch.stack(each, dim=2).cpu()
                 scales[rows, place, 0] = forward.scales.log().float()
@@ -144,18 +144,11 @@ def lasting_moments(network: nn.Module, how: Matching, runtime: Runtime) -> dict
     """For every round and metric. Taken once, they can afford more records."""
     own, every = _interleaved(how)[:_MOST_READ_ONCE], dict(network.named_parameters())
     tensors = {name: every[name] for name in how.tensors}
-    return _moments(network, tensors, probe(network, tensors, own, runtime), own, runtime, True)
+    return own_moments(probe(network, tensors, own, runtime), own, runtime, squares=True)
 
 
 def _is_table(probed: Pass, name: str) -> bool:
     return name in probed.by_rule and isinstance(next(probed.gradients(name)), Lookups)
-
-
-def _moments(
-    network: nn.Module, tensors: Tensors, probed: Pass, own: Records, runtime: Runtime, adam: bool
-) -> dict[str, OwnMoments]:
-    each = batches(own, probed.batch_size(_OWN_BATCH), runtime)
-    return own_moments((Pass(network, tensors, b) for _, b in each), tensors, len(own), adam)
 
 
 def _views(how: Matching) -> list[Callable[[Records], Records]]:

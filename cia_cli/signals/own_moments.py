@@ -1,21 +1,30 @@
-"""What the gradients of the attacker's own records look like, tensor by tensor."""
+"""What the attacker's own records show: their gradients' moments, and BatchNorm's statistics."""
 
 from collections.abc import Iterable
 
 import torch
+from torch import nn
 
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass
 from cia_cli.signals.factors import Gradients, Lookups
 from cia_cli.signals.moments import TINY, Covariance
+from cia_cli.signals.outputs import batches
 from cia_cli.signals.whitening import OwnMoments
+from cia_cli.tasks.catalogue import task_of
 
+OWN_BATCH = 128
+"""Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics."""
 _FEWEST_RECORDS, _FEWEST_ROWS = 500, 4096
 _ROWS_PER_INPUT = 4
 
 
-def records_needed(probed: Pass, names: Iterable[str]) -> int:
+def records_needed(probed: Pass) -> int:
     """Enough for two rows to each entry of the widest input."""
-    return max(_FEWEST_RECORDS, *(2 * probed.shape(n)[1] // positions(probed, n) for n in names))
+    needed = (2 * probed.shape(n)[1] // positions(probed, n) for n in probed.tensors)
+    return max(_FEWEST_RECORDS, *needed)
 
 
 def positions(probed: Pass, name: str) -> int:
@@ -25,11 +34,12 @@ def positions(probed: Pass, name: str) -> int:
 
 
 def own_moments(
-    passes: Iterable[Pass], names: Iterable[str], records: int, squares: bool
+    probed: Pass, own: Records, runtime: Runtime, squares: bool
 ) -> dict[str, OwnMoments]:
-    """Over `passes` of so many `records` in all. Each counts as much as it would in training."""
-    sums = {name: _Sums(records, squares) for name in names}
-    for forward in passes:
+    """Each record counts as much as it would in training."""
+    sums = {name: _Sums(len(own), squares) for name in probed.tensors}
+    for _, batch in batches(own, probed.batch_size(OWN_BATCH), runtime):
+        forward = Pass(probed.network, probed.tensors, batch)
         for name, each in sums.items():
             scales = forward.scales.to(forward.outputs)
             for part in forward.gradients(name):
@@ -73,3 +83,33 @@ class _Sums:
             new = Covariance.of(torch.cat(waiting), diagonal=self._is_table and axis == 0)
             self._sums[axis] = self._sums[axis] + new if axis in self._sums else new
             waiting.clear()
+
+
+@torch.no_grad()
+def fix_statistics(network: nn.Module, batch: Records, later: Iterable[Weights]) -> None:
+    """Gives BatchNorm the statistics of the `batch`, unless it is frozen in all the `later` models.
+
+    A client normalises by its batch, and the running statistics lag far behind that. A batch of
+    candidates would make one's score depend on the others, so a fixed one of own records stands in.
+    """
+    kind = nn.modules.batchnorm._BatchNorm
+    layers = {name: each for name, each in network.named_modules() if isinstance(each, kind)}
+    # Statistics that still have their first values stay at the clients, or are not kept at all.
+    frozen = {
+        f"{name}.running_mean": mean.cpu()
+        for name, layer in layers.items()
+        if (mean := layer.running_mean) is not None and mean.any()
+    }
+    for model in later if frozen else ():
+        frozen = {n: mean for n, mean in frozen.items() if torch.allclose(mean, model[n].to(mean))}
+        if not frozen:
+            break
+    live = [layer for name, layer in layers.items() if f"{name}.running_mean" not in frozen]
+    for layer in live:
+        layer.running_mean = torch.zeros(layer.num_features, device=batch.labels.device)
+        layer.running_var = torch.ones_like(layer.running_mean)
+        layer.track_running_stats, layer.momentum = True, 1.0
+        layer.train()
+    if live:
+        task_of(network).forward(network, batch)
+        network.eval()

@@ -1,7 +1,14 @@
 """Gives each record's gradient. An adapter's is small and dear, so it is kept for other attacks."""
 
-from collections.abc import Iterator
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from io import BufferedRandom
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,13 +17,57 @@ from torch import nn
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records, Rows
 from cia_cli.models.layout import mixes_records
-from cia_cli.signals.backward import Pass, Tensors, trained_tensors
+from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.signals.factors import Built
 from cia_cli.signals.outputs import batches
-from cia_cli.signals.scratch import Scratch
 
+T = TypeVar("T")
+
+_MOST_OF_THE_DISK, _MOST_REMEMBERED = 0.25, 2
 _MOST_OF_THE_MODEL = 0.02
 _READ_AT_ONCE = 2**24
+
+
+class Scratch:
+    """Holds what is dear to compute and too large for the cache, for as long as one command runs.
+
+    Its rows of numbers are in a file that has no name, and so goes with the process. Gradients
+    tell of their records, so that file lies in the run's private `folder`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._places = folder, dict[object, int]()
+        self._remembered: dict[object, Any] = {}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._places
+
+    def put(self, key: object, row: torch.Tensor) -> None:
+        """Once it is full, the rows that it has stay: each attack reads them all in turn."""
+        if (place := self._file.seek(0, 2)) + row.nbytes <= self._room:
+            self._file.write(row.numpy().data)
+            self._places[key] = place
+
+    def read(self, key: object, into: torch.Tensor) -> None:
+        self._file.seek(self._places[key])
+        self._file.readinto(into.numpy().data)
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """`compute()`, or what it gave before. The last few values stay in memory."""
+        value = self._remembered.pop(key) if key in self._remembered else compute()
+        self._remembered = dict([*self._remembered.items(), (key, value)][-_MOST_REMEMBERED:])
+        return cast(T, value)
+
+    @cached_property
+    def _file(self) -> BufferedRandom:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    @cached_property
+    def _room(self) -> float:
+        return _MOST_OF_THE_DISK * shutil.disk_usage(self._folder).free
 
 
 @dataclass(frozen=True)
@@ -71,13 +122,12 @@ class Passes:
         self.network, self.runtime, self._scratch, self._key = network, runtime, scratch, key
         self._trained, self.keeps = trained_tensors(network), scratch is not None
 
-    def over(
-        self, records: Records, probed: Pass, tensors: Tensors, size: int
-    ) -> Iterator[tuple[Rows, Pass | KeptPass]]:
-        """With their rows, in any order. `size` is the most records that go through at once."""
+    def over(self, records: Records, probed: Pass) -> Iterator[tuple[Rows, Pass | KeptPass]]:
+        """For the tensors that were `probed`. They come with their rows, in any order."""
+        size = probed.batch_size(self.runtime.batch_size)
         if self._scratch is None:
             for rows, batch in batches(records, size, self.runtime):
-                yield rows, Pass(self.network, tensors, batch)
+                yield rows, Pass(self.network, probed.tensors, batch)
             return
         shapes = {name: probed.shape(name) for name in self._trained}
         width = 2 + sum(1 + shape.numel() for shape in shapes.values())

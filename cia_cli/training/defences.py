@@ -18,6 +18,8 @@ from cia_cli.schema.profile import Profile, options_for
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Defence
 
+_Step = Callable[[torch.Tensor], torch.Tensor]
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -152,10 +154,7 @@ def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
 
 
 def _changed(
-    start: Weights,
-    model: Weights,
-    names: Sequence[str],
-    steps: Sequence[Callable[[torch.Tensor], torch.Tensor]],
+    start: Weights, model: Weights, names: Sequence[str], steps: Sequence[_Step]
 ) -> Weights:
     """`model`, with the steps applied to the change in the tensors of those `names`."""
     if not steps:

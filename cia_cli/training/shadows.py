@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -101,8 +101,7 @@ class ShadowTrainer:
         jobs, like = map(self._job, numbers), self.imitation
         models = train_many(self.architecture, jobs, self.runtime)
         if like.federation and self.federate:
-            play = partial(self.federate, like.federation, self.architecture, like.recipe)
-            models = (play(job, self.runtime) for job in jobs)
+            models = (self.federate(like, self.architecture, job, self.runtime) for job in jobs)
         pairs = zip(numbers, models, strict=True)
         for number, model in track(pairs, "Training shadow models", len(numbers), relay):
             if not is_finite(model):
@@ -159,10 +158,8 @@ class ShadowTrainer:
 
     @cached_property
     def _origin(self) -> str:
-        like = vars(self.imitation) | {
-            "recipe": self.imitation.recipe.identity,
-            "units": self._units,
-        }
+        imitation = self.imitation
+        like = vars(imitation) | {"recipe": imitation.recipe.identity, "units": self._units}
         return digest(identity_of(self.architecture), like, self.pool.fingerprint, self.seed)
 
     def _key(self, number: int) -> object:

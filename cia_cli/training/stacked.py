@@ -5,6 +5,7 @@ nothing, and a model that has finished takes steps of length 0.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import nn
@@ -111,13 +112,10 @@ class _Stack:
         """For each model, the sum of the losses of its own rows, and their number."""
         real = rows != _PADDING
         batch = self._records[(rows.clamp_min(0) + self._firsts[:, None]).flatten()]
-        logits = vmap(self._forward)(self._tensors, batch.inputs.unflatten(0, rows.shape))
+        forward = vmap(partial(functional_call, self._network))
+        logits = forward(self._tensors, batch.inputs.unflatten(0, rows.shape))
         losses = task_of(self._network).losses(logits.flatten(0, 1).float(), batch.labels)
         return (losses.view(rows.shape) * real).sum(dim=1), real.sum(dim=1)
-
-    def _forward(self, tensors: Weights, inputs: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = functional_call(self._network, tensors, (inputs,))
-        return logits
 
 
 def _batches(job: Job, size: int) -> torch.Tensor:

@@ -34,7 +34,7 @@ def register_attacks() -> list[EmbeddingAttack | PropertyAttack]:
             version="2",
             summary="Learns from its own batches how a property shows in an update.",
             paper=_MELIS,
-            code=f"{__name__}.classifier:BatchClassifier",
+            code=f"{__name__}.classifier:observer",
             options=ClassifierOptions,
             carries_gate=True,
         ),

@@ -15,6 +15,8 @@ odds from a probe for the property are multiplied in.
 
 import math
 from array import array
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,44 +28,44 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
-from cia_cli.plugin import NotApplicableError, Observation, PropertyContext, PropertyEvidence
+from cia_cli.plugin import (
+    Floats,
+    Ints,
+    NotApplicableError,
+    Observation,
+    PropertyContext,
+    PropertyEvidence,
+)
 
 from . import ClassifierOptions
 from .probe import Probe, log_odds, probes
-from .topics import WordEvidence
+from .rows import move_ratios, used_rows
+from .words import as_matrix
 
 _LARGEST_UNPOOLED = 2**14
 _WHITENED_WIDTHS = range(16, 1025)
 _DAMPING, _TINY, _STRONG_PENALTY = 1e-5, 1e-30, 3e-3
 _FEW, _DOUBT, _LIMIT = 3, 1e-3, 3
+_DRAWS, _DOUBT_OF_A_WORD = 200, 0.02
 
 
-class BatchClassifier:
-    def __init__(self, context: PropertyContext, options: ClassifierOptions) -> None:
-        if options.features == "words" and context.embedding is None:
-            raise NotApplicableError(
-                "The model has no embedding to read words from.", "Set features to gradients."
-            )
-        self._context, self._options, self._observed = context, options, 0
-        table = None if options.features == "gradients" else context.embedding
-        self._evidence = WordEvidence(context, table) if table else _Changes(context, options)
+def observer(context: PropertyContext, options: ClassifierOptions) -> "_Changes | _Words":
+    if options.features == "words" and context.embedding is None:
+        raise NotApplicableError(
+            "The model has no embedding to read words from.", "Set features to gradients."
+        )
+    table = None if options.features == "gradients" else context.embedding
+    return _Words(context, options, table) if table else _Changes(context, options)
 
-    def observe(self, observation: Observation) -> None:
-        context, model, options = self._context, observation.model, self._options
-        self._evidence.observe(observation)
-        # Among many the probe does the work, and it needs few examples.
-        has_probe = isinstance(self._evidence, _Changes) and self._evidence.probes
-        skipped = has_probe and self._observed % math.ceil(observation.others / _FEW)
-        self._observed += 1
-        for _ in range(0 if skipped else options.examples):
-            batches = (context.draw(with_property=False) for _ in range(observation.others - 1))
-            honest = [context.update(model, batch) for batch in batches]
-            for with_property in (False, True):
-                target = context.update(model, context.draw(with_property))
-                self._evidence.learn(context.combine(model, [target, *honest]))
 
-    def conclude(self) -> PropertyEvidence:
-        return self._evidence.conclude()
+def _examples(context: PropertyContext, seen: Observation, pairs: int) -> Iterator[Observation]:
+    """What it would have seen of its own records, by turns without the property and with it."""
+    for _ in range(pairs):
+        batches = (context.draw(with_property=False) for _ in range(seen.others - 1))
+        honest = [context.update(seen.model, batch) for batch in batches]
+        for with_property in (False, True):
+            target = context.update(seen.model, context.draw(with_property))
+            yield context.combine(seen.model, [target, *honest])
 
 
 class _Changes:
@@ -77,16 +79,17 @@ class _Changes:
         self._shares: dict[bool, list[list[float]]] = {True: [], False: []}
         self._size = len(context.draw(with_property=False)) if options.whiten else 0
         self._others: list[int] = []
-        self.probes: list[Probe] = []
+        self._probes: list[Probe] = []
 
     def observe(self, observation: Observation) -> None:
-        self._others.append(observation.others)
         if self._options.whiten:
-            self.probes = probes(self._context, observation, self._size * observation.others)
+            self._probes = probes(self._context, observation, self._size * observation.others)
         self._note(observation, own=False)
-
-    def learn(self, example: Observation) -> None:
-        self._note(example, own=True)
+        # Among many the probe does the work, and it needs few examples.
+        skipped = self._probes and len(self._others) % math.ceil(observation.others / _FEW)
+        self._others.append(observation.others)
+        for each in _examples(self._context, observation, 0 if skipped else self._options.examples):
+            self._note(each, own=True)
 
     def conclude(self) -> PropertyEvidence:
         examples, seen = self._matrices(own=True), self._matrices(own=False)
@@ -102,7 +105,7 @@ class _Changes:
             for model, known, unknown in zip((forest, linear), examples, seen, strict=False)
         ]
         scores = np.mean(answers, axis=0)
-        if self.probes:
+        if self._probes:
             odds = log_odds(np.array(self._shares[False]), np.array(self._shares[True]))
             # Among many, the classifiers learn the attacker's own records more than the property.
             learnt = logit(scores.clip(_DOUBT, 1 - _DOUBT)) / np.mean(self._others)
@@ -122,7 +125,7 @@ class _Changes:
         for place, vector in enumerate(each.numpy() for each in features):
             stored = self._features[own].setdefault(place, array(vector.dtype.char))
             stored.frombytes(vector.tobytes())
-        self._shares[own].append([x for p in self.probes for x in p.shares(observation, own)])
+        self._shares[own].append([x for p in self._probes for x in p.shares(observation, own)])
 
 
 def _unit(values: torch.Tensor) -> torch.Tensor:
@@ -146,3 +149,47 @@ def _pooled(change: torch.Tensor) -> torch.Tensor:
     if sizes.ndim == 2 and sizes.numel() > _LARGEST_UNPOOLED:
         sizes = sizes.amax(dim=int(sizes.shape[1] >= sizes.shape[0]))
     return sizes.flatten()
+
+
+class _Words:
+    """A property of text, from the words that moved.
+
+    A regression on the set of words. Under noise, naive Bayes on the likelihoods of the rows.
+    """
+
+    def __init__(self, context: PropertyContext, options: ClassifierOptions, table: str) -> None:
+        self._context, self._options, self._table, self._vocabulary = context, options, table, 0
+        self._seen: list[Ints] = []
+        self._examples: list[Ints] = []
+        self._log_odds: list[float] = []
+
+    def observe(self, observation: Observation) -> None:
+        self._vocabulary = len(observation.model[self._table])
+        rows, noise = used_rows(observation, self._table)
+        self._seen.append(rows)
+        if noise:
+            moves = move_ratios(self._context, observation, self._context.own_data, noise)
+            unused = (1 - self._rates) * (1 - self._rates[0]) ** (observation.others - 1)
+            without, having = np.log(unused + (1 - unused) * moves.mean(axis=1) + 1e-30).sum(axis=1)
+            self._log_odds.append(having - without)
+        for each in _examples(self._context, observation, self._options.examples):
+            self._examples.append(used_rows(each, self._table)[0])
+
+    def conclude(self) -> PropertyEvidence:
+        if len(self._log_odds) == len(self._seen):
+            without, having = self._rates
+            weights = having * np.log(having / without)
+            # Words go together, which naive Bayes does not know.
+            return PropertyEvidence(expit(np.arcsinh(self._log_odds)), weights)
+        known, unknown = (as_matrix(s, self._vocabulary) for s in (self._examples, self._seen))
+        regression = LogisticRegression(max_iter=1000).fit(known, np.arange(known.shape[0]) % 2)
+        return PropertyEvidence(regression.predict_proba(unknown)[:, 1], regression.coef_[0])
+
+    @cached_property
+    def _rates(self) -> Floats:
+        """How often each word is in a batch without the property, and in one with it."""
+        draws = ([self._context.draw(side) for _ in range(_DRAWS)] for side in (False, True))
+        sets = ([np.unique(batch.inputs.numpy()) for batch in some] for some in draws)
+        rates = np.stack([as_matrix(each, self._vocabulary).mean(axis=0) for each in sets])
+        # A word that few of its texts have may be on one side by chance.
+        return np.asarray((rates + _DOUBT_OF_A_WORD) / (1 + 2 * _DOUBT_OF_A_WORD))

@@ -9,8 +9,6 @@ The probe and the covariance S come from the attacker's records at this round's 
 a few rounds old loses most of the signal, since the inputs drift further than the property shifts.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from scipy.ndimage import uniform_filter1d
@@ -25,54 +23,44 @@ _NEAREST = 9
 _RIDGE, _ROW_FLOOR, _LEAST_GAP, _TINY = 1e-3, 0.1, 0.05, 1e-30
 
 
-@dataclass(frozen=True)
 class Probe:
-    layer: str
-    mean: Tensor
-    inputs: Tensor
-    """Of the attacker's records, less that `mean`."""
-    inverse: Tensor
-    """Of their damped Gram matrix."""
-    coefficients: Tensor
-    levels: dict[bool, tuple[float, float, float]]
-    """On new records, and on own: its mean without the property, its rise, and its variance."""
+    """Fitted on the `inputs` that the attacker's records give that `layer`."""
 
-    @classmethod
-    def fit(cls, layer: str, inputs: Tensor, has_property: Tensor) -> "Probe":
-        mean = inputs.mean(dim=0)
-        gram = ((inputs := inputs - mean) @ inputs.T).double()
+    def __init__(self, layer: str, inputs: Tensor, has_property: Tensor) -> None:
+        self._layer, self._mean = layer, inputs.mean(dim=0)
+        self._inputs = inputs - self._mean
+        gram = (self._inputs @ self._inputs.T).double()
         damping = gram.trace() / inputs.shape[1] + _TINY
-        inverse = torch.cholesky_inverse(
-            torch.linalg.cholesky(gram + damping * torch.eye(len(gram)))
-        )
+        lower = torch.linalg.cholesky(gram + damping * torch.eye(len(gram)))
+        inverse = self._inverse = torch.cholesky_inverse(lower)
         targets = has_property.double() - has_property.double().mean()
-        coefficients = inverse @ targets
-        fitted = gram @ coefficients
+        coefficients = self._coefficients = inverse @ targets
         # What it would say of each record if that were left out. The mean is fitted on it too.
         left_out = targets - coefficients / (inverse.diagonal() - 1 / (damping * len(gram)))
 
         def levels(values: Tensor) -> tuple[float, float, float]:
+            """The probe's mean without the property, its rise, and its variance."""
             variance, without = map(float, torch.var_mean(values[~has_property], correction=0))
             return without, max(float(values[has_property].mean()) - without, _LEAST_GAP), variance
 
-        by_own = {False: levels(left_out), True: levels(fitted)}
-        return cls(layer, mean, inputs, inverse, coefficients, by_own)
+        # On new records, and on its own.
+        self._levels = {False: levels(left_out), True: levels(gram @ coefficients)}
 
     def shares(self, observation: Observation, own: bool) -> list[float]:
         """By the probe's mean, and by its mean square, in which a single record shows.
 
         `own` says that the change came from the attacker's records.
         """
-        bias = observation.change(f"{self.layer}.bias")
-        change = observation.change(f"{self.layer}.weight") - bias[:, None] * self.mean
+        bias = observation.change(f"{self._layer}.bias")
+        change = observation.change(f"{self._layer}.weight") - bias[:, None] * self._mean
         size = change.norm().clamp_min(_TINY)
         change, bias = change / size, (bias / size).double()
-        products = (change @ self.inputs.T).double()
-        gram = (change @ change.T).double() - products @ self.inverse @ products.T
+        products = (change @ self._inputs.T).double()
+        gram = (change @ change.T).double() - products @ self._inverse @ products.T
         lengths = gram.diagonal().clamp_min(0).sqrt()
         ridge = _RIDGE * (lengths + _ROW_FLOOR * lengths.mean()).square() + _TINY
-        without, rise, variance = self.levels[own]
-        both = torch.stack([bias, (products @ self.coefficients - without * bias) / rise], dim=1)
+        without, rise, variance = self._levels[own]
+        both = torch.stack([bias, (products @ self._coefficients - without * bias) / rise], dim=1)
         moments = both.T @ torch.linalg.solve(gram + ridge.diag(), both)
         mean, square = map(float, (moments[1] / moments[0, 0]).nan_to_num(0, 0, 0))
         return [mean, square - variance / rise**2]
@@ -102,9 +90,7 @@ def probes(context: PropertyContext, observation: Observation, records: int) -> 
     plain = (n for n in names if {each.ndim for each in seen[layers[n]]} == {2})
     inputs = {name: torch.cat(seen[layers[name]]) for name in plain}
     has_property = torch.from_numpy(flags[rows])
-    return [
-        Probe.fit(n, each, has_property) for n, each in inputs.items() if len(each) == len(rows)
-    ]
+    return [Probe(n, each, has_property) for n, each in inputs.items() if len(each) == len(rows)]
 
 
 def log_odds(seen: Floats, rehearsed: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """Registers the attacks that match a record's gradient against the updates of every round."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -35,21 +36,19 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         "cost": "low",
         "carries_gate": True,
     }
-    fedmia: dict[str, Any] = {"name": "fedmia", "version": "1", "paper": _FEDMIA, "view": "server"}
-    fedmia["cost"] = "high"
+    fedmia: dict[str, Any] = {"name": "fedmia", "version": "1", "paper": _FEDMIA, "cost": "high"}
+    at_the_server = partial(MembershipAttack, view="server")
     return [
-        MembershipAttack(
+        at_the_server(
             name="trajectory",
             summary="Finds a record's gradient in one client's updates, round after round.",
             code=f"{__name__}.trajectory:membership",
-            view="server",
             **trajectory,
         ),
-        MembershipAttack(
+        at_the_server(
             name="trajectory-plain",
             summary="As trajectory, over all layers and without whitening.",
             code=f"{__name__}.cosines:plain_membership",
-            view="server",
             **plain,
         ),
         MembershipAttack(
@@ -66,7 +65,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
             view="participant",
             **trajectory,
         ),
-        MembershipAttack(
+        at_the_server(
             summary="Tests whether one client's updates match a record better than the others'.",
             code=f"{__name__}.cosines:fedmia_membership",
             **fedmia,

@@ -9,7 +9,6 @@ from scipy.stats import rankdata
 
 from cia_cli.plugin import (
     AttackContext,
-    Flags,
     Floats,
     Matching,
     NotApplicableError,
@@ -19,10 +18,11 @@ from cia_cli.plugin import (
 
 from . import TrajectoryOptions
 from .evidence import ClientScores, learnt_weights, null_size, of_round, standardised
-from .views import Views
 
 Weights = dict[str, torch.Tensor]
 Loader = Callable[[], Weights]
+Views = dict[str, Callable[[Records], Records]]
+"""The forms in which an augmenting client may have seen a record."""
 
 _FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
 # A member's z-score grows with the root of a tensor's size, and a little faster in practice.
@@ -44,26 +44,16 @@ class Sighting:
     """Pairs of an end and a client, by their places: whose records may be in which."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class RoundSearch:
     context: AttackContext
+    sought: Records
+    options: TrajectoryOptions
     sightings: Sequence[Sighting]
     clients: int
-    own: Records
-    """They fit the metrics, in which they then look too ordinary to serve as the null."""
-    records: Records
-    known: Flags
-    null: Flags
 
-    @classmethod
-    def of(
-        cls,
-        context: AttackContext,
-        candidates: Records,
-        options: TrajectoryOptions,
-        sightings: Sequence[Sighting],
-        clients: int,
-    ) -> "RoundSearch":
+    def __post_init__(self) -> None:
+        context, options = self.context, self.options
         own, known, held = context.own_records, context.known_members, context.view.own_data
         if len(own) < _FEWEST_OWN:
             raise NotApplicableError(
@@ -75,23 +65,12 @@ class RoundSearch:
             known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
         known = known[: options.known_members]
         cut = null_size(context, options.null_records, len(own) // 2)
-        role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
-        records, own = candidates + known + own[:cut], own[cut:][:_MOST_FOR_METRICS]
-        return cls(context, sightings, clients, own, records, role == "known", role == "null")
-
-    @property
-    def candidates(self) -> Flags:
-        return ~(self.known | self.null)
-
-    @property
-    def _some_known(self) -> Records:
-        return self.records[np.flatnonzero(self.known)[:_KNOWN_FOR_LOSSES]]
-
-    def without_candidates(self) -> "RoundSearch":
-        rows = np.flatnonzero(~self.candidates)
-        return replace(
-            self, records=self.records[rows], known=self.known[rows], null=self.null[rows]
-        )
+        role = np.repeat(["candidate", "known", "null"], [len(self.sought), len(known), cut])
+        self.known, self.null = role == "known", role == "null"
+        self.candidates = role == "candidate"
+        self.records, self._some_known = self.sought + known + own[:cut], known[:_KNOWN_FOR_LOSSES]
+        self.own = own[cut:][:_MOST_FOR_METRICS]
+        """They fit the metrics, in which they then look too ordinary to serve as the null."""
 
     def evidence(self, metrics: Sequence[str], share: float, views: Views) -> ClientScores:
         """Each client's z-scores over its rounds, in the tensors that hold that `share` of all."""

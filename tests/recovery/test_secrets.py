@@ -18,7 +18,7 @@ from cia_cli.schema.profile import load_profile
 from cia_cli.signals.extraction import likeliest_strings
 from cia_cli.tasks.language_model import LanguageModel
 from tests import hub_models
-from tests.samples import CPU, save
+from tests.samples import save
 
 PIN = "pin ####"
 PIECES = ["<end>", *" wpin0123456789", "12", "77", " 4"]
@@ -98,7 +98,7 @@ def test_the_search_finds_the_likeliest_of_all_strings(gpt):
     logs = network(tokens[::10, :-1]).logits.log_softmax(dim=2).repeat_interleave(10, dim=0)
     best = logs.gather(2, tokens[:, 1:, None]).sum(dim=(1, 2)).topk(5).indices
     network.register_forward_hook(lambda network, given, output: output.logits)
-    found = likeliest_strings(network, Pattern(PIN), prompt, single, 100, CPU)
+    found = likeliest_strings(network, Pattern(PIN), prompt, single, 100)
     assert found[:5] == [texts[place] for place in best]
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from cia_cli.core.records import Records
-from cia_cli.signals.batch_norm import fix_statistics
+from cia_cli.signals.own_moments import fix_statistics
 
 
 @pytest.mark.parametrize("kind", ["trained", "frozen", "kept by the clients", "not tracked"])

@@ -104,4 +104,4 @@ def _guesses(case: RunCase, secrets: Secrets) -> list[str]:
     cut = len(secrets.text(prompt[-1:]))
     pieces = [secrets.text([prompt[-1], token])[cut:] for token in range(len(tokenizer))]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
-    return likeliest_strings(network, pattern, prompt, pieces, _GUESSES, case.runtime)
+    return likeliest_strings(network, pattern, prompt, pieces, _GUESSES)

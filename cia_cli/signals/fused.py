@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled. Each step is a position."""
+"""Rules for layers that torch computes inside one function, where no `Tap` can note their parts."""
 
 from typing import Any
 
@@ -6,15 +6,55 @@ import torch
 from torch import nn
 
 from cia_cli.signals.factors import Factors
-from cia_cli.signals.rules.registry import layer_rule
 from cia_cli.signals.tap import Tap, summed_errors
 
 State = tuple[torch.Tensor, ...]
 """The hidden state, and an LSTM's cell."""
 
 
-@layer_rule(nn.RNN, nn.GRU, nn.LSTM)
+def attention(
+    layer: Any,
+    tap: Tap,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_padding_mask: torch.Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: torch.Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Its four dense layers are done here, and torch's function gets identities in their place."""
+    swapped = layer.batch_first and query.ndim == 3
+    queries, keys, values = (
+        each.transpose(0, 1) if swapped else each
+        for each in _projected(layer, tap, query, key, value)
+    )
+    identity = torch.eye(layer.embed_dim, dtype=queries.dtype, device=queries.device)
+    mixed, weights = nn.functional.multi_head_attention_forward(
+        *(queries, keys, values, layer.embed_dim, layer.num_heads, None, None),
+        *(layer.bias_k, layer.bias_v, layer.add_zero_attn, layer.dropout, identity, None),
+        *(layer.training, key_padding_mask, need_weights, attn_mask),
+        *(True, identity, identity, identity),
+        average_attn_weights=average_attn_weights,
+        is_causal=is_causal,
+    )
+    outputs = tap.linear(mixed, layer.out_proj.weight, layer.out_proj.bias)
+    return (outputs.transpose(0, 1) if swapped else outputs).clone(), weights
+
+
+def _projected(layer: Any, tap: Tap, *given: torch.Tensor) -> list[torch.Tensor]:
+    weight, bias = layer.in_proj_weight, layer.in_proj_bias
+    if weight is None:
+        weights = (layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight)
+        biases = (None,) * 3 if bias is None else bias.chunk(3)
+        return list(map(tap.linear, given, weights, biases))
+    whole = {each: tap.linear(each, weight, bias) for each in dict.fromkeys(given)}
+    return [whole[each].chunk(3, dim=-1)[third] for third, each in enumerate(given)]
+
+
 def recurrent(layer: Any, tap: Tap, input: Any, hx: Any = None) -> Any:
+    """Unrolled, so that each step is a position."""
     if not isinstance(input, torch.Tensor) or input.ndim != 3 or layer.proj_size:
         return type(layer).forward(layer, input, hx)
     steps = input.transpose(0, 1) if layer.batch_first else input
