@@ -28,9 +28,9 @@ _FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
 # A member's z-score grows with the root of a tensor's size, and a little faster in practice.
 _SIZE_POWER = 0.75
 _ROUNDS_SERVED, _MOST_CHANGE_IN_LOSS = 3, 0.1
-_STRIDE = 7
+_DECAY_STRIDE = 7
 # Of the update's length. Less than this is taken for the estimate's own error.
-_LEAST_SHARE = 0.1
+_LEAST_DECAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -164,10 +164,10 @@ def without_decay(start: Weights, load: Loader) -> Loader:
     change = before - after
     # The records move most weights little, and either way, so the median sees only the decay.
     shrinkage = float((change / before).nanmedian())
-    if not shrinkage * before.norm() > _LEAST_SHARE * change.norm():
+    if not shrinkage * before.norm() > _LEAST_DECAY * change.norm():
         return load
     return lambda: {n: w + shrinkage * start[n] if n in moved else w for n, w in load().items()}
 
 
 def _some(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.flatten()[::_STRIDE]
+    return tensor.flatten()[::_DECAY_STRIDE]

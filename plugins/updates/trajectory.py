@@ -35,7 +35,7 @@ _FIRST_SHARE, _SECOND_SHARE = 0.9, 0.95
 # Of the known members, at 1% of the null. A declared recipe with no defence leaves less to try.
 _ENOUGH_IF_PLAIN, _ENOUGH = 0.5, 0.9
 _CLEAR_SEPARATION, _MIRRORED_SHARE = 3, 0.5
-_DRAWN, _TRIED_ON = 64, 8
+_VIEWS_DRAWN, _TRIED_ON = 64, 8
 
 
 def membership(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
@@ -104,11 +104,11 @@ def _views_of(recipe: Recipe, own: Records, most: int) -> Views:
     """Those few of many random views that come nearest to all the others."""
     if recipe.options.augment == "none":
         return {}
-    drawn = [partial(_view, recipe, seed) for seed in range(_DRAWN)]
+    drawn = [partial(_view, recipe, seed) for seed in range(_VIEWS_DRAWN)]
     shown = torch.stack([view(own[:_TRIED_ON]).stored.flatten().float() for view in drawn])
     distances = torch.cdist(shown, shown, compute_mode="donot_use_mm_for_euclid_dist")
     chosen: Views = {}
-    nearest = torch.full((_DRAWN,), float(distances.max()) + 1)
+    nearest = torch.full((_VIEWS_DRAWN,), float(distances.max()) + 1)
     while len(chosen) < most and nearest.any():
         best = int(distances.minimum(nearest).sum(dim=1).argmin())
         chosen[f"{best} of {recipe.identity!r}"] = drawn[best]
