@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from cia_cli.models.imprint import Imprint as Imprint
     from cia_cli.signals.gradients import losses_and_norms as losses_and_norms
     from cia_cli.signals.matching import Matching as Matching
-    from cia_cli.signals.rules.registry import layer_rule as layer_rule
+    from cia_cli.signals.rules import layer_rule as layer_rule
     from cia_cli.signals.tap import Tap as Tap
     from cia_cli.sources.custom import Source as Source
     from cia_cli.stats.intervals import share as share
@@ -43,9 +43,9 @@ if TYPE_CHECKING:
     from cia_cli.threat.observers import ObserverContext as ObserverContext
     from cia_cli.threat.observers import PropertyContext as PropertyContext
     from cia_cli.threat.observers import PropertyEvidence as PropertyEvidence
+    from cia_cli.training.defences import Learner as Learner
+    from cia_cli.training.defences import Safeguard as Safeguard
+    from cia_cli.training.defences import Workload as Workload
     from cia_cli.training.recipe import Recipe as Recipe
-    from cia_cli.training.safeguard import Learner as Learner
-    from cia_cli.training.safeguard import Safeguard as Safeguard
-    from cia_cli.training.safeguard import Workload as Workload
 else:
     __all__, __getattr__ = exported_names(__file__), lazy_attributes(__file__)

@@ -11,9 +11,8 @@ import numpy as np
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.progress import Partial
-from cia_cli.core.task import FORMS
-from cia_cli.kinds.base import BUILT_IN, common_fields
 from cia_cli.core.records import Records
+from cia_cli.core.task import FORMS
 from cia_cli.data.variants import Variants
 from cia_cli.kinds.base import BUILT_IN, ScoringKind, common_fields, scores_by_row
 from cia_cli.schema.documents.attacks import (

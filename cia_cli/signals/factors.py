@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 import torch
-from torch import nn
+from torch.nn.functional import one_hot
 
 RowMap = Callable[[torch.Tensor], torch.Tensor]
 """A linear map of the last axis."""
@@ -33,10 +33,6 @@ class Built:
 
     def built(self) -> torch.Tensor:
         return self.matrices
-
-    def suited_to(self, products: int) -> "Built":
-        """The same gradients, in the form that is best for so many products."""
-        return self
 
     def squared_norms(self) -> torch.Tensor:
         return torch.square(torch.linalg.vector_norm(self.matrices, dim=(1, 2)))
@@ -76,16 +72,10 @@ class Factors:
     def built(self) -> torch.Tensor:
         return self.errors.mT @ self.inputs
 
-    def suited_to(self, products: int) -> "Factors | Built":
-        positions = self.inputs.shape[1]
-        # Building writes every entry to memory, which costs as much as several positions.
-        is_cheaper = positions + 4 * products + 8 < positions * products or self._is_long
-        return Built(self.built()) if is_cheaper else self
-
     def squared_norms(self) -> torch.Tensor:
         if self.inputs.shape[1] == 1:
             return self.errors.square().sum(dim=(1, 2)) * self.inputs.square().sum(dim=(1, 2))
-        if self._is_long:
+        if self.is_long:
             return Built(self.built()).squared_norms()
         pairs = (self.inputs @ self.inputs.mT) * (self.errors @ self.errors.mT)
         return pairs.sum(dim=(1, 2)).clamp_min(0)
@@ -112,7 +102,7 @@ class Factors:
         return total
 
     @property
-    def _is_long(self) -> bool:
+    def is_long(self) -> bool:
         """Whether the factors take more room than the matrices."""
         (positions, inputs), outputs = self.inputs.shape[1:], self.errors.shape[2]
         return positions * (inputs + outputs) > inputs * outputs
@@ -139,12 +129,6 @@ class Lookups:
         tables = self.values.new_zeros(len(self.rows), self.height, self.values.shape[2])
         return tables.scatter_add_(1, self.rows[..., None].expand_as(self.values), self.values)
 
-    def as_factors(self) -> Factors:
-        return Factors(self.values, nn.functional.one_hot(self.rows, self.height).to(self.values))
-
-    def suited_to(self, products: int) -> "Lookups":
-        return self
-
     def squared_norms(self) -> torch.Tensor:
         same = self.rows[:, :, None] == self.rows[:, None]
         return ((self.values @ self.values.mT) * same).sum(dim=(1, 2)).clamp_min(0)
@@ -167,6 +151,16 @@ class Lookups:
 Gradients = Built | Factors | Lookups
 
 
+def suited_to(gradients: Gradients, products: int) -> Gradients:
+    """The same gradients, in the form that is best for so many products."""
+    if not isinstance(gradients, Factors):
+        return gradients
+    positions = gradients.inputs.shape[1]
+    # Building writes every entry to memory, which costs as much as several positions.
+    is_cheaper = positions + 4 * products + 8 < positions * products or gradients.is_long
+    return Built(gradients.built()) if is_cheaper else gradients
+
+
 def added(parts: Sequence[Gradients]) -> Gradients:
     """The gradients of a tensor that is used several times: further uses are further positions."""
     if len(parts) == 1:
@@ -176,7 +170,7 @@ def added(parts: Sequence[Gradients]) -> Gradients:
         rows = torch.cat([table.rows for table in tables], dim=1)
         return Lookups(rows, torch.cat([table.values for table in tables], dim=1), tables[0].height)
     factors = [part for part in parts if isinstance(part, Factors)]
-    factors += [table.as_factors() for table in tables]
+    factors += [Factors(t.values, one_hot(t.rows, t.height).to(t.values)) for t in tables]
     if len(factors) < len(parts):
         return Built(torch.stack([part.built() for part in parts]).sum(dim=0))
     inputs = torch.cat([part.inputs for part in factors], dim=1)

@@ -15,7 +15,8 @@ odds from a probe for the property are multiplied in.
 
 import math
 from array import array
-from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,61 +28,44 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
-from cia_cli.plugin import NotApplicableError, Observation, PropertyContext, PropertyEvidence
+from cia_cli.plugin import (
+    Floats,
+    Ints,
+    NotApplicableError,
+    Observation,
+    PropertyContext,
+    PropertyEvidence,
+)
 
 from . import ClassifierOptions
 from .probe import Probe, log_odds, probes
-from .topics import WordEvidence
+from .rows import move_ratios, used_rows
+from .words import as_matrix
 
 _LARGEST_UNPOOLED = 2**14
 _WHITENED_WIDTHS = range(16, 1025)
 _DAMPING, _TINY, _STRONG_PENALTY = 1e-5, 1e-30, 3e-3
 _FEW, _DOUBT, _LIMIT = 3, 1e-3, 3
+_DRAWS, _DOUBT_OF_A_WORD = 200, 0.02
 
 
-class _Store:
-    """Vectors end to end. Thousands of small arrays among large brief ones pin gigabytes."""
-
-    def __init__(self) -> None:
-        self._values: dict[int, array[Any]] = {}
-        self._lengths: dict[int, list[int]] = defaultdict(list)
-
-    def append(self, vectors: list[np.ndarray]) -> None:
-        for place, vector in enumerate(vectors):
-            self._values.setdefault(place, array(vector.dtype.char)).frombytes(vector.tobytes())
-            self._lengths[place].append(len(vector))
-
-    def by_classifier(self) -> list[list[np.ndarray]]:
-        ends = {place: np.cumsum(lengths)[:-1] for place, lengths in self._lengths.items()}
-        return [np.split(np.array(values), ends[place]) for place, values in self._values.items()]
+def observer(context: PropertyContext, options: ClassifierOptions) -> "_Changes | _Words":
+    if options.features == "words" and context.embedding is None:
+        raise NotApplicableError(
+            "The model has no embedding to read words from.", "Set features to gradients."
+        )
+    table = None if options.features == "gradients" else context.embedding
+    return _Words(context, options, table) if table else _Changes(context, options)
 
 
-class BatchClassifier:
-    def __init__(self, context: PropertyContext, options: ClassifierOptions) -> None:
-        if options.features == "words" and context.embedding is None:
-            raise NotApplicableError(
-                "The model has no embedding to read words from.", "Set features to gradients."
-            )
-        self._context, self._options, self._observed = context, options, 0
-        table = None if options.features == "gradients" else context.embedding
-        self._evidence = WordEvidence(context, table) if table else _Changes(context, options)
-
-    def observe(self, observation: Observation) -> None:
-        context, model, options = self._context, observation.model, self._options
-        self._evidence.observe(observation)
-        # Among many the probe does the work, and it needs few examples.
-        has_probe = isinstance(self._evidence, _Changes) and self._evidence.probes
-        skipped = has_probe and self._observed % math.ceil(observation.others / _FEW)
-        self._observed += 1
-        for _ in range(0 if skipped else options.examples):
-            batches = (context.draw(with_property=False) for _ in range(observation.others - 1))
-            honest = [context.update(model, batch) for batch in batches]
-            for with_property in (False, True):
-                target = context.update(model, context.draw(with_property))
-                self._evidence.learn(context.combine(model, [target, *honest]))
-
-    def conclude(self) -> PropertyEvidence:
-        return self._evidence.conclude()
+def _examples(context: PropertyContext, seen: Observation, pairs: int) -> Iterator[Observation]:
+    """What it would have seen of its own records, by turns without the property and with it."""
+    for _ in range(pairs):
+        batches = (context.draw(with_property=False) for _ in range(seen.others - 1))
+        honest = [context.update(seen.model, batch) for batch in batches]
+        for with_property in (False, True):
+            target = context.update(seen.model, context.draw(with_property))
+            yield context.combine(seen.model, [target, *honest])
 
 
 class _Changes:
@@ -89,23 +73,26 @@ class _Changes:
 
     def __init__(self, context: PropertyContext, options: ClassifierOptions) -> None:
         self._context, self._options = context, options
-        self._examples, self._seen = _Store(), _Store()
+        # Each classifier's vectors lie end to end, since thousands of small arrays among large
+        # brief ones pin gigabytes. The key says whether the records were the attacker's own.
+        self._features: dict[bool, dict[int, array[Any]]] = {True: {}, False: {}}
         self._shares: dict[bool, list[list[float]]] = {True: [], False: []}
         self._size = len(context.draw(with_property=False)) if options.whiten else 0
         self._others: list[int] = []
-        self.probes: list[Probe] = []
+        self._probes: list[Probe] = []
 
     def observe(self, observation: Observation) -> None:
-        self._others.append(observation.others)
         if self._options.whiten:
-            self.probes = probes(self._context, observation, self._size * observation.others)
+            self._probes = probes(self._context, observation, self._size * observation.others)
         self._note(observation, own=False)
-
-    def learn(self, example: Observation) -> None:
-        self._note(example, own=True)
+        # Among many the probe does the work, and it needs few examples.
+        skipped = self._probes and len(self._others) % math.ceil(observation.others / _FEW)
+        self._others.append(observation.others)
+        for each in _examples(self._context, observation, 0 if skipped else self._options.examples):
+            self._note(each, own=True)
 
     def conclude(self) -> PropertyEvidence:
-        examples, seen = self._examples.by_classifier(), self._seen.by_classifier()
+        examples, seen = self._matrices(own=True), self._matrices(own=False)
         has_property = np.arange(len(examples[0])) % 2
         forest = RandomForestClassifier(
             self._options.trees, random_state=self._context.seed("forest")
@@ -114,16 +101,20 @@ class _Changes:
             StandardScaler(), LogisticRegression(C=_STRONG_PENALTY, max_iter=1000)
         )
         answers = [
-            model.fit(np.stack(known), has_property).predict_proba(np.stack(unknown))[:, 1]
+            model.fit(known, has_property).predict_proba(unknown)[:, 1]
             for model, known, unknown in zip((forest, linear), examples, seen, strict=False)
         ]
         scores = np.mean(answers, axis=0)
-        if self.probes:
+        if self._probes:
             odds = log_odds(np.array(self._shares[False]), np.array(self._shares[True]))
             # Among many, the classifiers learn the attacker's own records more than the property.
             learnt = logit(scores.clip(_DOUBT, 1 - _DOUBT)) / np.mean(self._others)
             scores = expit(learnt + _LIMIT * np.arcsinh(odds / _LIMIT))
         return PropertyEvidence(scores)
+
+    def _matrices(self, own: bool) -> list[np.ndarray]:
+        rows = len(self._shares[own])
+        return [np.array(values).reshape(rows, -1) for values in self._features[own].values()]
 
     def _note(self, observation: Observation, own: bool) -> None:
         changes = [observation.change(name) for name in self._context.tensors]
@@ -131,8 +122,10 @@ class _Changes:
         dense = [each for each in changes if each.ndim == 2 and len(each) in _WHITENED_WIDTHS]
         if dense and self._options.whiten:
             features.append(torch.cat([_unit(_whitened(each)) for each in dense]))
-        (self._examples if own else self._seen).append([each.numpy() for each in features])
-        self._shares[own].append([x for p in self.probes for x in p.shares(observation, own)])
+        for place, vector in enumerate(each.numpy() for each in features):
+            stored = self._features[own].setdefault(place, array(vector.dtype.char))
+            stored.frombytes(vector.tobytes())
+        self._shares[own].append([x for p in self._probes for x in p.shares(observation, own)])
 
 
 def _unit(values: torch.Tensor) -> torch.Tensor:
@@ -156,3 +149,47 @@ def _pooled(change: torch.Tensor) -> torch.Tensor:
     if sizes.ndim == 2 and sizes.numel() > _LARGEST_UNPOOLED:
         sizes = sizes.amax(dim=int(sizes.shape[1] >= sizes.shape[0]))
     return sizes.flatten()
+
+
+class _Words:
+    """A property of text, from the words that moved.
+
+    A regression on the set of words. Under noise, naive Bayes on the likelihoods of the rows.
+    """
+
+    def __init__(self, context: PropertyContext, options: ClassifierOptions, table: str) -> None:
+        self._context, self._options, self._table, self._vocabulary = context, options, table, 0
+        self._seen: list[Ints] = []
+        self._examples: list[Ints] = []
+        self._log_odds: list[float] = []
+
+    def observe(self, observation: Observation) -> None:
+        self._vocabulary = len(observation.model[self._table])
+        rows, noise = used_rows(observation, self._table)
+        self._seen.append(rows)
+        if noise:
+            moves = move_ratios(self._context, observation, self._context.own_data, noise)
+            unused = (1 - self._rates) * (1 - self._rates[0]) ** (observation.others - 1)
+            without, having = np.log(unused + (1 - unused) * moves.mean(axis=1) + 1e-30).sum(axis=1)
+            self._log_odds.append(having - without)
+        for each in _examples(self._context, observation, self._options.examples):
+            self._examples.append(used_rows(each, self._table)[0])
+
+    def conclude(self) -> PropertyEvidence:
+        if len(self._log_odds) == len(self._seen):
+            without, having = self._rates
+            weights = having * np.log(having / without)
+            # Words go together, which naive Bayes does not know.
+            return PropertyEvidence(expit(np.arcsinh(self._log_odds)), weights)
+        known, unknown = (as_matrix(s, self._vocabulary) for s in (self._examples, self._seen))
+        regression = LogisticRegression(max_iter=1000).fit(known, np.arange(known.shape[0]) % 2)
+        return PropertyEvidence(regression.predict_proba(unknown)[:, 1], regression.coef_[0])
+
+    @cached_property
+    def _rates(self) -> Floats:
+        """How often each word is in a batch without the property, and in one with it."""
+        draws = ([self._context.draw(side) for _ in range(_DRAWS)] for side in (False, True))
+        sets = ([np.unique(batch.inputs.numpy()) for batch in some] for some in draws)
+        rates = np.stack([as_matrix(each, self._vocabulary).mean(axis=0) for each in sets])
+        # A word that few of its texts have may be on one side by chance.
+        return np.asarray((rates + _DOUBT_OF_A_WORD) / (1 + 2 * _DOUBT_OF_A_WORD))
