@@ -39,6 +39,6 @@ def attached_case(
     if fit is None or reported is None:
         fit = fidelity.require_some_skill(task, fit, members)
         model = fidelity.unchecked(task, fit)
-    premises = model, *fidelity.members_fit_worse(task, fit, insisted=stated is not None)
+    premises = model, *fidelity.members_fit_worse(task, fit, dataset, insisted=stated is not None)
     caveats = [Caveat.of("unknown-clients", text) for text in about_sites(dataset, truth)]
     return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, premises, caveats)

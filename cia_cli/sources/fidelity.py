@@ -8,6 +8,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
+from cia_cli.data.dataset import Dataset
 from cia_cli.models.architecture import build
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.premises import Premise
@@ -92,14 +93,17 @@ def require_some_skill(task: Task, fit: Metrics | None, members: Records) -> Met
     return fit
 
 
-def members_fit_worse(task: Task, fit: Metrics, insisted: bool) -> Iterator[Premise]:
+def members_fit_worse(
+    task: Task, fit: Metrics, dataset: Dataset, insisted: bool
+) -> Iterator[Premise]:
     """A model does no worse on what trained it. The audit goes on only if the user `insisted`."""
-    if fit.train_accuracy.high + _SLACK >= fit.test_accuracy.low:
+    members, others, groups = fit.train_accuracy, fit.test_accuracy, dataset.groups
+    # The intervals are by rows. At the worst, a group's rows are worth no more than one.
+    stretch = 1 if groups is None else math.sqrt(len(groups) / len(set(groups)))
+    reach = stretch * (members.high - members.value + others.value - others.low)
+    if others.value - members.value <= reach + _SLACK:
         return
-    found = (
-        f"model {_does(task, fit.train_accuracy)} its members, and "
-        f"{_does(task, fit.test_accuracy)} the non-members"
-    )
+    found = f"model {_does(task, members)} its members, and {_does(task, others)} the non-members"
     remedy = "Check that the two sets are not swapped, and have the same columns and units."
     if not insisted:
         raise UnfaithfulError(

@@ -126,3 +126,15 @@ def test_the_example_plugin_brings_a_source_and_a_check(cia, monkeypatch):
     causes = {each["cause"]: each["adversaries"] for each in result["premises"]}
     assert causes["whoever has the model has its checkpoints too"] == ["model"]
     assert causes["1 of the classes have no member that was scored"] == ["model", "aggregate"]
+
+
+def test_a_few_hard_people_among_the_members_do_not_stop_the_audit(memorised):
+    wrong = MEMBERS + np.flatnonzero(
+        sources.logits(memorised, X[MEMBERS:]).argmax(1) != Y[MEMBERS:]
+    )
+    person = np.repeat(np.r_[wrong[:5], 2000:2120], 20)
+    inputs = X[person] + np.random.default_rng(0).normal(0, 0.01, (len(person), 64)).astype("f")
+    given = sources.weights(memorised, dense, inputs, Y[person], 500, who=person)
+    result = cia_cli.audit(**given, only="loss", settings={"data.group_column": "who"})
+    assert result.train_accuracy.high + 0.02 < result.test_accuracy.low
+    assert result.problems == []
