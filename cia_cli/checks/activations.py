@@ -74,10 +74,9 @@ def wrong_model(inspection: Inspection) -> Iterator[Premise]:
                     better.append((lower, old, new))
     if better:
         lower, old, new = min(better)
-        yield Premise.of(
-            "model",
-            "failed",
-            f"the weights suit {new} better than the model's {old}",
+        cause = f"the weights suit {new} better than the model's {old}"
+        remedy = (
             f"The members' loss falls from {loss:.3g} to {lower:.3g}. Give the --model that "
-            "trained, since the attacks follow its gradients, and the members that trained it.",
+            "trained, since the attacks follow its gradients, and the members that trained it."
         )
+        yield Premise.of("model", "failed", cause, remedy)

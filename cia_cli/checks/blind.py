@@ -105,11 +105,8 @@ def cross_validated_auc(groups: Sequence[Floats], members: int) -> Figure:
     # Cross-validated scores depend on each other, so DeLong's interval alone is too narrow.
     rank_sums = (stats.rankdata(predicted, axis=0) * labels).sum(axis=0)[1:]
     reach = stats.norm.isf(TAIL) * rank_sums.std() / (members * (count - members))
-    return Figure(
-        value=figure.value,
-        low=max(0, min(figure.low, figure.value - reach)),
-        high=min(1, max(figure.high, figure.value + reach)),
-    )
+    low, high = min(figure.low, figure.value - reach), max(figure.high, figure.value + reach)
+    return Figure(value=figure.value, low=max(0, low), high=min(1, high))
 
 
 def _kernel(groups: Sequence[Floats], count: int) -> Floats:
@@ -121,16 +118,13 @@ def _kernel(groups: Sequence[Floats], count: int) -> Floats:
 def _held_out(kernel: Floats, labels: Flags, folds: Ints) -> Floats:
     """Each fold's predictions from the others, all from one inverse of the whole kernel."""
     ridged = torch.tensor(kernel + np.eye(len(kernel)))
-    inverse, predicted = (
-        torch.cholesky_inverse(torch.linalg.cholesky(ridged)),
-        np.zeros(labels.shape),
-    )
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(ridged))
+    predicted = np.zeros(labels.shape)
     for fold in range(FOLDS):
         held, kept = folds == fold, folds != fold
         centred = torch.tensor(labels[kept] - labels[kept, 0].mean())
-        predicted[held] = -torch.linalg.solve(
-            inverse[held][:, held], inverse[held][:, kept] @ centred
-        ).numpy()
+        rows = inverse[held]
+        predicted[held] = -torch.linalg.solve(rows[:, held], rows[:, kept] @ centred).numpy()
     # Rounding errors follow the rows' order, members first, and would break ties by it.
     return predicted.round(6)
 
@@ -145,21 +139,18 @@ def _of_captions(pictures: Sequence[Picture]) -> list[Floats]:
     texts = [(picture.caption or "").lower().split() for picture in pictures]
     uses = Counter(word for text in texts for word in set(text))
     shared = [[word for word in text if 1 < uses[word] < len(texts)] for text in texts]
-    lengths = np.log1p(
-        [(len(text), len(each.ways)) for text, each in zip(texts, pictures, strict=True)]
-    )
+    counts = [(len(text), len(each.ways)) for text, each in zip(texts, pictures, strict=True)]
+    lengths = np.log1p(counts)
     return [group for group in (_topics(shared), lengths) if np.ptp(group, axis=0).max() > 1e-9]
 
 
 def _topics(texts: Sequence[Sequence[object]]) -> Floats:
     """The leading directions show another topic, language or way of cleaning the text."""
-    words = TfidfVectorizer(analyzer=list, binary=True).fit_transform(
-        [["", *map(str, text)] for text in texts]
-    )
-    few = words.shape[1] <= _TOPICS
-    return np.asarray(
-        words.toarray() if few else TruncatedSVD(_TOPICS, random_state=0).fit_transform(words)
-    )
+    documents = [["", *map(str, text)] for text in texts]
+    words = TfidfVectorizer(analyzer=list, binary=True).fit_transform(documents)
+    if words.shape[1] <= _TOPICS:
+        return np.asarray(words.toarray())
+    return np.asarray(TruncatedSVD(_TOPICS, random_state=0).fit_transform(words))
 
 
 def _of_records(records: Records) -> list[Floats]:
@@ -179,10 +170,8 @@ def _typical_of_class(features: Floats, labels: torch.Tensor) -> list[Floats]:
     """
     if labels.ndim > 1 or len(labels.unique()) < 2:
         return []
-    points, own = (
-        StandardScaler().fit_transform(features),
-        np.unique(labels, return_inverse=True)[1],
-    )
+    points = StandardScaler().fit_transform(features)
+    own = np.unique(labels, return_inverse=True)[1]
     sizes, rows = np.bincount(own), np.arange(len(own))
     centres = np.stack([points[own == each].mean(axis=0) for each in range(len(sizes))])
     distances = euclidean_distances(points, centres, squared=True)

@@ -9,6 +9,7 @@ from cia_cli.schema.documents.premises import Premise
 
 # A random sample lacks a client of which it should have this many records once in 1,000 times.
 _EXPECTED = 7
+_FROM_ALL = "Give --members from every client, and name their clients with --client-column."
 
 
 @check()
@@ -36,7 +37,4 @@ def every_site(inspection: Inspection) -> Iterator[Premise]:
             absent = overlooked if case.truth.owners_known and not case.profile.records.site else []
         if absent:
             cause = f"none of the members is from {listed(absent)}, which may leak more"
-            remedy = (
-                "Give --members from every client, and name their clients with --client-column."
-            )
-            yield Premise.of("view", "open", cause, remedy, adversaries=(adversary.name,))
+            yield Premise.of("view", "open", cause, _FROM_ALL, adversaries=(adversary.name,))

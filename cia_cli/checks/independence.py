@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from cia_cli.base.errors import listed
 from cia_cli.checks.base import Inspection, check
 from cia_cli.data.caveats import related
-from cia_cli.schema.documents.premises import Premise
+from cia_cli.schema.documents.premises import Premise, Status
 
 
 @check()
@@ -19,12 +19,10 @@ def people_kept_together(inspection: Inspection) -> Iterator[Premise]:
         yield Premise.of("independence", "open", cause, remedy)
     # What is learnt of a person helps their other rows, which use up the false alarms allowed.
     if (relatives := related(case.dataset, case.truth)).mean() >= inspection.lowest_rate / 2:
-        yield Premise.of(
-            "independence",
-            "failed" if case.profile.data.group_column else "open",
-            f"{relatives.sum():,} of {len(relatives):,} non-members have a member's {column}",
-            "Give non-members from people who have no row among the members.",
-        )
+        status: Status = "failed" if case.profile.data.group_column else "open"
+        cause = f"{relatives.sum():,} of {len(relatives):,} non-members have a member's {column}"
+        remedy = "Give non-members from people who have no row among the members."
+        yield Premise.of("independence", status, cause, remedy)
     if column:
         yield Premise.of("independence", "known", f"rows with one {column} are kept together")
     else:

@@ -6,7 +6,6 @@ import numpy as np
 from scipy import stats
 
 from cia_cli.checks.base import Inspection, check
-from cia_cli.kinds.audit.sites import sites_of
 from cia_cli.schema.documents.premises import Premise
 
 # Honest sets differ this much once in a hundred times, and then the user has to decide.
@@ -35,7 +34,7 @@ def alike_in_sites(inspection: Inspection) -> Iterator[Premise]:
     case = inspection.case
     rows = case.rows("evaluate", "calibrate", "select", "fit")
     rows = rows[np.unique(case.units[rows], return_index=True)[1]]
-    sites, member = sites_of(case, rows)[0], case.truth.member[rows]
+    sites, member = case.sites_of(rows)[0], case.truth.member[rows]
     if not case.is_attached or sites.min() < 0 or member.all() or not member.any():
         return
     counts = stats.contingency.crosstab(member, sites).count

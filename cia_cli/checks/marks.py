@@ -25,6 +25,9 @@ _MAY_BE_NOISE, _IS_NOISE = 0.7, 0.9
 class Marks:
     certain: frozenset[Mark]
     possible: frozenset[Mark]
+    borne_out: frozenset[Mark]
+    """Those of the declared defences that show."""
+    undeclared: list[Mark]
 
     @classmethod
     def of(cls, case: RunCase) -> "Marks":
@@ -32,42 +35,32 @@ class Marks:
         rounds = [round for round in case.rounds if round.updates] or list(case.rounds)
         round = rounds[len(rounds) // 2]
         start, found = round.start(), []
-        sent = [(u.load, u.kind) for u in round.updates[:_UPDATES_READ]] or [
-            (round.result, "weights")
-        ]
-        for load, kind in sent:
+        sent = [(update.load, update.kind) for update in round.updates[:_UPDATES_READ]]
+        for load, kind in sent or [(round.result, "weights")]:
             # In the model's order, since the last layer is read apart and files have any order.
             whole = load()
             tensors = {n: whole[n] for n in case.layout.trained if n in whole and whole[n].ndim > 1}
             origin = {n: 0 * t if kind == "gradient" else start[n] for n, t in tensors.items()}
             tensors.pop(case.layout.embedding or "", None)
             found.append(_read([(origin[n].flatten(1), t.flatten(1)) for n, t in tensors.items()]))
-        return cls(*(frozenset.intersection(*each) for each in zip(*found, strict=True)))
-
-    def borne_out(self, case: RunCase) -> frozenset[Mark]:
-        """Those of the declared defences that show."""
-        return self.possible & _declared(case)
-
-    def undeclared(self, case: RunCase) -> list[Mark]:
+        certain, possible = (frozenset.intersection(*each) for each in zip(*found, strict=True))
+        specs = installed().of_kind(Defence)
+        declared = {mark for use in case.recipe.defences.uses for mark in specs[use.name].marks}
         # Rounding leaves the same marks as sparsification or quantisation.
         readable = case.run.manifest.recording and ROUNDED_AWAY not in case.premises
-        return sorted(self.certain - _declared(case)) if readable else []
+        undeclared = sorted(certain - declared) if readable else []
+        return cls(certain, possible, possible & declared, undeclared)
 
 
 @check(reads="weights")
 def undeclared_defences(inspection: Inspection) -> Iterator[Premise]:
     case, defences = inspection.case, installed().of_kind(Defence)
     if case.run.manifest.recording and any(each.name in ON_ROUNDS for each in inspection.tested):
-        for mark in Marks.of(case).undeclared(case):
+        for mark in Marks.of(case).undeclared:
             names = " or ".join(name for name, spec in defences.items() if mark in spec.marks)
             cause = f"the updates are {mark}, and no such defence was declared"
             remedy = f"An attack that knows of it may find more. Add --defence {names}."
             yield Premise.of("power", "failed", cause, remedy, adversaries=ON_ROUNDS)
-
-
-def _declared(case: RunCase) -> set[Mark]:
-    specs = installed().of_kind(Defence)
-    return {mark for use in case.recipe.defences.uses for mark in specs[use.name].marks}
 
 
 def _read(matrices: Sequence[tuple[Tensor, Tensor]]) -> tuple[frozenset[Mark], frozenset[Mark]]:

@@ -11,7 +11,7 @@ import numpy as np
 from cia_cli.checks.base import Inspection, check
 from cia_cli.kinds.audit.selection import Outcome
 from cia_cli.schema.documents.premises import Premise
-from cia_cli.stats.clusters import share_by_group
+from cia_cli.stats.intervals import share_by_group
 from cia_cli.verdict.leaks import beats_chance
 
 # The shares of the lowest scores that are looked at, and the error that each look may have.
@@ -32,10 +32,8 @@ def members_trained(inspection: Inspection) -> Iterator[Premise]:
     yield Premise.of("members", "shown", f"the attack {telling[-1]} finds them beyond chance")
     for adversary in inspection.tested:
         for limit in inspection.limits_on(adversary.name):
-            seen, allowed = (
-                (limit.upper_end(adversary) or 0) - limit.chance,
-                limit.value - limit.chance,
-            )
+            seen = (limit.upper_end(adversary) or 0) - limit.chance
+            allowed = limit.value - limit.chance
             if limit.value < 1 and least * allowed < seen <= allowed:
                 some = f"{least:.0%}" if least > 0.01 else "some"
                 cause = (

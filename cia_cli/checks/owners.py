@@ -26,9 +26,8 @@ def mixed_up_clients(inspection: Inspection) -> Iterator[Premise]:
     rows, outsiders = case.rows("evaluate", "select", member=True), case.rows("calibrate")
     owner = case.truth.owner[rows]
     for attack, place in product(server.sources, np.unique(owner)):
-        guess, by_chance = (
-            attack.answer[r].argmax(axis=1) for r in (rows[owner == place], outsiders)
-        )
+        guess = attack.answer[rows[owner == place]].argmax(axis=1)
+        by_chance = attack.answer[outsiders].argmax(axis=1)
         if (other := int(np.bincount(guess).argmax())) == place:
             continue
         # An attack may favour one client for every record, so outsiders show what is usual.

@@ -12,7 +12,6 @@ from cia_cli.schema.documents.audit import AdversaryResult
 from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import HOLDS, MembershipAttack, PropertyAttack
-from cia_cli.signals.cached import Signals
 from cia_cli.sources.run_case import RunCase
 
 _LEAST_COVERAGE, _LEVEL = 0.5, 0.01
@@ -41,38 +40,28 @@ def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[
     strongest = {(s.kind, n) for n, s in installed().of_kind(kind).items() if s.carries_gate}
     lacking = [s for s in findings.skipped if s.view == view and (s.kind, s.name) in strongest]
     if left_out := [each.name for each in lacking if each.why == "choice"]:
-        yield (
-            f"the audit left out {listed(left_out)}, which may find more",
-            "Audit without --quick, --only and --skip.",
-        )
+        cause = f"the audit left out {listed(left_out)}, which may find more"
+        yield cause, "Audit without --quick, --only and --skip."
     # For a table of predictions, the check on its references takes this part.
     for each in (each for each in lacking if each.why == "gap" and "weights" in case.offers):
         yield f"the attack {each.name} could not work here, and may find more", each.reason
     if kind is PropertyAttack:
         return
     if (control := adversary.control).outcome == "missed":
-        yield (
-            "the attacks missed the leak in a rehearsal, so the audit could not see",
-            "Check that --model and the training's settings are those that trained.",
-        )
+        cause = "the attacks missed the leak in a rehearsal, so the audit could not see"
+        yield cause, "Check that --model and the training's settings are those that trained."
     elif control.outcome == "not run" and not left_out:
         remedy = "A rehearsal takes about 50 non-members, and a model that cia can train."
         yield f"the positive control was not run: {control.reason}", remedy
     if "weights" in case.offers and not left_out and (adversary.coverage or 0) < _LEAST_COVERAGE:
-        yield (
-            f"the attacks read only {adversary.coverage or 0:.0%} of the trained parameters",
-            "Add a plugin with a rule for the model's other layers.",
-        )
+        cause = f"the attacks read only {adversary.coverage or 0:.0%} of the trained parameters"
+        yield cause, "Add a plugin with a rule for the model's other layers."
     if view in ON_ROUNDS and case.profile.training.augment != "none" and not findings.claim:
-        yield (
-            "the attacks on updates try only a few of the views that augmentation makes",
-            "Train with a defence that has an epsilon, or without augmentation.",
-        )
+        cause = "the attacks on updates try only a few of the views that augmentation makes"
+        yield cause, "Train with a defence that has an epsilon, or without augmentation."
     if case.plan and not (case.recipe.defences.may_add_noise or _has_learnt(case)):
-        yield (
-            "the model has learnt nothing, so it says nothing about one that has",
-            "Check the data, and train for longer or at another learning rate.",
-        )
+        cause = "the model has learnt nothing, so it says nothing about one that has"
+        yield cause, "Check the data, and train for longer or at another learning rate."
 
 
 def _has_learnt(case: RunCase) -> bool:
@@ -80,9 +69,7 @@ def _has_learnt(case: RunCase) -> bool:
     if (learnt := has_learnt(case.dataset, case.truth, case.final)) or case.task.form.costly:
         return learnt
     records = case.records("evaluate", member=True)
-    signals = Signals(case.architecture, case.runtime, case.run.cache)
-    outputs = torch.tensor(signals.logits(case.rounds[-1].result(), records))
-    own, swapped = (
-        case.task.precise_losses(o, records.labels) for o in (outputs, outputs.roll(1, 0))
-    )
+    outputs = torch.tensor(case.signals.logits(case.rounds[-1].result(), records))
+    own = case.task.precise_losses(outputs, records.labels)
+    swapped = case.task.precise_losses(outputs.roll(1, 0), records.labels)
     return bool(stats.ttest_rel(own, swapped, alternative="less").pvalue < _LEVEL)

@@ -17,10 +17,8 @@ _NARROWEST, _SIDE, _STRONGER = 32, 256, 1.2
 @check(reads="weights")
 def public_base(inspection: Inspection) -> Iterator[Premise]:
     case, name = inspection.case, inspection.case.architecture.name
-    recording, named = (
-        case.run.manifest.recording,
-        case.architecture.lora or case.profile.model.base,
-    )
+    recording = case.run.manifest.recording
+    named = case.architecture.lora or case.profile.model.base
     if recording and recording.view == "model":
         cause = "the training may have begun from public weights"
         remedy = "Record the training, and put the limit on the adversary aggregate."

@@ -11,8 +11,7 @@ from scipy import stats
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.checks.base import Inspection, check
 from cia_cli.schema.documents.premises import Premise
-from cia_cli.stats.clusters import auc_by_group
-from cia_cli.stats.intervals import auc
+from cia_cli.stats.intervals import auc, auc_by_group
 from cia_cli.verdict.limits import Limit
 
 # With references, a TPR rose above chance by up to 1.4 times as much as the AUC of the plain loss

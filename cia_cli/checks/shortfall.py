@@ -29,9 +29,9 @@ def unexplained_shortfall(inspection: Inspection) -> Iterator[Premise]:
         return
     assessment, case, view = widest[0], widest[0].case, widest[0].name
     result, marks = inspection.findings.adversary(view), Marks.of(case)
-    shown, failed = marks.borne_out(case), any(each.status == "failed" for each in case.premises)
+    shown, failed = marks.borne_out, any(each.status == "failed" for each in case.premises)
     # Noise depends on a client's size and steps, so a smaller rehearsal cannot stand in for it.
-    if result.control.outcome != "found" or failed or marks.undeclared(case) or "noisy" in shown:
+    if result.control.outcome != "found" or failed or marks.undeclared or "noisy" in shown:
         return
     highest_auc = max(trial.auc.high for trial in assessment.trials.values())
     tprs = (trial.rates[0].tpr for trial in assessment.trials.values())

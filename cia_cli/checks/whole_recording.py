@@ -7,12 +7,9 @@ import torch
 
 from cia_cli.checks.base import Inspection, check
 from cia_cli.core.weights import Weights
-from cia_cli.kinds.audit.sites import strata_of
 from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
-from cia_cli.signals.cached import Signals
-from cia_cli.sources.rounds.sample import LOCAL, samples_of
+from cia_cli.sources.rounds.sample import Reading, samples_of
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.chance import chance_of
 
 _LEVEL = 0.001
 # A gap between rounds, as a share of a round's change. Rounding to 16 bits stays below it.
@@ -31,14 +28,12 @@ def whole_recording(inspection: Inspection) -> Iterator[Premise]:
     adds_noise, first = case.recipe.defences.act_in("release"), case.rounds[0]
     has_mean = case.run.has_all_updates and all(round.updates for round in case.rounds)
     if not has_mean and (adds_noise or _moves_by_signs(case)):
-        yield Premise.of(
-            "view",
-            "open",
-            "the server changes the mean of the updates, and the run lacks the mean that it got",
+        cause = "the server changes the mean of the updates, and the run lacks the mean that it got"
+        remedy = (
             "Keep every update. If the server sees only their mean, record that as each round's "
-            "one update.",
-            adversaries=("aggregate",),
+            "one update."
         )
+        yield Premise.of("view", "open", cause, remedy, adversaries=("aggregate",))
     if not (case.run.manifest.recording and case.run.has_all_rounds):
         return
     if _knows_members(case, first.start()):
@@ -53,14 +48,12 @@ def whole_recording(inspection: Inspection) -> Iterator[Premise]:
             yield Premise.of("view", "open", cause, remedy, adversaries=ON_ROUNDS)
             break
     if not (adds_noise or case.profile.records.site) and _contradicts_updates(case):
-        yield Premise.of(
-            "view",
-            "open",
-            "the first round's result holds more than its recorded updates",
+        cause = "the first round's result holds more than its recorded updates"
+        remedy = (
             "Record every client, from the first round on. If one site recorded alone, name it "
-            "with --site. If the server adds noise, declare that with --defence.",
-            adversaries=("server",),
+            "with --site. If the server adds noise, declare that with --defence."
         )
+        yield Premise.of("view", "open", cause, remedy, adversaries=("server",))
 
 
 def _change(case: RunCase, start: Weights, end: Weights) -> torch.Tensor:
@@ -75,9 +68,7 @@ def _moves_by_signs(case: RunCase) -> bool:
 
 def _knows_members(case: RunCase, model: Weights) -> bool:
     rows = case.rows("evaluate", "calibrate")
-    signals = Signals(case.architecture, case.runtime, case.run.cache)
-    scores, member = -signals.losses(model, case.dataset.records[rows]), case.truth.member[rows]
-    return chance_of(scores, member, case.units[rows], strata_of(case, rows)) < _LEVEL
+    return case.chance_of(-case.signals.losses(model, case.dataset.records[rows]), rows) < _LEVEL
 
 
 def _contradicts_updates(case: RunCase) -> bool:
@@ -87,6 +78,6 @@ def _contradicts_updates(case: RunCase) -> bool:
     (sample,) = samples_of([first], case.layout)
     if len(sample.clients) < len(first.updates) or first.updates[0].kind != "weights":
         return False
-    signs = sample.changes(LOCAL).sign()
+    signs = sample.changes(Reading.LOCAL).sign()
     along = (sample.moved * signs[0])[(signs == signs[0]).all(dim=0)]
     return bool(-along.clamp_max(0).sum() > _CONTRARY * along.abs().sum())

@@ -32,7 +32,6 @@ def latest(so_far: TrainingProgress | Sequence[AnyAttack]) -> str:
 
 
 def audit_summary(document: AuditDocument) -> RenderableType:
-    declared = (f"Declared: {wording.defence(use)}" for use in document.declared_defences)
     return Group(
         *_attacks(document.attacks),
         text("Brackets hold 95% intervals.", "dim"),
@@ -46,7 +45,7 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         *_section("Not covered", sign_off.not_covered(document), "yellow"),
         *(text(each, "dim") for each in wording.not_applying(document.not_applicable)),
         *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
-        *map(text, declared),
+        *(text(f"Declared: {wording.defence(use)}") for use in document.declared_defences),
         *warnings(document.remarks),
         *_section("Next", document.next_steps),
         text(""),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import get_args
+from typing import Self, get_args
 
 import numpy as np
 
@@ -27,8 +27,7 @@ from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, Spec, ViewName
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.clusters import auc_by_group, share_by_group
-from cia_cli.stats.intervals import exactly
+from cia_cli.stats.intervals import auc_by_group, exactly, share_by_group
 from cia_cli.stats.prior import require_prior, restated_precision
 from cia_cli.stats.thresholds import Threshold, calibration_needed, require_rate
 from cia_cli.threat.runner import checked
@@ -111,9 +110,7 @@ class MembershipStage:
     prior: float | None
 
     @classmethod
-    def named(
-        cls, method: str, fpr: float | Sequence[float], prior: float | None
-    ) -> "MembershipStage":
+    def named(cls, method: str, fpr: float | Sequence[float], prior: float | None) -> Self:
         rates = checked_rates(fpr, prior)
         if method == ORACLE:
             return cls(None, rates or (None,), prior)

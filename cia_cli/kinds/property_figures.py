@@ -1,6 +1,6 @@
 """Scores a property attack against what the target's batches held."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,7 +43,7 @@ class PropertyJudge:
         return np.array([self._took_part(n) and self.scenario.present(n) for n in rounds.tolist()])
 
     def figures(
-        self, method: str, concluded: Conclusions, metrics: Mapping[int, Metrics]
+        self, method: str, concluded: Conclusions, metrics: dict[int, Metrics]
     ) -> PropertyFigures:
         scenario, options = self.scenario, self.plan.profile.scenario
         scores, present = concluded.scores(), self.present(concluded.rounds)
@@ -72,9 +72,7 @@ class PropertyJudge:
         rows = zip(rounds, concluded.scores(), self.present(rounds), strict=True)
         return [RoundScore(round=n, score=score, present=bool(p)) for n, score, p in rows]
 
-    def by_epoch(
-        self, concluded: Conclusions, metrics: Mapping[int, Metrics]
-    ) -> list[EpochFigures]:
+    def by_epoch(self, concluded: Conclusions, metrics: dict[int, Metrics]) -> list[EpochFigures]:
         profile, present = self.plan.profile, self.present(concluded.rounds)
         passes = 1 if profile.federation.protocol == "sgd" else profile.training.local_epochs
         drawn = passes * self.scenario.size * profile.federation.fraction
@@ -130,11 +128,9 @@ class PropertyJudge:
 
     def _from_labels(self, rounds: Ints) -> Floats:
         """Each batch's likelihood ratio, by how the classes go with the property in all data."""
-        scenario = self.scenario
-        having, lacking = (
-            np.bincount(scenario.labels[side], minlength=len(self.plan.dataset.group_names)) + 0.5
-            for side in (scenario.has_property, ~scenario.has_property)
-        )
+        scenario, classes = self.scenario, len(self.plan.dataset.group_names)
+        having = np.bincount(scenario.labels[scenario.has_property], minlength=classes) + 0.5
+        lacking = np.bincount(scenario.labels[~scenario.has_property], minlength=classes) + 0.5
         ratios = np.log(having / having.sum()) - np.log(lacking / lacking.sum())
         batches = (scenario.rows(number, scenario.clients[TARGET]) for number in rounds.tolist())
         counts = [np.bincount(scenario.labels[rows], minlength=len(ratios)) for rows in batches]

@@ -91,8 +91,7 @@ class Reconstruction(Kind[ReconstructionAttack]):
         start, layout = context.start, Layout.of(context._architecture)
         end = round.result()
         if spec.view == "server":
-            known = case.recipe if case.plan else None
-            (seen,) = as_weights([round], layout, known)
+            (seen,) = as_weights([round], layout, case.recipe if case.plan else None)
             end = next(each for each in seen.updates if each.client == update.client).load()
         change = {name: start[name] - end[name] for name in layout.trained}
         with case.runtime.seeded(context.seed("reconstruction")):

@@ -10,9 +10,9 @@ from cia_cli.core.truth import Truth
 from cia_cli.kinds.base import BUILT_IN, ScoringKind, common_fields
 from cia_cli.schema.documents.attacks import SourceDocument, SourceFigures
 from cia_cli.schema.documents.base import Figure
-from cia_cli.schema.specs import SourceAttack
+from cia_cli.schema.specs import SourceAttack, Spec
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.clusters import share_by_group
+from cia_cli.stats.intervals import share_by_group
 from cia_cli.threat.runner import checked
 
 
@@ -47,9 +47,7 @@ def judge_sources(
 class Source(ScoringKind[SourceAttack]):
     spec = SourceAttack
 
-    def scores(
-        self, case: RunCase, spec: SourceAttack, rows: Ints, last_round: int | None
-    ) -> Floats:
+    def scores(self, case: RunCase, spec: Spec, rows: Ints, last_round: int | None) -> Floats:
         if not case.truth.owners_known:
             raise NotApplicableError(
                 "Which client holds each member is not known.", "Give --client-column or --site."

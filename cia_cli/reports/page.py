@@ -27,29 +27,18 @@ def filled(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate)
-    environment.filters.update(embedded=_embedded, account=account)
-    environment.filters.update(svg=partial(_embedded, kind="svg+xml"))
+    environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate, account=account)
+    environment.filters.update(embedded=_embedded, svg=partial(_embedded, kind="svg+xml"))
     return OPENING + environment.get_template(template).render(values)
 
 
 def render(audit: AuditDocument) -> str:
     methods = list(dict.fromkeys(t.method for each in audit.adversaries for t in each.tried))
-    name = Path(audit.run).resolve().name
-    return filled(
-        "report.html",
-        audit=audit,
-        name=name,
-        level=audit.severity or severity(audit),
-        rule=RULE,
-        # The page may be passed on, so it names no folder.
-        steps=next_steps(audit, name),
-        sign_off=sign_off,
-        methods=methods,
-        plots=plots,
-        say=wording,
-        summary=summary,
-    )
+    # The page may be passed on, so it names no folder.
+    name, level = Path(audit.run).resolve().name, audit.severity or severity(audit)
+    shown = {"name": name, "level": level, "steps": next_steps(audit, name), "methods": methods}
+    helpers = {"say": wording, "sign_off": sign_off, "plots": plots, "summary": summary}
+    return filled("report.html", audit=audit, rule=RULE, **shown, **helpers)
 
 
 def _embedded(picture: bytes, kind: str) -> str:

@@ -43,11 +43,10 @@ def worst_off(findings: Findings) -> Iterator[str]:
 
 
 def epsilon(bound: EpsilonBound) -> str:
-    words = (
-        f"Canaries show that epsilon is at least {bound.lower:.2f}"
-        if bound.lower
-        else "The canaries prove no epsilon above 0"
-    ) + f" (delta {bound.delta:g}, {bound.confidence:.0%} confidence)."
+    words = "The canaries prove no epsilon above 0"
+    if bound.lower:
+        words = f"Canaries show that epsilon is at least {bound.lower:.2f}"
+    words += f" (delta {bound.delta:g}, {bound.confidence:.0%} confidence)."
     if bound.claimed is None:
         return f"{words} None was claimed."
     claim = f"The {bound.claim} epsilon of {bound.claimed:.3g}"

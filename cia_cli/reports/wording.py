@@ -69,7 +69,6 @@ def verdict(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
         )
     who = [_SUBJECTS[each.name] for each in findings.adversaries if each.verdict == "leak"]
     to = "every attacker tested" if len(who) == len(_SUBJECTS) else _listed(who)
-    shown_by = [name for each in findings.adversaries for name in each.shown_by]
     of_records = [name for each in findings.adversaries for name in _on_records(each)]
     others = "".join(f" {custom(each)}" for each in findings.custom if each.leak)
     others += "".join(f" {a.finding}" for a in map(account, findings.recoveries) if a.leak)
@@ -79,7 +78,7 @@ def verdict(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
         return f"This training leaks, to {to}.{others}"
     only_sources = all(name.startswith("source ") for name in of_records)
     what = "which client holds a record" if only_sources else "which records were used"
-    also = any(name.startswith("property ") for name in shown_by)
+    also = any(name.startswith("property ") for a in findings.adversaries for name in a.shown_by)
     also_words = " A participant also learns a property of another's data." * also
     return f"This training gives away {what}, to {to}.{also_words}{others}"
 
@@ -112,9 +111,8 @@ def custom(document: CustomDocument) -> str:
 
 
 def _attack(shown_by: str) -> str:
-    return shown_by.replace(
-        " ", " attack on " if shown_by.startswith("attribute ") else " attack ", 1
-    )
+    between = " attack on " if shown_by.startswith("attribute ") else " attack "
+    return shown_by.replace(" ", between, 1)
 
 
 def _on_records(adversary: AdversaryResult) -> list[str]:
@@ -131,9 +129,8 @@ def finding(adversary: AdversaryResult) -> str:
     words = ["Membership was not tested." if only_others else _about_members(adversary)]
     words += [_about_property(auc)] if (auc := adversary.property_auc) else []
     known = (*_on_records(adversary), *(n for n in adversary.shown_by if n.startswith("property ")))
-    return " ".join(
-        [*words, *(f"The {_attack(n)} found a leak." for n in adversary.shown_by if n not in known)]
-    )
+    words += [f"The {_attack(n)} found a leak." for n in adversary.shown_by if n not in known]
+    return " ".join(words)
 
 
 def embedding(figures: EmbeddingFigures) -> str:
@@ -216,16 +213,13 @@ def _about_members(adversary: AdversaryResult) -> str:
         auc = math.ceil(1000 * max(each.auc.high for each in adversary.tried)) / 1000
         missed = f"an AUC of up to {auc:g}"
         if tprs := [tpr.high for each in adversary.tried if (tpr := each.rates[0].tpr)]:
-            tpr_high = math.ceil(1000 * max(tprs)) / 10
-            missed += (
-                f", or {tpr_high:g}% of members recognised at {rate(at.fpr_target)} false alarms"
-            )
+            tpr_high, alarms = math.ceil(1000 * max(tprs)) / 10, rate(at.fpr_target)
+            missed += f", or {tpr_high:g}% of members recognised at {alarms} false alarms"
         return f"Tried {_listed(tried)}. With this many records, {missed} could have been missed."
     if WORST_SITE in shown_by and (site := adversary.worst_site):
         return f"It finds little overall, but at least {site.tpr.low:.0%} of one site's members."
     if trial.method not in adversary.shown_by:
-        others = _listed(shown_by)
-        return f"{trial.method} was chosen and found little, but {others} beat chance."
+        return f"{trial.method} was chosen and found little, but {_listed(shown_by)} beat chance."
     at = next((each for each in trial.rates if each.beats_chance), at)
     if not (at.tpr and at.fpr and at.beats_chance):
         often = f"{trial.auc.value:.0%} of the time"
@@ -256,10 +250,8 @@ def at_rate(at: AtRate, figure: Figure | None) -> str:
 
 
 def judgement(judged: Judgement) -> str:
-    limit, reason = (
-        f"{judged.figure} = {judged.limit:g}",
-        f": {judged.reason}" if judged.reason else "",
-    )
+    limit = f"{judged.figure} = {judged.limit:g}"
+    reason = f": {judged.reason}" if judged.reason else ""
     if judged.outcome == "not judged":
         return f"Not judged against {limit}{reason}."
     if judged.figure == "epsilon" or (judged.outcome == "above" and judged.reason):
@@ -287,23 +279,17 @@ def not_applying(skipped: Sequence[Skipped]) -> Iterator[str]:
 
 
 def swept(cells: Sequence[Cell]) -> str:
+    audits = [cell.findings for cell in cells if cell.findings]
     if is_about_the_participant(cells):
-        texts = [each for cell in cells if cell.findings for each in cell.findings.embeddings]
-        if not texts:
+        if not (texts := [each for audit in audits for each in audit.embeddings]):
             return "A participant's attacks."
         return (
             "A participant's attacks. The embedding's precision is for about "
             f"{texts[0].member_share:.0%} of the texts being members."
         )
-    servers = (cell.findings.server for cell in cells if cell.findings)
-    tried = list(dict.fromkeys(trial.method for server in servers for trial in server.tried))
-    left_out = {
-        each.name: None
-        for cell in cells
-        if cell.findings
-        for each in cell.findings.skipped
-        if each.kind == "membership" and each.name not in tried and each.view != "participant"
-    }
+    tried = list(dict.fromkeys(trial.method for audit in audits for trial in audit.server.tried))
+    skipped = (each for audit in audits for each in audit.skipped if each.kind == "membership")
+    left_out = {s.name: None for s in skipped if s.name not in tried and s.view != "participant"}
     words = f"The server's best of {_listed(tried)}." if tried else "No attack was run."
     return f"{words} Not run, and perhaps stronger: {', '.join(left_out)}." if left_out else words
 
@@ -315,8 +301,7 @@ def rate(share: float) -> str:
 def defence(use: DefenceUse) -> str:
     options = ", ".join(f"{key} {value}" for key, value in use.options.items() if value is not None)
     words = f"{use.name} ({options}). {use.summary}" if options else f"{use.name}. {use.summary}"
-    if use.guarantee:
-        bound = use.guarantee
+    if bound := use.guarantee:
         return (
             f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}, "
             "if its noise is secret and the records' preprocessing is public."

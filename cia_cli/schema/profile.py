@@ -334,12 +334,9 @@ def movable_keys(stored: Profile) -> set[str]:
 
 def training_settings(profile: Profile) -> dict[str, Any]:
     """The settings that decide the content of a run, by dotted key."""
-    defaults = _by_key(Profile(task="classification"))
-    return {
-        key: value
-        for key, value in _by_key(profile).items()
-        if key.startswith(_MAIN_KEYS) or value != defaults.get(key)
-    }
+    given, defaults = _by_key(profile), _by_key(Profile(task="classification"))
+    shown = (key for key in given if key.startswith(_MAIN_KEYS) or given[key] != defaults.get(key))
+    return {key: given[key] for key in shown}
 
 
 def setting(profile: Profile, key: str) -> Any:

@@ -85,9 +85,8 @@ def _discovered(files: tuple[Path, ...]) -> Registry:
         if len(found) > 1:
             # Picking one would put an attack's figures under another's name.
             why = "a built-in one has that name" if built_in else "they share that name"
-            registry.problems.append(
-                f"The {found[0][1].noun()} '{name}' of {others} is left out: {why}."
-            )
+            noun = found[0][1].noun()
+            registry.problems.append(f"The {noun} '{name}' of {others} is left out: {why}.")
     return registry
 
 

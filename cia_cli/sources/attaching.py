@@ -6,12 +6,14 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.stream import Round, clients_of
 from cia_cli.data.attached import Attachment, about_sites
 from cia_cli.data.dataset import Dataset
+from cia_cli.models.architecture import build
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.manifest import Architecture
-from cia_cli.signals.outputs import measure_fit
+from cia_cli.signals.outputs import logits, measure_fit
 from cia_cli.sources import fidelity
 from cia_cli.sources.run_case import RunCase
+from cia_cli.tasks.catalogue import task_of
 
 
 def attached_case(
@@ -34,11 +36,12 @@ def attached_case(
         if fit and reported[0] is rounds[-1]:
             here = fit.test_accuracy
         else:
-            here = fidelity.measured(architecture, reported[0].result(), others, runtime)
+            network = build(architecture, reported[0].result(), runtime)
+            here = task_of(network).measure(logits(network, others, runtime), others.labels)
         model = fidelity.as_reported(task, here, others, reported[1], stated is not None)
     if fit is None or reported is None:
         fit = fidelity.require_some_skill(task, fit, members)
         model = fidelity.unchecked(task, fit)
-    premises = model, *fidelity.members_fit_worse(task, fit, dataset, insisted=stated is not None)
+    premises = model, *fidelity.members_fit_worse(fit, dataset, insisted=stated is not None)
     caveats = [Caveat.of("unknown-clients", text) for text in about_sites(dataset, truth)]
     return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, premises, caveats)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import NotApplicableError, unknown_name
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.runtime import Runtime
@@ -24,6 +24,7 @@ from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import Profile, TrainingOptions, options_for
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Defence, MembershipAttack, Reading, Spec
+from cia_cli.stats.chance import chance_of
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.runner import run_plugin
 from cia_cli.training.defences import Defences
@@ -176,11 +177,25 @@ class TrainingCase(Case):
         """For each of those `records`."""
         return self.truth.member[self.rows(*roles)]
 
+    def sites_of(self, rows: Ints) -> tuple[Ints, Sequence[str]]:
+        """Each row's place among the names. A non-member has -1, unless the data gives its site."""
+        sites = self.dataset.sites
+        if sites is None or len(sites) <= self.truth.rows("calibrate").max():
+            return self.truth.owner[rows], self.truth.clients
+        names, places = np.unique(sites, return_inverse=True)
+        return places[rows], names.tolist()
+
+    def chance_of(self, scores: Floats, rows: Ints) -> float:
+        """The p-value of those rows' `scores`, compared within each label and site."""
+        sites, member = self.sites_of(rows)[0], self.truth.member[rows]
+        # Sites that lack members or non-members are pooled.
+        has_both = np.isin(sites, np.intersect1d(sites[member], sites[~member]))
+        sites, labels = np.where(has_both, sites + 1, 0), self.dataset.label_groups[rows]
+        return chance_of(scores, member, self.units[rows], sites * (labels.max() + 1) + labels)
+
     def grants(self, spec: Spec) -> Grants:
-        own, known = (
-            self.records("fit", member=member) if grant in spec.granted else None
-            for grant, member in (("own_records", False), ("known_members", True))
-        )
+        own = self.records("fit", member=False) if "own_records" in spec.granted else None
+        known = self.records("fit", member=True) if "known_members" in spec.granted else None
         if known is not None and not len(known):
             raise NotApplicableError(
                 f"The attack '{spec.name}' needs known members, and the run has none to spare.",

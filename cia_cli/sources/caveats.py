@@ -23,18 +23,17 @@ def warnings_of(case: RunCase, on_stored_rounds: Sequence[Spec]) -> list[str]:
 
 def unstored(case: RunCase) -> Iterator[Premise]:
     """What the adversaries saw, and the run has not kept."""
-    run, room = case.run, "storage.keep_{}=all" if case.plan else "a higher budget_gb"
+    run = case.run
+    keep = "Train with storage.keep_{}=all." if case.plan else "Train with a higher budget_gb."
     if not run.has_all_rounds:
         cause = f"the run stores {len(run.markers):,} of its {run.last_round:,} rounds"
-        remedy = f"Attacks would find more in them all. Train with {room.format('rounds')}."
+        remedy = f"Attacks would find more in them all. {keep.format('rounds')}"
         yield Premise.of("view", "open", cause, remedy, adversaries=ON_ROUNDS)
     if not run.has_all_updates:
         kept = sum(bool(update.file) for marker in run.markers for update in marker.updates)
         sent = sum(len(marker.participants) for marker in run.markers)
         cause = f"the run stores {kept:,} of the {sent:,} updates"
-        remedy = (
-            f"A server that keeps them all may learn more. Train with {room.format('updates')}."
-        )
+        remedy = f"A server that keeps them all may learn more. {keep.format('updates')}"
         yield Premise.of("view", "open", cause, remedy, adversaries=("server",))
 
 

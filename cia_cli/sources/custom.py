@@ -2,8 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -43,16 +42,15 @@ def source_of(path: str | Path) -> Source | None:
     return None
 
 
-@contextmanager
-def run_of_source(source: Source, path: str | Path, out: str | Path | None) -> Iterator[Path]:
-    """The folder is removed if the block fails, so that the command can be repeated."""
+def run_of_source(source: Source, path: str | Path, out: str | Path | None) -> Path:
+    """The folder is removed if the source fails, so that the command can be repeated."""
     recorder = Recorder(out, source=source.name)
     if recorder.folder is None:
         raise InputError(" ".join(recorder.problems), "Give another --out.")
     try:
         with recorder:
             source.record(user_path(path), recorder)
-        yield recorder.folder
+        return recorder.folder
     except BaseException:
         shutil.rmtree(recorder.folder)
         raise

@@ -4,17 +4,12 @@ import math
 from collections.abc import Iterator
 
 from cia_cli.base.errors import UnfaithfulError
-from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.task import Task
-from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
-from cia_cli.models.architecture import build
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.premises import Premise
-from cia_cli.schema.manifest import Architecture, Metrics
-from cia_cli.signals import outputs
-from cia_cli.tasks.catalogue import task_of
+from cia_cli.schema.manifest import Metrics
 
 _SLACK = 0.02
 # A recorded figure is from other records, about as many. These cover 95% and 99.9% of such gaps.
@@ -23,13 +18,6 @@ _USUAL_ERRORS, _MOST_ERRORS = 2 * math.sqrt(2), 3.3 * math.sqrt(2)
 _NEARLY_EQUAL = 0.002
 _WHY = "A model that is fed wrongly seems to leak nothing, so no verdict is given."
 _REMEDY = "Check --model and --preprocess, the order of the columns and classes, and the units."
-
-
-def measured(
-    architecture: Architecture, model: Weights, records: Records, runtime: Runtime
-) -> Figure:
-    network = build(architecture, model, runtime)
-    return task_of(network).measure(outputs.logits(network, records, runtime), records.labels)
 
 
 def require_as_stored(task: Task, here: Figure, stored: Metrics) -> None:
@@ -93,11 +81,10 @@ def require_some_skill(task: Task, fit: Metrics | None, members: Records) -> Met
     return fit
 
 
-def members_fit_worse(
-    task: Task, fit: Metrics, dataset: Dataset, insisted: bool
-) -> Iterator[Premise]:
+def members_fit_worse(fit: Metrics, dataset: Dataset, insisted: bool) -> Iterator[Premise]:
     """A model does no worse on what trained it. The audit goes on only if the user `insisted`."""
-    members, others, groups = fit.train_accuracy, fit.test_accuracy, dataset.groups
+    task, groups = dataset.task, dataset.groups
+    members, others = fit.train_accuracy, fit.test_accuracy
     # The intervals are by rows. At the worst, a group's rows are worth no more than one.
     stretch = 1 if groups is None else math.sqrt(len(groups) / len(set(groups)))
     reach = stretch * (members.high - members.value + others.value - others.low)

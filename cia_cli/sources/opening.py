@@ -1,5 +1,6 @@
 """Opens a run as a case, by the source that it came from."""
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +13,7 @@ from cia_cli.federation.train import run_named
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.manifest import read_manifest
 from cia_cli.runs.reader import Run
-from cia_cli.schema.profile import (
-    Profile,
-    is_training_key,
-    load_profile,
-    movable_keys,
-)
+from cia_cli.schema.profile import Profile, is_training_key, load_profile, movable_keys
 from cia_cli.sources.custom import with_own_premises
 from cia_cli.sources.predictions import open_predictions
 from cia_cli.sources.recorded import open_recorded
@@ -53,6 +49,15 @@ def open_case(
     return case
 
 
+def open_new(folder: Path, settings: Mapping[str, Any], listener: Listener) -> RunCase:
+    """A run that was just written. It is removed if it fails, so the command can be repeated."""
+    try:
+        return open_case(folder, None, settings, listener)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+
+
 def open_after_training(
     run: str, profile: str | Path | None, settings: Mapping[str, Any], listener: Listener
 ) -> RunCase:
@@ -61,10 +66,5 @@ def open_after_training(
     assert simulation is not None
     movable = movable_keys(simulation.profile)
     later = {k: v for k, v in settings.items() if k in movable or not is_training_key(k)}
-    return open_case(
-        run,
-        None,
-        later,
-        listener,
-        load_profile(profile, settings) if profile and not run_named(profile) else None,
-    )
+    whole = load_profile(profile, settings) if profile and not run_named(profile) else None
+    return open_case(run, None, later, listener, whole)

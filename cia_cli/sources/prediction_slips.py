@@ -56,13 +56,12 @@ def labels_from_outputs(table: Predictions) -> Iterator[Premise]:
 
 def reversed_members(table: Predictions) -> Iterator[Premise]:
     if 1 - _chance_of_gap(table, 0) < _LEVEL:
-        yield Premise.of(
-            "members",
-            "failed",
-            "the model fits the members worse than the non-members",
+        cause = "the model fits the members worse than the non-members"
+        remedy = (
             "Check that the member column is not reversed, and that both were predicted alike: by "
-            "the final model, without dropout or augmentation.",
+            "the final model, without dropout or augmentation."
         )
+        yield Premise.of("members", "failed", cause, remedy)
 
 
 def biased_references(table: Predictions) -> list[str]:
@@ -85,13 +84,12 @@ def too_coarse(table: Predictions, exact: bool) -> Iterator[Premise]:
     best = labels if table.outputs.form == "numbers" else np.eye(given.shape[1])[labels]
     # The threshold then lies in a tie, where no member can stand out.
     if (share := (given == best).all(axis=1).mean()) > RATES[0] and not exact:
-        yield Premise.of(
-            "power",
-            "open",
-            f"{share:.0%} of the non-members have a perfect output, which no member can beat",
+        cause = f"{share:.0%} of the non-members have a perfect output, which no member can beat"
+        remedy = (
             "Give unrounded outputs, or logits. If the model has no finer ones, as a forest, say "
-            "so with --set predictions.exact=true.",
+            "so with --set predictions.exact=true."
         )
+        yield Premise.of("power", "open", cause, remedy)
 
 
 def _chance_of_gap(table: Predictions, model: int) -> float:

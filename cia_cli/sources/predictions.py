@@ -1,7 +1,6 @@
 """`--predictions`: a run that names a table of predictions, and the case that it opens to."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,7 @@ from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Architecture, Metrics, Recording
 from cia_cli.schema.profile import Profile, RecordsOptions, amended
-from cia_cli.sources.prediction_slips import (
-    biased_references,
-    labels_from_outputs,
-    mismatched_outputs,
-    reversed_members,
-    too_coarse,
-)
+from cia_cli.sources import prediction_slips as slips
 from cia_cli.sources.predictions_case import PredictionsCase
 from cia_cli.sources.weights import run_of_model
 from cia_cli.tasks.catalogue import task_named
@@ -38,9 +31,7 @@ _OPEN = (
 )
 
 
-def run_of_predictions(
-    file: str | Path, out: str | Path | None, settings: Mapping[str, Any]
-) -> AbstractContextManager[Path]:
+def run_of_predictions(file: str | Path, out: str | Path | None, settings: dict[str, Any]) -> Path:
     """The run keeps the `settings` and the table's path, and none of its rows."""
     if not (path := user_path(file).resolve()).exists():
         raise InputError(f"There is no file of predictions {file}.", "Check the path.")
@@ -68,9 +59,10 @@ def open_predictions(run: Run, stored: Profile, settings: Mapping[str, Any]) -> 
     table = Predictions.read(locate(profile.records.members or ""), profile, task)
     dataset, records = table.dataset, table.dataset.records
     # Outputs that are not the records' own are most wrong on the members, as if reversed.
-    premises = [*_KNOWN, *(list(mismatched_outputs(table)) or reversed_members(table))]
-    premises += [*labels_from_outputs(table), *too_coarse(table, profile.predictions.exact)]
-    if biased := biased_references(table):
+    premises = [*_KNOWN, *(list(slips.mismatched_outputs(table)) or slips.reversed_members(table))]
+    premises += slips.labels_from_outputs(table)
+    premises += slips.too_coarse(table, profile.predictions.exact)
+    if biased := slips.biased_references(table):
         cause = f"the reference models {listed(biased)} tell members from non-members"
         remedy = (
             "They are left out. Either they trained on some of the rows, or the two sets differ "

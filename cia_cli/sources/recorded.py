@@ -21,15 +21,10 @@ from cia_cli.recording.weights import read_weights
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.manifest import Recording
-from cia_cli.schema.profile import (
-    Profile,
-    StoredProfile,
-    amended,
-    is_training_key,
-)
+from cia_cli.schema.profile import Profile, StoredProfile, amended, is_training_key
 from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
 from cia_cli.sources.attaching import attached_case
-from cia_cli.sources.rounds.checked import CheckedRounds
+from cia_cli.sources.rounds.checked import checked_rounds
 from cia_cli.sources.rounds.statistics import LOCAL_STATISTICS, with_own_statistics
 from cia_cli.sources.run_case import RunCase
 from cia_cli.tasks.catalogue import task_named
@@ -51,8 +46,8 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
     base = read_weights(user_path(profile.model.base)) if profile.model.base else {}
     shape = tuple(inputs.stored.shape[1:])
     architecture = recorded_architecture(profile, task, shape, weights, base)
-    checked = CheckedRounds.of(run, architecture, base)
-    rounds, runtime = checked.rounds, Runtime.create(profile.runtime)
+    rounds, caveats, faults = checked_rounds(run, architecture, base)
+    runtime = Runtime.create(profile.runtime)
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
     labels = labels or fit_labels(labelled, options, task, scaled=False)
     if profile.task is None and "records.members" in settings:
@@ -64,7 +59,6 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
     require_sound_task(architecture, rounds[-1].result(), dataset.records, runtime)
     accuracies = {m.number: m.accuracy for m in run.markers if m.accuracy is not None}
     reports = [(r, accuracies[r.number]) for r in rounds if r.number in accuracies]
-    faults = checked.premises
     if estimated := with_own_statistics(rounds, architecture, dataset, runtime):
         # The accuracy that was reported is that of other statistics.
         rounds, reports, faults = estimated, [], [LOCAL_STATISTICS, *faults]
@@ -80,15 +74,12 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
         kept["model"]["base"] = str(user_path(profile.model.base).absolute())
     write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
     premises = *case.premises, *_incomplete(run, recording), *faults
-    return replace(case, premises=premises, caveats=[*checked.caveats, *case.caveats])
+    return replace(case, premises=premises, caveats=[*caveats, *case.caveats])
 
 
 def _incomplete(run: Run, recording: Recording) -> Iterator[Premise]:
-    said = list(recording.problems)
-    if not run.manifest.rounds:
-        said.append(
-            f"It was not closed, so training may have gone on after round {run.last_round}."
-        )
+    unclosed = f"It was not closed, so training may have gone on after round {run.last_round}."
+    said = recording.problems if run.manifest.rounds else (*recording.problems, unclosed)
     if said:
         remedy = " ".join([*said, "Record the training again."])
         yield Premise.of("view", "failed", "the recording is incomplete", remedy)

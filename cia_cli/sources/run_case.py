@@ -67,6 +67,11 @@ class RunCase(TrainingCase):
         return self.recipe.defences.uses if self.run.manifest.recording else ()
 
     @property
+    def signals(self) -> Signals:
+        """For cia's own measurements. Each attack gets its own."""
+        return Signals(self.architecture, self.runtime, self.run.cache)
+
+    @property
     def stored(self) -> list[int]:
         return [round.number for round in self.rounds]
 
@@ -180,13 +185,10 @@ class RunCase(TrainingCase):
         frozen = {name: model[name] for name in self.layout.frozen}
         of_updates = recipe.defences.act_in("learner", "send", "receive", "release")
         if not (of_updates or options.proximal or options.schedule != "constant"):
-            signals = Signals(self.architecture, self.runtime, run.cache)
-            loss = float(signals.losses(model, known).mean()) if len(known) else None
+            loss = float(self.signals.losses(model, known).mean()) if len(known) else None
             return Imitation(recipe, epochs, members, loss, frozen)
         # A file of weights has no clients or rounds to count.
         clients, rounds = len(self.truth.clients) or 1, run.last_round if present else rounds
         share = min(present / clients, 1) or 1
-        federation = FederationOptions(
-            protocol=protocol, clients=clients, fraction=share, rounds=rounds
-        )
-        return Imitation(replace(recipe, rounds=rounds), epochs, members, None, frozen, federation)
+        alike = FederationOptions(protocol=protocol, clients=clients, fraction=share, rounds=rounds)
+        return Imitation(replace(recipe, rounds=rounds), epochs, members, None, frozen, alike)

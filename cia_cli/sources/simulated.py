@@ -18,14 +18,7 @@ from cia_cli.runs.reader import Run, training_data
 from cia_cli.runs.truth_table import encode_truth, same_truth
 from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.manifest import Simulation
-from cia_cli.schema.profile import (
-    Profile,
-    amended,
-    is_training_key,
-    movable_keys,
-    setting,
-)
-from cia_cli.signals.cached import Signals
+from cia_cli.schema.profile import Profile, amended, is_training_key, movable_keys, setting
 from cia_cli.signals.checks import outputs_of
 from cia_cli.sources import fidelity
 from cia_cli.sources.attaching import attached_case
@@ -69,7 +62,7 @@ def open_simulated(
         test = dataset.select(truth.rows("evaluate", "calibrate", member=False))
         model = case.rounds[-1].result()
         outputs_of(architecture, model, test, runtime)
-        logits = Signals(architecture, runtime, run.cache).fresh_logits(model, test)
+        logits = case.signals.fresh_logits(model, test)
         fidelity.require_as_stored(dataset.task, dataset.task.measure(logits, test.labels), final)
     if not attaching:
         return case

@@ -1,8 +1,5 @@
 """`--weights`: a finished model, as a run of one round in which nobody took part."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from cia_cli.base.files import user_path
@@ -13,28 +10,16 @@ from cia_cli.runs.writer import create_run, new_manifest
 from cia_cli.schema.manifest import Recording
 
 
-@contextmanager
-def run_of_weights(file: str | Path, out: str | Path | None) -> Iterator[Path]:
-    """The folder is removed if the block fails, so that the command can be repeated."""
+def run_of_weights(file: str | Path, out: str | Path | None) -> Path:
     path = user_path(file)
-    model = held(read_weights(path))
     recording = Recording(source=f"the weights in {path.name}", view="model")
-    with run_of_model(model, recording, path, out) as folder:
-        yield folder
+    return run_of_model(held(read_weights(path)), recording, path, out)
 
 
-@contextmanager
-def run_of_model(
-    model: Loader, recording: Recording, path: Path, out: str | Path | None
-) -> Iterator[Path]:
-    """The same, for a `model` that came from `path` in any way."""
+def run_of_model(model: Loader, recording: Recording, path: Path, out: str | Path | None) -> Path:
+    """Writes the run of a `model` that came from `path` in any way, and gives its folder."""
     folder = reserve_run_folder(str(path)) if out is None else user_path(out)
-    manifest = new_manifest(recording=recording)
-    with create_run(folder, manifest) as writer:
+    with create_run(folder, new_manifest(recording=recording)) as writer:
         writer.append(Round(1, model, model, (), ()), None, ())
         writer.finish()
-    try:
-        yield folder
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
+    return folder

@@ -25,9 +25,8 @@ def chance_of(scores: Floats, member: Flags, groups: Ints, strata: Ints) -> floa
     first, ranks = _by_group(scores, member, groups)
     member, strata = member[first], np.unique(strata[first], return_inverse=True)[1]
     # One record stands for its group here, or the larger groups would reach the top more often.
-    tops = (
-        scores[first] >= np.quantile(scores[first], 1 - s, method="higher") for s in _TOP_SHARES
-    )
+    scores = scores[first]
+    tops = (scores >= np.quantile(scores, 1 - share, method="higher") for share in _TOP_SHARES)
     chances = [_of_ranks(ranks, member, strata), *(_of_top(t, member, strata) for t in tops)]
     return min(min(chances) * len(chances), 1)
 

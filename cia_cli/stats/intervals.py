@@ -1,4 +1,4 @@
-"""95% intervals for shares and for the area under the ROC curve."""
+"""95% intervals for shares and AUCs, also of records that come in groups, such as one person's."""
 
 import math
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import special, stats
 
-from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.schema.documents.base import Figure
 
 TAIL = 0.025
@@ -68,6 +68,41 @@ def widened(figure: Figure, alternatives: Iterable[float]) -> Figure:
     values = [figure.value, *alternatives]
     down = math.hypot(figure.value - figure.low, figure.value - min(values))
     up = math.hypot(figure.high - figure.value, max(values) - figure.value)
-    return Figure(
-        value=figure.value, low=max(figure.value - down, 0), high=min(figure.value + up, 1)
+    low, high = max(figure.value - down, 0), min(figure.value + up, 1)
+    return Figure(value=figure.value, low=low, high=high)
+
+
+def share_by_group(hits: Flags, groups: Ints, tail: float = TAIL) -> Figure | None:
+    """Clopper-Pearson's interval, on as many independent records as these are worth."""
+    if not len(hits):
+        return None
+    worth = len(hits) / design_effect(hits.astype(float), groups)
+    return proportion(hits.mean() * worth, worth, tail)
+
+
+def auc_by_group(scores: Floats, member: Flags, groups: Ints) -> Figure:
+    """DeLong's interval, stretched by the larger design effect of the two sides."""
+    figure, ranks = auc(scores[member], scores[~member]), stats.rankdata(scores)
+    effect = max(
+        design_effect(ranks[side] - stats.rankdata(scores[side]), groups[side])
+        for side in (member, ~member)
     )
+    down, up = (math.sqrt(effect) * (end - figure.value) for end in (figure.low, figure.high))
+    low, high = max(figure.value + down, 0), min(figure.value + up, 1)
+    return Figure(value=figure.value, low=low, high=high)
+
+
+def design_effect(values: Floats, groups: Ints) -> float:
+    """The variance of the mean of the `values`, over that of independent ones. At least 1."""
+    places, deviations = np.unique(groups, return_inverse=True)[1], values - values.mean()
+    if places.max(initial=-1) + 1 == len(values):
+        return 1
+    if not deviations.any():
+        # Nothing shows how alike a group's records are, so each group counts once.
+        return len(values) / (int(places.max()) + 1)
+    effect = (np.bincount(places, deviations) ** 2).sum() / (deviations**2).sum()
+    # With few groups that estimate is low and unsure, as a t distribution allows for.
+    unsure = len(values)
+    if count := places.max():
+        unsure = (stats.t.isf(TAIL, count) / stats.norm.isf(TAIL)) ** 2 * (count + 1) / count
+    return float(np.clip(effect * unsure, 1, len(values)))

@@ -17,13 +17,9 @@ def require_prior(prior: float | None) -> None:
 def restated_precision(precision: Figure, measured_at: float, prior: float) -> Figure:
     """By Bayes' rule, the odds that a flagged record is a member scale with the prior odds."""
     ratio = prior / (1 - prior) * (1 - measured_at) / measured_at
-
-    def restate(p: float) -> float:
-        return p * ratio / (p * ratio + (1 - p))
-
-    return Figure(
-        value=restate(precision.value), low=restate(precision.low), high=restate(precision.high)
-    )
+    stated = precision.value, precision.low, precision.high
+    value, low, high = (share * ratio / (share * ratio + (1 - share)) for share in stated)
+    return Figure(value=value, low=low, high=high)
 
 
 def product(a: Figure, b: Figure) -> Figure:

@@ -10,8 +10,7 @@ from scipy import stats
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.errors import InputError
 from cia_cli.schema.documents.base import Figure
-from cia_cli.stats.clusters import design_effect
-from cia_cli.stats.intervals import TAIL, widened
+from cia_cli.stats.intervals import TAIL, design_effect, widened
 
 # 0.29 * 100 is 28.999999999999996, and must count as 29.
 _ROUNDING = 1e-9

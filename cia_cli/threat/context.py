@@ -48,9 +48,8 @@ class AttackContext(FederatedAdversary):
 
         `inputs` tells one call from another: arrays, tensors, JSON values.
         """
-        entry = self._cache.get_or_compute(
-            (self._cache_scope, inputs), lambda: {"values": torch.tensor(compute())}
-        )
+        key = self._cache_scope, inputs
+        entry = self._cache.get_or_compute(key, lambda: {"values": torch.tensor(compute())})
         return entry["values"].numpy()
 
 

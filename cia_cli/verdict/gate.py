@@ -41,10 +41,8 @@ def judge(limit: Limit, findings: Findings) -> Judgement:
     if limit.field == "site" and (reason := _unsettled_site(limit, adversary)):
         return outcome(outcome="not judged", reason=reason)
     theirs = [each for each in findings.skipped if each.view in HOLDS[adversary.name]]
-    left_out, gaps = (
-        ", ".join(sorted({each.name for each in theirs if each.why in whys}))
-        for whys in (("choice", "cost"), ("gap",))
-    )
+    left_out = ", ".join(sorted({each.name for each in theirs if each.why in ("choice", "cost")}))
+    gaps = ", ".join(sorted({each.name for each in theirs if each.why == "gap"}))
     remarks = [f"without {left_out}"] * bool(left_out)
     remarks += [f"with a gap where {gaps} could not work"] * bool(gaps)
     remarks += [f"but {exposed}"] * bool(exposed and (limit.field, limit.rate) == ("tpr", RATES[0]))

@@ -31,14 +31,8 @@ def concluded(findings: Findings) -> Findings:
     problems = [Problem(cause=p.cause, advice=p.remedy or "", views=p.adversaries) for p in failed]
     unmet = (each for each in findings.premises if not each.holds)
     warnings = [*(each.words for each in unmet), *(each.text for each in findings.caveats)]
-    return findings.model_copy(
-        update={
-            "verdict": _overall(adversaries),
-            "adversaries": adversaries,
-            "problems": problems,
-            "warnings": list(dict.fromkeys(warnings)),
-        }
-    )
+    found = {"verdict": _overall(adversaries), "adversaries": adversaries, "problems": problems}
+    return findings.model_copy(update=found | {"warnings": list(dict.fromkeys(warnings))})
 
 
 def beats_chance(findings: Findings, trial: Trial) -> bool:

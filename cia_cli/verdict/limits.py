@@ -1,6 +1,6 @@
 """The limits of `--fail-above`, and the figures that each is about."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cia_cli.base.errors import InputError, unknown_name
@@ -45,10 +45,6 @@ class Limit:
     value: float
 
     @classmethod
-    def all_of(cls, limits: Mapping[str, float]) -> list["Limit"]:
-        return [cls.named(name, value) for name, value in limits.items()]
-
-    @classmethod
     def named(cls, name: str, value: float) -> "Limit":
         if name == "epsilon":
             if not value >= 0:
@@ -83,9 +79,8 @@ class Limit:
             return [site.tpr for site in adversary.sites if settable]
         if self.field == "auc":
             return [trial.auc for trial in adversary.tried]
-        points = (
-            at for trial in adversary.tried for at in trial.rates if at.fpr_target == self.rate
-        )
+        rates = (at for trial in adversary.tried for at in trial.rates)
+        points = (at for at in rates if at.fpr_target == self.rate)
         return [figure for at in points if (figure := getattr(at, self.field))]
 
     def upper_end(self, adversary: AdversaryResult) -> float | None:

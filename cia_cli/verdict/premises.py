@@ -28,9 +28,7 @@ def checked_facts(vouch: str | Iterable[str]) -> frozenset[Fact]:
 
 
 def settled(
-    answers: Sequence[Premise],
-    adversaries: Sequence[ViewName],
-    vouched: frozenset[Fact],
+    answers: Sequence[Premise], adversaries: Sequence[ViewName], vouched: frozenset[Fact]
 ) -> list[Premise]:
     """A row for each answer that decides a premise, with the adversaries for whom it does."""
     # `privacy` is asked only where there is an epsilon, as a claim or as a limit.

@@ -1,13 +1,6 @@
 """How bad the leak is, in one word."""
 
-from cia_cli.schema.documents.audit import (
-    NARROWER_VIEW,
-    RATES,
-    AdversaryResult,
-    Findings,
-    Severity,
-    Trial,
-)
+from cia_cli.schema.documents.audit import NARROWER_VIEW, RATES, AdversaryResult, Findings, Severity
 from cia_cli.verdict.leaks import beats_chance, exposed_sites
 
 # The least share of members recognised at 1% FPR. Where that rate cannot be set, the least AUC.
@@ -33,30 +26,26 @@ def severity(findings: Findings) -> Severity:
         return "low" if all(_is_faint(findings, each) for each in leaking) else "moderate"
     proved = findings.premises and not findings.unmet(findings.widest.name)
     failed = any(each.failed for each in findings.skipped) or findings.problems
-    return (
-        "none found" if proved and findings.verdict == "no evidence" and not failed else "unknown"
-    )
+    none_found = proved and findings.verdict == "no evidence" and not failed
+    return "none found" if none_found else "unknown"
 
 
 def _reaches(findings: Findings, adversary: AdversaryResult, tpr: float, auc: float) -> bool:
-    def reaches(trial: Trial) -> bool:
+    for trial in adversary.tried:
         figure, least = (trial.rates[0].tpr, tpr) if trial.rates[0].tpr else (trial.auc, auc)
         # The best of many attacks may be lucky, so only the chosen one counts at face value.
-        return (figure.value if trial == adversary.strongest else figure.low) >= least
-
+        if (figure.value if trial == adversary.strongest else figure.low) >= least:
+            return True
     settable = adversary.strongest and adversary.strongest.rates[0].tpr
     # A site without non-members cannot raise a leak, but it counts once there is one.
     untested = [site for site in adversary.sites if site.p_value is None]
     sites = untested + exposed_sites(findings, adversary) if settable else []
-    return any(map(reaches, adversary.tried)) or any(site.tpr.low >= tpr for site in sites)
+    return any(site.tpr.low >= tpr for site in sites)
 
 
 def _is_faint(findings: Findings, adversary: AdversaryResult) -> bool:
-    only_membership = {NARROWER_VIEW, *(each.method for each in adversary.tried)} >= set(
-        adversary.shown_by
-    )
+    of_membership = {NARROWER_VIEW, *(each.method for each in adversary.tried)}
     sites = (site for site in exposed_sites(findings, adversary) if site.tpr.low >= _FAINT_TPR)
     trials = [each for each in adversary.tried if beats_chance(findings, each)]
-    return (only_membership and not any(sites)) and all(
-        each.auc.high < _FAINT_AUC and each.found < _FAINT_TPR for each in trials
-    )
+    faint = all(each.auc.high < _FAINT_AUC and each.found < _FAINT_TPR for each in trials)
+    return faint and of_membership >= set(adversary.shown_by) and not any(sites)

@@ -24,7 +24,7 @@ from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.audit import AuditDocument
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.custom import run_of_source, source_of
-from cia_cli.sources.opening import open_after_training, open_case
+from cia_cli.sources.opening import open_after_training, open_case, open_new
 from cia_cli.sources.predictions import run_of_predictions
 from cia_cli.sources.weights import run_of_weights
 from cia_cli.verdict.gate import judge
@@ -99,7 +99,8 @@ def audit(
     named["canaries" if isinstance(canaries, int) else "records.canaries"] = canaries
     named |= {"records.members": members, "records.non_members": non_members}
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
-    selection, limits = Selection.named(only, skip, quick), Limit.all_of(fail_above or {})
+    selection = Selection.named(only, skip, quick)
+    limits = [Limit.named(name, value) for name, value in (fail_above or {}).items()]
     vouched, source = checked_facts(vouch), source_of(run) if run else None
     require_run_or_training(run, profile, None if source else out, resume)
     if predictions is not None and (run or weights or profile or resume):
@@ -109,12 +110,8 @@ def audit(
         )
     _require_fitting(run or predictions, weights, bool(profile or resume), scores, settings)
     scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
-    if limits and not (
-        run
-        or weights
-        or predictions
-        or _is_named(profile or settings.get("data.source"), out, resume)
-    ):
+    handed_over, to_train = run or weights or predictions, profile or settings.get("data.source")
+    if limits and not (handed_over or _is_named(to_train, out, resume)):
         raise GateError(
             "--fail-above does not judge a run that was picked by default.",
             "Name the run, or say what to train with --profile or --data.",
@@ -123,15 +120,11 @@ def audit(
         try:
             if weights is not None:
                 said = settings_of(saved) if (saved := user_path(weights)).is_dir() else {}
-                settings = said | settings
-                with run_of_weights(weights, out) as folder:
-                    case = open_case(folder, None, settings, progress)
+                case = open_new(run_of_weights(weights, out), said | settings, progress)
             elif predictions is not None:
-                with run_of_predictions(predictions, out, settings) as folder:
-                    case = open_case(folder, None, None, progress)
+                case = open_new(run_of_predictions(predictions, out, settings), {}, progress)
             elif run and source:
-                with run_of_source(source, run, out) as folder:
-                    case = open_case(folder, None, settings, progress)
+                case = open_new(run_of_source(source, run, out), settings, progress)
             elif run is not None:
                 case = open_case(run, None, settings, progress)
             else:
@@ -140,11 +133,10 @@ def audit(
                 case = open_after_training(trained.run, profile, settings, progress)
         except UnfaithfulError as error:
             raise GateError(error.cause, error.remedy) if limits else error from None
+        specs = [spec for spec in selection.chosen if not selection.excludes(spec, case)]
         if quick:
             case = sampled(case)
-        elif wait := estimate(
-            case, [s for s in selection.chosen if not selection.excludes(s, case)]
-        ):
+        elif wait := estimate(case, specs):
             progress(Note(wait))
         findings = examine(case, selection, limits, vouched)
     if findings.unknown:

@@ -74,11 +74,7 @@ def examine(
         blind=_blind_control(case),
         unknown=judge_unknown(case, assessments),
     )
-    return _judged(Inspection(case, findings, assessments, limits), attempts, vouched)
-
-
-def _judged(inspection: Inspection, attempts: Attempts, vouched: frozenset[Fact]) -> Findings:
-    case, findings = inspection.case, inspection.findings
+    inspection = Inspection(case, findings, assessments, limits)
     ran = on_stored_rounds(case, (outcome.spec for outcome in attempts.outcomes))
     premises = settled(list(answers(inspection)), [a.name for a in inspection.tested], vouched)
     caveats = list(dict.fromkeys(_caveats(case, findings, ran)))
@@ -96,9 +92,8 @@ def _caveats(case: RunCase, findings: Findings, ran: Sequence[Spec]) -> Iterator
 def _with_property(adversary: AdversaryResult, documents: Sequence[AnyAttack]) -> AdversaryResult:
     usable = [each for each in documents if each.view in MAY_USE[adversary.name]]
     aucs = [d.property.auc for d in usable if isinstance(d, PropertyDocument) and d.property.auc]
-    return adversary.model_copy(
-        update={"property_auc": max(aucs, key=lambda auc: auc.high, default=None)}
-    )
+    highest = max(aucs, key=lambda auc: auc.high, default=None)
+    return adversary.model_copy(update={"property_auc": highest})
 
 
 def _blind_control(case: RunCase) -> BlindControl | None:

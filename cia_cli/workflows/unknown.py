@@ -52,16 +52,15 @@ def judge_unknown(case: RunCase, assessments: Sequence[Assessment]) -> UnknownRe
     for place, p_value in enumerate(by_view[widest.name]):
         flagged = p_value <= rate * (1 + 1e-9) and not strange[place]
         guess = owners[place].argmax() if owners is not None and flagged else None
-        records.append(
-            RecordVerdict(
-                record=place,
-                p_value=p_value,
-                verdict="member" if flagged else "not judged" if strange[place] else "no evidence",
-                p_values={view: values[place] for view, values in by_view.items()},
-                guess=None if guess is None else case.truth.clients[guess],
-                label=labels[place] if flagged else None,
-            )
+        record = RecordVerdict(
+            record=place,
+            p_value=p_value,
+            verdict="member" if flagged else "not judged" if strange[place] else "no evidence",
+            p_values={view: values[place] for view, values in by_view.items()},
+            guess=None if guess is None else case.truth.clients[guess],
+            label=labels[place] if flagged else None,
         )
+        records.append(record)
     return UnknownRecords(
         adversary=widest.name,
         fpr_target=rate,
@@ -84,10 +83,8 @@ def _unlike_non_members(case: RunCase, rows: Ints) -> Flags:
 
 def p_value_csv(unknown: UnknownRecords, with_labels: bool) -> bytes:
     columns = [*OPENING.split(","), *(f"{view}_p_value" for view in unknown.records[0].p_values)]
-    rows: list[list[object]] = [
-        [r.record, r.p_value, r.verdict, r.guess, *r.p_values.values(), r.label]
-        for r in unknown.records
-    ]
+    rows: list[list[object]] = [[*columns, "label"]]
+    for r in unknown.records:
+        rows.append([r.record, r.p_value, r.verdict, r.guess, *r.p_values.values(), r.label])
     width = len(columns) + (with_labels and any(r.label is not None for r in unknown.records))
-    rows.insert(0, [*columns, "label"])
     return as_csv(row[:width] for row in rows)

@@ -1,7 +1,6 @@
 import numpy as np
 
-from cia_cli.stats.clusters import auc_by_group, share_by_group
-from cia_cli.stats.intervals import auc, share
+from cia_cli.stats.intervals import auc, auc_by_group, share, share_by_group
 
 
 def test_intervals_by_group_cover_where_those_by_record_do_not():

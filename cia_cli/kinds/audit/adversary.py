@@ -1,15 +1,19 @@
 """One adversary's figures. It is judged elsewhere, once its premises are known."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
+from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.progress import track
 from cia_cli.kinds.audit.assessment import Assessment
-from cia_cli.kinds.audit.by_round import leak_by_round
 from cia_cli.kinds.audit.control import control_of_model, control_of_rounds
 from cia_cli.kinds.audit.selection import Outcome
-from cia_cli.kinds.audit.worst_off import by_class, by_site, person_leak, small_sites, worst
-from cia_cli.kinds.membership import rates_for
-from cia_cli.schema.documents.audit import AdversaryResult, Breakdown
+from cia_cli.kinds.audit.worst_off import exposures, person_leak, small_sites, worst
+from cia_cli.kinds.base import scores_by_row
+from cia_cli.kinds.membership import MembershipStage, membership_figures, rates_for
+from cia_cli.schema.documents.audit import AdversaryResult, Breakdown, RoundLeak
 from cia_cli.schema.specs import ViewName
+from cia_cli.sources.case import checkpoints
 from cia_cli.sources.run_case import RunCase
 
 
@@ -28,12 +32,12 @@ def adversary_result(
     assessments: Sequence[Assessment], with_breakdown: bool, by_round: bool
 ) -> AdversaryResult:
     first, *others = assessments
-    name, case, strongest = first.name, first.case, first.strongest
+    name, case, strongest, rate = first.name, first.case, first.strongest, rates_for(first.case)[0]
     theirs = (trial for each in others for trial in each.trials.values() if trial.participant)
-    sites, classes, rate = by_site(assessments), by_class(assessments), rates_for(case)[0]
+    sites, classes = exposures(assessments, is_site=True), exposures(assessments, is_site=False)
     # For a language model, each earlier global model would take a pass of its own.
     by_round &= with_breakdown and not (case.task.form.generates and strongest.spec.view == "model")
-    rounds = list(leak_by_round(case, strongest, rate)) if by_round else []
+    rounds = list(_leak_by_round(case, strongest, rate)) if by_round else []
     breakdown = Breakdown(fpr_target=rate, by_round=rounds, by_client=sites, by_class=classes)
     own = (each.spec for each in first.membership if each.spec.view == name)
     shares = [case.coverage.get((spec.kind, spec.name)) for spec in own]
@@ -54,3 +58,16 @@ def adversary_result(
         worst_class=worst(classes),
         person=person_leak(case, strongest.answer),
     )
+
+
+def _leak_by_round(case: RunCase, attack: Outcome, rate: float) -> Iterator[RoundLeak]:
+    """The attack again, as if training had stopped earlier."""
+    spec, needs_updates = attack.spec, attack.spec.view == "server"
+    numbers = checkpoints([r.number for r in case.rounds if r.updates or not needs_updates])
+    for number in track(numbers, f"{spec.name} by round", len(numbers), case.listener):
+        with suppress(NotApplicableError):
+            scores = attack.answer
+            if number < case.run.last_round:
+                scores = scores_by_row(case, spec, "evaluate", "calibrate", last_round=number)
+            figures = membership_figures(*MembershipStage(spec, (rate,), None).judged(case, scores))
+            yield RoundLeak(round=number, auc=figures.auc, tpr=figures.tpr)

@@ -79,10 +79,8 @@ class Assessment:
 
     @cached_property
     def source_figures(self) -> dict[Outcome, SourceFigures]:
-        rows, last = self.case.rows("evaluate"), self.case.run.last_round
-        return {
-            s: judge_sources(self.case, s.spec, s.answer[rows], rows, last) for s in self.sources
-        }
+        case, rows, last = self.case, self.case.rows("evaluate"), self.case.run.last_round
+        return {s: judge_sources(case, s.spec, s.answer[rows], rows, last) for s in self.sources}
 
     def _strength(self, attack: Outcome) -> float | None:
         return strength(*(attack.answer[self.case.rows("select", member=m)] for m in (True, False)))

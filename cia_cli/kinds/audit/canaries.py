@@ -20,11 +20,8 @@ def bound_epsilon(case: RunCase, assessments: Sequence[Assessment]) -> EpsilonBo
     rows = case.rows(*CANARIES)
     if not (len(rows) and assessments):
         return None
-    claimed, delta, claim = claim_of(case.defences, case.declared_defences) or (
-        None,
-        delta_for(case),
-        None,
-    )
+    unclaimed = None, delta_for(case), None
+    claimed, delta, claim = claim_of(case.defences, case.declared_defences) or unclaimed
     widest, level = assessments[-1], (1 - _CONFIDENCE) / 2
     plain = (each for each in widest.membership if each.spec.cost == "low")
     tried = {widest.strongest, *(each for each in plain if not each.spec.granted)}

@@ -18,9 +18,8 @@ def about_findings(case: RunCase, findings: Findings) -> Iterator[Caveat]:
     # Members that stand out at a site without non-members of its own may merely be easy.
     sites = (site for each in findings.adversaries for site in each.sites if site.p_value is None)
     names = sorted({site.title for site in sites if site.tpr.low > 2 * RATES[0]})
-    if names and not any(
-        beats_chance(findings, each) for a in findings.adversaries for each in a.tried
-    ):
+    trials = (trial for adversary in findings.adversaries for trial in adversary.tried)
+    if names and not any(beats_chance(findings, trial) for trial in trials):
         yield Caveat.of(
             "site-without-non-members",
             f"There are no non-members of {listed(names)}, so a high figure there may also mean "
@@ -41,8 +40,7 @@ def _about_the_threshold(case: RunCase, adversaries: Sequence[AdversaryResult]) 
     have, needed = len(case.truth.rows("calibrate")), calibration_to_settle(RATES[0])
     if have < needed and any(each.tpr and each.tpr.low < each.tpr.value / 2 > 0.05 for each in at):
         given = len(case.truth.rows("evaluate", "calibrate", member=False))
-        if case.is_attached:
-            given = len(case.truth.rows("evaluate", "calibrate", "fit", "select", member=False))
+        given += len(case.truth.rows("fit", "select", member=False)) if case.is_attached else 0
         yield Caveat.of(
             "few-calibration-records",
             f"A TPR's interval reaches far down because only {have:,} non-members set the "
@@ -59,9 +57,8 @@ def _about_the_choice(adversaries: Sequence[AdversaryResult]) -> Iterator[Caveat
         if chosen.strength is None and len(adversary.tried) > 1:
             text = f"There are no select records to choose the {adversary.name} view's attack on."
             yield Caveat.of("choice-of-attack", text)
-        for other in (
-            each for each in adversary.tried if each.participant in (None, chosen.participant)
-        ):
+        same_hands = None, chosen.participant
+        for other in (each for each in adversary.tried if each.participant in same_hands):
             tprs = ((a.tpr, b.tpr) for a, b in zip(other.rates, chosen.rates, strict=True))
             if any(a and b and a.low > b.high for a, b in ((other.auc, chosen.auc), *tprs)):
                 yield Caveat.of(

@@ -6,14 +6,8 @@ from typing import Any
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import WorkerError
+from cia_cli.kinds.audit import rehearsal
 from cia_cli.kinds.audit.assessment import Assessment
-from cia_cli.kinds.audit.rehearsal import (
-    memorised_scores,
-    planted_scores,
-    plausible_recipes,
-    rehearsed_scores,
-    spare_rows,
-)
 from cia_cli.kinds.membership import quick_attacks
 from cia_cli.schema.documents.audit import RATES, PositiveControl
 from cia_cli.schema.specs import Spec
@@ -28,15 +22,16 @@ _STEPS_TO_MEMORISE, _FAST, _FOUND_AUC = 40, 10, 0.7
 
 def control_of_model(assessment: Assessment) -> PositiveControl:
     """A model of few parameters can memorise only a few records at a time."""
-    case, size = assessment.case, min(_RECORDS_EACH, len(spare_rows(assessment.case)) // 2)
+    case = assessment.case
+    size = min(_RECORDS_EACH, len(rehearsal.spare_rows(case)) // 2)
     plain = [spec for spec in quick_attacks(case, "model") if size and not spec.granted]
     if isinstance(case, PredictionsCase):
-        return _best((spec, partial(planted_scores, case, spec)) for spec in plain)
+        return _best((spec, partial(rehearsal.planted_scores, case, spec)) for spec in plain)
     # An attack that has the base to compare with sees the members after a few steps.
     few_steps = [(1, size // 2, _STEPS_TO_MEMORISE // 5, _FAST)]
     many_steps = [(1, size, _STEPS_TO_MEMORISE, 1), (4, size // 4, _STEPS_TO_MEMORISE, 1)]
     return _best(
-        (spec, partial(memorised_scores, case, spec, *way))
+        (spec, partial(rehearsal.memorised_scores, case, spec, *way))
         for spec in plain
         for way in (few_steps if spec.carries_gate else many_steps)
         if not spec.carries_gate or any(each.spec == spec for each in assessment.membership)
@@ -45,18 +40,15 @@ def control_of_model(assessment: Assessment) -> PositiveControl:
 
 def control_of_rounds(assessment: Assessment) -> PositiveControl:
     """Its attacks on its own view in turn, until one finds the rehearsal's members."""
-    case, size = assessment.case, min(_RECORDS_EACH, len(spare_rows(assessment.case)) // 9)
-    specs = [
-        each.spec
-        for each in assessment.membership
-        if each.spec.view == assessment.name and each.spec.kind == "membership"
-        if "training_recipe" not in each.spec.granted
-    ]
+    case, view = assessment.case, assessment.name
+    size = min(_RECORDS_EACH, len(rehearsal.spare_rows(case)) // 9)
+    own = (each.spec for each in assessment.membership if each.spec.view == view)
+    specs = [s for s in own if s.kind == "membership" and "training_recipe" not in s.granted]
     if not specs:
-        reason = f"no membership attack with the view '{assessment.name}' was run on stored rounds"
+        reason = f"no membership attack with the view '{view}' was run on stored rounds"
         return PositiveControl(outcome="not run", reason=reason)
-    staging = _CLIENTS, size, plausible_recipes(case)[0], Defences()
-    return _best((s, partial(rehearsed_scores, case, s, *staging)) for s in specs if size)
+    staging = _CLIENTS, size, rehearsal.plausible_recipes(case)[0], Defences()
+    return _best((s, partial(rehearsal.rehearsed_scores, case, s, *staging)) for s in specs if size)
 
 
 def _best(

@@ -14,9 +14,8 @@ from cia_cli.sources.run_case import RunCase
 
 def sensitive_columns(case: TrainingCase) -> list[Variants]:
     """Refuses one that cannot be tried."""
-    return [
-        Variants.of(case.dataset, name) for name in dict.fromkeys(case.profile.attack.sensitive)
-    ]
+    names = dict.fromkeys(case.profile.attack.sensitive)
+    return [Variants.of(case.dataset, name) for name in names]
 
 
 def recoveries(

@@ -44,45 +44,29 @@ def rehearsed_scores(
 ) -> tuple[Floats, Floats] | None:
     """Those of the members and of outsiders, after one round from the first stored model."""
     rows, count = spare_rows(case), clients * size
-    members, rest = rows[:count], rows[count:]
-    outsiders, own = np.split(
-        rest[: _MOST_OUTSIDERS + _MOST_OWN], [min(_MOST_OUTSIDERS, len(rest) // 2)]
-    )
-    owner, role = (
-        np.full(len(case.truth.role), NOBODY),
-        np.full(len(case.truth.role), "unused", "U9"),
-    )
+    members, rest = rows[:count], rows[count:][: _MOST_OUTSIDERS + _MOST_OWN]
+    outsiders, own = np.split(rest, [min(_MOST_OUTSIDERS, len(rest) // 2)])
+    owner = np.full(len(case.truth.role), NOBODY)
+    role = np.full(len(case.truth.role), "unused", "U9")
     owner[members] = np.arange(count) % clients
     role[outsiders] = role[members] = "evaluate"
     role[own] = role[members[: count // 3]] = "fit"
     start, names = case.rounds[0].start(), tuple(map(str, range(clients)))
     holdings = [case.dataset.records[members[place::clients]] for place in range(clients)]
-    jobs = [
-        Job(start, each, options, options.local_epochs, 0, None, defences.safeguards)
-        for each in holdings
-    ]
+    epochs, safeguards = options.local_epochs, defences.safeguards
+    jobs = [Job(start, each, options, epochs, 0, None, safeguards) for each in holdings]
     if (models := _trained(case, jobs)) is None:
         return None
     with case.runtime.seeded(0):
         models = [defences.send(start, model, case.layout.trained) for model in models]
-    updates = tuple(
-        Update(name, size, held(model)) for name, model in zip(names, models, strict=True)
-    )
+    updates = tuple(Update(names[place], size, held(model)) for place, model in enumerate(models))
     round = Round(1, held(start), held(weighted_mean(models, [1] * clients)), names, updates)
     attack = case.profile.attack.model_copy(update={"participant": None})
     kept = {use.name: case.profile.defence[use.name] for use in defences.uses}
-    profile = case.profile.model_copy(
-        update={"attack": attack, "defence": kept, "training": options}
-    )
-    staged = replace(
-        case,
-        profile=profile,
-        truth=Truth(names, owner, role),
-        rounds=(round,),
-        coverage={},
-        attacker=None,
-    )
-    staged = staged.seen_by(spec)
+    settings = {"attack": attack, "defence": kept, "training": options}
+    staged = replace(case, profile=case.profile.model_copy(update=settings), attacker=None)
+    truth = Truth(names, owner, role)
+    staged = replace(staged, truth=truth, rounds=(round,), coverage={}).seen_by(spec)
     scores = scores_of(staged, spec, staged.rows("evaluate"))
     return scores[member := staged.is_member("evaluate")], scores[~member]
 
@@ -129,10 +113,9 @@ def _trained(case: RunCase, jobs: list[Job]) -> list[Weights] | None:
         network = build(case.architecture, model, case.runtime)
         # BatchNorm's running statistics lag behind so short a training.
         network.train(case.layout.has_statistics)
+        batch = jobs[0].records[: case.runtime.batch_size]
         with case.runtime.seeded(0):
-            return outputs.mean_loss(
-                network, jobs[0].records[: case.runtime.batch_size], case.runtime
-            )
+            return outputs.mean_loss(network, batch, case.runtime)
 
     before = loss(jobs[0].start)
     for _ in range(_TRIES):

@@ -3,27 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-from cia_cli.base.errors import (
-    CiaError,
-    DivergenceError,
-    InputError,
-    NotApplicableError,
-    WorkerError,
-    unknown_name,
-)
+from cia_cli.base import errors
 from cia_cli.kinds.audit.effort import is_too_dear
-from cia_cli.kinds.audit.sites import strata_of
 from cia_cli.kinds.base import Kind, kinds
 from cia_cli.kinds.streaming import StreamingKind
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, PropertyAttack, SourceAttack, Spec
 from cia_cli.sources.run_case import RunCase
-from cia_cli.stats.chance import chance_of
 
 _FIRST = (MembershipAttack, SourceAttack, PropertyAttack, Spec)
+_Names = str | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -37,15 +29,14 @@ class Selection:
     """Whether an earlier version's conclusions will do, where new ones would take a training."""
 
     @classmethod
-    def named(
-        cls, only: str | Sequence[str], skip: str | Sequence[str], quick: bool = False
-    ) -> "Selection":
+    def named(cls, only: _Names, skip: _Names, quick: bool = False) -> Self:
         known = {name for spec in audit_specs() for name in _names_of(spec)}
         selection = cls(_names(only), _names(skip), quick)
         for name in sorted((selection.only | selection.skip) - known):
-            raise unknown_name("attack", name, known)
+            raise errors.unknown_name("attack", name, known)
         if all(spec.kind == "source" for spec in selection.chosen):
-            raise InputError("No membership attack is left to run.", "Change --only or --skip.")
+            cause = "No membership attack is left to run."
+            raise errors.InputError(cause, "Change --only or --skip.")
         return selection
 
     def excludes(self, spec: Spec, case: RunCase | None = None) -> Skipped | None:
@@ -83,10 +74,8 @@ class Outcome:
     @cached_property
     def p_value(self) -> float:
         """Of a membership attack: the chance of such scores without any leak."""
-        case, rows = self.case, self.case.rows("evaluate", "calibrate", "select")
-        return chance_of(
-            self.answer[rows], case.truth.member[rows], case.units[rows], strata_of(case, rows)
-        )
+        rows = self.case.rows("evaluate", "calibrate", "select")
+        return self.case.chance_of(self.answer[rows], rows)
 
 
 @dataclass
@@ -113,15 +102,14 @@ class Attempts:
             if not (skipped := self.selection.excludes(spec, self.case) or skipped):
                 self.outcomes += list(self._outcomes(kind, spec))
                 return True
-        except NotApplicableError as error:
+        except errors.NotApplicableError as error:
             skipped = _skipped(spec, "gap" if listing is self.skipped else "run", error.cause)
         except Exception as error:
             # A damaged run or a full disk is no fault of this attack's.
-            if isinstance(error, InputError | OSError | WorkerError) and not isinstance(
-                error, DivergenceError
-            ):
+            from_outside = isinstance(error, errors.InputError | OSError | errors.WorkerError)
+            if from_outside and not isinstance(error, errors.DivergenceError):
                 raise
-            reason = str(error) if isinstance(error, CiaError) else repr(error)
+            reason = str(error) if isinstance(error, errors.CiaError) else repr(error)
             listing, skipped = self.skipped, _skipped(spec, "failed", reason)
         listing.append(skipped)
         return False
@@ -146,9 +134,8 @@ def _skipped(spec: Spec, why: Any, reason: str) -> Skipped:
 
 
 def audit_specs() -> list[Spec]:
-    specs = (
-        spec for spec in installed().specs if (kind := kinds().get(spec.kind)) and kind.audited
-    )
+    audited = {name for name, kind in kinds().items() if kind.audited}
+    specs = (spec for spec in installed().specs if spec.kind in audited)
     return sorted(specs, key=lambda spec: [isinstance(spec, kind) for kind in _FIRST].index(True))
 
 
@@ -157,6 +144,6 @@ def _names_of(spec: Spec) -> set[str]:
     return {spec.name} | ({spec.kind} - {"membership", "source"})
 
 
-def _names(given: str | Sequence[str]) -> frozenset[str]:
+def _names(given: _Names) -> frozenset[str]:
     words = [given] if isinstance(given, str) else given
     return frozenset(name.strip() for word in words for name in word.split(","))

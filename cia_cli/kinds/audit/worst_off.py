@@ -12,14 +12,12 @@ from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.core.truth import CANARIES, Role
 from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.kinds.audit.selection import Outcome
-from cia_cli.kinds.audit.sites import sites_of
 from cia_cli.kinds.membership import rates_for, threshold_at
 from cia_cli.schema.documents.audit import RATES, SMALLEST_GROUP, Exposure, PersonLeak
 from cia_cli.schema.documents.base import Figure
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.chance import chance_of, chance_of_gap
-from cia_cli.stats.clusters import share_by_group
-from cia_cli.stats.intervals import TAIL, auc, share
+from cia_cli.stats.intervals import TAIL, auc, share, share_by_group
 from cia_cli.stats.thresholds import Threshold
 
 _FEWEST_PEOPLE = 10
@@ -89,16 +87,8 @@ class _Group:
         return np.compress(np.isin(truth.role[rows], roles) & (truth.member[rows] == member), rows)
 
 
-def by_site(assessments: Sequence[Assessment]) -> list[Exposure]:
-    return _exposures(assessments, is_site=True)
-
-
-def by_class(assessments: Sequence[Assessment]) -> list[Exposure]:
-    return _exposures(assessments, is_site=False)
-
-
-def worst(exposures: Sequence[Exposure]) -> Exposure | None:
-    return max(exposures, key=lambda each: (each.tpr.low, each.tpr.value), default=None)
+def worst(among: Sequence[Exposure]) -> Exposure | None:
+    return max(among, key=lambda each: (each.tpr.low, each.tpr.value), default=None)
 
 
 def small_sites(assessments: Sequence[Assessment], sites: Sequence[Exposure]) -> int:
@@ -107,45 +97,42 @@ def small_sites(assessments: Sequence[Assessment], sites: Sequence[Exposure]) ->
     rows = np.flatnonzero(case.truth.member & ~np.isin(case.truth.role, CANARIES))
     if len(assessments) == 1 and assessments[0].name == "participant":
         rows = rows[~case.held_by_participant[rows]]
-    holders = len(np.unique(sites_of(case, rows)[0])) if sites else 0
+    holders = len(np.unique(case.sites_of(rows)[0])) if sites else 0
     return max(holders - sum(site.name is not None for site in sites), 0)
 
 
-def _exposures(assessments: Sequence[Assessment], is_site: bool) -> list[Exposure]:
-    """Each under the attack, and the participant, that does best on it."""
+def exposures(assessments: Sequence[Assessment], is_site: bool) -> list[Exposure]:
+    """Of each site or each label, under the attack and the participant that do best on it."""
     tried: dict[str | None, list[_Group]] = defaultdict(list)
     for assessment in assessments:
         case, rows = assessment.case, assessment.case.rows(*_SCORED)
         labels = case.dataset.label_groups[rows], case.dataset.group_names
         evaluated = case.truth.member[rows] & (case.truth.role[rows] == "evaluate")
-        large = list(_large(*(sites_of(case, rows) if is_site else labels), evaluated))
+        large = list(_large(*(case.sites_of(rows) if is_site else labels), evaluated))
         for attack in assessment.membership:
             usual = threshold_at(case, attack.answer, rates_for(case)[0])
             for name, inside in large:
                 tried[name].append(_Group(case, attack, usual, rows[inside], is_site))
-    exposures = []
+    found = []
     for name, groups in tried.items():
-        figures = {
-            each: each.flagged(each.members, TAIL / len(tried) / len(groups)) for each in groups
-        }
+        tail = TAIL / len(tried) / len(groups)
+        figures = {each: each.flagged(each.members, tail) for each in groups}
         best = max(groups, key=lambda each: (figures[each].low, figures[each].value))
         high = max(each.flagged(each.members).high for each in groups)
         tpr = figures[best].model_copy(update={"high": high})
-        exposures.append(best.exposure(name, tpr, len(groups)))
-    return exposures
+        found.append(best.exposure(name, tpr, len(groups)))
+    return found
 
 
-def _large(
-    places: Ints, names: Sequence[str], counted: Flags
-) -> Iterator[tuple[str | None, Flags]]:
-    """Those with enough `counted` records, and then the rest together, without a name."""
+def _large(places: Ints, names: Sequence[str], scored: Flags) -> Iterator[tuple[str | None, Flags]]:
+    """Those with enough `scored` records, and then the rest together, without a name."""
     small = np.zeros(len(places), dtype=bool)
     for place, name in enumerate(names):
-        if (counted & (inside := places == place)).sum() >= SMALLEST_GROUP:
+        if (scored & (inside := places == place)).sum() >= SMALLEST_GROUP:
             yield name, inside
         else:
             small |= inside
-    if (small & counted).sum() >= SMALLEST_GROUP:
+    if (small & scored).sum() >= SMALLEST_GROUP:
         yield None, small
 
 

@@ -22,7 +22,6 @@ from cia_cli.kinds.membership import Attackers, scored
 from cia_cli.models.architecture import build
 from cia_cli.schema.documents.recovery import Secret, SecretExposure, SecretFigures, SecretsDocument
 from cia_cli.schema.specs import ViewName
-from cia_cli.signals.cached import Signals
 from cia_cli.signals.extraction import likeliest_strings
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import mean, proportion
@@ -65,7 +64,7 @@ def secrets_document(case: RunCase, attackers: Attackers) -> SecretsDocument:
             leak=chance * (len(attackers) + 1) <= FOR_OTHERS,
         )
 
-    losses = Signals(case.architecture, case.runtime, case.run.cache).losses(model, records)
+    losses = case.signals.losses(model, records)
     likelihoods = -losses * (records.labels[:, 1:] != IGNORED).sum(dim=1).numpy()
     bits = exposures(likelihoods)
     places = {text: place for place, text in enumerate(_guesses(case, secrets), start=1)}

@@ -313,9 +313,8 @@ class Findings(Part):
         """Its open and failed premises of those `names`. None given: all but `privacy`."""
         theirs = (each for each in self.premises if adversary in each.adversaries)
         named = (p for p in theirs if (p.name in names if names else p.name != "privacy"))
-        return sorted(
-            (p for p in named if not p.holds), key=lambda p: (p.status != "failed", bool(p.vouch))
-        )
+        unmet = (p for p in named if not p.holds)
+        return sorted(unmet, key=lambda p: (p.status != "failed", bool(p.vouch)))
 
     @property
     def doubt(self) -> str | None:

@@ -12,14 +12,13 @@ from cia_cli.core.weights import Weights, is_finite
 from cia_cli.models.layout import Layout
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import ON_ROUNDS, Caveat, Premise
+from cia_cli.sources.rounds.updates import Checked
 
 # Of an update's trained entries. With more numbers than this, it may still give records away.
 _READABLE = 0.5
 
 
-def without_diverged(
-    run: Run, rounds: Sequence[Round], layout: Layout
-) -> tuple[tuple[Round, ...], list[Caveat], list[Premise]]:
+def without_diverged(run: Run, rounds: Sequence[Round], layout: Layout) -> Checked:
     """The rest of the rounds, a word on what is left out, and where that may hide a leak."""
 
     def scan() -> Weights:
@@ -70,10 +69,8 @@ def _scan(round: Round, layout: Layout) -> torch.Tensor:
 
     def share(weights: Weights) -> float:
         trained = [weights[name].isfinite() for name in layout.trained if name in weights]
-        finite = sum(int(each.sum()) for each in trained), sum(each.numel() for each in trained)
-        if finite[0] == finite[1] and is_finite(weights):
-            return 1.0
-        return finite[0] / (finite[1] + 1)
+        finite, total = sum(int(t.sum()) for t in trained), sum(t.numel() for t in trained)
+        return 1.0 if finite == total and is_finite(weights) else finite / (total + 1)
 
     loaders = round.start, round.result, *(update.load for update in round.updates)
     return torch.tensor([share(load()) for load in loaders], dtype=torch.float64)

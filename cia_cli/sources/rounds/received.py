@@ -10,13 +10,13 @@ from cia_cli.core.stream import Round
 from cia_cli.core.weights import Weights
 from cia_cli.federation.protocol import weighted_mean
 from cia_cli.models.layout import Layout
-from cia_cli.sources.rounds.sample import LOCAL, samples_of
+from cia_cli.sources.rounds.sample import Reading, samples_of
 
 
 def as_received(rounds: Sequence[Round], layout: Layout, cache: Cache) -> tuple[Round, ...] | None:
     """None where the results are weighted sums of the updates already, as in plain averaging."""
     whole = [round for round in rounds if 0 < len(round.updates) == len(round.participants)]
-    if all(each.shares_in_result(LOCAL) is not None for each in samples_of(whole, layout)):
+    if all(each.shares_in_result(Reading.LOCAL) is not None for each in samples_of(whole, layout)):
         return None
 
     def received(round: Round) -> Round:

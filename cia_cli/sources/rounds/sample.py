@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch import Tensor
@@ -15,19 +16,16 @@ _CLIENTS, _ENTRIES = 50, 20_000
 _UNEXPLAINED, _ROUNDING = 0.02, 1e-4
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(Enum):
     """A client's change is `of_start` x the start + `of_update` x what was recorded."""
 
-    words: str
-    of_start: int
-    of_update: int
+    LOCAL = "local models", -1, 1
+    DIFFERENCE = "local models minus the global one", 0, 1
+    GRADIENT = "gradients, or the global model minus the local ones", 0, -1
+    REVERSED = "local models whose change has the wrong sign", 1, -1
 
-
-LOCAL = Reading("local models", -1, 1)
-DIFFERENCE = Reading("local models minus the global one", 0, 1)
-GRADIENT = Reading("gradients, or the global model minus the local ones", 0, -1)
-REVERSED = Reading("local models whose change has the wrong sign", 1, -1)
+    def __init__(self, words: str, of_start: int, of_update: int) -> None:
+        self.words, self.of_start, self.of_update = words, of_start, of_update
 
 
 @dataclass(frozen=True)
@@ -49,21 +47,16 @@ class Sample:
         updates, first = round.updates[:_CLIENTS], round.start()
 
         def entries(weights: Weights) -> Weights:
-            # A prime stride does not keep to one column.
             parts = {name: weights[name].flatten() for name in layout.trained if name in weights}
-            return {
-                name: part[:: 1 if len(part) < _ENTRIES else 13][:_ENTRIES].double()
-                for name, part in parts.items()
-            }
+            # A prime stride does not keep to one column.
+            parts = {name: t if len(t) < _ENTRIES else t[::13] for name, t in parts.items()}
+            return {name: part[:_ENTRIES].double() for name, part in parts.items()}
 
         start, result = entries(first), entries(round.result())
         each_sent = [entries(without_idle(first, update.load())) for update in updates]
         names = [name for name in start if any(name in each for each in each_sent)]
-        unsent = [
-            name
-            for name in start
-            if name not in names and not torch.allclose(start[name], result[name], _ROUNDING)
-        ]
+        idle = (name for name in start if name not in names)
+        unsent = [name for name in idle if not torch.allclose(start[name], result[name], _ROUNDING)]
 
         def vector(weights: Weights) -> Tensor:
             parts = [weights.get(name, 0 * start[name]) for name in names]

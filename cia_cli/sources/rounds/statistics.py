@@ -46,13 +46,8 @@ def with_own_statistics(
     still = [name for name, mean in means.items() if torch.allclose(first[mean], final[mean])]
     if not still:
         return None
-    members, others = (
-        records[:: -(-len(records) // _RECORDS)]
-        for records in (
-            dataset.records[: dataset.train_size],
-            dataset.records[dataset.train_size :],
-        )
-    )
+    sides = dataset.records[: dataset.train_size], dataset.records[dataset.train_size :]
+    members, others = (records[:: -(-len(records) // _RECORDS)] for records in sides)
 
     @cache
     def statistics(model: Loader) -> Weights:

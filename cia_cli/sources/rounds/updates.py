@@ -14,34 +14,25 @@ from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
 from cia_cli.schema.documents.premises import ON_ROUNDS, Caveat, Premise
 from cia_cli.schema.manifest import UpdateKind
-from cia_cli.sources.rounds.sample import (
-    DIFFERENCE,
-    GRADIENT,
-    LOCAL,
-    REVERSED,
-    Reading,
-    Sample,
-    samples_of,
-    without_idle,
-)
+from cia_cli.sources.rounds.sample import Reading, Sample, samples_of, without_idle
 
 # Cosines between the updates' mean and the result. From the second on, a reading is taken as true.
 _ALONG, _CERTAIN = 0.1, 0.98
 # Under a server's noise, a true direction still stands out by this many standard errors.
 _ABOVE_NOISE = 4
-_SAID = {"weights": LOCAL, "gradient": GRADIENT, "difference": DIFFERENCE}
+_SAID = {"weights": Reading.LOCAL, "gradient": Reading.GRADIENT, "difference": Reading.DIFFERENCE}
+Checked = tuple[tuple[Round, ...], list[Caveat], list[Premise]]
+"""The rounds to attack, a word on each change to them, and what is wrong with them."""
 
 
-def checked_updates(
-    rounds: tuple[Round, ...], layout: Layout
-) -> tuple[tuple[Round, ...], list[Caveat], list[Premise]]:
-    """The rounds, corrected where that is certain; a word on the correction; and what is wrong."""
+def checked_updates(rounds: tuple[Round, ...], layout: Layout) -> Checked:
+    """The rounds are corrected only where that is certain."""
     if not (samples := samples_of(rounds, layout)):
         return rounds, [], []
     said = _SAID[next(update.kind for round in rounds for update in round.updates)]
     agreement = {
         reading: float(np.median([sample.agreement(reading) for sample in samples]))
-        for reading in (said, LOCAL, DIFFERENCE, GRADIENT, REVERSED)
+        for reading in (said, *Reading)
     }
     best = max(agreement, key=agreement.__getitem__)
     if agreement[best] > _CERTAIN > agreement[said]:
@@ -54,7 +45,7 @@ def checked_updates(
         corrected = _reread(rounds, get_args(UpdateKind), best, 1 if best.of_start else ratio)
         return corrected, [Caveat.of("updates-reread", note)], list(_problems(samples, best, 1))
     along = agreement[said] if best is said or agreement[said] > 2 * _ALONG else 0
-    rounds = _reread(rounds, ("difference",), DIFFERENCE, 1)
+    rounds = _reread(rounds, ("difference",), Reading.DIFFERENCE, 1)
     return rounds, [], list(_problems(samples, said, along))
 
 
@@ -93,11 +84,9 @@ def _reread(
     """With the updates of those `kinds` as local models."""
 
     def local(start: Loader, sent: Loader) -> Weights:
-        first = start()
+        first, of_start, of_update = start(), reading.of_start, reading.of_update
         floats = without_idle(first, sent())
-        changes = {
-            n: reading.of_start * first[n] + reading.of_update * t for n, t in floats.items()
-        }
+        changes = {name: of_start * first[name] + of_update * t for name, t in floats.items()}
         return first | {name: first[name] + scale * change for name, change in changes.items()}
 
     def reread(round: Round, update: Update) -> Update:
