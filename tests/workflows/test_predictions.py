@@ -51,8 +51,7 @@ def table(columns):
 
 
 def opened(columns, **settings):
-    with run_of_predictions(table(columns), None, settings) as run:
-        return open_case(run, None, None, silent)
+    return open_case(run_of_predictions(table(columns), None, settings), None, None, silent)
 
 
 def scores(case, name, member):
