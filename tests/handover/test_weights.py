@@ -132,7 +132,7 @@ def test_a_few_hard_people_among_the_members_do_not_stop_the_audit(memorised):
     wrong = MEMBERS + np.flatnonzero(
         sources.logits(memorised, X[MEMBERS:]).argmax(1) != Y[MEMBERS:]
     )
-    person = np.repeat(np.r_[wrong[:5], 2000:2120], 20)
+    person = np.repeat(np.r_[wrong[:10], 2000:2115], 20)
     inputs = X[person] + np.random.default_rng(0).normal(0, 0.01, (len(person), 64)).astype("f")
     given = sources.weights(memorised, dense, inputs, Y[person], 500, who=person)
     result = cia_cli.audit(**given, only="loss", settings={"data.group_column": "who"})
