@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	.ci/install
 	touch $@
 
 demo: $(INSTALLED)
@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 # Small models gain nothing from threads, so the cores go to test processes.
 # glibc keeps the memory that it has, which spares them page faults.
 PYTEST := OMP_NUM_THREADS=1 MALLOC_TOP_PAD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432 \
-	$(BIN)/pytest --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 
 # Which tests to run, as a marker expression. Empty is all.
 ONLY ?= not slow

@@ -63,6 +63,7 @@ if __name__ == "__main__":
         members=f"{__file__}:members",
         non_members=f"{__file__}:non_members",
         settings={"data.client_column": "client"},
+        quick=True,
     )
     for adversary in audit.adversaries:
         print(f"{adversary.name}: {adversary.verdict}")

@@ -14,6 +14,7 @@ from cia_cli import train
 from cia_cli.commands.main import app
 from cia_cli.runs import noise_secret
 from cia_cli.schema.registry import installed
+from tests.remembering import remember_results
 from tests.samples import MEMORISING, QUICK, noisy_table, save
 
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
@@ -45,6 +46,13 @@ class Cia:
 @pytest.fixture(scope="session")
 def cia():
     return Cia()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _remembered_results():
+    with pytest.MonkeyPatch.context() as patch:
+        remember_results(patch)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -118,9 +126,26 @@ def install(monkeypatch):
     return add
 
 
+def pytest_configure():
+    # Importing the libraries makes a million objects, and hardly any garbage.
+    gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that no process is left alone with one at the end."""
-    longest = ("test_readme.py", "test_real_servers.py", "test_attacks.py", "test_property.py")
-    items.sort(key=lambda item: item.path.name not in longest)
-    # The libraries are a million objects, which each full collection would walk again.
+    """A file's tests go to one process, and so do all that share the runs and their caches.
+
+    The longest start first, so that no process is left alone with one at the end.
+    """
+
+    def group(item):
+        shares = {"memorised_run", "unseen_run"}.intersection(item.fixturenames)
+        return "shared_runs" if shares else item.path.stem
+
+    longest = ("test_real_servers", "test_readme", "test_attacks", "test_property", "shared_runs")
+    slow = {group(item) for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (group(item) not in longest, group(item) not in slow))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    # Each full collection would walk the libraries again.
     gc.freeze()

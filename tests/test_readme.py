@@ -17,8 +17,9 @@ ROOT = Path(__file__).parents[1]
 NOT_RUN = [["pip", "install", "."], ["make", "test"]]
 # The same commands, with less of what only takes time.
 SHORTER = {
-    "audit": ["--rounds", 6, "--set", "shadows.count=2", "--skip", "prediction"],
-    "attack property": ["--rounds", 120],
+    "audit": ["--rounds", 4, "--clients", 3, "--set", "shadows.count=2", "--skip", "prediction"],
+    "audit --data": ["--rounds", 6, "--set", "attack.participant=Ash"],
+    "attack property": ["--rounds", 80],
     "attack reconstruct": ["--set", "reconstruction.inversion.iterations=20"],
 }
 

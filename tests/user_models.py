@@ -73,6 +73,10 @@ def wide():
     return nn.Sequential(nn.Linear(24, 256), nn.ReLU(), nn.Linear(256, 4))
 
 
+def narrow():
+    return nn.Sequential(nn.Linear(24, 64), nn.ReLU(), nn.Linear(64, 4))
+
+
 def with_softmax():
     return wide().append(nn.Softmax(dim=1))
 

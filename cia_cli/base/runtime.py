@@ -3,7 +3,7 @@
 import hashlib
 import multiprocessing
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -56,7 +56,7 @@ def _require_supported(device: torch.device) -> None:
         ) from error
 
 
-def _seed_in_full(secret: bytes) -> None:
+def _seed_in_full(secret: bytes, seed_torch: Callable[[int], object]) -> None:
     """Fills the generators' whole states.
 
     Of a number, torch's CPU generator and NumPy's keep 32 bits, and anyone could try all of those.
@@ -66,7 +66,7 @@ def _seed_in_full(secret: bytes) -> None:
     def drawn(generator: bytes, size: int) -> bytes:
         return hashlib.shake_256(generator + secret).digest(size)
 
-    torch.manual_seed(int.from_bytes(drawn(b"device", 8)))
+    seed_torch(int.from_bytes(drawn(b"device", 8)))
     state = torch.get_rng_state()
     words = state.numpy().view(np.uint64)[_TWISTER_WORDS]
     words[:] = np.frombuffer(drawn(b"torch", 4 * len(words)), "<u4")
@@ -147,11 +147,13 @@ class Runtime:
     def seeded(self, seed: int | bytes) -> Iterator[None]:
         """Seeds the global generators inside the block. Users' code may draw from any of them."""
         states = random.getstate(), np.random.get_state()
+        # For each kind of device that is not in use, torch.manual_seed formats a stack trace.
+        seed_torch = (torch if self.accelerated else torch.default_generator).manual_seed
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             if isinstance(seed, bytes):
-                _seed_in_full(seed)
+                _seed_in_full(seed, seed_torch)
             else:
-                torch.manual_seed(seed)
+                seed_torch(seed)
                 random.seed(seed)
                 np.random.seed(seed % 2**32)
             try:

@@ -19,19 +19,25 @@ from cia_cli.verdict.steps import next_steps
 OPENING = "<!doctype html><!-- cia report -->"
 
 
+def _embedded(picture: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+
+
+# It compiles each template once.
+_PAGES = Environment(
+    loader=PackageLoader("cia_cli.reports", "."),
+    autoescape=True,
+    finalize=lambda value: spelt_out(value) if type(value) is str else value,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_PAGES.filters.update(percent=percent, decimal=decimal, rate=wording.rate, account=account)
+_PAGES.filters.update(embedded=_embedded, svg=partial(_embedded, kind="svg+xml"))
+
+
 def filled(template: str, **values: object) -> str:
-    environment = Environment(
-        loader=PackageLoader("cia_cli.reports", "."),
-        autoescape=True,
-        finalize=lambda value: spelt_out(value) if type(value) is str else value,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate)
-    environment.filters.update(embedded=_embedded, account=account)
-    environment.filters.update(svg=partial(_embedded, kind="svg+xml"))
-    return OPENING + environment.get_template(template).render(values)
+    return OPENING + _PAGES.get_template(template).render(values)
 
 
 def render(audit: AuditDocument) -> str:
@@ -52,7 +58,3 @@ def render(audit: AuditDocument) -> str:
         summary=summary,
         score_over_time=score_over_time,
     )
-
-
-def _embedded(picture: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"

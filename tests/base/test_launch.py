@@ -1,16 +1,15 @@
 """Two CPU processes on loopback, started by `accelerate launch`, against one process."""
 
 import json
-import os
 import shlex
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from accelerate.commands.launch import main as accelerate_launch
 
 from tests.diffusion import small
+from tests.forking import forked
 from tests.samples import QUICK, flags, snapshot
 
 # Notes which process does each piece of work.
@@ -43,16 +42,25 @@ main.main()
 """
 
 
-def launch(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    options = ["--multi_gpu", "--num_processes", 2, "--num_machines", 1, "--mixed_precision", "no"]
-    options += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    command = [sys.executable, "-m", "accelerate.commands.launch", *options, *arguments]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run(
-        list(map(str, command)), env=environment, capture_output=True, text=True, timeout=300
-    )
+@pytest.fixture
+def launch(capfd, monkeypatch):
+    """Gives the exit code, and what the processes printed."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    def run(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        options = ["--multi_gpu", "--num_processes", 2, "--num_machines", 1]
+        options += ["--mixed_precision", "no"]
+        options += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
+        launcher = forked(accelerate_launch, *options, *arguments)
+        launcher.join(300)
+        launcher.terminate()
+        launcher.join()
+        return launcher.exitcode, capfd.readouterr()
+
+    return run
 
 
 @pytest.fixture
@@ -64,7 +72,7 @@ def training(data):
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
+def test_two_processes_give_the_results_of_one(cia, launch, training, monkeypatch):
     small.write_pictures("pictures", 20)
     model = str(small.model())
 
@@ -97,9 +105,9 @@ def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
 
     Path("several.py").write_text(SCRIPT)
     monkeypatch.setenv("CIA_RUNS", "two")
-    done = launch("several.py", json.dumps(commands("two")))
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Verdict:") == 1
+    code, printed = launch("several.py", json.dumps(commands("two")))
+    assert code == 0, printed.err
+    assert printed.out.count("Verdict:") == 1
     assert sorted(each.name for each in Path().glob("rank-*")) == ["rank-0", "rank-1"]
     monkeypatch.setenv("CIA_RUNS", "one")
     for command in commands("one"):
@@ -119,11 +127,11 @@ def test_two_processes_give_the_results_of_one(cia, training, monkeypatch):
 
 
 @pytest.mark.slow
-def test_process_that_dies_ends_in_a_message_and_a_run_that_resumes(cia, training):
+def test_process_that_dies_ends_in_a_message_and_a_run_that_resumes(cia, launch, training):
     Path("die").touch()
-    done = launch("-m", "cia_cli", "fl", "train", *training, "--out", "broken")
-    assert done.returncode != 0
-    assert "A worker process died" in done.stderr
+    code, printed = launch("-m", "cia_cli", "fl", "train", *training, "--out", "broken")
+    assert code != 0
+    assert "A worker process died" in printed.err
     cia.ok("fl", "train", *training, "--out", "broken", "--resume")
     cia.ok("fl", "train", *training, "--out", "whole")
     assert snapshot(Path("broken"), "rounds/**/*") == snapshot(Path("whole"), "rounds/**/*")

@@ -3,24 +3,23 @@
 import os
 import pty
 import signal
-import subprocess
-import sys
 
 import pytest
 
+from cia_cli.commands.main import main
+from tests.forking import forked
 from tests.samples import QUICK, flags
+
+
+@pytest.fixture(autouse=True)
+def _terminal_of_80_columns(monkeypatch):
+    for name, value in {"TERM": "xterm", "COLUMNS": "80", "LINES": "40"}.items():
+        monkeypatch.setenv(name, value)
 
 
 def on_terminal(*arguments, interrupt_at=None):
     screen, terminal = pty.openpty()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "cia_cli", *map(str, arguments)],
-        stdout=terminal,
-        stderr=terminal,
-        env=os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "40"},
-        # A test runner in the background passes on an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    process = forked(main, *arguments, output=terminal)
     os.close(terminal)
     shown = b""
     with os.fdopen(screen, "rb", buffering=0) as reader:
@@ -28,11 +27,12 @@ def on_terminal(*arguments, interrupt_at=None):
             while chunk := reader.read(4096):
                 shown += chunk
                 if interrupt_at and interrupt_at.encode() in shown:
-                    process.send_signal(signal.SIGINT)
+                    os.kill(process.pid, signal.SIGINT)
                     interrupt_at = None
         except OSError:
             pass  # Linux ends a closed terminal with an error.
-    return process.wait(), shown.decode()
+    process.join()
+    return process.exitcode, shown.decode()
 
 
 @pytest.mark.slow

@@ -1,8 +1,6 @@
 import json
 import shutil
 import stat
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,7 +10,9 @@ import pytest
 
 from cia_cli.base.files import sole_writer
 from cia_cli.base.hashing import derive_rng
+from cia_cli.commands.main import main
 from cia_cli.runs.reader import Run
+from tests.forking import forked
 from tests.samples import QUICK, flags, noisy_table, save, snapshot
 
 
@@ -44,13 +44,13 @@ def test_run_is_private_ignored_by_git_and_holds_no_pickle(run):
 def test_resume_after_kill_9_ends_with_the_uninterrupted_weights(cia, command, tmp_path):
     command += ["--rounds", "40", "--set", "federation.fraction=0.7"]
     cia.ok(*command, "--out", "whole")
-    process = subprocess.Popen([sys.executable, "-m", "cia_cli", *command, "--out", "runs/killed"])
+    process = forked(main, *command, "--out", "runs/killed")
     killed = tmp_path / "runs" / "killed"
     while not (killed / "rounds" / "0003").exists():
-        assert process.poll() is None
+        assert process.is_alive()
         time.sleep(0.001)
     process.kill()
-    process.wait()
+    process.join()
 
     assert "unfinished" in cia.refusal("attack", "mia", "--method", "loss", "--run", killed)
     cia.ok("fl", "train", "--resume")

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from cia_cli import Recorder
+from cia_cli.core.cache import Cache
 from tests.recording.loop import MEMBERS, SITES, TABLE, federate, write
 from tests.user_models import reference
 
@@ -31,8 +32,12 @@ def recorded(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _copied(recorded, tmp_path):
+def _copied(recorded, tmp_path, monkeypatch):
+    """The copies share one cache, as its keys are the content."""
     shutil.copytree(recorded, tmp_path, dirs_exist_ok=True)
+    shared, path_of = Cache(recorded.with_name("own-records-cache")), Cache._path
+    shared.folder.mkdir(exist_ok=True)
+    monkeypatch.setattr(Cache, "_path", lambda _, key: path_of(shared, key))
 
 
 def verdicts(document):

@@ -12,6 +12,7 @@ from cia_cli.plugin import MembershipAttack
 from cia_cli.schema.registry import installed
 from cia_cli.sources.opening import open_case
 from tests.samples import MEMORISING, QUICK, flags
+from tests.user_models import reference
 
 ABOUT = {"version": "1", "summary": "A test.", "paper": "None"}
 
@@ -131,6 +132,7 @@ def test_under_secure_aggregation_source_inference_is_not_tested(cia, data):
 def test_dp_sgd_keeps_every_attack_under_its_epsilon_and_without_noise_it_does_not(memorised_run):
     settings = MEMORISING | {
         "data.source": str(memorised_run.parent / "data.parquet"),
+        "model.name": reference("wide"),
         "federation.rounds": 4,
         "training.local_epochs": 2,
         "training.learning_rate": 0.02,

@@ -40,7 +40,7 @@ def small(tmp_path):
         "data.source": str(save(table, tmp_path / "marked.parquet")),
         "data.inputs": [f"x{n}" for n in range(24)],
         "data.property": "marked",
-        "model.name": reference("wide"),
+        "model.name": reference("narrow"),
         "federation.rounds": 80,
         "storage.keep_rounds": 2,
         "property.property-classifier.trees": 20,
