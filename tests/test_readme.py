@@ -10,16 +10,21 @@ import pytest
 
 from cia_cli.schema.documents.audit import AuditDocument
 from tests import hub_models
-from tests.samples import save
+from tests.samples import flags, save
 
 ROOT = Path(__file__).parents[1]
 # tests/test_install.py covers installing.
 NOT_RUN = [["pip", "install", "."], ["make", "test"]]
+FEWER = {"shadows.count": 2} | {
+    f"membership.trajectory-{view}.{records}": 40
+    for view in ("aggregate", "participant")
+    for records in ("null_records", "known_members")
+}
 # The same commands, with less of what only takes time.
 SHORTER = {
-    "audit": ["--rounds", 4, "--clients", 3, "--set", "shadows.count=2", "--skip", "prediction"],
+    "audit": ["--rounds", 6, "--skip", "prediction", *flags(FEWER)],
     "audit --data": ["--rounds", 6, "--set", "attack.participant=Ash"],
-    "attack property": ["--rounds", 80],
+    "attack property": ["--rounds", 120],
     "attack reconstruct": ["--set", "reconstruction.inversion.iterations=20"],
 }
 

@@ -1,7 +1,6 @@
 """An audit as one HTML file that needs nothing else."""
 
 import base64
-from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -23,7 +22,6 @@ def _embedded(picture: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
 
 
-# It compiles each template once.
 _PAGES = Environment(
     loader=PackageLoader("cia_cli.reports", "."),
     autoescape=True,
@@ -33,7 +31,7 @@ _PAGES = Environment(
     lstrip_blocks=True,
 )
 _PAGES.filters.update(percent=percent, decimal=decimal, rate=wording.rate, account=account)
-_PAGES.filters.update(embedded=_embedded, svg=partial(_embedded, kind="svg+xml"))
+_PAGES.filters.update(embedded=_embedded, svg=lambda picture: _embedded(picture, "svg+xml"))
 
 
 def filled(template: str, **values: object) -> str:

@@ -80,8 +80,8 @@ def memorising_testbed():
     settings = {
         "testbed.members": 16,
         "testbed.calibration_non_members": 30,
-        "testbed.steps": 240,
-        "testbed.autoencoder_steps": 80,
+        "testbed.steps": 300,
+        "testbed.autoencoder_steps": 120,
     }
     return Path(t2i.make_testbed(settings=settings, out=STORE / "testbed").testbed)
 

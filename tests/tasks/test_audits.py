@@ -21,8 +21,7 @@ from cia_cli.tasks.catalogue import task_named
 from tests.samples import QUICK, flags, noisy_table, save
 
 COUNTS = f"{Path(__file__).parents[2] / 'examples' / 'counts.py'}:Poisson"
-FEW = {"shadows.count": 2, "membership.prediction.steps": 50, "federation.rounds": 4}
-FEW |= {"federation.clients": 3}
+FEW = {"shadows.count": 2, "membership.prediction.steps": 50, "federation.rounds": 5}
 MODELS = """
 import torch
 from torch import nn

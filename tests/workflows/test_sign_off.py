@@ -100,7 +100,6 @@ def test_people_are_recognised_if_they_took_part_and_at_chance_if_not():
 @pytest.mark.slow
 def test_the_next_steps_run_as_they_are_printed_and_a_partial_audit_spares_the_full_one(cia, data):
     few = QUICK | {"shadows.count": 1, "membership.prediction.steps": 1, "training.local_epochs": 2}
-    few |= {"federation.rounds": 2}
     first = cia.json("audit", "--data", data, *flags(few), "--out", "it's")
     page = Path(first["report"]).read_text("utf-8")
     assert re.search(r"Only 2\d% of the 400 rows", page)

@@ -15,7 +15,7 @@ from tests.diffusion import small
 # Those that need a base are in tests/workflows/test_fine_tunes.py.
 METHODS = [spec.name for spec in register_attacks() if spec.needs_reference is not True]
 SETTINGS = small.QUICK | {
-    "t2i.ti-ga.inversion_steps": 35,
+    "t2i.ti-ga.inversion_steps": 50,
     "t2i.ti-ga.iterations": 0,
     "t2i.ti-ga.learning_rate": 0.02,
     "t2i.ti-ga.sampling_steps": 3,
