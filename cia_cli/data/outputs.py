@@ -3,18 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError, listed
-from cia_cli.data.encoders.features import numbers
-from cia_cli.data.encoders.tensors import as_array, is_array
-from cia_cli.data.encoders.text import is_string
-from cia_cli.data.labels import Labels, plain_label
-from cia_cli.data.table import Table
+from cia_cli.core.task import Task
+from cia_cli.data.labels import (
+    Labels,
+    fit_labels,
+    plain_label,
+    require_learnable,
+    require_no_fractions,
+)
+from cia_cli.data.table import Table, is_array, is_string
+from cia_cli.schema.profile import Profile
 
 AUDITED = ""
 """The name of the model under audit, beside those of the reference models."""
@@ -31,7 +36,6 @@ _REMEDY = (
     "Name them prob_CLASS or logit_CLASS for each class, prob or logit for the second of two, or "
     "prediction for a class or, with --task regression, a number."
 )
-_PLAIN = "Write plain numbers, with a column for each class."
 _LEAST_PROBABILITY, _MOST_DECIMALS = 0.01, 4
 
 Columns = Mapping[str, Mapping[str, str]]
@@ -57,12 +61,30 @@ class Outputs:
     def decimals(self) -> int | None:
         """How many they have, if only a few."""
         every = range(_MOST_DECIMALS + 1)
-        return next(
-            (n for n in every if np.allclose(self.given.round(n), self.given, 1e-7, 0)), None
+        fitting = (n for n in every if np.allclose(self.given.round(n), self.given, 1e-7, 0))
+        return next(fitting, None)
+
+
+def labels_and_outputs(
+    table: Table, free: list[str], profile: Profile, task: Task
+) -> tuple[Labels, dict[str, Outputs]]:
+    """The labels, and by its name each model's outputs among the `free` columns."""
+    if not (task.form.one_class or task.form.continuous):
+        raise InputError(
+            f"--predictions is not for the task {profile.task}.",
+            "Give classification or regression. Audit one label of several at a time.",
         )
+    labels, models = fit_labels(table, profile.data, task, scaled=False), _columns_by_model(free)
+    if profile.task is None:
+        require_no_fractions(labels.names, labels.column)
+    if task.form.one_class:
+        labels = replace(labels, names=_classes_in(table, models[AUDITED], labels.names))
+    require_learnable(labels, task)
+    read = _class_outputs if task.form.one_class else _number_outputs
+    return labels, {name: read(table, each, labels.names, name) for name, each in models.items()}
 
 
-def columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
+def _columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
     """A reference model's are named like the audited one's, after ref1_, ref2_ and so on."""
     models: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
     for name in names:
@@ -77,7 +99,7 @@ def columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
     return {AUDITED: {}} | {model: dict(columns) for model, columns in models.items()}
 
 
-def classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[str, ...]:
+def _classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[str, ...]:
     """The classes among the `labels`, and those that the model knows and no record has."""
     known = set(map(plain_label, labels))
     for word in filter(columns.__contains__, _WORDS):
@@ -90,11 +112,10 @@ def classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[s
     return tuple(labels)
 
 
-def class_outputs(table: Table, columns: Columns, classes: Sequence[str], model: str) -> Outputs:
-    keys = list(map(plain_label, classes))
+def _class_outputs(table: Table, columns: Columns, classes: Sequence[str], model: str) -> Outputs:
+    keys, in_order = list(map(plain_label, classes)), list(map(str, range(len(classes))))
     for word in filter(columns.__contains__, _WORDS):
         named = columns[word]
-        in_order = list(map(str, range(len(keys))))
         if set(keys) <= named.keys():
             return _scores(table, [named[key] for key in keys], word, len(keys))
         if named.keys() - {""} == set(in_order):
@@ -116,7 +137,7 @@ def class_outputs(table: Table, columns: Columns, classes: Sequence[str], model:
     raise _no_outputs(table, model)
 
 
-def number_outputs(table: Table, columns: Columns, labels: Sequence[str], model: str) -> Outputs:
+def _number_outputs(table: Table, columns: Columns, labels: Sequence[str], model: str) -> Outputs:
     for named in (columns[word] for word in ("prediction", "score") if word in columns):
         for keys in (labels, [""], list(map(str, range(len(labels))))):
             if set(keys) <= named.keys():
@@ -154,15 +175,8 @@ def _scores(
 
 
 def _numbers(table: Table, columns: Sequence[str]) -> Floats:
-    parts = []
-    for name in columns:
-        if is_array(table.filled(name).type):
-            parts.append(as_array(table, name).reshape(len(table), -1).astype(np.float64))
-        else:
-            parts.append(numbers(table, name, _PLAIN)[:, None])
-        if not np.isfinite(parts[-1]).all():
-            raise InputError(f"The column '{name}' holds NaN or infinity.", "Drop those rows.")
-    return np.hstack(parts)
+    remedy = "Write plain numbers, with a column for each class."
+    return np.hstack([table.matrix(name, remedy) for name in columns])
 
 
 def _holds_classes(table: Table, column: str) -> bool:

@@ -14,23 +14,9 @@ from cia_cli.core.truth import Truth
 from cia_cli.data.attached import FEWEST, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
-from cia_cli.data.labels import (
-    Labels,
-    fit_labels,
-    label_columns,
-    plain_label,
-    require_learnable,
-    require_no_fractions,
-)
-from cia_cli.data.limits import require_memory
-from cia_cli.data.outputs import (
-    AUDITED,
-    Outputs,
-    class_outputs,
-    classes_in,
-    columns_by_model,
-    number_outputs,
-)
+from cia_cli.data.guards import require_memory
+from cia_cli.data.labels import label_columns, plain_label
+from cia_cli.data.outputs import AUDITED, Outputs, labels_and_outputs
 from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.schema.profile import Profile
 
@@ -51,15 +37,12 @@ class Predictions:
 
     @classmethod
     def read(cls, source: str, profile: Profile, task: Task) -> "Predictions":
-        train, test = read_parts(source, profile.data, "--predictions")
-        table = (
-            Table(joined([train.arrow, test.arrow], train.where), train.where) if test else train
-        )
+        table = joined(read_parts(source, profile.data, "--predictions"))
         member, options = _member_flags(table, profile.predictions.member), profile.data
         jobs = {profile.predictions.member, options.client_column, options.group_column}
         jobs |= set(label_columns(options.label, table.names))
         free = [name for name in table.names if name not in jobs]
-        labels, outputs = _labels_and_outputs(table, free, profile, task)
+        labels, outputs = labels_and_outputs(table, free, profile, task)
         size = 8 * outputs[AUDITED].given.size * len(outputs)
         require_memory(size, "The outputs", "Give fewer rows or reference models.")
 
@@ -70,8 +53,7 @@ class Predictions:
         inputs = Records.unlabelled({"": torch.from_numpy(values), LOT: torch.from_numpy(lots)})
         used = tuple(name for each in outputs.values() for name in each.columns)
         others = table.arrow.drop_columns(profile.predictions.member)
-        members, non_members = (Table(others.take(each), table.where) for each in sides)
-        both = Attachment(profile, members, non_members, used)
+        both = Attachment(profile, [Table(others.take(each), table.where) for each in sides], used)
         note = _note(outputs, [name for name in free if name not in used])
         dataset = both.dataset(inputs, Encoding(used, _not_encoded, labels), task, [note])
         audited = outputs.pop(AUDITED)
@@ -88,11 +70,9 @@ def _member_flags(table: Table, column: str) -> Flags:
     flag = "--set predictions.member=COLUMN"
     cells = np.array([plain_label(cell).strip().casefold() for cell in table.texts(column, flag)])
     if (odd := ~np.isin(cells, _MEMBER + _OTHER)).any():
-        raise InputError(
-            f"The column '{column}' of {table.where} has '{cells[odd.argmax()]}' in row "
-            f"{odd.argmax()} (counting from 0).",
-            "Write 1 for a record that trained the model, and 0 for one that did not.",
-        )
+        problem = f"has '{cells[odd.argmax()]}' in row {odd.argmax()} (counting from 0)"
+        remedy = "Write 1 for a record that trained the model, and 0 for one that did not."
+        raise table.fault(column, problem, remedy)
     member, fewest = np.isin(cells, _MEMBER), (FEWEST["--members"], FEWEST["--non-members"])
     if member.sum() < fewest[0] or (~member).sum() < fewest[1]:
         raise InputError(
@@ -101,24 +81,6 @@ def _member_flags(table: Table, column: str) -> Flags:
             "Give more. A 1% false-positive rate takes about 300 non-members.",
         )
     return member
-
-
-def _labels_and_outputs(
-    table: Table, free: list[str], profile: Profile, task: Task
-) -> tuple[Labels, dict[str, Outputs]]:
-    if not (task.form.one_class or task.form.continuous):
-        raise InputError(
-            f"--predictions is not for the task {profile.task}.",
-            "Give classification or regression. Audit one label of several at a time.",
-        )
-    labels, models = fit_labels(table, profile.data, task, scaled=False), columns_by_model(free)
-    if profile.task is None:
-        require_no_fractions(labels.names, labels.column)
-    if task.form.one_class:
-        labels = replace(labels, names=classes_in(table, models[AUDITED], labels.names))
-    require_learnable(labels, task)
-    read = class_outputs if task.form.one_class else number_outputs
-    return labels, {name: read(table, each, labels.names, name) for name, each in models.items()}
 
 
 def _lots(values: Floats, labels: torch.Tensor, seed: int) -> Floats:

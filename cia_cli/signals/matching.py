@@ -12,32 +12,20 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
-from cia_cli.signals.backward import Pass, Tensors, batch_size_for, probe, trained_tensors
-from cia_cli.signals.batch_norm import fix_statistics
-from cia_cli.signals.batching import batches
-from cia_cli.signals.factors import Lookups
+from cia_cli.signals.backward import Pass, probe, trained_tensors
+from cia_cli.signals.factors import Lookups, suited_to
+from cia_cli.signals.gradients import stacked
 from cia_cli.signals.moments import TINY, AxisMap
-from cia_cli.signals.own_moments import own_moments, positions, records_needed
-from cia_cli.signals.passes import KeptPass, Passes
-from cia_cli.signals.products import stacked
-from cia_cli.signals.restoring import filled_in, without_adam
-from cia_cli.signals.whitening import (
-    Metric,
-    OwnMoments,
-    banded_metric,
-    own_metric,
-    pooled_metric,
-    scaled_metric,
+from cia_cli.signals.own_moments import (
+    OWN_BATCH,
+    fix_statistics,
+    own_moments,
+    positions,
+    records_needed,
 )
+from cia_cli.signals.passes import KeptPass, Passes
+from cia_cli.signals.whitening import METRICS, Metric, OwnMoments, filled_in, without_adam
 
-_METRICS = {
-    "own": own_metric,
-    "pooled": pooled_metric,
-    "banded": banded_metric,
-    "scaled": scaled_metric,
-}
-# Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics.
-_OWN_BATCH = 128
 _MOST_READ_ONCE = 900
 # A gradient of many positions is many rows, so fewer numbers for each give its length as well.
 _WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
@@ -71,12 +59,8 @@ class Matching:
         return self.own.fingerprint, self.tensors, self.metrics, list(self.views), *at
 
 
-@dataclass(frozen=True)
-class _Filter:
-    """One tensor's updates in one metric."""
-
-    matrices: torch.Tensor
-    length_maps: tuple[AxisMap, AxisMap]
+_Filter = tuple[torch.Tensor, tuple[AxisMap, AxisMap]]
+"""One tensor's updates in one metric, and the maps that give a gradient's length in that metric."""
 
 
 @dataclass(frozen=True)
@@ -96,28 +80,23 @@ class _Fitter:
         elif kind == "banded":
             updates = filled_in(updates, self.own)
         if kind not in self.fitted:
-            self.fitted[kind] = _METRICS[kind.removesuffix("-adam")](updates, self.own)
+            self.fitted[kind] = METRICS[kind.removesuffix("-adam")](updates, self.own)
         outputs, inputs = self.fitted[kind].length_maps()
         width = max(_WIDEST_SKETCH // self.positions, _NARROWEST_SKETCH)
         maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
-        return _Filter(self.fitted[kind].filters(updates), maps)
+        return self.fitted[kind].filters(updates), maps
 
 
 def largest_tensors(
-    network: nn.Module,
-    own: Records,
-    runtime: Runtime,
-    start: Weights,
-    ends: Sequence[Loader],
-    share: float,
+    passes: Passes, own: Records, start: Weights, ends: Sequence[Loader], share: float
 ) -> dict[str, int]:
     """What a tensor gives away grows with its size, and small ones are no cheaper to read."""
-    tensors, changed = trained_tensors(network), set[str]()
+    tensors, changed = trained_tensors(passes.network), set[str]()
     for end in (load() for load in ends):
         # Averaging rounds a frozen tensor's last digit.
         unsure = tensors.keys() - changed
         changed |= {n for n in unsure if not torch.allclose(start[n], end[n], rtol=5e-7, atol=0)}
-    probed = probe(network, tensors, own, runtime)
+    probed = probe(passes.network, tensors, own, passes.runtime)
     sizes = {name: probed.shape(name).numel() for name in probed.used if name in changed}
     # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
     rest = sorted((n for n in sizes if not _is_table(probed, n)), key=lambda name: -sizes[name])
@@ -139,24 +118,22 @@ def matches(
     network, runtime = passes.network, passes.runtime
     views, own = _views(how), _interleaved(how)
     later = (load() for load in (result, *ends))
-    fix_statistics(network, own[:_OWN_BATCH].to(runtime.device), later)
+    fix_statistics(network, own[:OWN_BATCH].to(runtime.device), later)
     every = dict(network.named_parameters())
     if not passes.keeps:
         network.requires_grad_(False)
     tensors = {name: every[name].requires_grad_() for name in how.tensors}
     probed = probe(network, tensors, own, runtime)
-    size = batch_size_for(probed, runtime.batch_size)
     if moments is None:
         with_adam = any(name.endswith("-adam") for name in how.metrics)
-        needed = own[: records_needed(probed, tensors)]
-        moments = _moments(network, tensors, probed, needed, runtime, with_adam)
+        moments = own_moments(probed, own[: records_needed(probed)], runtime, with_adam)
     fitters = {name: _Fitter(moments[name], positions(probed, name)) for name in tensors}
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
     scales = torch.zeros(len(records), len(views), 1)
-    for columns, stacks, _ in stacked(probed, how.tensors, start, ends, 2 * len(how.metrics)):
+    for columns, stacks, _ in stacked(probed, start, ends, 2 * len(how.metrics)):
         filters = {name: fitters[name].filters(stacks.pop(name), how.metrics) for name in tensors}
         for place, view in enumerate(views):
-            for rows, forward in passes.over(view(records), probed, tensors, size):
+            for rows, forward in passes.over(view(records), probed):
                 each = [_matched(forward, name, filters[name]) for name in tensors]
                 values[rows, place, :, :, columns] = torch.stack(each, dim=2).cpu()
                 scales[rows, place, 0] = forward.scales.log().float()
@@ -167,18 +144,11 @@ def lasting_moments(network: nn.Module, how: Matching, runtime: Runtime) -> dict
     """For every round and metric. Taken once, they can afford more records."""
     own, every = _interleaved(how)[:_MOST_READ_ONCE], dict(network.named_parameters())
     tensors = {name: every[name] for name in how.tensors}
-    return _moments(network, tensors, probe(network, tensors, own, runtime), own, runtime, True)
+    return own_moments(probe(network, tensors, own, runtime), own, runtime, squares=True)
 
 
 def _is_table(probed: Pass, name: str) -> bool:
     return name in probed.by_rule and isinstance(next(probed.gradients(name)), Lookups)
-
-
-def _moments(
-    network: nn.Module, tensors: Tensors, probed: Pass, own: Records, runtime: Runtime, adam: bool
-) -> dict[str, OwnMoments]:
-    each = batches(own, batch_size_for(probed, _OWN_BATCH), runtime)
-    return own_moments((Pass(network, tensors, b) for _, b in each), tensors, len(own), adam)
 
 
 def _views(how: Matching) -> list[Callable[[Records], Records]]:
@@ -197,8 +167,8 @@ def _matched(forward: Pass | KeptPass, name: str, filters: Sequence[_Filter]) ->
     """Records x filters x updates."""
     rows = []
     for part in forward.gradients(name):
-        part = part.suited_to(sum(len(each.matrices) for each in filters))
-        products = torch.stack([part.products(each.matrices) for each in filters], dim=1)
-        squares = torch.stack([part.mapped(*e.length_maps).squared_norms() for e in filters], dim=1)
+        part = suited_to(part, sum(len(updates) for updates, _ in filters))
+        products = torch.stack([part.products(updates) for updates, _ in filters], dim=1)
+        squares = torch.stack([part.mapped(*maps).squared_norms() for _, maps in filters], dim=1)
         rows.append(products / squares.clamp_min(TINY).sqrt()[..., None])
     return torch.cat(rows)

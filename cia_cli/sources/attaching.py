@@ -9,7 +9,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.manifest import Architecture
-from cia_cli.signals.fit import measure_fit
+from cia_cli.signals.outputs import measure_fit
 from cia_cli.sources import fidelity
 from cia_cli.sources.run_case import RunCase
 
@@ -39,6 +39,6 @@ def attached_case(
     if fit is None or reported is None:
         fit = fidelity.require_some_skill(task, fit, members)
         model = fidelity.unchecked(task, fit)
-    premises = model, *fidelity.members_fit_worse(task, fit, insisted=stated is not None)
+    premises = model, *fidelity.members_fit_worse(task, fit, dataset, insisted=stated is not None)
     caveats = [Caveat.of("unknown-clients", text) for text in about_sites(dataset, truth)]
     return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, premises, caveats)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,16 +14,15 @@ from cia_cli.base.hashing import derive_rng, derive_seed, digest
 from cia_cli.base.progress import relay, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
-from cia_cli.core.forms import FORMS
 from cia_cli.core.records import Records
+from cia_cli.core.task import FORMS
 from cia_cli.core.weights import Weights, is_finite, size_in_bytes
 from cia_cli.models.architecture import OUTPUT_UNITS, build, identity_of, initial_weights
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import FederationOptions
 from cia_cli.signals import outputs
 from cia_cli.tasks.catalogue import task_named, task_of
-from cia_cli.training.job import PROBE_SIZE, Job
-from cia_cli.training.recipe import Recipe
+from cia_cli.training.recipe import PROBE_SIZE, Job, Recipe
 from cia_cli.training.trainer import train_many
 
 # Raise it when shadow training changes, so that cached models are not used.
@@ -73,7 +72,7 @@ class ShadowTrainer:
 
     def __iter__(self) -> Iterator[Shadow]:
         """Yields the shadows one at a time. Each is cached as soon as it is trained."""
-        self._train(self._lacking())
+        self._train(self.lacking())
         for number in track(range(self.count), "Reading shadow models", self.count, relay):
             model = self.cache.get(self._key(number))
             if model is None:
@@ -87,11 +86,8 @@ class ShadowTrainer:
     def size(self) -> int:
         return shadow_size(self.imitation.size, len(self.pool))
 
-    @property
-    def lacking(self) -> int:
-        return len(self._lacking())
-
-    def _lacking(self) -> list[int]:
+    def lacking(self) -> list[int]:
+        """The numbers of the shadows that are not in the cache."""
         return [n for n in range(self.count) if self.cache.get(self._key(n)) is None]
 
     def _train(self, numbers: list[int]) -> None:
@@ -105,8 +101,7 @@ class ShadowTrainer:
         jobs, like = map(self._job, numbers), self.imitation
         models = train_many(self.architecture, jobs, self.runtime)
         if like.federation and self.federate:
-            play = partial(self.federate, like.federation, self.architecture, like.recipe)
-            models = (play(job, self.runtime) for job in jobs)
+            models = (self.federate(like, self.architecture, job, self.runtime) for job in jobs)
         pairs = zip(numbers, models, strict=True)
         for number, model in track(pairs, "Training shadow models", len(numbers), relay):
             if not is_finite(model):
@@ -163,10 +158,8 @@ class ShadowTrainer:
 
     @cached_property
     def _origin(self) -> str:
-        like = vars(self.imitation) | {
-            "recipe": self.imitation.recipe.identity,
-            "units": self._units,
-        }
+        imitation = self.imitation
+        like = vars(imitation) | {"recipe": imitation.recipe.identity, "units": self._units}
         return digest(identity_of(self.architecture), like, self.pool.fingerprint, self.seed)
 
     def _key(self, number: int) -> object:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from scipy.stats import rankdata
 
 from cia_cli.plugin import (
     AttackContext,
-    Flags,
     Floats,
     Matching,
     NotApplicableError,
@@ -17,16 +17,20 @@ from cia_cli.plugin import (
 )
 
 from . import TrajectoryOptions
-from .decay import Weights, without_decay
-from .evidence import ClientScores, of_round
-from .null import null_size, standardised
-from .points import gradient_points
-from .views import Views
-from .weighing import learnt_weights
+from .evidence import ClientScores, learnt_weights, null_size, of_round, standardised
+
+Weights = dict[str, torch.Tensor]
+Loader = Callable[[], Weights]
+Views = dict[str, Callable[[Records], Records]]
+"""The forms in which an augmenting client may have seen a record."""
 
 _FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
 # A member's z-score grows with the root of a tensor's size, and a little faster in practice.
 _SIZE_POWER = 0.75
+_ROUNDS_SERVED, _MOST_CHANGE_IN_LOSS = 3, 0.1
+_DECAY_STRIDE = 7
+# Of the update's length. Less than this is taken for the estimate's own error.
+_LEAST_DECAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,32 +38,22 @@ class Sighting:
     """What an adversary saw of one round."""
 
     round: Round
-    ends: Sequence[Callable[[], Weights]]
+    ends: Sequence[Loader]
     """The models that training led to."""
     credited: Sequence[tuple[int, int]]
     """Pairs of an end and a client, by their places: whose records may be in which."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class RoundSearch:
     context: AttackContext
+    sought: Records
+    options: TrajectoryOptions
     sightings: Sequence[Sighting]
     clients: int
-    own: Records
-    """They fit the metrics, in which they then look too ordinary to serve as the null."""
-    records: Records
-    known: Flags
-    null: Flags
 
-    @classmethod
-    def of(
-        cls,
-        context: AttackContext,
-        candidates: Records,
-        options: TrajectoryOptions,
-        sightings: Sequence[Sighting],
-        clients: int,
-    ) -> "RoundSearch":
+    def __post_init__(self) -> None:
+        context, options = self.context, self.options
         own, known, held = context.own_records, context.known_members, context.view.own_data
         if len(own) < _FEWEST_OWN:
             raise NotApplicableError(
@@ -71,30 +65,12 @@ class RoundSearch:
             known = known[np.flatnonzero(~np.isin(known.hashes, held.hashes))]
         known = known[: options.known_members]
         cut = null_size(context, options.null_records, len(own) // 2)
-        role = np.repeat(["candidate", "known", "null"], [len(candidates), len(known), cut])
-        return cls(
-            context=context,
-            sightings=sightings,
-            clients=clients,
-            own=own[cut:][:_MOST_FOR_METRICS],
-            records=candidates + known + own[:cut],
-            known=role == "known",
-            null=role == "null",
-        )
-
-    @property
-    def candidates(self) -> Flags:
-        return ~(self.known | self.null)
-
-    @property
-    def _some_known(self) -> Records:
-        return self.records[np.flatnonzero(self.known)[:_KNOWN_FOR_LOSSES]]
-
-    def without_candidates(self) -> "RoundSearch":
-        rows = np.flatnonzero(~self.candidates)
-        return replace(
-            self, records=self.records[rows], known=self.known[rows], null=self.null[rows]
-        )
+        role = np.repeat(["candidate", "known", "null"], [len(self.sought), len(known), cut])
+        self.known, self.null = role == "known", role == "null"
+        self.candidates = role == "candidate"
+        self.records, self._some_known = self.sought + known + own[:cut], known[:_KNOWN_FOR_LOSSES]
+        self.own = own[cut:][:_MOST_FOR_METRICS]
+        """They fit the metrics, in which they then look too ordinary to serve as the null."""
 
     def evidence(self, metrics: Sequence[str], share: float, views: Views) -> ClientScores:
         """Each client's z-scores over its rounds, in the tensors that hold that `share` of all."""
@@ -148,3 +124,50 @@ class RoundSearch:
         known = self.known[tried]
         error = np.sqrt((1 / known.sum() + 1 / (~known).sum()) / 12)
         return float((ranks[known].mean() - ranks[~known].mean()) / error)
+
+
+def gradient_points(
+    context: AttackContext, rounds: Sequence[Round], members: Records
+) -> list[Loader | None]:
+    """Where an adapter's gradients are taken. While it learns slowly, one pass serves three rounds.
+
+    For each round, that is the result of the first of its three, or None for its own start.
+    A record's gradient turns as the model fits it, so the `members`' loss must be about the same.
+    """
+    if not (context.signals.is_adapted and len(members)):
+        return [None] * len(rounds)
+    points: list[Loader | None] = []
+    first = rounds[0]
+    for round in rounds:
+        first = first if round.number - first.number < _ROUNDS_SERVED else round
+        here, there = (
+            context.signals.losses(model(), members).mean() for model in (round.start, first.result)
+        )
+        points.append(first.result if abs(here - there) < _MOST_CHANGE_IN_LOSS * here else None)
+    return points
+
+
+def without_decay(start: Weights, load: Loader) -> Loader:
+    """The loader of the model that `load` gives, as if weight decay had not shrunk it.
+
+    Decay adds a multiple of the starting weights. That hides nothing, since the attacker knows
+    them, but left in, it fills the quiet directions on which whitening relies.
+    """
+    end = load()
+    # Frozen tensors do not decay, though averaging may round them.
+    floats = (name for name, each in start.items() if each.is_floating_point())
+    moved = [n for n in floats if not torch.allclose(_some(start[n]), _some(end[n]), 1e-6, 0)]
+    # Matrices only: BatchNorm's statistics do not decay, and move far more than weights.
+    if not (names := [name for name in moved if start[name].ndim > 1]):
+        return load
+    before, after = (torch.cat([_some(model[name]) for name in names]) for model in (start, end))
+    change = before - after
+    # The records move most weights little, and either way, so the median sees only the decay.
+    shrinkage = float((change / before).nanmedian())
+    if not shrinkage * before.norm() > _LEAST_DECAY * change.norm():
+        return load
+    return lambda: {n: w + shrinkage * start[n] if n in moved else w for n, w in load().items()}
+
+
+def _some(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten()[::_DECAY_STRIDE]
