@@ -1,7 +1,6 @@
 """An audit as one HTML file that needs nothing else."""
 
 import base64
-from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -18,19 +17,24 @@ from cia_cli.verdict.steps import next_steps
 OPENING = "<!doctype html><!-- cia report -->"
 
 
+def _embedded(picture: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+
+
+_PAGES = Environment(
+    loader=PackageLoader("cia_cli.reports", "."),
+    autoescape=True,
+    finalize=lambda value: spelt_out(value) if type(value) is str else value,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_PAGES.filters.update(percent=percent, decimal=decimal, rate=wording.rate, account=account)
+_PAGES.filters.update(embedded=_embedded, svg=lambda picture: _embedded(picture, "svg+xml"))
+
+
 def filled(template: str, **values: object) -> str:
-    environment = Environment(
-        loader=PackageLoader("cia_cli.reports", "."),
-        autoescape=True,
-        finalize=lambda value: spelt_out(value) if type(value) is str else value,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(percent=percent, decimal=decimal, rate=wording.rate)
-    environment.filters.update(embedded=_embedded, account=account)
-    environment.filters.update(svg=partial(_embedded, kind="svg+xml"))
-    return OPENING + environment.get_template(template).render(values)
+    return OPENING + _PAGES.get_template(template).render(values)
 
 
 def render(audit: AuditDocument) -> str:
@@ -50,7 +54,3 @@ def render(audit: AuditDocument) -> str:
         say=wording,
         summary=summary,
     )
-
-
-def _embedded(picture: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
