@@ -21,10 +21,6 @@ _GAIN = 2
 _ALIKE = 0.2
 # With no gate, the question is whether the leak could be of the severity `high`.
 _USUAL = Limit.named("model.tpr", 0.1)
-_REMEDY = (
-    "Add the outputs of a like model that trained on none of the rows, in columns that start with "
-    "ref1_."
-)
 
 
 @check()
@@ -49,8 +45,13 @@ def enough_without_references(inspection: Inspection) -> Iterator[Premise]:
         return
     for limit in inspection.limits_on("model") or [_USUAL]:
         if (reach := min(limit.chance + _GAIN * (gap.high - 0.5), 1)) > limit.value:
-            cause = f"{lack}, and an attacker with a sound one could bring {limit.name} to"
-            yield Premise.of("power", "open", f"{cause} {reach:.2f}", _REMEDY)
+            yield Premise.of(
+                "power",
+                "open",
+                f"{lack}, and an attacker with a sound one could bring {limit.name} to {reach:.2f}",
+                "Add the outputs of a like model that trained on none of the rows, in columns that "
+                "start with ref1_.",
+            )
 
 
 def _agreement(first: Floats, second: Floats, labels: Ints) -> float:

@@ -6,7 +6,7 @@ Listing plugins imports this module, so it must not import torch.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, cast, get_args
 
 import pluggy
 
@@ -82,13 +82,12 @@ class Spec:
         if not isinstance(self.code, str):
             return self.code
         try:
-            function: Callable[..., Any] = resolve_name(self.code)
+            return cast(Callable[..., Any], resolve_name(self.code))
         except Exception as error:
             raise CiaError(
                 f"The {self.kind} plugin '{self.name}' cannot load {self.code}: {error}.",
                 "Reinstall the package that provides it.",
             ) from error
-        return function
 
     def parse_options(self, values: Mapping[str, Any]) -> Options:
         """The `values` from a profile, checked against its options."""
