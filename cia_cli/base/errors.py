@@ -1,8 +1,11 @@
 """Errors that reach the user as one message, with a cause and a remedy."""
 
 import errno
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+_LONGEST_REASON = 300
 
 
 class CiaError(Exception):
@@ -52,14 +55,24 @@ class GateError(CiaError):
     exit_code = 3
 
 
-def unknown_name(what: str, name: str, choices: Iterable[str]) -> InputError:
+@contextmanager
+def refusing(cause: str, remedy: str, *failures: type[Exception]) -> Iterator[None]:
+    """Turns those `failures` of the block into a message, with their reason after the `cause`."""
+    try:
+        yield
+    except failures as error:
+        reason = " ".join(str(error).split())[:_LONGEST_REASON].rstrip(".")
+        raise InputError(f"{cause}: {reason}.", remedy) from error
+
+
+def unknown_name(what: str, name: str, choices: Iterable[str], otherwise: str = "") -> InputError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     known = sorted(choices)
     nearest = [each for each in known if each.casefold() == name.casefold()]
     nearest = nearest or get_close_matches(name, known, n=1)
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
     listing = f"Choose from: {', '.join(known)}." if known else "There is none to choose from."
-    return InputError(f"Unknown {what} '{name}'.", hint + listing)
+    return InputError(f"Unknown {what} '{name}'.", f"{hint}{listing} {otherwise}".rstrip())
 
 
 def is_full_disk(error: BaseException) -> bool:

@@ -24,9 +24,7 @@ def derive_seed(seed: int, purpose: str, *keys: int | str) -> int:
     return int(digest(seed, purpose, *keys)[:15], 16)
 
 
-def derive_noise_seed(
-    seed: int, secret: bytes | None, purpose: str, *keys: int | str
-) -> int | bytes:
+def derive_noise_seed(seed: int, secret: bytes | None, purpose: str, *keys: object) -> int | bytes:
     """As `derive_seed`, but 256 bits that follow from the `secret` if there is one."""
     if secret is None:
         return derive_seed(seed, purpose, *keys)

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cia_cli.base.errors import InputError
+from cia_cli.base.errors import InputError, refusing
 from cia_cli.base.references import HUB_PREFIX
 
-_LONGEST_REASON = 300
 _REMEDY = (
     "Name a model on the hub, or a folder from save_pretrained. It needs safetensors weights and "
     "an architecture that transformers ships, since remote code is never run."
@@ -23,9 +22,7 @@ def quieten_transformers() -> None:
     from transformers.utils import logging as their_logging
 
     their_logging.set_verbosity(logging.CRITICAL)
-    their_logging.set_tqdm_hook(
-        lambda make, arguments, keywords: make(*arguments, **{**keywords, "disable": True})
-    )
+    their_logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
 
 
 @contextmanager
@@ -43,12 +40,9 @@ def loading(what: str, remedy: str) -> Iterator[None]:
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     # With threads, the tokenizer would print a warning in each forked worker.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except failures as error:
-        reason = " ".join(str(error).split())[:_LONGEST_REASON].rstrip(".")
-        raise InputError(f"Cannot load {what}: {reason}.", remedy) from error
+    with refusing(f"Cannot load {what}", remedy, *failures), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def from_hub(kind: str, model: str, **options: Any) -> Any:
@@ -77,6 +71,5 @@ def is_for_pictures(model: str) -> bool:
 def padding_token(model: str) -> int:
     """GPT-2 and its like have none, and are trained with their last token in its place."""
     tokenizer = from_hub("AutoTokenizer", model)
-    return int(
-        next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
-    )
+    tokens = tokenizer.pad_token_id, tokenizer.eos_token_id, 0
+    return next(int(each) for each in tokens if each is not None)

@@ -22,6 +22,7 @@ from cia_cli.base.errors import CiaError, InputError
 from cia_cli.base.files import user_path
 
 HUB_PREFIX = "hf:"
+_REMEDY = "Correct that code, or the reference to it."
 _REFERENCE = re.compile(r"(?!timm:|hf:)(?P<home>.+\.py|[\w.]+):(?P<name>[^\W\d][\w.]*)")
 
 
@@ -49,8 +50,7 @@ def anchored(text: str) -> str:
     """A reference to a file or a model's folder, in a form that holds from any directory."""
     if is_on_hub(text) and (folder := user_path(text.removeprefix(HUB_PREFIX))).is_dir():
         return f"{HUB_PREFIX}{folder.resolve()}"
-    match = _REFERENCE.fullmatch(text)
-    if match and match["home"].endswith(".py"):
+    if (match := _REFERENCE.fullmatch(text)) and match["home"].endswith(".py"):
         return f"{user_path(match['home']).resolve()}:{match['name']}"
     return text
 
@@ -72,8 +72,7 @@ def trusting(everything: bool) -> Iterator[None]:
 
 
 def load_reference(reference: str, flag: str) -> Any:
-    match = _REFERENCE.fullmatch(reference)
-    if match is None:
+    if (match := _REFERENCE.fullmatch(reference)) is None:
         raise InputError(
             f"{flag} '{reference}' does not name code.",
             "Write it as package.module:name or path.py:name.",
@@ -109,9 +108,7 @@ def import_file(path: Path) -> ModuleType:
 
 
 @contextmanager
-def users_code(
-    doing: str, remedy: str = "Correct that code, or the reference to it."
-) -> Iterator[None]:
+def users_code(doing: str, remedy: str = _REMEDY) -> Iterator[None]:
     """Turns whatever the block raises into a message that says where it came from."""
     try:
         yield
@@ -122,10 +119,8 @@ def users_code(
         ours = ("site-packages", "<frozen", "importlib", "contextlib", str(Path(__file__).parent))
         theirs = [frame for frame in frames if not any(part in frame.filename for part in ours)]
         where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-        reason = " ".join(str(error).split()).rstrip(".")[:500]
-        raise InputError(
-            f"{doing} failed{where}: {type(error).__name__}: {reason}.", remedy
-        ) from error
+        kind, reason = type(error).__name__, " ".join(str(error).split()).rstrip(".")[:500]
+        raise InputError(f"{doing} failed{where}: {kind}: {reason}.", remedy) from error
 
 
 def _add_to_path(folder: Path) -> None:

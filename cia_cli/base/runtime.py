@@ -32,10 +32,8 @@ def differentiable(network: torch.nn.Module) -> AbstractContextManager[object]:
 
     cuDNN's recurrent layers refuse that in evaluation mode, and the forward pass picks the kernel.
     """
-    refusing = (
-        isinstance(each, torch.nn.RNNBase) and not each.training for each in network.modules()
-    )
-    return torch.backends.cudnn.flags(enabled=False) if any(refusing) else nullcontext()
+    refusing = any(isinstance(m, torch.nn.RNNBase) and not m.training for m in network.modules())
+    return torch.backends.cudnn.flags(enabled=False) if refusing else nullcontext()
 
 
 @cache
@@ -110,9 +108,7 @@ class Runtime:
     def description(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
-        if self.accelerated:
-            return self.device.type
-        return f"cpu, {torch.get_num_threads()} thread(s)"
+        return self.device.type if self.accelerated else f"cpu, {torch.get_num_threads()} thread(s)"
 
     @property
     def workers(self) -> int:

@@ -82,8 +82,7 @@ def validated(model: type[OptionsT], values: Mapping[str, Any], prefix: str = ""
         problem = error.errors()[0]
     section: type[BaseModel] = model
     for part in map(str, problem["loc"]):
-        field = section.model_fields.get(part)
-        if field is None:
+        if (field := section.model_fields.get(part)) is None:
             raise unknown_name("key", prefix + part, (prefix + key for key in section.model_fields))
         prefix += f"{part}."
         if not (isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)):

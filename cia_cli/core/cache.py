@@ -16,9 +16,8 @@ Tensors = dict[str, torch.Tensor]
 
 
 def serialised(tensors: Tensors) -> bytes:
-    return safetensors.torch.save(
-        {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    )
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    return safetensors.torch.save(plain)
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,7 @@ class Cache:
     def get(self, key: object) -> Tensors | None:
         """The entry, or None if it is absent or damaged."""
         try:
-            content = self._path(key).read_bytes()
-            entry = safetensors.torch.load(content)
+            entry = safetensors.torch.load(self._path(key).read_bytes())
         except (FileNotFoundError, safetensors.SafetensorError):
             return None
         checksum = entry.pop("__checksum__", torch.empty(0))
@@ -43,8 +41,7 @@ class Cache:
         write_atomically(self._path(key), serialised(entry))
 
     def get_or_compute(self, key: object, compute: Callable[[], Tensors]) -> Tensors:
-        entry = self.get(key)
-        if entry is None:
+        if (entry := self.get(key)) is None:
             entry = compute()
             self.put(key, entry)
         return entry
@@ -59,11 +56,9 @@ class Cache:
         wanted, rows = np.unique(records.hashes, return_index=True)
         if (lacking := ~np.isin(wanted, known)).any():
             values = compute(records[rows[lacking]])
+            values = torch.cat([entry["values"], values]) if entry else values
             known = np.concatenate([known, wanted[lacking]])
-            entry = {
-                "hashes": torch.from_numpy(known.view(np.uint8)),
-                "values": torch.cat([entry["values"], values]) if entry else values,
-            }
+            entry = {"hashes": torch.from_numpy(known.view(np.uint8)), "values": values}
             self.put(key, entry)
         order = known.argsort()
         return entry["values"][order[np.searchsorted(known, records.hashes, sorter=order)]]

@@ -4,7 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -99,8 +99,7 @@ class Task(ABC):
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:
         """The outputs of the `network` for a `batch`."""
-        outputs: Tensor = called(network, batch)
-        return outputs
+        return cast(Tensor, called(network, batch))
 
     def precise_losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The losses for attacks, from float64 outputs, in a form that keeps tiny ones apart."""

@@ -17,19 +17,15 @@ def is_finite(weights: Weights) -> bool:
 
 def unchanged(before: Weights, after: Weights) -> Weights:
     """The tensors of `before` that `after` has too, with the same type and values."""
-    return {
-        name: tensor
-        for name, tensor in before.items()
-        if name in after and tensor.dtype == after[name].dtype and tensor.equal(after[name])
-    }
+    alike = (name for name in before if name in after and before[name].dtype == after[name].dtype)
+    return {name: before[name] for name in alike if before[name].equal(after[name])}
 
 
 def half_type(tensor: torch.Tensor) -> torch.dtype | None:
     """The 16-bit type to which its values were rounded, even if it was widened again."""
     for half in (torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():
         # A few values rule out most tensors at no cost.
-        if all(
-            each.to(half).to(each.dtype).equal(each) for each in (tensor.flatten()[:64], tensor)
-        ):
+        parts = tensor.flatten()[:64], tensor
+        if all(each.to(half).to(each.dtype).equal(each) for each in parts):
             return half
     return None

@@ -148,17 +148,15 @@ def with_further(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
             raise InputError("The run has canaries of its own.", "Leave out --canaries.")
         given += [(role, "--canaries", _canary_file(folder, name)) for role, name in FILES.items()]
     for name, flag, source in given:
-        encoding = dataset.encoding
-        assert encoding is not None
         table = _read(source, flag, profile)
         if flag == "--canaries" and (secrets := Secrets.of(profile, dataset.task)):
             records = secrets.records(table.texts(table.names[0], flag))
         elif flag == "--records" and _lacks_label(table, dataset):
             blank = torch.zeros_like(dataset.records.labels[[0] * len(table)])
-            records = replace(Records.unlabelled(encoding.inputs(table)), labels=blank)
+            records = replace(Records.unlabelled(dataset.encoding.inputs(table)), labels=blank)
             dataset = replace(dataset, unlabelled=True)
         else:
-            records = encoding(table)
+            records = dataset.encoding(table)
         require_alike(records, dataset.records, table.where)
         owner = np.append(truth.owner, np.full(len(records), NOBODY))
         truth = Truth(truth.clients, owner, np.append(truth.role, np.full(len(records), name)))

@@ -33,8 +33,6 @@ class Dataset:
     left_out: Flags | None = None
     canaries: Flags | None = None
     """Rows that were mislabelled on purpose. They are left out of the split."""
-    encoding: Encoding | None = None
-    """Turns another table into records of the same kind."""
     notes: tuple[str, ...] = ()
     tables: tuple[Table, ...] = ()
     """Its rows as they were read, if the inputs are several columns."""
@@ -44,6 +42,8 @@ class Dataset:
     """The column behind `groups`, whether the user named it or it was found."""
     repeating: tuple[str, ...] = ()
     """Columns that repeat as an identifier does, and whose rows `groups` does not keep together."""
+    encoding: Encoding = field(kw_only=True)
+    """Turns another table into records of the same kind."""
     task: Task = field(kw_only=True)
 
     @cached_property

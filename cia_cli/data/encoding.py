@@ -36,10 +36,8 @@ class Encoding:
         if isinstance(self.labels, NamedFlags):
             yield f"The {len(self.labels.names):,} labels are {listed(self.labels.names)}."
         if left := [name for name in _free_columns(table, options) if name not in self.columns]:
-            yield (
-                f"The inputs are {listed(list(self.columns))}. Not used: {listed(left)}. "
-                "--input chooses others."
-            )
+            used = f"The inputs are {listed(self.columns)}."
+            yield f"{used} Not used: {listed(left)}. --input chooses others."
 
 
 def input_columns(
@@ -56,11 +54,8 @@ def input_columns(
     if options.encoding > 1 and not options.preprocess:
         numbering = identifiers(free)
         free = {n: cells for n, cells in free.items() if n not in numbering and n not in without}
-    texts = {
-        name: column
-        for name, column in free.items()
-        if recorded or not is_measure(column, options.encoding)
-    }
+    measures = [] if recorded else [n for n in free if is_measure(free[n], options.encoding)]
+    texts = {name: cells for name, cells in free.items() if name not in measures}
     # A name has a few words too, and a table of measurements may have a column of notes.
     fewest = FEWEST_WORDS if len(free) == 1 else _FEWEST_WORDS_BESIDE_OTHERS
     prose = [name for name, column in texts.items() if is_prose(column, fewest)]

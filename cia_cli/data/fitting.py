@@ -49,21 +49,19 @@ def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions
                 inputs, answer = [name for name in prompts if name in table.names], said
         inputs = inputs or [name for name in (*chats, "text") if name in table.names][:1]
         inputs = inputs or input_columns(table, options.model_copy(update={"label": answer or ""}))
-    return options.model_copy(
-        update={"inputs": inputs, "answer": answer, "label": answer or inputs[0]}
-    )
+    settled = {"inputs": inputs, "answer": answer, "label": answer or inputs[0]}
+    return options.model_copy(update=settled)
 
 
 def encoder_for(
     table: Table, columns: list[str], options: DataOptions, model: str, task: Task, recorded: bool
 ) -> Encoder:
     generates = task.form.generates
-    encoder: Encoder
     if options.preprocess:
         columns = list(dict.fromkeys([*columns, options.label])) if generates else columns
         kind = table.column(columns[0]).type
         alone = len(columns) == 1 and (is_picture(kind) or is_array(kind) or is_string(kind))
-        encoder = Preprocessed(options.preprocess, columns, alone)
+        encoder: Encoder = Preprocessed(options.preprocess, columns, alone)
     elif is_on_hub(model):
         encoder = _from_hub(table, columns, options, model, task)
     elif generates:

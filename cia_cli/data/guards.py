@@ -1,10 +1,4 @@
-"""Refuses data that is too large, or that a library cannot read.
-
-Each limit is checked before the work that it bounds.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Refuses data that is too large. Each limit is checked before the work that it bounds."""
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.memory import free_memory
@@ -16,7 +10,6 @@ MAX_BYTES = 16 * 10**9
 MAX_TEXT_BYTES = 2 * 10**9
 # The records, the parts that training and the attacks select from them, and their work.
 _COPIES_IN_USE = 3
-_LONGEST_REASON = 200
 
 
 def require_rows(rows: int, where: object) -> None:
@@ -43,13 +36,3 @@ def require_memory(size: int, what: str, remedy: str) -> None:
             f"use. Only {free / 1e9:,.2f} GB of memory are free.",
             remedy,
         )
-
-
-@contextmanager
-def refusing(cause: str, remedy: str, *failures: type[Exception]) -> Iterator[None]:
-    """Turns those `failures` of the block into a message, with their reason after the `cause`."""
-    try:
-        yield
-    except failures as error:
-        reason = " ".join(str(error).split())[:_LONGEST_REASON].rstrip(".")
-        raise InputError(f"{cause}: {reason}.", remedy) from error

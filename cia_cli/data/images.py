@@ -51,10 +51,7 @@ def read_image(path: Path, turned: bool = True) -> Image.Image:
     Not `turned`, it ignores the rotation that its EXIF tag asks for.
     """
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            Image.open(path, formats=FORMATS) as image,
-        ):
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
@@ -68,9 +65,7 @@ def read_image(path: Path, turned: bool = True) -> Image.Image:
             "Scale it down.",
         ) from error
     except UnidentifiedImageError as error:
-        problem = "is not a whole JPEG, PNG, WebP or TIFF image"
-        raise InputError(
-            f"{path} {problem if path.stat().st_size else 'is empty'}.", _REPLACE_IT
-        ) from error
+        problem = "not a whole JPEG, PNG, WebP or TIFF image" if path.stat().st_size else "empty"
+        raise InputError(f"{path} is {problem}.", _REPLACE_IT) from error
     except (OSError, ValueError, SyntaxError, TypeError) as error:
         raise InputError(f"Cannot read the image {path}: {error}.", _REPLACE_IT) from error

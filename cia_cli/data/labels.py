@@ -127,7 +127,7 @@ def require_learnable(labels: Labels, task: Task) -> None:
         )
 
 
-def require_no_fractions(classes: Sequence[str], label: str) -> None:
+def require_classes(classes: Sequence[str], label: str) -> None:
     """For labels that are taken for classes only because no task was named."""
     if fractions := _fractions(classes):
         raise InputError(
@@ -237,9 +237,8 @@ def _lists(table: Table, column: str, kept: Container[str]) -> list[list[str]]:
     gaps = (None, "set()", *(marker for marker in GAPS if marker not in kept))
     cells = (() if cell in gaps else cell for cell in table.column(column, "--label").to_pylist())
     rows = (c if isinstance(c, list | tuple) else _SEPARATORS.split(str(c)) for c in cells)
-    return [
-        [n for each in row if (n := plain_label(str(each).strip(" []{}()'\"")))] for row in rows
-    ]
+    bare = ([str(each).strip(" []{}()'\"") for each in row] for row in rows)
+    return [[plain_label(name) for name in row if name] for row in bare]
 
 
 def _values(table: Table, label: str) -> tuple[Floats, tuple[str, ...]]:

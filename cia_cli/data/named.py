@@ -67,12 +67,9 @@ def _looks(records: Records) -> pa.Table:
     ink = records.stored.sum(dim=1).numpy().astype(np.float32)
     rows, columns = (np.arange(side) - (side - 1) / 2 for side in ink.shape[1:])
     total = ink.sum(axis=(1, 2))
-    measures = {
-        "bold": total,
-        "slanted": -np.einsum("nrc,r,c->n", ink, rows, columns) / (total + 1),
-    }
+    slant = -np.einsum("nrc,r,c->n", ink, rows, columns) / (total + 1)
     labels, looks = records.labels.numpy(), {}
-    for name, values in measures.items():
+    for name, values in (("bold", total), ("slanted", slant)):
         limits = [np.quantile(values[labels == c], 2 / 3) for c in range(labels.max() + 1)]
         looks[name] = values > np.array(limits)[labels]
     return pa.table(looks)

@@ -11,13 +11,7 @@ import numpy as np
 from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import InputError, listed
 from cia_cli.core.task import Task
-from cia_cli.data.labels import (
-    Labels,
-    fit_labels,
-    plain_label,
-    require_learnable,
-    require_no_fractions,
-)
+from cia_cli.data.labels import Labels, fit_labels, plain_label, require_classes, require_learnable
 from cia_cli.data.table import Table, is_array, is_string
 from cia_cli.schema.profile import Profile
 
@@ -76,7 +70,7 @@ def labels_and_outputs(
         )
     labels, models = fit_labels(table, profile.data, task, scaled=False), _columns_by_model(free)
     if profile.task is None:
-        require_no_fractions(labels.names, labels.column)
+        require_classes(labels.names, labels.column)
     if task.form.one_class:
         labels = replace(labels, names=_classes_in(table, models[AUDITED], labels.names))
     require_learnable(labels, task)

@@ -62,9 +62,8 @@ class _Identifier:
     @property
     def groups(self) -> Ints:
         """A row with a gap is a group of its own."""
-        return np.where(
-            self.values < 0, len(self.spellings) + np.cumsum(self.values < 0), self.values
-        )
+        gaps = self.values < 0
+        return np.where(gaps, len(self.spellings) + np.cumsum(gaps), self.values)
 
     def is_kept_by(self, groups: Ints) -> bool:
         """Whether the rows of each of its values lie in one of the `groups`."""
@@ -164,10 +163,8 @@ def _candidate(parts: Sequence[Table], name: str, options: DataOptions) -> _Iden
     if sign != Sign.PERSON and not (many and (few_rows_each or sign == Sign.NAME)):
         return None
     is_property = name == property_column(options.property or "", parts[0].names)
-    is_sure = many and (few_rows_each or sign == Sign.PERSON)
-    return replace(
-        column, can_group=column.can_group and is_sure and not (is_property or is_client)
-    )
+    is_sure = column.can_group and many and (few_rows_each or sign == Sign.PERSON)
+    return replace(column, can_group=is_sure and not (is_property or is_client))
 
 
 def _alike(columns: list[_Identifier], likeness: Likeness, groups: Ints) -> list[_Identifier]:
@@ -183,9 +180,8 @@ def _alike(columns: list[_Identifier], likeness: Likeness, groups: Ints) -> list
 def _coarsest(found: list[_Identifier]) -> _Identifier | None:
     """The surest identifier, or a wider one that it lies within, as visits do within patients."""
     usable = sorted((each for each in found if each.can_group), key=lambda e: len(e.spellings))
-    if not usable:
+    if not (surest := min(usable, key=lambda each: each.sign, default=None)):
         return None
-    surest = min(usable, key=lambda each: each.sign)
     wider = (each for each in usable if len(each.spellings) < len(surest.spellings))
     return next((each for each in wider if surest.is_kept_by(each.groups)), surest)
 

@@ -34,21 +34,17 @@ def locate(source: str) -> str:
         return source
     path = user_path(source)
     if not source or not path.exists():
-        raise InputError(
-            f"'{source}' is neither a file nor the name of a data set.",
-            f"{unknown_name('data set', source, NAMES).remedy} Or give a path.",
-        )
+        error = unknown_name("data set", source, NAMES, "Or give a path.")
+        raise InputError(f"'{source}' is neither a file nor the name of a data set.", error.remedy)
     return str(path.resolve())
 
 
 def load_dataset(profile: Profile, task: Task) -> Dataset:
-    secrets = Secrets.of(profile, task)
-    if secrets and not profile.canaries:
+    secrets, count = Secrets.of(profile, task), profile.canaries
+    if secrets and not count:
         raise InputError("--secret is the pattern of canaries.", "Add --canaries 20.")
     dataset = _load(profile, task)
-    if not profile.canaries:
-        return dataset
-    return with_canaries(dataset, profile.canaries, profile.seed, secrets)
+    return with_canaries(dataset, count, profile.seed, secrets) if count else dataset
 
 
 def _load(profile: Profile, task: Task) -> Dataset:

@@ -79,12 +79,10 @@ def without_unseen(truth: Truth, seen: Flags) -> Truth:
     unseen = truth.member & ~seen
     owner = np.where(unseen, NOBODY, truth.owner)
     present = np.unique(owner[owner != NOBODY])
-    return Truth(
-        tuple(truth.clients[place] for place in present),
-        np.where(owner == NOBODY, NOBODY, np.searchsorted(present, owner)),
-        # A canary keeps its coin, or the bound would not hold.
-        np.where(unseen & (truth.role != "planted"), "unused", truth.role),
-    )
+    owner = np.where(owner == NOBODY, NOBODY, np.searchsorted(present, owner))
+    # A canary keeps its coin, or the bound would not hold.
+    role = np.where(unseen & (truth.role != "planted"), "unused", truth.role)
+    return Truth(tuple(truth.clients[place] for place in present), owner, role)
 
 
 def _cut(dataset: Dataset, rows: Ints, places: list[int]) -> list[Ints]:
@@ -116,9 +114,8 @@ def _owners(dataset: Dataset, members: Ints, profile: Profile) -> tuple[tuple[st
     rng = derive_rng(profile.seed, "partition")
     leaders, group = members, np.arange(len(members))
     if dataset.groups is not None:
-        _, firsts, group = np.unique(
-            dataset.groups[members], return_index=True, return_inverse=True
-        )
+        groups = dataset.groups[members]
+        _, firsts, group = np.unique(groups, return_index=True, return_inverse=True)
         leaders = members[firsts]
     if options.clients > (size := len(leaders)):
         raise InputError(
@@ -128,8 +125,7 @@ def _owners(dataset: Dataset, members: Ints, profile: Profile) -> tuple[tuple[st
     if options.partition == "iid":
         owners = iid(size, options.clients, rng)
     else:
-        labels = dataset.label_groups[leaders]
-        owners = dirichlet(labels, options.clients, options.alpha, rng)
+        owners = dirichlet(dataset.label_groups[leaders], options.clients, options.alpha, rng)
     return tuple(map(str, range(options.clients))), owners[group]
 
 

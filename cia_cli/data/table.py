@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cia_cli.base.arrays import Floats
-from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.errors import InputError, refusing, unknown_name
 from cia_cli.base.references import is_reference
-from cia_cli.data.guards import refusing, require_rows
+from cia_cli.data.guards import require_rows
 from cia_cli.data.readers.arrays import is_parquet, read_npz, read_parquet, read_provided
 from cia_cli.data.readers.delimited import read_delimited
 from cia_cli.data.readers.folders import read_pictures
@@ -92,16 +92,13 @@ class Table:
     def filled(self, name: str, flag: str = "--input") -> pa.ChunkedArray:
         """A column that must have no gap."""
         column = self.column(name, flag)
-        gap = pc.index(column.is_null(nan_is_null=True), True).as_py()
-        if gap >= 0:
+        if (gap := pc.index(column.is_null(nan_is_null=True), True).as_py()) >= 0:
             problem = f"is empty in row {gap} (counting from 0)"
             raise self.fault(name, problem, "Fill the gaps or drop those rows.")
         return column
 
     def is_filled(self, name: str) -> bool:
-        return (
-            name in self.names and not pc.any(self.column(name).is_null(nan_is_null=True)).as_py()
-        )
+        return name in self.names and not np.any(self.column(name).is_null(nan_is_null=True))
 
     def texts(self, name: str, flag: str) -> tuple[str, ...]:
         return tuple(map(str, self.filled(name, flag).to_pylist()))

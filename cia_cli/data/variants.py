@@ -33,7 +33,7 @@ class Variants:
     def of(cls, dataset: Dataset, column: str) -> "Variants":
         """Of an input column of a table, or of a label."""
         labels = label_names(dataset)
-        inputs = dataset.encoding.columns if dataset.encoding and dataset.tables else ()
+        inputs = dataset.encoding.columns if dataset.tables else ()
         if column in labels:
             found = _of_label(dataset, labels.index(column), column)
         elif column in inputs:
@@ -61,17 +61,16 @@ class Variants:
 def label_names(dataset: Dataset) -> tuple[str, ...]:
     """The columns of labels whose values can be tried."""
     if dataset.task.form.one_class:
-        return (dataset.encoding.labels.column if dataset.encoding else "label",)
+        return (dataset.encoding.labels.column,)
     return dataset.classes if dataset.task.form.columns else ()
 
 
 def _of_label(dataset: Dataset, place: int, column: str) -> Variants:
-    labels = dataset.records.labels
+    labels, ranged = dataset.records.labels, False
     if labels.ndim == 1:
         values, names, true = np.arange(len(dataset.classes)), dataset.classes, labels.numpy()
-        ranged = False
     else:
-        encoder = dataset.encoding and dataset.encoding.labels
+        encoder = dataset.encoding.labels
         mean, spread = encoder.scale if isinstance(encoder, Values) else (0, 1)
         shown = (labels.numpy() * spread + mean)[:, place]
         examples, names, true, ranged = _of_numbers(shown)
@@ -87,7 +86,6 @@ def _of_label(dataset: Dataset, place: int, column: str) -> Variants:
 
 def _of_input(dataset: Dataset, column: str) -> Variants:
     encoding = dataset.encoding
-    assert encoding is not None
     table = joined([each.select(encoding.columns) for each in dataset.tables])
     cells, ranged = table.arrow[column], False
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):

@@ -9,7 +9,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import require_unused, runs_root, user_path
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
-from cia_cli.data.labels import require_no_fractions
+from cia_cli.data.labels import require_classes
 from cia_cli.data.sources import load_dataset, locate
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import resume_run
@@ -21,7 +21,6 @@ from cia_cli.runs.writer import TAKEN_REMEDY, RunWriter, create_run, new_manifes
 from cia_cli.schema.documents.training import TrainingDocument
 from cia_cli.schema.manifest import Simulation
 from cia_cli.schema.profile import (
-    FederationOptions,
     Profile,
     RecordsOptions,
     default_profile,
@@ -56,7 +55,9 @@ def train_watched(
     watch: Watch | None = None,
 ) -> TrainingDocument:
     if like := run_named(profile):
-        profile = _trained_like(like)
+        if (simulation := read_manifest(like).simulation) is None:
+            raise InputError(f"{like} was recorded, so it has no profile.", "Give a TOML file.")
+        profile = simulation.profile  # This does not make the code that it names trusted.
     if resume:
         folder = newest_unfinished_run() if out is None else find_run(out, progress)
         # A command killed before it wrote anything is resumed by running it.
@@ -64,14 +65,13 @@ def train_watched(
             return resume_run(folder, profile, settings, progress)
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
     resolved = load_profile(profile or default_profile(settings), settings)
-    _require_effect(settings, resolved.federation)
+    _require_effect(settings, resolved)
     if (options := resolved.training).optimiser != "sgd":
         if "training.momentum" in settings:
             progress(Note(f"training.momentum is for SGD, and {options.optimiser} ignores it."))
-        if options.learning_rate >= _HIGH_FOR_ADAM and "training.learning_rate" not in settings:
-            progress(
-                Note(f"The learning rate is {options.learning_rate:g}; Adam's usual is 0.001.")
-            )
+        rate = options.learning_rate
+        if rate >= _HIGH_FOR_ADAM and "training.learning_rate" not in settings:
+            progress(Note(f"The learning rate is {rate:g}; Adam's usual is 0.001."))
     return _start(resolved, None if out is None else user_path(out), progress, watch)
 
 
@@ -82,18 +82,12 @@ def run_named(profile: object) -> Path | None:
     return folder if ((folder := find_run(profile, silent)) / MANIFEST).exists() else None
 
 
-def _trained_like(run: Path) -> Profile:
-    """The profile that trained the run. The code that it names is not trusted by that."""
-    if (simulation := read_manifest(run).simulation) is None:
-        raise InputError(f"{run} was recorded, so it has no profile.", "Give a TOML file.")
-    return simulation.profile
-
-
-def _require_effect(settings: Mapping[str, Any], options: FederationOptions) -> None:
-    if options.epochs and "federation.rounds" in settings:
+def _require_effect(settings: Mapping[str, Any], profile: Profile) -> None:
+    if profile.federation.epochs and "federation.rounds" in settings:
         raise InputError("federation.epochs and the number of rounds are both given.", "Keep one.")
     for (name, value), (keys, other) in _IGNORED.items():
-        if getattr(options, name) == value and (given := [key for key in keys if key in settings]):
+        given = [key for key in keys if key in settings]
+        if given and getattr(profile.federation, name) == value:
             raise InputError(
                 f"{given[0]} has no effect when the {name} is '{value}'.",
                 f"Leave it out, or use federation.{name}={other}.",
@@ -103,12 +97,10 @@ def _require_effect(settings: Mapping[str, Any], options: FederationOptions) -> 
 def _start(
     profile: Profile, out: Path | None, listener: Listener, watch: Watch | None
 ) -> TrainingDocument:
-    source = locate(profile.data.source)
-    if not Path(source).is_absolute() and Path(profile.data.source).exists():
-        local = profile.data.source
-        listener(
-            Note(f"Using the data set {source}. For the one at ./{local}, give --data ./{local}")
-        )
+    source = locate(local := profile.data.source)
+    if not Path(source).is_absolute() and Path(local).exists():
+        said = f"Using the data set {source}. For the one at ./{local}, give --data ./{local}"
+        listener(Note(said))
     profile = with_data(profile, source=source)
     if profile.model.base:
         raise InputError(
@@ -119,7 +111,7 @@ def _start(
         require_unused(out, TAKEN_REMEDY)
     dataset = load_dataset(profile, task_named(profile.task))
     if profile.task is None:
-        require_no_fractions(dataset.classes, profile.data.label)
+        require_classes(dataset.classes, profile.data.label)
     secret_noise = not profile.seeded_noise and Defences.of(profile, profile.defence).may_add_noise
     plan = Plan.draw(profile, dataset, new_secret() if secret_noise else None)
     if any(use.guarantee for use in plan.defences.uses) and (

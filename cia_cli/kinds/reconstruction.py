@@ -135,7 +135,7 @@ RECONSTRUCTION = BUILT_IN["reconstruction"] = Reconstruction()
 
 
 def likeness_of(case: RunCase) -> Likeness:
-    features, categories = case.dataset.encoding and case.dataset.encoding.inputs, []
+    features, categories = case.dataset.encoding.inputs, []
     if isinstance(features, Features):
         parts = zip(features.parts, features.places, strict=True)
         categories = [place for part, place in parts if isinstance(part, Category)]

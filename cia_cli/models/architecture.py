@@ -34,9 +34,8 @@ def choose_architecture(
     name = name.removeprefix("torchvision.").removeprefix("models.") if ":" not in name else name
     elsewhere = is_reference(name) or is_on_hub(name) or name.startswith(TIMM_PREFIX)
     if not (name in NETWORKS or elsewhere or name in custom.torchvision_names()):
-        error = unknown_name("model", name, ["auto", *NETWORKS, "resnet18"])
-        error.remedy += " Or give another torchvision name, timm:NAME, hf:ID or path.py:factory."
-        raise error
+        otherwise = "Or give another torchvision name, timm:NAME, hf:ID or path.py:factory."
+        raise unknown_name("model", name, ["auto", *NETWORKS, "resnet18"], otherwise)
     return Architecture(name=name, input_shape=input_shape, classes=classes, vocabulary=vocabulary)
 
 
@@ -81,10 +80,9 @@ def identity_of(architecture: Architecture) -> object:
 def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.Module:
     """The network with a copy of `weights`, on the runtime's device, in evaluation mode."""
     units = (weights := dict(weights)).pop(OUTPUT_UNITS, None)
-    network: nn.Module
     if rows := architecture.imprint:
         model = build(_honest(architecture), behind(weights), runtime)
-        network = Imprinted(model, architecture.input_shape, rows)
+        network: nn.Module = Imprinted(model, architecture.input_shape, rows)
         own = {name: weights[name].to(runtime.device, copy=True) for name in IMPRINT_TENSORS}
         network.load_state_dict(own, strict=False, assign=True)
     elif architecture.name not in NETWORKS:

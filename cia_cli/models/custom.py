@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -107,8 +107,7 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
 
         options = {"weights_backbone": None} if FORMS[architecture.labels].masks else {}
         name, classes = architecture.name, architecture.classes
-        built: nn.Module = models.get_model(name, num_classes=classes, **options)
-        return built
+        return cast(nn.Module, models.get_model(name, num_classes=classes, **options))
     offered = {
         "input_shape": architecture.input_shape,
         "in_features": (architecture.input_shape or (1,))[-1],
@@ -116,9 +115,8 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
         "num_classes": architecture.classes,
         "vocabulary": architecture.vocabulary,
     }
-    remedy = (
-        f"Name a function or class that makes an nn.Module. It may require: {', '.join(offered)}."
-    )
+    names = ", ".join(offered)
+    remedy = f"Name a function or class that makes an nn.Module. It may require: {names}."
     with users_code(f"Making the model {architecture.name}", remedy):
         if isinstance(factory, nn.Module):
             return unwrapped(copy.deepcopy(factory).cpu())

@@ -50,9 +50,8 @@ def settings_of(folder: Path) -> dict[str, Any]:
             raise InputError(cause, _MERGE)
         names = [name.removeprefix("base_model.model.") for name in weights_in(folder)]
         adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
-        whole = {
-            n.replace(".base_layer", "").rpartition(".")[0] for n in names if ".lora_" not in n
-        }
+        others = (name.replace(".base_layer", "") for name in names if ".lora_" not in name)
+        whole = {name.rpartition(".")[0] for name in others}
         lora = {
             "rank": config["r"],
             "alpha": config["lora_alpha"],

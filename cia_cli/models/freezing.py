@@ -38,11 +38,9 @@ def add_adapter(network: nn.Module, lora: Lora, whole: Collection[str]) -> None:
     from peft import LoraConfig, inject_adapter_in_model
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
-    kept = {
-        tensor
-        for name, tensor in network.named_parameters(remove_duplicate=False)
-        if name in whole or any(f".{layer}." in f".{name}" for layer in lora.also_train)
-    }
+    tensors = dict(network.named_parameters(remove_duplicate=False))
+    in_layers = {n for n in tensors for layer in lora.also_train if f".{layer}." in f".{n}"}
+    kept = {tensor for name, tensor in tensors.items() if name in whole or name in in_layers}
     targets = [each for each in lora.targets if each != "all-linear"]
     usual = USUAL_TARGETS.get(getattr(getattr(network, "config", None), "model_type", None))
     config = LoraConfig(
@@ -67,11 +65,8 @@ def _dense_layers(network: nn.Module, kept: Collection[nn.Parameter]) -> list[st
     from transformers.pytorch_utils import Conv1D
 
     head = getattr(network, "get_output_embeddings", lambda: None)()
-    return [
-        name
-        for name, layer in network.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer is not head and layer.weight not in kept
-    ]
+    dense = {n: each for n, each in network.named_modules() if isinstance(each, nn.Linear | Conv1D)}
+    return [name for name, layer in dense.items() if layer is not head and layer.weight not in kept]
 
 
 def _leave_out(names: frozenset[str], network: nn.Module, state: Any, prefix: str, _: Any) -> None:

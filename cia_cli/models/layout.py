@@ -27,11 +27,8 @@ class Layout:
         first = {parameter: name for name, parameter in network.named_parameters()}
         every, sent = dict(network.named_parameters(remove_duplicate=False)), network.state_dict()
         every = {name: each for name, each in every.items() if name in sent}
-        tables = [
-            layer
-            for layer in network.modules()
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.weight.requires_grad
-        ]
+        embeddings = (m for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        tables = (layer for layer in embeddings if layer.weight.requires_grad)
         table = max(tables, key=lambda layer: len(layer.weight), default=None)
         return cls(
             trained=tuple(name for each, name in first.items() if each.requires_grad),

@@ -104,11 +104,8 @@ def model_names(weights: Weights, network: nn.Module, any_size: int = -1) -> dic
         return len(given) == len(wanted) and all(size in (own, any_size) for own, size in sizes)
 
     whole = list(network.state_dict())
-    readings = {
-        tuple(names)
-        for names in _usual_parts(network)
-        if len(names) == len(places) and all(fits(place, name) for place, name in enumerate(names))
-    }
+    usual = (tuple(names) for names in _usual_parts(network) if len(names) == len(places))
+    readings = {names for names in usual if all(fits(*each) for each in enumerate(names))}
     if not readings and len(places) == len(whole):
         readings = {tuple(whole)}  # Loading them then says which shape is wrong.
     readings = readings or _in_order(len(places), whole, fits)
@@ -157,17 +154,13 @@ def _adapter_parts(model: nn.Module) -> Iterator[list[str]]:
 
     adapter = model.active_adapter
     # Left to decide on the embeddings, peft would ask the hub.
-    for embeddings in (False, True):
+    for embedded in (False, True):
         with warnings.catch_warnings(action="ignore"):
-            saved = get_peft_model_state_dict(
-                model, None, adapter, save_embedding_layers=embeddings
-            )
+            saved = get_peft_model_state_dict(model, None, adapter, save_embedding_layers=embedded)
         yield list(saved)
 
 
-def _in_order(
-    count: int, names: list[str], fits: Callable[[int, str], bool]
-) -> set[tuple[str, ...]]:
+def _in_order(count: int, names: list[str], fits: Callable[..., bool]) -> set[tuple[str, ...]]:
     """The earliest and the latest choice of names. If they agree, there is no other."""
 
     def choose(places: Sequence[int], left: Iterator[str]) -> tuple[str, ...]:

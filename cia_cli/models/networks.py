@@ -32,12 +32,8 @@ def mlp(architecture: Architecture) -> nn.Module:
 def face_cnn(architecture: Architecture) -> nn.Module:
     """Melis et al.'s: three 3x3 convolutions with pooling, then 256 and the classes."""
     layers, features = _convolutions(architecture, (32, 64, 128), 3, _SMALLEST_UNPADDED_FACE)
-    layers.update(
-        flatten=nn.Flatten(),
-        dense=nn.Linear(features, 256),
-        relu4=nn.ReLU(),
-        output=nn.Linear(256, architecture.classes),
-    )
+    layers.update(flatten=nn.Flatten(), dense=nn.Linear(features, 256), relu4=nn.ReLU())
+    layers["output"] = nn.Linear(256, architecture.classes)
     # From torch's smaller default, plain SGD at 0.01 takes thousands of steps to get going.
     for layer in layers.values():
         if isinstance(layer, nn.Conv2d | nn.Linear):

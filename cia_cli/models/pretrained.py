@@ -3,7 +3,7 @@
 import inspect
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -103,35 +103,28 @@ def timm_model(architecture: Architecture, pretrained: bool) -> nn.Module:
     import timm
 
     name = architecture.name.removeprefix(TIMM_PREFIX).removeprefix("timm/")
+    tagged = timm.list_pretrained()
+    known = [*tagged, *{each.partition(".")[0] for each in tagged}]
     # timm would also take a hub's repository or a folder here, and a run may come from anyone.
-    if name not in _timm_names():
-        nearest = get_close_matches(name, _timm_names(), n=3)
+    if name not in known:
+        nearest = get_close_matches(name, known, n=3)
         raise InputError(
             f"timm has no pretrained model '{name}'.",
             f"Did you mean {' or '.join(nearest)}?" if nearest else "See timm.list_pretrained().",
         )
-    if len(architecture.input_shape) != 3:
+    if len(shape := architecture.input_shape) != 3:
         raise InputError(
-            f"{architecture.name} takes pictures, and these records have shape "
-            f"{architecture.input_shape}.",
+            f"{architecture.name} takes pictures, and these records have shape {shape}.",
             "Use --model mlp.",
         )
     config = timm.get_pretrained_cfg(name)
     options: dict[str, Any] = {"num_classes": architecture.classes}
     if config.fixed_input_size:
-        options["img_size"] = architecture.input_shape[1:]
+        options["img_size"] = shape[1:]
     if pretrained:
         options["pretrained_cfg_overlay"] = {"file": _download(config), "custom_load": False}
     with users_code(f"Making the model {architecture.name}", "Choose another with --model."):
-        network: nn.Module = timm.create_model(name, pretrained=pretrained, **options)
-    return network
-
-
-def _timm_names() -> list[str]:
-    import timm
-
-    tagged = timm.list_pretrained()
-    return [*tagged, *{name.partition(".")[0] for name in tagged}]
+        return cast(nn.Module, timm.create_model(name, pretrained=pretrained, **options))
 
 
 def _download(config: Any) -> str:

@@ -6,19 +6,17 @@ from functools import cache, lru_cache, partial
 
 import pyarrow as pa
 import torch
-from torch import Tensor
 
 from cia_cli.base.errors import InputError, listed
+from cia_cli.base.runtime import Runtime
 from cia_cli.core.stream import Round, Update
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights, half_type, unchanged
 from cia_cli.data.labels import classes_of
 from cia_cli.data.table import Table
-from cia_cli.models import custom
-from cia_cli.models.architecture import as_in, choose_architecture, skeleton, weights_of
+from cia_cli.models.architecture import as_in, choose_architecture, initial_weights, skeleton
 from cia_cli.models.layout import Layout
 from cia_cli.models.names import UNUSED, every_tensor, is_list, matched, model_names
-from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import DataOptions, Profile
 
@@ -39,17 +37,12 @@ def recorded_architecture(
             "Name it with --model package.module:factory, path.py:factory or a torchvision name.",
         )
     trial = as_in(profile, task, choose_architecture(profile.model.name, shape, _UNLIKELY_COUNT))
-    wanted = skeleton(trial).state_dict()
-    given = {
-        name: tensors[own]
-        for tensors in (base, weights)
-        for own, name in model_names(tensors, skeleton(trial), _UNLIKELY_COUNT).items()
-    }
-    counts = (
-        len(given[name])
-        for name, tensor in wanted.items()
-        if tensor.shape[:1] == (_UNLIKELY_COUNT,) and name in given
-    )
+    network, given = skeleton(trial), Weights()
+    for tensors in (base, weights):
+        names = model_names(tensors, network, _UNLIKELY_COUNT)
+        given |= {name: tensors[own] for own, name in names.items()}
+    heads = (n for n, each in network.state_dict().items() if each.shape[:1] == (_UNLIKELY_COUNT,))
+    counts = (len(given[name]) for name in heads if name in given)
     return trial.model_copy(update={"classes": next(counts, 2)})
 
 
@@ -176,7 +169,7 @@ class Conformed:
                     "add it to model.lora.also_train.",
                 )
 
-    def _newest(self, name: str, versions: list[Tensor]) -> Tensor:
+    def _newest(self, name: str, versions: list[torch.Tensor]) -> torch.Tensor:
         """A tied tensor may be sent under one of its names, and keep its first value elsewhere."""
         first = self._first.get(name)
         return next((t for t in versions if first is None or not t.equal(first)), versions[0])
@@ -196,7 +189,8 @@ def _unsent_tensors(architecture: Architecture, names: Collection[str], base: We
             "Give the weights of the whole model as its training began, or leave it out.",
         )
     if rest := [name for name in names if name not in found]:
-        first, second = (_made(architecture, seed) for seed in (0, 1))
+        cpu = Runtime(torch.device("cpu"), batch_size=1)
+        first, second = (initial_weights(architecture, seed, cpu) for seed in (0, 1))
         same = unchanged({name: first[name] for name in rest}, second)
         if drawn := [name for name in rest if name not in same and UNUSED not in name]:
             raise InputError(
@@ -207,9 +201,3 @@ def _unsent_tensors(architecture: Architecture, names: Collection[str], base: We
             )
         found |= {name: first[name] for name in rest}
     return {name: tensor.to(wanted[name].dtype) for name, tensor in found.items()}
-
-
-def _made(architecture: Architecture, seed: int) -> Weights:
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        return weights_of(NETWORKS.get(architecture.name, custom.create)(architecture))

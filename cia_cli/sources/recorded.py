@@ -14,7 +14,7 @@ from cia_cli.base.settings import overridden, validated
 from cia_cli.data.attached import Attachment
 from cia_cli.data.encoding import Encoding, input_columns
 from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
-from cia_cli.data.labels import fit_labels, require_no_fractions
+from cia_cli.data.labels import fit_labels, require_classes
 from cia_cli.data.sources import locate
 from cia_cli.models.recorded import recorded_architecture, recorded_classes
 from cia_cli.recording.weights import read_weights
@@ -56,7 +56,7 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
     labels = labels or fit_labels(labelled, options, task, scaled=False)
     if profile.task is None and "records.members" in settings:
-        require_no_fractions(labels.names, options.label)
+        require_classes(labels.names, options.label)
     if task.form.one_class:
         labels = replace(labels, names=recorded_classes(attachment.labels, options, outputs))
     require_outputs(outputs, labels.names, architecture)

@@ -73,7 +73,6 @@ def open_simulated(
         fidelity.require_as_stored(dataset.task, dataset.task.measure(logits, test.labels), final)
     if not attaching:
         return case
-    assert dataset.encoding is not None
     attachment = Attachment.read(profile)
     labels = replace(dataset.encoding.labels, column=profile.data.label)
     encoding = replace(dataset.encoding, labels=labels)

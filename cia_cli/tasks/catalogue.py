@@ -4,7 +4,7 @@ from typing import cast
 
 from torch import nn
 
-from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.errors import unknown_name
 from cia_cli.base.references import is_reference, load_reference, users_code
 from cia_cli.core.task import FORMS, Task
 from cia_cli.models.architecture import TASK_TAG
@@ -26,8 +26,7 @@ def task_named(name: str | None) -> Task:
     if name in TASKS:
         return TASKS[name]
     if not is_reference(name):
-        error = unknown_name("task", name, TASKS)
-        raise InputError(error.cause, f"{error.remedy} Or give path.py:name.")
+        raise unknown_name("task", name, TASKS, "Or give path.py:name.")
     found = load_reference(name, "--task")
     with users_code(f"Making the task {name}", "Name a subclass of cia_cli.plugin.Task."):
         if not isinstance(task := found() if isinstance(found, type) else found, Task):

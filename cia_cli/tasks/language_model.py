@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,10 +34,8 @@ class LanguageModel(Task):
         values = log_probabilities.new_zeros(len(tokens), 3)
         values[:, 0] = log_probabilities.gather(1, tokens[:, None])[:, 0]
         if not torch.is_grad_enabled():
-            parts = zip(
-                log_probabilities.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True
-            )
-            values[:, 1:] = torch.cat([_standing(*part) for part in parts])
+            parts = (each.split(_ROWS_AT_ONCE) for each in (log_probabilities, tokens))
+            values[:, 1:] = torch.cat([_standing(*part) for part in zip(*parts, strict=True)])
         outputs = values.new_zeros(*scored.shape, 3)
         outputs[scored] = values
         return outputs.flatten(1)
@@ -76,9 +74,8 @@ def _logits_at(network: nn.Module, batch: Records, scored: Tensor) -> Tensor:
 
     head: Any = getattr(network, "get_output_embeddings", lambda: None)()
     spared = head is not None and not any(each.requires_grad for each in head.parameters())
-    with ExitStack() as hooks:
-        if spared:
-            hooks.enter_context(head.register_forward_pre_hook(lambda _, x: chosen(x[0])[None]))
+    hook = head.register_forward_pre_hook(lambda _, x: chosen(x[0])[None]) if spared else None
+    with hook or nullcontext():
         logits: Tensor = called(network, batch)
     if logits.ndim != 3:
         raise ValueError(f"it gave shape {tuple(logits.shape)}, not records x tokens x vocabulary")

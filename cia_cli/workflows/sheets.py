@@ -53,7 +53,7 @@ def reconstruction_sheet(folder: Path, case: RunCase, found: Reconstructed) -> s
         best = order[:_MOST_SHOWN]
         grid = _grid(true[best], guessed[best], likeness.range)
         return _written(folder / "reconstruction.png", grid)
-    encoder = case.dataset.encoding and case.dataset.encoding.inputs
+    encoder = case.dataset.encoding.inputs
     features = encoder if isinstance(encoder, Features) else None
     names = [p.column for p in features.parts] if features else range(true[0].numel())
     lines: list[list[object]] = [["record", "is", "likeness", *names]]

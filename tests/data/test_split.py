@@ -41,7 +41,11 @@ def test_class_shares_have_the_variance_of_the_dirichlet(alpha):
 @pytest.fixture(scope="module")
 def like_cifar():
     dataset = Dataset(
-        random_records(60_000, (1, 3, 3), 10), tuple("0123456789"), 50_000, task=Classification()
+        random_records(60_000, (1, 3, 3), 10),
+        tuple("0123456789"),
+        50_000,
+        encoding=None,
+        task=Classification(),
     )
     return dataset, split(dataset, load_profile("cifar10", {}))
 
@@ -70,7 +74,12 @@ def test_a_candidates_place_says_nothing_about_membership(like_cifar):
 def test_column_partition_gives_each_member_to_its_site():
     sites = tuple(["north", "south", "east"][row % 3] for row in range(300))
     dataset = Dataset(
-        random_records(300, (1, 3, 3)), tuple("abcd"), 300, sites, task=Classification()
+        random_records(300, (1, 3, 3)),
+        tuple("abcd"),
+        300,
+        sites,
+        encoding=None,
+        task=Classification(),
     )
     truth = split(dataset, load_profile("digits", {"federation.partition": "column"}))
     members = np.flatnonzero(truth.member)

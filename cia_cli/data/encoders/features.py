@@ -110,10 +110,9 @@ class Features:
     def fit(cls, table: Table, columns: Sequence[str], encoding: int) -> "Features":
         """`encoding` is that of `DataOptions`."""
         features = cls(tuple(_part(table, column, encoding) for column in columns))
-        if features.width > MAX_FEATURES:
+        if (width := features.width) > MAX_FEATURES:
             raise InputError(
-                f"{table.where} gives {features.width:,} features, and the limit is "
-                f"{MAX_FEATURES:,}.",
+                f"{table.where} gives {width:,} features, and the limit is {MAX_FEATURES:,}.",
                 "Choose fewer columns with --input.",
             )
         return features
@@ -121,13 +120,11 @@ class Features:
     @classmethod
     def as_they_are(cls, table: Table, columns: Sequence[str]) -> "Features":
         """For a model that was trained elsewhere, whose coding of gaps and words is unknown."""
+        problem = "holds text or gaps, and how your model codes those is not known"
+        remedy = "Give your preprocessing with --preprocess, or choose columns with --input."
         for column in columns:
             cells = table.column(column)
             if not _are_numbers(cells) or cells.is_null(nan_is_null=True).to_numpy().any():
-                problem = "holds text or gaps, and how your model codes those is not known"
-                remedy = (
-                    "Give your preprocessing with --preprocess, or choose columns with --input."
-                )
                 raise table.fault(column, problem, remedy)
         return cls(tuple(Number(column, 0, 1, has_gaps=False) for column in columns))
 
@@ -175,8 +172,7 @@ def _part(table: Table, column: str, encoding: int) -> Number | Date | Category:
         return Number.fit(column, quantities(table, column, unit), unit)
     if not is_string(cells.type) or _are_numbers(cells) or _mostly_numbers(cells):
         return Number.fit(column, table.numbers(column))
-    values = pc.unique(cells).drop_null().sort().to_pylist()
-    if len(values) > _MOST_CATEGORIES:
+    if len(values := pc.unique(cells).drop_null().sort().to_pylist()) > _MOST_CATEGORIES:
         problem = f"has {len(values):,} categories, and the limit is {_MOST_CATEGORIES:,}"
         remedy = "Merge the rare ones, or choose other columns with --input."
         raise table.fault(column, problem, remedy)

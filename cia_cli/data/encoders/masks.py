@@ -36,8 +36,7 @@ class Masks(Labels):
             found = {value for value in found if value >= 0 and value != _VOID}
         if len(found) > _MOST_CLASSES or {1, _VOID - 1} <= found:
             raise InputError(
-                f"The masks '{options.label}' have {len(found):,} values: JPEG blurs them.",
-                _REMEDY,
+                f"The masks '{options.label}' have {len(found):,} values: JPEG blurs them.", _REMEDY
             )
         are_places = max(found, default=0) < _VOID
         count = max(max(found, default=0) + 1, len(options.classes))

@@ -27,9 +27,8 @@ class Pictures:
 
     def __call__(self, table: Table) -> torch.Tensor:
         width, height = size = self._sized(next(opened(table, self.column))[1]).size
-        require_bytes(
-            len(table) * height * width * 3, f"{len(table):,} pictures of {width}x{height}"
-        )
+        what = f"{len(table):,} pictures of {width}x{height}"
+        require_bytes(len(table) * height * width * 3, what)
         pixels = np.empty((len(table), 3, height, width), dtype=np.uint8)
         grey = True
         for row, (name, image) in enumerate(opened(table, self.column)):

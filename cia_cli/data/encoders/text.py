@@ -38,8 +38,7 @@ class Text:
     @classmethod
     def fit(cls, table: Table, column: str, options: DataOptions) -> "Text":
         texts = _split(table, column, options)
-        counts = Counter(word for text in texts for word in text)
-        if not counts:
+        if not (counts := Counter(word for text in texts for word in text)):
             raise table.fault(column, "holds no words", "Name the column of text with --input.")
         commonest = sorted(counts, key=lambda word: (-counts[word], word))[: options.vocabulary]
         return cls(column, options, ("(padding)", "(unknown)", *commonest), max(map(len, texts)))

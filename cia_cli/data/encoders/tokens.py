@@ -56,15 +56,12 @@ class Tokens:
 
     def _to_write(self, table: Table, tokenizer: Any) -> Iterator[dict[str, list[int]]]:
         """The tokens of each record, with a label for those that the model learns to write."""
-        written, spans = zip(*self._written(table, tokenizer), strict=True)
+        texts, spans = zip(*self._written(table, tokenizer), strict=True)
         # A chat template writes the special tokens itself.
-        as_chat = tokenizer.chat_template and (self.answer or self._is_chat(table))
-        found = tokenizer(
-            list(written), add_special_tokens=not as_chat, return_offsets_mapping=True
-        )
-        for tokens, offsets, learnt in zip(
-            found.input_ids, found.offset_mapping, spans, strict=True
-        ):
+        as_chat = tokenizer.chat_template and spans[0] is not None
+        found = tokenizer(list(texts), add_special_tokens=not as_chat, return_offsets_mapping=True)
+        rows = zip(found.input_ids, found.offset_mapping, spans, strict=True)
+        for tokens, offsets, learnt in rows:
             ends = (end for _, end in offsets)
             counts = [learnt is None or any(a < end <= b for a, b in learnt) for end in ends]
             labels = [t if each else IGNORED for t, each in zip(tokens, counts, strict=True)]
@@ -73,11 +70,9 @@ class Tokens:
             tokens, labels = tokens + filler, labels + filler
             yield {"input_ids": tokens, MASK: [1] * len(tokens), "labels": labels}
 
-    def _is_chat(self, table: Table) -> bool:
-        return is_chat(table.column(self.columns[0]).type)
-
     def _written(self, table: Table, tokenizer: Any) -> Sequence[tuple[str, Spans | None]]:
-        if self._is_chat(table):
+        """A plain text has no spans, since all of it is learnt."""
+        if is_chat(table.column(self.columns[0]).type):
             chats = _chats(table, self.columns[0])
         else:
             prompts = _joined([_texts(table, name) for name in self.columns])
@@ -136,13 +131,11 @@ def _role(name: object) -> str:
 
 def _rendered(chat: list[Message], tokenizer: Any) -> tuple[str, Spans]:
     def text(count: int, prompted: bool = False) -> str:
-        if not tokenizer.chat_template:
+        if not (count and tokenizer.chat_template):
             ends = {"assistant": tokenizer.eos_token or "\n"}
             return "".join(each["content"] + ends.get(each["role"], "\n") for each in chat[:count])
         template = tokenizer.apply_chat_template
-        return (
-            template(chat[:count], tokenize=False, add_generation_prompt=prompted) if count else ""
-        )
+        return str(template(chat[:count], tokenize=False, add_generation_prompt=prompted))
 
     whole, spans = text(len(chat)), []
     for place in (n for n, message in enumerate(chat) if message["role"] == "assistant"):

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from PIL import Image
 from torch.utils.data import IterableDataset
 
-from cia_cli.base.errors import InputError
+from cia_cli.base.errors import InputError, refusing
 from cia_cli.base.references import load_reference, users_code
-from cia_cli.data.guards import refusing, require_bytes, require_rows
+from cia_cli.data.guards import require_bytes, require_rows
 
 _LABEL_NAMES = ("y", "labels")
 _REPEATS = 8

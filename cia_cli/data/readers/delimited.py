@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from cia_cli.base.errors import InputError
-from cia_cli.data.guards import refusing, require_rows
+from cia_cli.base.errors import InputError, refusing
+from cia_cli.data.guards import require_rows
 from cia_cli.data.readers.text_files import read_utf8
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}

@@ -7,28 +7,27 @@ from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+import python_calamine as calamine
 
-from cia_cli.base.errors import InputError, listed
-from cia_cli.data.guards import MAX_TEXT_BYTES, refusing, require_bytes
+from cia_cli.base.errors import InputError, listed, refusing
+from cia_cli.data.guards import MAX_TEXT_BYTES, require_bytes
 from cia_cli.data.readers.delimited import MOST_TITLES, typed_table
 
 
 def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa.Table:
     """The one sheet with cells, or else the one that has the `label` in its header."""
     cause = f"{path} is not a whole workbook, or has a password"
-    with refusing(cause, "Save it again as .xlsx or as 'CSV UTF-8'.", CalamineError, zipfile.error):
+    remedy = "Save it again as .xlsx or as 'CSV UTF-8'."
+    with refusing(cause, remedy, calamine.CalamineError, zipfile.error):
         sheets = _filled_sheets(path)
     if not sheets:
         raise InputError(f"{path} is empty.", "Give a file that holds records.")
-    labelled = _with_label(sheets, label, 1) or _with_label(sheets, label, MOST_TITLES + 1)
-    if len(chosen := labelled or sheets) > 1:
+
+    def labelled(rows: int) -> list[calamine.CalamineSheet]:
+        """The sheets that have the `label` in their first `rows`."""
+        return [each for each in sheets if label in map(_text, chain(*each.to_python(nrows=rows)))]
+
+    if len(chosen := labelled(1) or labelled(MOST_TITLES + 1) or sheets) > 1:
         raise InputError(
             f"{path} has several sheets that could hold the records: "
             f"{listed([sheet.name for sheet in chosen])}.",
@@ -39,22 +38,15 @@ def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa
     return typed_table(cells, path, label, names)
 
 
-def _with_label(sheets: list[CalamineSheet], label: str, rows: int) -> list[CalamineSheet]:
-    """Those that have the `label` in their first `rows`."""
-    return [each for each in sheets if label in map(_text, chain(*each.to_python(nrows=rows)))]
-
-
-def _filled_sheets(path: Path) -> list[CalamineSheet]:
+def _filled_sheets(path: Path) -> list[calamine.CalamineSheet]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
         require_bytes(size, f"The workbook {path}", MAX_TEXT_BYTES)
-    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-        sheets = [
-            book.get_sheet_by_name(each.name)
-            for each in book.sheets_metadata
-            if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
-        ]
+    shown = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
+    with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
+        names = [each.name for each in book.sheets_metadata if (each.typ, each.visible) == shown]
+        sheets = list(map(book.get_sheet_by_name, names))
     return [sheet for sheet in sheets if sheet.height]
 
 

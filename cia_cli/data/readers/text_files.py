@@ -12,8 +12,8 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.json
 
-from cia_cli.base.errors import InputError, listed
-from cia_cli.data.guards import MAX_TEXT_BYTES, refusing, require_bytes
+from cia_cli.base.errors import InputError, listed, refusing
+from cia_cli.data.guards import MAX_TEXT_BYTES, require_bytes
 
 _BLOCK_BYTES = 2**24
 # RuntimeError is zipfile's, for a password or an unknown method.
