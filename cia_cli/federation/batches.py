@@ -107,9 +107,7 @@ class Pool:
         count = max(round(self.fraction * size), 1) if present else 0
         having, lacking = np.flatnonzero(self.has_property), np.flatnonzero(~self.has_property)
         odds = self._odds_of_like_labels if self.match_labels else None
-        return np.concatenate(
-            [sample(having, count, rng), sample(lacking, size - count, rng, odds)]
-        )
+        return np.append(sample(having, count, rng), sample(lacking, size - count, rng, odds))
 
     @cached_property
     def _odds_of_like_labels(self) -> Floats | None:

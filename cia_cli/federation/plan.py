@@ -128,9 +128,8 @@ class Plan:
         profile, drawn = self.profile, self.scenario.size if self.scenario else None
         by_batch = profile.federation.protocol == "sgd"
         work = workloads(self.holdings, self.schedule, profile.training, by_batch, drawn)
-        defences = Defences.of(profile, profile.defence).for_clients(
-            work, Layout.of(self.architecture)
-        )
+        layout = Layout.of(self.architecture)
+        defences = Defences.of(profile, profile.defence).for_clients(work, layout)
         if self.scenario is None:
             return defences
         # An accountant assumes that every record is as likely to be drawn as any other.
@@ -179,14 +178,10 @@ class Plan:
 
 def _architecture(profile: Profile, dataset: Dataset) -> Architecture:
     as_in_melis = profile.federation.protocol == "sgd" or dataset.has_property is not None
-    for_classes = "face-cnn" if as_in_melis else "cnn"
-    architecture = choose_architecture(
-        profile.model.name,
-        tuple(dataset.records.stored.shape[1:]),
-        len(dataset.classes),
-        len(dataset.words) if dataset.words else None,
-        for_pictures=dataset.task.form.picture_network or for_classes,
-    )
+    for_pictures = dataset.task.form.picture_network or ("face-cnn" if as_in_melis else "cnn")
+    shape, classes = tuple(dataset.records.stored.shape[1:]), len(dataset.classes)
+    vocabulary = len(dataset.words) if dataset.words else None
+    architecture = choose_architecture(profile.model.name, shape, classes, vocabulary, for_pictures)
     return as_in(profile, dataset.task, architecture)
 
 

@@ -27,10 +27,8 @@ Work = Sequence[tuple[str, Records]]
 
 def draw_schedule(clients: Sequence[str], options: FederationOptions, seed: int) -> Schedule:
     size = max(round(options.fraction * len(clients)), 1)
-    draws = (
-        derive_rng(seed, "participants", number).choice(len(clients), size, replace=False)
-        for number in range(1, options.rounds + 1)
-    )
+    rngs = (derive_rng(seed, "participants", number) for number in range(1, options.rounds + 1))
+    draws = (rng.choice(len(clients), size, replace=False) for rng in rngs)
     return [tuple(clients[place] for place in sorted(draw)) for draw in draws]
 
 

@@ -126,9 +126,8 @@ def _warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> 
     before = f"{manifest.simulation.hardware} with torch {manifest.libraries['torch']}"
     now = f"{plan.runtime.description} with torch {version('torch')}"
     if before != now:
-        listener(
-            Note(
-                f"The run was started on {before} and goes on on {now}. Rounding differs, so the "
-                "weights will not be exactly those of an uninterrupted run."
-            )
+        said = (
+            f"The run was started on {before} and goes on on {now}. Rounding differs, so the "
+            "weights will not be exactly those of an uninterrupted run."
         )
+        listener(Note(said))

@@ -76,9 +76,8 @@ class SynchronisedSgd(Federation):
             for name, each in network.named_parameters()
             if each.requires_grad
         }
-        buffers = {
-            n: each.to("cpu", copy=True) for n, each in network.named_buffers() if n in model
-        }
+        sent = ((name, each) for name, each in network.named_buffers() if name in model)
+        buffers = {name: each.to("cpu", copy=True) for name, each in sent}
         self._loaded = None if buffers else model
         return {name: each.contiguous() for name, each in gradient.items()}, buffers
 

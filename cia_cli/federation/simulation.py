@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cia_cli.base.errors import DivergenceError
-from cia_cli.base.files import require_disk
+from cia_cli.base.files import require_disk, write_atomically
 from cia_cli.base.progress import Listener, Note, Partial, Step, silent
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import is_finite
@@ -14,17 +14,13 @@ from cia_cli.data.caveats import about_data
 from cia_cli.federation.caveats import about_model, about_training
 from cia_cli.federation.plan import Plan
 from cia_cli.models.layout import Layout
-from cia_cli.runs.noise_secret import store_secret
+from cia_cli.runs.manifest import last_number, metrics_by_round
+from cia_cli.runs.noise_secret import SECRET_FILE
 from cia_cli.runs.reader import stored_round
 from cia_cli.runs.stored import is_intact
 from cia_cli.runs.tensor_files import bytes_to_store
 from cia_cli.runs.writer import RunWriter
-from cia_cli.schema.documents.training import (
-    RoundResult,
-    TrainingCounts,
-    TrainingDocument,
-    TrainingProgress,
-)
+from cia_cli.schema.documents import training
 from cia_cli.schema.manifest import Metrics
 from cia_cli.signals.outputs import measure_fit
 
@@ -39,28 +35,25 @@ def simulate(
     writer: RunWriter,
     listener: Listener,
     watcher: Callable[[Round], None] | None = None,
-) -> TrainingDocument:
+) -> training.TrainingDocument:
     """`watcher` is shown every round as it ends, stored or not."""
     if not (writer.manifest.records and is_intact(writer.folder, writer.manifest.records)):
         # The secret goes first, so that a run with a table of records has stored its secret.
         if secret := plan.require_secret():
-            store_secret(writer.folder, secret)
+            write_atomically(writer.folder / SECRET_FILE, secret)
         writer.attach_truth(plan.truth)
     for note in plan.dataset.notes:
         listener(Note(note))
     if unseen := int((plan.dealt.member & ~plan.truth.member).sum()):
         listener(Note(f"{unseen:,} records are left out: they are drawn in no round."))
     # Said before the training too, so that the user can stop it.
-    warnings = [
-        *about_data(plan.profile, plan.dataset, plan.truth),
-        *about_training(plan.profile, plan.architecture),
-    ]
+    warnings = list(about_data(plan.profile, plan.dataset, plan.truth))
+    warnings += about_training(plan.profile, plan.architecture)
     for warning in warnings:
         listener(Note(f"Warning: {warning.text}"))
     after = stored_round(writer.folder, writer.markers[-1]) if writer.markers else None
-    done, planned = after.number if after else 0, len(plan.schedule)
-    began = time.monotonic()
-    seconds_left = {}
+    done, planned = last_number(writer.markers), len(plan.schedule)
+    began, left, quality = time.monotonic(), {}, plan.dataset.task.quality_name
     for round in play(plan, after, listener) if done < planned else ():
         try:
             if round.number % _ROUNDS_BETWEEN_CHECKS == 0 and not is_finite(round.result()):
@@ -72,12 +65,9 @@ def simulate(
         if metrics:
             writer.append(round, metrics, plan.kept[round.number])
             pace = (time.monotonic() - began) / (round.number - done)
-            seconds_left[round.number] = pace * (planned - round.number)
-            so_far = TrainingProgress(
-                rounds=_results(writer),
-                rounds_planned=planned,
-                seconds_left=seconds_left,
-                quality=plan.dataset.task.quality_name,
+            left[round.number] = pace * (planned - round.number)
+            so_far = training.TrainingProgress(
+                rounds=_results(writer), rounds_planned=planned, seconds_left=left, quality=quality
             )
             listener(Partial(so_far))
         if watcher:
@@ -85,16 +75,13 @@ def simulate(
     writer.finish()
     final = writer.markers[-1].metrics
     assert final is not None
-    return TrainingDocument(
+    clients, members, tested = len(plan.truth.clients), len(plan.members), len(plan.test_records)
+    return training.TrainingDocument(
         run=str(writer.folder),
         train_accuracy=final.train_accuracy,
         test_accuracy=final.test_accuracy,
-        quality=plan.dataset.task.quality_name,
-        counts=TrainingCounts(
-            clients=len(plan.truth.clients),
-            members=len(plan.members),
-            test_records=len(plan.test_records),
-        ),
+        quality=quality,
+        counts=training.TrainingCounts(clients=clients, members=members, test_records=tested),
         rounds=_results(writer),
         defences=list(writer.manifest.defences),
         warnings=[c.text for c in (*warnings, *about_model(plan.dataset, plan.truth, final))],
@@ -102,13 +89,9 @@ def simulate(
 
 
 def require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
+    left = {number: clients for number, clients in plan.kept.items() if number > rounds_done}
     # A round's start is stored too, unless it is the result of the stored round before.
-    models = sum(
-        1 + (number - 1 not in plan.kept) + len(clients)
-        for number, clients in plan.kept.items()
-        if number > rounds_done
-    )
-    if models:
+    if models := sum(1 + (n - 1 not in plan.kept) + len(clients) for n, clients in left.items()):
         require_disk(
             folder,
             bytes_to_store(models, plan.start, Layout.of(plan.architecture).frozen) + _SPARE_BYTES,
@@ -117,8 +100,9 @@ def require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
         )
 
 
-def _results(writer: RunWriter) -> list[RoundResult]:
-    return [RoundResult(round=m.number, **dict(m.metrics)) for m in writer.markers if m.metrics]
+def _results(writer: RunWriter) -> list[training.RoundResult]:
+    measured = metrics_by_round(writer.markers).items()
+    return [training.RoundResult(round=number, **dict(metrics)) for number, metrics in measured]
 
 
 def _measure(plan: Plan, round: Round) -> Metrics:
@@ -143,8 +127,7 @@ def _diverged(plan: Plan, round: Round, loss: float) -> DivergenceError:
 def play(plan: Plan, after: Round | None, listener: Listener) -> Iterator[Round]:
     """The rounds, with one progress bar for them all if most are not stored."""
     sparse = len(plan.kept) < len(plan.schedule)
-    federation = plan.actual_federation()
-    for round in federation.rounds(plan.start, after, silent if sparse else listener):
+    for round in plan.actual_federation().rounds(plan.start, after, silent if sparse else listener):
         yield round
         if sparse:
             listener(Step("Rounds", round.number, len(plan.schedule)))

@@ -13,13 +13,7 @@ from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from cia_cli.recording.flower_strategy import (
-    NAME_KEYS,
-    NOT_OUTERMOST,
-    RecordedFitStrategy,
-    Wrapper,
-    note_accuracy,
-)
+from cia_cli.recording.flower_strategy import NAME_KEYS, NOT_OUTERMOST, RecordedFitStrategy, Wrapper
 from cia_cli.recording.recorder import Recorder, looking_on
 from cia_cli.recording.weights import Decoded
 
@@ -135,10 +129,6 @@ class RecordedStrategy(Wrapper, Strategy):
         records: list[Mapping[str, Any]] = [*configs.values(), *metrics.values()]
         names = (record[key] for key in NAME_KEYS for record in records if key in record)
         return str(next(names, reply.metadata.src_node_id))
-
-    def _noting_accuracy(self, metrics: MetricRecord | None) -> MetricRecord | None:
-        note_accuracy(self.recorder, metrics)
-        return metrics
 
 
 class RecordedWorkflow(AbstractContextManager["RecordedWorkflow"]):

@@ -8,6 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from flwr.app import MetricRecord
 from flwr.common import FitIns, FitRes, Parameters, bytes_to_ndarray
 from flwr.server import ClientManager
 from flwr.server import strategy as fit_api
@@ -56,6 +57,10 @@ class Wrapper:
     def __setattr__(self, name: str, value: Any) -> None:
         ours = name in ("strategy", "recorder") or name.startswith("_")
         object.__setattr__(self if ours else self.strategy, name, value)
+
+    def _noting_accuracy(self, metrics: MetricRecord | None) -> MetricRecord | None:
+        note_accuracy(self.recorder, metrics)
+        return metrics
 
 
 class RecordedFitStrategy(Wrapper, Strategy):
@@ -126,11 +131,8 @@ class RecordedFitStrategy(Wrapper, Strategy):
 def note_accuracy(recorder: Recorder, metrics: Mapping[str, Any] | None) -> bool:
     """Reports the plain accuracy, a share or a percentage, if one of the `metrics` is that."""
     with looking_on(recorder):
-        found = [
-            value
-            for name, value in (metrics or {}).items()
-            if _ACCURACY.fullmatch(re.sub(r"[\W_]", "", name.lower()))
-        ]
+        named = ((re.sub(r"[\W_]", "", n.lower()), value) for n, value in (metrics or {}).items())
+        found = [value for name, value in named if _ACCURACY.fullmatch(name)]
         if len(found) == 1 and isinstance(found[0], Real):
             value = float(found[0])
             recorder.report_accuracy(value / 100 if value > 1 else value)

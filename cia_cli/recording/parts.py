@@ -51,9 +51,7 @@ def changes_only(start: Weights, sent: Weights, kind: UpdateKind) -> Weights:
     return {name: each for name, each in sent.items() if name not in start or changes(name, each)}
 
 
-def steady_tensors(
-    steady: Weights, start: Weights, result: Weights, updates: Sequence[Update]
-) -> Weights:
+def unmoved(steady: Weights, start: Weights, result: Weights, updates: Sequence[Update]) -> Weights:
     """Those that no update changes and that only rounding moves, at their first values.
 
     Averaging shifts the last digit of frozen tensors, which would have them stored every round.

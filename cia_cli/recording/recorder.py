@@ -63,7 +63,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._round: _OpenRound | None = None
         self._latest: Weights = {}
         self._steady: Weights = {}
-        with self._guarded("Nothing is recorded"):
+        with looking_on(self, "Nothing is recorded"):
             self._budget = int(budget_gb * 1e9)
             code = [each and anchored(each) for each in (model, preprocess)]
             recording = Recording(source=source, model=code[0], preprocess=code[1])
@@ -77,7 +77,7 @@ class Recorder(AbstractContextManager["Recorder"]):
     def start_round(self, model: ModelLike) -> None:
         """`model` is the global model that the clients are about to get."""
         self._number, self._round = self._number + 1, None
-        with self._guarded(f"Round {self._number} is not recorded"):
+        with looking_on(self, f"Round {self._number} is not recorded"):
             if self.folder and not self._writer:
                 # Training goes on after `close`, as when a strategy is started a second time.
                 self._writer = self._resources.enter_context(reopen_run(self.folder))
@@ -101,7 +101,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         server never sees it. `count` is mostly a number of records, and may be a fraction.
         `stage="before_defence"`: the server will clip it.
         """
-        with self._guarded(f"An update of round {self._number} is not recorded"):
+        with looking_on(self, f"An update of round {self._number} is not recorded"):
             if not (round := self._open_round()):
                 return
             if (name := str(client)) in round.participants:
@@ -123,7 +123,7 @@ class Recorder(AbstractContextManager["Recorder"]):
 
     def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
         """`model` is the new global model, as the clients will get it. `accuracy` is reported."""
-        with self._guarded(f"Round {self._number} is not recorded"):
+        with looking_on(self, f"Round {self._number} is not recorded"):
             if round := self._open_round():
                 self._round = None
                 self._store(round, as_weights(model))
@@ -135,7 +135,7 @@ class Recorder(AbstractContextManager["Recorder"]):
 
         An audit that measures another figure gives no verdict, since it feeds the model wrongly.
         """
-        with self._guarded("An accuracy is not recorded"):
+        with looking_on(self, "An accuracy is not recorded"):
             if not 0 <= float(accuracy) <= 1:
                 raise ValueError("it is not between 0 and 1")
             if self._writer and 0 < last_number(self._writer.markers) == self._number:
@@ -151,7 +151,7 @@ class Recorder(AbstractContextManager["Recorder"]):
             self._amend()
 
     def close(self) -> None:
-        with self._guarded("The recording is not closed"), self._resources:
+        with looking_on(self, "The recording is not closed"), self._resources:
             if self._writer and (last := last_number(self._writer.markers)):
                 if last < self._number:
                     self.problems.append(
@@ -176,7 +176,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         result = parts.completed(start, parts.named_as(start, result))
         all_seen = len(round.updates) == len(round.participants) and round.size <= self._budget
         seen = round.updates if all_seen else ()
-        steady = self._steady = parts.steady_tensors(self._steady, start, result, seen)
+        steady = self._steady = parts.unmoved(self._steady, start, result, seen)
         start, result = start | steady, result | steady
         self._latest = result
         if not any(update.count for update in round.updates):
@@ -202,25 +202,18 @@ class Recorder(AbstractContextManager["Recorder"]):
             recording = recording.model_copy(update={"problems": tuple(self.problems)})
             self._writer.amend(recording=recording, **changes)
 
-    @contextmanager
-    def _guarded(self, consequence: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.note_problem(f"{consequence}: {str(error).rstrip('.') or type(error).__name__}.")
-
 
 class OpenEndedRecorder(Recorder):
     """For a server that never says that it has ended. Between rounds, the run is complete."""
 
     def start_round(self, model: ModelLike) -> None:
-        with self._guarded("The recording is not marked as under way"):
+        with looking_on(self, "The recording is not marked as under way"):
             self._amend(rounds=None)
         super().start_round(model)
 
     def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
         super().end_round(model, accuracy=accuracy)
-        with self._guarded("The recording is not closed"):
+        with looking_on(self, "The recording is not closed"):
             if self._writer and last_number(self._writer.markers) == self._number:
                 self._amend(rounds=self._number)
 
@@ -235,12 +228,13 @@ class SortingRecorder(Recorder):
 
 
 @contextmanager
-def looking_on(recorder: Recorder) -> Iterator[None]:
-    """A failure in the block is written down, and does not reach the server."""
+def looking_on(recorder: Recorder, loss: str = "Part of a round is not recorded") -> Iterator[None]:
+    """A failure in the block is written down after the `loss`, and does not reach the training."""
     try:
         yield
     except Exception as error:
-        recorder.note_problem(f"Part of a round is not recorded: {error!r}.")
+        reason = repr(error) if isinstance(error, KeyError) else str(error).rstrip(".")
+        recorder.note_problem(f"{loss}: {reason or type(error).__name__}.")
 
 
 def _file_size(weights: Weights) -> int:

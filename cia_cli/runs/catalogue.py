@@ -22,9 +22,8 @@ def reserve_run_folder(source: str) -> Path:
 
 def unused_name(folder: Path) -> Path:
     """That path, or the first of NAME-2, NAME-3 and so on that holds nothing."""
-    return next(
-        n for n in _numbered(folder) if not n.exists() or (n.is_dir() and not any(n.iterdir()))
-    )
+    names = _numbered(folder)
+    return next(n for n in names if not n.exists() or (n.is_dir() and not any(n.iterdir())))
 
 
 def _numbered(folder: Path) -> Iterator[Path]:

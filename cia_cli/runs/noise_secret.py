@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cia_cli.base.errors import InputError, NotApplicableError
-from cia_cli.base.files import write_atomically
 from cia_cli.core.truth import Truth
 
 SECRET_FILE = "noise.secret"
@@ -23,10 +22,6 @@ class RemovedSecret:
 
 def new_secret() -> bytes:
     return secrets.token_bytes(_BYTES)
-
-
-def store_secret(folder: Path, secret: bytes) -> None:
-    write_atomically(folder / SECRET_FILE, secret)
 
 
 def read_secret(folder: Path) -> bytes | None:

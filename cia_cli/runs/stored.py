@@ -60,6 +60,5 @@ def damaged(folder: Path, problem: str) -> InputError:
     again = f"train the damaged part again: {resume_command(folder)}"
     if read_manifest(folder).recording:
         again = "record the training again."
-    return InputError(
-        f"The run {folder} is damaged: {problem}.", f"Restore it from a copy, or {again}"
-    )
+    remedy = f"Restore it from a copy, or {again}"
+    return InputError(f"The run {folder} is damaged: {problem}.", remedy)

@@ -30,7 +30,7 @@ def base_for(
 
 
 def store_weights(
-    folder: Path, path: str, weights: Weights, base: StoredFile | None, twin: StoredFile | None
+    folder: Path, stem: str, weights: Weights, base: StoredFile | None, twin: StoredFile | None
 ) -> StoredFile:
     """Writes what the `base` lacks of the `weights`, unless the `twin` already holds them."""
     held = _shared(folder, base)
@@ -40,13 +40,12 @@ def store_weights(
     under = base if shared else None
     if twin and twin.base == under and twin.holds(content):
         return twin
-    return store(folder, path, content).model_copy(update={"base": under})
+    return store(folder, f"{stem}.safetensors", content).model_copy(update={"base": under})
 
 
 def load_weights(folder: Path, file: StoredFile) -> Weights:
     """Every model that is read shares the base's tensors, so they must not be changed."""
-    own = safetensors.torch.load(fetch(folder, file))
-    return _shared(folder, file.base) | own
+    return _shared(folder, file.base) | safetensors.torch.load(fetch(folder, file))
 
 
 def bytes_to_store(count: int, model: Weights, frozen: Container[str]) -> int:

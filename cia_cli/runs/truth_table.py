@@ -8,17 +8,10 @@ from cia_cli.core.truth import NOBODY, Truth
 
 
 def encode_truth(truth: Truth) -> bytes:
-    names = np.array([*truth.clients, None])
-    table = pa.table(
-        {
-            "record": np.arange(len(truth.owner)),
-            "role": truth.role,
-            "member": truth.member,
-            "owner": pa.array(names[truth.owner], pa.string()),
-        }
-    )
+    owner = pa.array(np.array([*truth.clients, None])[truth.owner], pa.string())
+    columns = {"record": np.arange(len(owner)), "role": truth.role, "member": truth.member}
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink)
+    pq.write_table(pa.table(columns | {"owner": owner}), sink)
     return bytes(sink.getvalue())
 
 

@@ -15,7 +15,6 @@ from cia_cli.base.files import UNFINISHED_PREFIX, make_private_folder, require_u
 from cia_cli.base.version import __version__
 from cia_cli.core.stream import Round
 from cia_cli.core.truth import Truth
-from cia_cli.core.weights import Weights
 from cia_cli.runs.manifest import (
     MANIFEST,
     MARKER,
@@ -29,14 +28,7 @@ from cia_cli.runs.manifest import (
 from cia_cli.runs.stored import is_intact, store
 from cia_cli.runs.tensor_files import base_for, store_weights
 from cia_cli.runs.truth_table import encode_truth
-from cia_cli.schema.manifest import (
-    FORMAT_VERSION,
-    Manifest,
-    Metrics,
-    RoundMarker,
-    StoredFile,
-    StoredUpdate,
-)
+from cia_cli.schema.manifest import FORMAT_VERSION, Manifest, Metrics, RoundMarker, StoredUpdate
 
 TAKEN_REMEDY = "Choose another --out. If it is an unfinished run, add --resume."
 _LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")
@@ -68,27 +60,24 @@ class RunWriter:
         start, result = round.start(), round.result()
         previous = self.markers[-1].result if self.markers else None
         base = base_for(self.folder, f"{prefix}/base.safetensors", start, result, previous)
-
-        def put(name: str, weights: Weights, previous: StoredFile | None = None) -> StoredFile:
-            path = f"{prefix}/{name}.safetensors"
-            return store_weights(self.folder, path, weights, base, previous)
+        put = partial(store_weights, self.folder, base=base, twin=None)
 
         # Files are named by place, since a client's name may be any text.
         updates = tuple(
             StoredUpdate(
-                client=update.client,
-                count=update.count,
-                kind=update.kind,
-                stage=update.stage,
-                file=put(f"update-{place:04d}", update.load()) if update.client in keep else None,
+                client=sent.client,
+                count=sent.count,
+                kind=sent.kind,
+                stage=sent.stage,
+                file=put(f"{prefix}/update-{n:04d}", sent.load()) if sent.client in keep else None,
             )
-            for place, update in enumerate(round.updates)
+            for n, sent in enumerate(round.updates)
         )
         marker = RoundMarker(
             number=round.number,
             previous=last_number(self.markers),
-            start=put("start", start, previous),
-            result=put("result", result),
+            start=put(f"{prefix}/start", start, twin=previous),
+            result=put(f"{prefix}/result", result),
             participants=round.participants,
             updates=updates,
             metrics=metrics,

@@ -19,10 +19,8 @@ def augmented(name: str, batch: Records) -> Records:
     """A transform gets one record as it is stored: a picture as bytes, channels first."""
     if name == "none" or not len(batch):
         return batch
-    stored = batch.stored
-    transform = (
-        load_reference(name, AUGMENT_FLAG) if is_reference(name) else _built_in(name, stored.shape)
-    )
+    stored, own = batch.stored, is_reference(name)
+    transform = load_reference(name, AUGMENT_FLAG) if own else _built_in(name, stored.shape)
     if batch.labels.ndim == 3:
         return _with_masks(name, transform, batch)
     with users_code(f"The augmentation {name}", "It must keep a record's shape and type."):

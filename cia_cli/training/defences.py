@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from typing import cast
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ from cia_cli.schema.profile import Profile, options_for
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Defence
 
-_Step = Callable[[torch.Tensor], torch.Tensor]
+_Steps = Sequence[Callable[[torch.Tensor], torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Defences:
 
     def for_clients(self, workloads: Mapping[str, Workload], layout: Layout) -> "Defences":
         """With each client's learner, and what those guarantee."""
-        uses, learners = [], cast(dict[str, Learner], {})
+        uses, learners = [], dict[str, Learner]()
         for use, safeguard in zip(self.uses, self.safeguards, strict=True):
             own = {c: one for c, work in workloads.items() if (one := safeguard.learner(work))}
             if own and learners:
@@ -139,10 +138,8 @@ class Defences:
     def receive(self, start: Weights, model: Weights, names: Sequence[str]) -> Weights:
         return _changed(start, model, names, [each.receive for each in self.safeguards])
 
-    def release(
-        self, start: Weights, mean: Weights, names: Sequence[str], largest_share: float
-    ) -> Weights:
-        steps = [partial(each.release, largest_share=largest_share) for each in self.safeguards]
+    def release(self, start: Weights, mean: Weights, names: Sequence[str], share: float) -> Weights:
+        steps = [partial(each.release, largest_share=share) for each in self.safeguards]
         return _changed(start, mean, names, steps)
 
 
@@ -153,9 +150,7 @@ def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
     return Guarantee(epsilon=max(g.epsilon for g in given), delta=max(g.delta for g in given))
 
 
-def _changed(
-    start: Weights, model: Weights, names: Sequence[str], steps: Sequence[_Step]
-) -> Weights:
+def _changed(start: Weights, model: Weights, names: Sequence[str], steps: _Steps) -> Weights:
     """`model`, with the steps applied to the change in the tensors of those `names`."""
     if not steps:
         return model

@@ -31,17 +31,16 @@ def observed_gradients(learner: Learner, runtime: Runtime) -> tuple[Floats, Floa
     """What the learner's steps give along a direction with a canary, and along one without."""
     network = nn.Linear(2 * _AT_ONCE, 1, bias=False).to(runtime.device)
     vars(network)[TASK_TAG] = _Chosen()
-    present, absent = [], []
+    seen = []
     for _ in range(_STEPS):
         order = torch.randperm(2 * _AT_ONCE)
         inputs = _LENGTH * torch.eye(2 * _AT_ONCE)[order[:_AT_ONCE]]
         network.zero_grad()
         learner.backward(network, Records(inputs, torch.zeros(_AT_ONCE, 1)).to(runtime.device))
         assert network.weight.grad is not None
-        seen = network.weight.grad[0].cpu().double()[order].numpy()
-        present.append(seen[:_AT_ONCE])
-        absent.append(seen[_AT_ONCE:])
-    return np.concatenate(present), np.concatenate(absent)
+        seen.append(network.weight.grad[0].cpu().double()[order].numpy())
+    present, absent = np.hsplit(np.stack(seen), 2)
+    return present.ravel(), absent.ravel()
 
 
 def sampling(learner: Learner, records: int, level: float) -> tuple[float, int]:

@@ -72,10 +72,10 @@ class ShadowTrainer:
 
     def __iter__(self) -> Iterator[Shadow]:
         """Yields the shadows one at a time. Each is cached as soon as it is trained."""
-        self._train(self.lacking())
+        if numbers := self.lacking():
+            self._train(numbers)
         for number in track(range(self.count), "Reading shadow models", self.count, relay):
-            model = self.cache.get(self._key(number))
-            if model is None:
+            if (model := self.cache.get(self._key(number))) is None:
                 raise InputError(
                     f"The cache {self.cache.folder} was changed during the attack.",
                     "Run the command again.",
@@ -91,8 +91,6 @@ class ShadowTrainer:
         return [n for n in range(self.count) if self.cache.get(self._key(n)) is None]
 
     def _train(self, numbers: list[int]) -> None:
-        if not numbers:
-            return
         require_disk(
             self.cache.folder,
             len(numbers) * size_in_bytes(self._job(numbers[0]).start),

@@ -51,11 +51,8 @@ class _Stack:
     ) -> None:
         self._layout, self._jobs, self._runtime = layout, jobs, runtime
         self._network, device = build(architecture, jobs[0].start, runtime), runtime.device
-        self._tensors = {
-            name: torch.stack([job.start[name] for job in jobs]).to(device)
-            for name in jobs[0].start
-            if name not in layout.aliases
-        }
+        names = (name for name in jobs[0].start if name not in layout.aliases)
+        self._tensors = {n: torch.stack([job.start[n] for job in jobs]).to(device) for n in names}
         self._trained = [self._tensors[name].requires_grad_() for name in layout.trained]
         self._velocities = [torch.zeros_like(tensor) for tensor in self._trained]
         stored, labels = [job.records.stored for job in jobs], [job.records.labels for job in jobs]

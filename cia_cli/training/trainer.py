@@ -47,15 +47,10 @@ def _all_here(architecture: Architecture, jobs: Sequence[Job], runtime: Runtime)
 
 
 def _here(architecture: Architecture, jobs: Sequence[Job], runtime: Runtime) -> Iterable[Weights]:
-    if runtime.options.trainer == "stacked" and (
-        done := train_stacked(architecture, jobs, runtime)
-    ):
+    stacking = runtime.options.trainer == "stacked"
+    if stacking and (done := train_stacked(architecture, jobs, runtime)):
         return done
-
-    def train(job: Job) -> Weights:
-        with runtime.as_a_worker():
-            return train_one(architecture, job, runtime)
-
+    train = partial(train_one, architecture, runtime=runtime)
     workers = min(runtime.workers, len(jobs))
     work = size_in_bytes(jobs[0].start) * sum(len(job.records) * job.epochs for job in jobs)
     if workers < 2 or work < _WORTH_A_FORK or any(job.keeps_state for job in jobs):
@@ -67,10 +62,11 @@ def _here(architecture: Architecture, jobs: Sequence[Job], runtime: Runtime) -> 
 
 def train_one(architecture: Architecture, job: Job, runtime: Runtime) -> Weights:
     """The plain path. Any model can take it, and the others are tested against it."""
-    network = build(architecture, job.start, runtime)
-    with runtime.seeded(job.seed if job.noise_seed is None else job.noise_seed):
-        _train(network, job, runtime)
-    return weights_of(network)
+    with runtime.as_a_worker():
+        network = build(architecture, job.start, runtime)
+        with runtime.seeded(job.seed if job.noise_seed is None else job.noise_seed):
+            _train(network, job, runtime)
+        return weights_of(network)
 
 
 def batch_loss(network: nn.Module, batch: Records) -> torch.Tensor:
@@ -89,7 +85,11 @@ def _train(network: nn.Module, job: Job, runtime: Runtime) -> None:
     # BatchNorm cannot take statistics from one record.
     mixes = mixes_records(network)
     for epoch in range(job.epochs):
-        batches = [rows for rows in _batches(job, epoch, runtime) if len(rows) != 1 or not mixes]
+        if job.learner:
+            drawn = job.learner.batches()
+        else:
+            drawn = job.order(epoch).to(runtime.device).split(options.batch_size)
+        batches = [rows for rows in drawn if len(rows) != 1 or not mixes]
         for step, rows in enumerate(batches, start=1):
             optimiser.zero_grad()
             _backward(network, augmented(options.augment, records[rows]), job, runtime)
@@ -111,12 +111,6 @@ def _backward(network: nn.Module, batch: Records, job: Job, runtime: Runtime) ->
     with runtime.training_precision():
         loss = batch_loss(network, batch)
     loss.backward()
-
-
-def _batches(job: Job, epoch: int, runtime: Runtime) -> Sequence[torch.Tensor]:
-    if job.learner:
-        return job.learner.batches()
-    return torch.split(job.order(epoch).to(runtime.device), job.options.batch_size)
 
 
 def _fits(network: nn.Module, job: Job, runtime: Runtime) -> bool:
