@@ -19,7 +19,7 @@ def digest(*parts: object) -> str:
     return hasher.hexdigest()
 
 
-def derive_seed(seed: int, purpose: str, *keys: int | str) -> int:
+def derive_seed(seed: int, purpose: str, *keys: object) -> int:
     """The seed for one use, such as a client's round. No use depends on those before it."""
     return int(digest(seed, purpose, *keys)[:15], 16)
 
@@ -31,7 +31,7 @@ def derive_noise_seed(seed: int, secret: bytes | None, purpose: str, *keys: obje
     return bytes.fromhex(digest(secret, purpose, *keys))
 
 
-def derive_rng(seed: int, purpose: str, *keys: int | str) -> np.random.Generator:
+def derive_rng(seed: int, purpose: str, *keys: object) -> np.random.Generator:
     return np.random.default_rng(derive_seed(seed, purpose, *keys))
 
 
