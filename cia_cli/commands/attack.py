@@ -12,11 +12,14 @@ from cia_cli.display.console import line, tell
 app = typer.Typer(help="Attack a federated run.", no_args_is_help=True)
 
 _MEMBERSHIP_HELP = "The membership attack: prediction, grad, loss, oracle or another plugin."
+_CURVE_HELP = "Also give the accuracy after each round."
 _NO_EFFECT = "Accepted as on the other attacks. It changes no figure here."
 
 RUN = argument("--run DIR", "The run.", Path, shown="the newest complete run")
 RUN_OR_NEW = replace(RUN, shown="train a new one")
 METHOD = argument("--method NAME", "The attack.", default=REQUIRED)
+WORDS = replace(METHOD, default="embedding-words")
+CLASSIFIER = replace(METHOD, default="property-classifier")
 SOURCE = argument("--sia NAME", "The source attack.", default="loss")
 RANKER = argument("--method NAME", "The membership attack that ranks.", shown="each adversary's")
 FPR = argument(
@@ -33,6 +36,12 @@ SCORES = argument("--scores FILE.csv", "Write a row for each evaluated record.",
 SAVE = argument("--save DIR", "A new folder for the guesses, beside the originals.", Path)
 PROFILE = argument("--profile NAME|PATH", "Settings to start from.", shown="the command's name")
 COLUMN = argument("--column NAME", "An input column, or the label.", default=REQUIRED)
+CURVE = argument("--curve/--no-curve", _CURVE_HELP, bool, default=True)
+UNUSED = replace(FPR, help=_NO_EFFECT, shown=None), replace(PRIOR, help=_NO_EFFECT)
+MEMBERSHIP = argument("--mia NAME", _MEMBERSHIP_HELP, default=REQUIRED)
+JOINING = argument("--method NAME", "How the two are joined.", default="sequential")
+CONTROL = argument("--control", "Train again with a target that never has it.", bool)
+TSNE = argument("--tsne", "Also map each layer's features.", bool)
 
 
 @app.command()
@@ -46,16 +55,7 @@ def mia(invoke: Invocation) -> None:
 
 
 @app.command()
-@takes(
-    replace(SOURCE, spelling="--method NAME"),
-    RUN,
-    ROUND,
-    argument("--curve/--no-curve", "Also give the accuracy after each round.", bool, default=True),
-    argument("--fpr RATE", _NO_EFFECT, list[float]),
-    argument("--prior SHARE", _NO_EFFECT, float),
-    SCORES,
-    *flags.MOVED,
-)
+@takes(replace(SOURCE, spelling="--method NAME"), RUN, ROUND, CURVE, *UNUSED, SCORES, *flags.MOVED)
 def sia(invoke: Invocation) -> None:
     """Source: which client holds a record that is known to be a member?"""
     from cia_cli.display.attacks import live_tables, source_tables
@@ -69,17 +69,7 @@ def sia(invoke: Invocation) -> None:
 
 
 @app.command()
-@takes(
-    argument("--mia NAME", _MEMBERSHIP_HELP, default=REQUIRED),
-    SOURCE,
-    argument("--method NAME", "How the two are joined.", default="sequential"),
-    RUN,
-    FPR,
-    PRIOR,
-    ROUND,
-    SCORES,
-    *flags.MOVED,
-)
+@takes(MEMBERSHIP, SOURCE, JOINING, RUN, FPR, PRIOR, ROUND, SCORES, *flags.MOVED)
 def chain(invoke: Invocation) -> None:
     """Both: find the members, then name the client of each."""
     from cia_cli.display.attacks import chain_tables, live_tables
@@ -136,9 +126,7 @@ def custom(invoke: Invocation) -> None:
 
 
 @app.command()
-@takes(
-    RUN_OR_NEW, replace(METHOD, default="embedding-words"), PRIOR, SCORES, PROFILE, *flags.TRAINING
-)
+@takes(RUN_OR_NEW, WORDS, PRIOR, SCORES, PROFILE, *flags.TRAINING)
 def embedding(invoke: Invocation) -> None:
     """Which texts were in the other participants' batches?"""
     from cia_cli.display import participant as display
@@ -148,16 +136,7 @@ def embedding(invoke: Invocation) -> None:
 
 
 @app.command("property")
-@takes(
-    RUN_OR_NEW,
-    replace(METHOD, default="property-classifier"),
-    argument("--control", "Train again with a target that never has it.", bool),
-    argument("--tsne", "Also map each layer's features.", bool),
-    PROFILE,
-    flags.PROPERTY,
-    *flags.SCENARIO,
-    *flags.TRAINING,
-)
+@takes(RUN_OR_NEW, CLASSIFIER, CONTROL, TSNE, PROFILE, *flags.SCENARIO, *flags.TRAINING)
 def property_(invoke: Invocation) -> None:
     """Did another participant's records have a property, and when?"""
     from cia_cli.display import participant as display

@@ -1,9 +1,8 @@
 """The commands that train and audit: `cia audit`, `fl train`, `report`, `sweep` and the like."""
 
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,14 +10,13 @@ from cia_cli.base.errors import CiaError, DivergenceError, GateError
 from cia_cli.commands import training_flags as flags
 from cia_cli.commands.invocation import REQUIRED, Invocation, argument, takes
 
-if TYPE_CHECKING:
-    from cia_cli.schema.documents.audit import Findings
-
 app = typer.Typer()
 fl = typer.Typer(help="Simulate federated learning.", no_args_is_help=True)
 
 _PAGE = argument("--out FILE", "Where to write it.", Path, shown="RUN/report.html")
 _PLOT = argument("--out FILE.png", "The plot.", Path, shown="runs/comparison.png")
+_RUN = typer.Argument(help="The run to audit. Without it, one is trained.")
+_RUNS = typer.Argument(metavar="RUN...", help="Two or more runs.")
 _GATE = "Exit 3 unless the figure is shown to be within it, as in server.tpr=0.05."
 _VOUCH = (
     "State what only you know, to close an open premise: members, non-members, model, "
@@ -48,12 +46,7 @@ def train(invoke: Invocation) -> None:
     *flags.OWN_RECORDS,
     *flags.FEDERATION,
 )
-def audit(
-    invoke: Invocation,
-    run: Annotated[
-        str | None, typer.Argument(help="The run to audit. Without it, one is trained.")
-    ] = None,
-) -> None:
+def audit(invoke: Invocation, run: Annotated[str | None, _RUN] = None) -> None:
     """Run every attack that applies, give a verdict and write a report."""
     from cia_cli.display import audit as display
     from cia_cli.verdict.limits import parse_limits
@@ -64,7 +57,8 @@ def audit(
     document = invoke(audit, *shown, fail_above=limits)
     if any(judgement.outcome != "within" for judgement in document.gate):
         raise typer.Exit(GateError.exit_code)
-    _exit_if_an_attack_failed([document])
+    if any(each.failed for each in document.skipped):
+        raise typer.Exit(CiaError.exit_code)
 
 
 @app.command()
@@ -89,17 +83,15 @@ def sweep(invoke: Invocation) -> None:
     from cia_cli.workflows.sweep import sweep
 
     document = invoke(sweep, sweep_summary, live_cells, latest_cell)
-    if not any(cell.findings for cell in document.cells):
+    if not (audited := [cell.findings for cell in document.cells if cell.findings]):
         raise DivergenceError("Every run diverged.", "Lower training.learning_rate.")
-    _exit_if_an_attack_failed(cell.findings for cell in document.cells if cell.findings)
+    if any(each.failed for findings in audited for each in findings.skipped):
+        raise typer.Exit(CiaError.exit_code)
 
 
 @app.command()
 @takes(_PLOT, flags.TRUST, settings=False)
-def compare(
-    invoke: Invocation,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Two or more runs.")],
-) -> None:
+def compare(invoke: Invocation, runs: Annotated[list[str], _RUNS]) -> None:
     """Put audits side by side: quality, leakage, and what differs between the runs."""
     from cia_cli.display import audit as display
     from cia_cli.display.comparison import comparison_tables
@@ -124,8 +116,3 @@ def canaries(invoke: Invocation) -> None:
     from cia_cli.workflows.canaries import canaries
 
     invoke(partial(canaries, data=None), canaries_summary)
-
-
-def _exit_if_an_attack_failed(results: Iterable["Findings"]) -> None:
-    if any(each.failed for findings in results for each in findings.skipped):
-        raise typer.Exit(CiaError.exit_code)

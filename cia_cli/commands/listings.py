@@ -7,6 +7,7 @@ import typer
 from cia_cli.commands.invocation import PLUGIN, Invocation, takes
 
 app = typer.Typer()
+_NAME = typer.Argument(help="Print this profile's TOML.")
 
 
 @app.command()
@@ -31,10 +32,7 @@ def plugins(invoke: Invocation) -> None:
 
 @app.command()
 @takes(settings=False)
-def profiles(
-    invoke: Invocation,
-    name: Annotated[str | None, typer.Argument(help="Print this profile's TOML.")] = None,
-) -> None:
+def profiles(invoke: Invocation, name: Annotated[str | None, _NAME] = None) -> None:
     """List the shipped profiles, or print one."""
     from cia_cli.display.listings import profiles_table
     from cia_cli.workflows.listings import list_profiles

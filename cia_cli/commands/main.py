@@ -65,14 +65,13 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+_PLUGIN = typer.Option(metavar="FILE.py", help="Load a plugin for any command.")
+
+
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-    plugin: Annotated[
-        list[str] | None, typer.Option(metavar="FILE.py", help="Load a plugin for any command.")
-    ] = None,
+    version: Annotated[bool, _VERSION] = False, plugin: Annotated[list[str] | None, _PLUGIN] = None
 ) -> None:
     """Audit what trained models give away about their training data."""
     # One process may run several commands, and each must name its own code.

@@ -62,6 +62,7 @@ FEDERATION = (
          int, _training),
 )
 SCENARIO = (
+    PROPERTY,
     Flag("scenario.fraction", "--fraction SHARE", "Of a batch with the property, this much has it.",
          float),
     Flag("scenario.present", "--present FIRST-LAST", "The rounds that have it. Repeatable.",

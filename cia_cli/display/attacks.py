@@ -16,7 +16,6 @@ from cia_cli.schema.documents.attacks import (
     CustomDocument,
     MembershipDocument,
     MembershipUnderWay,
-    RoundAccuracy,
     SourceDocument,
 )
 from cia_cli.schema.documents.base import Figure
@@ -52,7 +51,7 @@ def live_tables(so_far: MembershipUnderWay | ChainUnderWay | SourceDocument) -> 
             text(""),
         )
     if isinstance(so_far, SourceDocument):
-        return Group(*_source(so_far), *_curve(so_far.sia.by_round[-_ROUNDS_ON_SCREEN:]))
+        return Group(*_source(so_far), *_curve(so_far, first=-_ROUNDS_ON_SCREEN))
     rows = ([_threshold(target), *_PENDING] for target in so_far.fpr_targets)
     heading = text(f"Membership: {so_far.method}", "bold")
     return Group(heading, table(_MEMBERSHIP_COLUMNS, rows), text(""))
@@ -63,7 +62,7 @@ def membership_tables(document: MembershipDocument) -> RenderableType:
 
 
 def source_tables(document: SourceDocument) -> RenderableType:
-    return Group(*_source(document), *_curve(document.sia.by_round), _footer(document))
+    return Group(*_source(document), *_curve(document), _footer(document))
 
 
 def custom_tables(document: CustomDocument) -> RenderableType:
@@ -77,15 +76,9 @@ def chain_tables(document: ChainDocument) -> RenderableType:
         _row(p.fpr_target, p.chain.accuracy, p.chain.recall, p.chain.accuracy_without_non_members)
         for p in document.points
     )
-    return Group(
-        *_membership(document),
-        text(""),
-        *_source(document),
-        text(""),
-        text("Chain: flagged records given to their true owner", "bold"),
-        table(_CHAIN_COLUMNS, rows),
-        _footer(document),
-    )
+    stages = *_membership(document), text(""), *_source(document)
+    heading = text("\nChain: flagged records given to their true owner", "bold")
+    return Group(*stages, heading, table(_CHAIN_COLUMNS, rows), _footer(document))
 
 
 def _membership(document: MembershipDocument | ChainDocument) -> Iterator[RenderableType]:
@@ -103,15 +96,14 @@ def _source(document: SourceDocument | ChainDocument) -> Iterator[RenderableType
     yield table(["Accuracy", "From the label alone", "Chance"], [row], left=0)
 
 
-def _curve(by_round: list[RoundAccuracy]) -> Iterator[RenderableType]:
-    if not by_round:
-        return
-    rows = (
+def _curve(document: SourceDocument, first: int = 0) -> Iterator[RenderableType]:
+    rows = [
         [str(each.round), percent(each.accuracy), "#" * round(_BAR_WIDTH * each.accuracy.value)]
-        for each in by_round
-    )
-    yield text("\nBy round. An attacker cannot know which round is best.", "bold")
-    yield table(["Round", "Accuracy", ""], rows, left=3)
+        for each in document.sia.by_round[first:]
+    ]
+    if rows:
+        yield text("\nBy round. An attacker cannot know which round is best.", "bold")
+        yield table(["Round", "Accuracy", ""], rows, left=3)
 
 
 def _adversary(document: AttackDocument, kind: str) -> Iterator[RenderableType]:
@@ -141,32 +133,28 @@ def _footer(document: AttackDocument) -> RenderableType:
         and any(p.mia.fpr and p.mia.fpr.value == 0 < p.mia.fpr.high for p in document.points)
     ):
         remarks.append(_UNSURE)
-    return Group(_scope(document), *warnings(remarks))
+    return Group(text(f"\n{_scope(document)}", "dim"), *warnings(remarks))
 
 
-def _scope(document: AttackDocument) -> RenderableType:
+def _scope(document: AttackDocument) -> str:
     counts = document.counts
     evaluated = f"{counts.members:,} members of {counts.clients:,} clients"
     if not counts.non_members:
-        return text(f"\nEvaluated on {evaluated}. Brackets hold 95% intervals.", "dim")
+        return f"Evaluated on {evaluated}. Brackets hold 95% intervals."
     figures = "Precision and chain accuracy" if isinstance(document, ChainDocument) else "Precision"
     origin = "as here" if document.member_share == document.evaluated_member_share else "--prior"
-    return text(
-        f"\nEvaluated on {evaluated}, and {counts.non_members:,} non-members.\n"
+    return (
+        f"Evaluated on {evaluated}, and {counts.non_members:,} non-members.\n"
         f"{figures}: if {rate(document.member_share)} of candidates are members ({origin}).\n"
-        "Brackets hold 95% intervals. A stronger attack may find more.",
-        "dim",
+        "Brackets hold 95% intervals. A stronger attack may find more."
     )
 
 
 def recovery_tables(document: Recovery) -> RenderableType:
     said = account(document)
-    return Group(
-        *recovery_figures(document),
-        *_details(document),
-        *warnings(document.warnings),
-        text(f"\n{said.finding}", "bold red" if said.leak else "bold"),
-    )
+    finding = text(f"\n{said.finding}", "bold red" if said.leak else "bold")
+    figures = *recovery_figures(document), *_details(document)
+    return Group(*figures, *warnings(document.warnings), finding)
 
 
 def recovery_figures(document: Recovery) -> Iterator[RenderableType]:

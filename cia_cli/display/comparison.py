@@ -27,6 +27,7 @@ def comparison_tables(document: ComparisonDocument) -> RenderableType:
     names = [Path(each.run).name for each in runs]
     names = names if len(set(names)) == len(names) else [each.run for each in runs]
     quality = " or ".join(dict.fromkeys(each.quality for each in runs))
+    worst = [each.worst_site for each in runs]
     figures: dict[str, list[str]] = {
         "Severity": [each.severity for each in runs],
         f"Test {quality}": [percent(each.test_accuracy) for each in runs],
@@ -34,19 +35,15 @@ def comparison_tables(document: ComparisonDocument) -> RenderableType:
         "Attack": [each.attack or "not tested" for each in runs],
         "AUC": [decimal(each.auc) for each in runs],
         "TPR at FPR 1%": [percent(each.tpr) for each in runs],
-        "Worst site": [
-            f"{site.title}: {site.tpr.value:.0%}" if (site := each.worst_site) else ""
-            for each in runs
-        ],
+        "Worst site": [f"{site.title}: {site.tpr.value:.0%}" if site else "" for site in worst],
     }
     values = {key: [each.differences[key] for each in runs] for key in runs[0].differences}
     differences = [[k, *("" if v is None else str(v) for v in row)] for k, row in values.items()]
+    alike = text("Their settings differ in nothing but perhaps the seed.")
     return Group(
         table(["", *names], ([heading, *row] for heading, row in figures.items())),
         text(""),
-        table(["What differs", *names], differences)
-        if differences
-        else text("Their settings differ in nothing but perhaps the seed."),
+        table(["What differs", *names], differences) if differences else alike,
         *warnings(document.warnings),
         text(f"Plot: {document.plot}", "bold"),
     )
@@ -62,7 +59,7 @@ def canaries_summary(document: CanariesDocument) -> RenderableType:
 
 
 def live_cells(document: SweepDocument) -> RenderableType:
-    return table(_columns(document.cells), _rows(document.cells)[-_ROWS_ON_SCREEN:])
+    return _table(document.cells, first=-_ROWS_ON_SCREEN)
 
 
 def latest_cell(document: SweepDocument) -> str:
@@ -75,7 +72,7 @@ def latest_cell(document: SweepDocument) -> str:
 
 def sweep_summary(document: SweepDocument) -> RenderableType:
     return Group(
-        table(_columns(document.cells), _rows(document.cells)),
+        _table(document.cells),
         text(f"\n{wording.swept(document.cells)} Brackets hold 95% intervals.", "dim"),
         *warnings(_warnings(document.cells)),
         text(f"Table: {document.csv}\nPlot: {document.plot}", "bold"),
@@ -88,8 +85,9 @@ def _rows(cells: Sequence[Cell]) -> list[list[str]]:
     return [[c.label + (f", seed {c.seed}" if several else ""), *figures(c)] for c in cells]
 
 
-def _columns(cells: Sequence[Cell]) -> Sequence[str]:
-    return _PARTICIPANTS_COLUMNS if is_about_the_participant(cells) else _COLUMNS
+def _table(cells: Sequence[Cell], first: int = 0) -> RenderableType:
+    columns = _PARTICIPANTS_COLUMNS if is_about_the_participant(cells) else _COLUMNS
+    return table(columns, _rows(cells)[first:])
 
 
 def _participants_figures(cell: Cell) -> list[str]:

@@ -55,7 +55,7 @@ def property_tables(document: PropertyDocument) -> RenderableType:
     figures = document.property
     return Group(
         by_epoch(figures.by_epoch),
-        *_strip(figures),
+        *(_strip(figures) if figures.comes_in_stretches else ()),
         text(f"\nProperty {spelt_out(figures.name)}: AUC {decimal(figures.auc)}", "bold"),
         text(wording.property_finding(figures)),
         text(""),
@@ -82,8 +82,6 @@ def by_epoch(points: Sequence[EpochFigures]) -> RenderableType:
 def _strip(figures: PropertyFigures) -> Iterator[RenderableType]:
     """The score over time, where the property comes and goes in stretches."""
     scores = figures.scores
-    if not figures.comes_in_stretches:
-        return
     width = -(-len(scores) // _STRIP_WIDTH)
     blocks = [scores[start : start + width] for start in range(0, len(scores), width)]
     yield text(f"\nRounds {scores[0].round} to {scores[-1].round}", "bold")

@@ -35,8 +35,7 @@ def inference(document: T2IInferenceDocument) -> RenderableType:
     counts, images = document.counts, document.images
     rows = [[i.path, f"{i.score:.4g}", _chance(i.p_value), say.verdict(i)] for i in images]
     if counts.distinct_images > 1:
-        whole = document.set
-        name = f"The set of {counts.distinct_images:,}"
+        name, whole = f"The set of {counts.distinct_images:,}", document.set
         rows.append([name, "", _chance(whole.p_value), say.verdict(whole)])
     verdicts = table(["Picture", "Score", "p-value", "Verdict"], rows)
     for column in verdicts.columns[1:]:
@@ -51,7 +50,7 @@ def inference(document: T2IInferenceDocument) -> RenderableType:
     if document.calibrate_command:
         notes.append(text(f"A score means nothing alone. {say.CHOOSING} With 19 or more in DIR:"))
         notes.append(_command(shlex.split(document.calibrate_command)))
-    notes += _warnings(document.warnings)
+    notes += [text(warning, "yellow") for warning in document.warnings]
     ending = text(say.headline(document), "bold"), text(f"Report: {document.report}")
     return Group(*lines, "", verdicts, "", *notes, "", *ending)
 
@@ -107,7 +106,7 @@ def evaluation(document: T2IEvaluationDocument) -> RenderableType:
         "",
         text(legend + (" * decides by its own rule, not by --fpr." if own_rules else ""), "dim"),
         *_skipped(document.skipped),
-        *_warnings(document.warnings),
+        *(text(warning, "yellow") for warning in document.warnings),
         text(f"Report: {document.report}"),
     )
 
@@ -172,20 +171,13 @@ def _skipped(skipped: Sequence[T2ISkipped]) -> Iterator[Text]:
     return (text(f"Skipped {one.name}: {one.reason}.", "dim") for one in skipped)
 
 
-def _warnings(warnings: Sequence[str]) -> Iterator[Text]:
-    return (text(warning, "yellow") for warning in warnings)
-
-
 def preview_screen(preview: Preview) -> RenderableType:
     """The attack's measure for each picture, and the best generation so far."""
     rows = [[name[-_LONGEST_NAME:], f"{value:.4f}"] for name, value in preview.values[:_ROWS]]
     if len(preview.values) > _ROWS:
         rows.append([f"and {len(preview.values) - _ROWS} more", ""])
-    labels = ("First picture", "Best generation")
-    thumbnails = [
-        Group(text(label, "dim"), _blocks(pixels))
-        for label, pixels in zip(labels, preview.thumbnails, strict=False)
-    ]
+    labelled = zip(("First picture", "Best generation"), preview.thumbnails, strict=False)
+    thumbnails = [Group(text(label, "dim"), _blocks(pixels)) for label, pixels in labelled]
     screen = Table.grid(padding=(0, 2))
     screen.add_row(table(["Picture", preview.status.measure.capitalize()], rows), *thumbnails)
     return screen
