@@ -11,6 +11,7 @@ Where labels are no classes, the task's groups stand for them, and the margin fo
 
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ _BATCH_SIZE = 200
 
 
 def score(context: AttackContext, candidates: Records, options: PredictionOptions) -> Floats:
-    vectors, labels, is_in = _shadow_answers(context, options)
+    by_shadow = zip(*_shadow_answers(context, options.examples), strict=True)
+    vectors, labels, is_in = map(np.concatenate, by_shadow)
     answers, candidate_labels = _answers(context, context.view.final_model(), candidates)
 
     def classify() -> Floats:
@@ -51,23 +53,17 @@ def _answers(context: AttackContext, model: Any, records: Records) -> tuple[Floa
     return np.arcsinh(margins)[:, None], groups
 
 
-def _shadow_answers(
-    context: AttackContext, options: PredictionOptions
-) -> tuple[Floats, Ints, Ints]:
+def _shadow_answers(context: AttackContext, most: int) -> Iterator[tuple[Floats, Ints, Ints]]:
     """Each shadow's softmax on as many of its members as of its non-members."""
-    vectors, labels, is_in = [], [], []
     for shadow in context.shadows():
-        size = min(len(shadow.members), len(shadow.non_members), options.examples)
+        size = min(len(shadow.members), len(shadow.non_members), most)
         if not size:
             raise NotApplicableError(
                 "It needs shadow models whose members are known.", "Audit the model with --weights."
             )
         rows = np.concatenate([shadow.members[:size], shadow.non_members[:size]])
         answers, groups = _answers(context, shadow.model, context.own_records[rows])
-        vectors.append(answers)
-        labels.append(groups)
-        is_in.append(np.repeat([1, 0], size))
-    return np.concatenate(vectors), np.concatenate(labels), np.concatenate(is_in)
+        yield answers, groups, np.repeat([1, 0], size)
 
 
 def _fit(vectors: Floats, is_in: Ints, options: PredictionOptions, seed: int) -> MLPClassifier:

@@ -31,9 +31,8 @@ def grad(context: AttackContext, candidates: Records, options: GradOptions) -> F
         for records in context.track(groups, "Gradient norms", len(groups))
     )
     # Newton's method reaches the optimum, so rounding in the norms cannot move the scores.
-    regression = LogisticRegression(
-        C=1 / options.regularisation, solver="newton-cholesky", tol=1e-10
-    )
+    inverse_penalty = 1 / options.regularisation
+    regression = LogisticRegression(C=inverse_penalty, solver="newton-cholesky", tol=1e-10)
     classifier = make_pipeline(StandardScaler(), regression)
     classifier.fit(np.concatenate([members, non_members]), np.repeat([1, 0], size))
     return np.asarray(classifier.decision_function(unknown))

@@ -28,14 +28,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
-from cia_cli.plugin import (
-    Floats,
-    Ints,
-    NotApplicableError,
-    Observation,
-    PropertyContext,
-    PropertyEvidence,
-)
+from cia_cli.plugin import Ints, NotApplicableError, Observation, PropertyContext, PropertyEvidence
 
 from . import ClassifierOptions
 from .probe import Probe, log_odds, probes
@@ -94,12 +87,10 @@ class _Changes:
     def conclude(self) -> PropertyEvidence:
         examples, seen = self._matrices(own=True), self._matrices(own=False)
         has_property = np.arange(len(examples[0])) % 2
-        forest = RandomForestClassifier(
-            self._options.trees, random_state=self._context.seed("forest")
-        )
-        linear = make_pipeline(
-            StandardScaler(), LogisticRegression(C=_STRONG_PENALTY, max_iter=1000)
-        )
+        seed = self._context.seed("forest")
+        forest = RandomForestClassifier(self._options.trees, random_state=seed)
+        regression = LogisticRegression(C=_STRONG_PENALTY, max_iter=1000)
+        linear = make_pipeline(StandardScaler(), regression)
         answers = [
             model.fit(known, has_property).predict_proba(unknown)[:, 1]
             for model, known, unknown in zip((forest, linear), examples, seen, strict=False)
@@ -186,7 +177,7 @@ class _Words:
         return PropertyEvidence(regression.predict_proba(unknown)[:, 1], regression.coef_[0])
 
     @cached_property
-    def _rates(self) -> Floats:
+    def _rates(self) -> np.ndarray:
         """How often each word is in a batch without the property, and in one with it."""
         draws = ([self._context.draw(side) for _ in range(_DRAWS)] for side in (False, True))
         sets = ([np.unique(batch.inputs.numpy()) for batch in some] for some in draws)

@@ -52,10 +52,8 @@ def read(context: ReconstructionContext, options: ImprintOptions) -> torch.Tenso
     start = context.start["imprint.bias"].double()
     # Weight decay is the same in every row, but not in every bias. Most bins hold only that.
     decay = (biases.diff() / start.diff()).nanmedian().nan_to_num()
-    weights = weights - decay * context.start["imprint.weight"]
-    sums, totals = (
-        -each.diff(dim=0, append=0 * each[:1]) for each in (weights, biases - decay * start)
-    )
+    weights, plain = weights - decay * context.start["imprint.weight"], biases - decay * start
+    sums, totals = (-each.diff(dim=0, append=0 * each[:1]) for each in (weights, plain))
     rounding = _ROUNDINGS * torch.finfo(torch.float32).eps * (start.abs() + biases.abs())
     # Training moves the bins a little, so that a record may be in two.
     filled = (totals.abs() > rounding).nonzero()[:, 0]

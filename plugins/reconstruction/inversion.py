@@ -17,7 +17,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from scipy.optimize import nnls
-from torch import nn
+from torch import Tensor, nn
 
 from cia_cli.plugin import NotApplicableError, ReconstructionContext, Records
 
@@ -30,7 +30,7 @@ _STEP, _BETAS = 0.5, (0.8, 0.9)
 _BLUR, _PACE = 2, 0.05
 
 
-def attack(context: ReconstructionContext, options: InversionOptions) -> torch.Tensor:
+def attack(context: ReconstructionContext, options: InversionOptions) -> Tensor:
     if context.count > options.most_records:
         raise NotApplicableError(
             f"The update holds {context.count:,} records, which would take long to invert.",
@@ -57,9 +57,8 @@ def attack(context: ReconstructionContext, options: InversionOptions) -> torch.T
     optimiser = torch.optim.Adam(unknown, betas=_BETAS)
     for step in context.track(range(options.iterations), "Inverting", options.iterations):
         done = step / options.iterations
-        cost = 1 - match.cosine(
-            replace(own, stored=guesses, labels=labels), (_PACE * weights).exp()
-        )
+        guessed = replace(own, stored=guesses, labels=labels)
+        cost = 1 - match.cosine(guessed, (_PACE * weights).exp())
         if is_picture:
             roughness = sum(guesses.diff(dim=axis).abs().mean() for axis in (2, 3)) / spread
             cost = cost + options.smoothness * cost.detach() * roughness
@@ -79,9 +78,7 @@ def attack(context: ReconstructionContext, options: InversionOptions) -> torch.T
 
 
 @torch.no_grad()
-def _likely_labels(
-    context: ReconstructionContext, network: nn.Module, own: Records
-) -> torch.Tensor:
+def _likely_labels(context: ReconstructionContext, network: nn.Module, own: Records) -> Tensor:
     """Classes are counted: the last bias's gradient is the mean output less the mean label.
 
     Numbers and flags start as some of the attacker's, to be optimised.

@@ -107,8 +107,6 @@ def _loss(
     target: Target, latents: torch.Tensor, captions: Sequence[str], noises: torch.Tensor, t: int
 ) -> torch.Tensor:
     """Each picture's mean squared error, over all of `noises`."""
-    errors = [
-        target.predict_noise(target.add_noise(latents, noise, t), t, captions) - noise
-        for noise in noises
-    ]
+    noised = ((noise, target.add_noise(latents, noise, t)) for noise in noises)
+    errors = [target.predict_noise(noisy, t, captions) - noise for noise, noisy in noised]
     return torch.stack(errors, dim=1).square().flatten(1).mean(dim=1)

@@ -57,10 +57,8 @@ def combined(context: Context, queries: Sequence[Query], options: Options) -> li
 
     The idea is CDI's (Dubinski et al., arXiv 2411.12858): each score is weak in its own way.
     """
-    return [
-        Evidence(0, {name: [found.score] for name, found in query.evidence.items()})
-        for query in queries
-    ]
+    scores = ({name: [one.score] for name, one in query.evidence.items()} for query in queries)
+    return [Evidence(0, features) for features in scores]
 
 
 def fit(

@@ -62,8 +62,7 @@ class Search:
     """Alternate `select` and `breed`. The caller measures fitness, for many at once."""
 
     def __init__(self, options: TiGaOptions, rng: Generator) -> None:
-        self._options = options
-        self._rng = rng
+        self._options, self._rng = options, rng
         self._parents: list[tuple[float, Genes]] = []
 
     @property

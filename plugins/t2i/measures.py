@@ -23,13 +23,10 @@ def measure(
 ) -> Values:
     """One query's generations are candidates x n. Each meets the query and its n - 1 siblings."""
     one, other = torch.combinations(torch.arange(pictures.shape[1])).T
+    between = (vectors[:, one] * vectors[:, other]).sum(dim=-1)
     sides = {
         "query": (pictures, query.expand_as(pictures), vectors @ query_vector),
-        "generated": (
-            pictures[:, one],
-            pictures[:, other],
-            (vectors[:, one] * vectors[:, other]).sum(dim=-1),
-        ),
+        "generated": (pictures[:, one], pictures[:, other], between),
     }
     values: dict[tuple[str, str], torch.Tensor] = {}
     for pairs, (first, second, cosines) in sides.items():
@@ -47,13 +44,11 @@ def statistics(iterations: Sequence[Values]) -> dict[str, list[float]]:
     number of generations in each block.
     """
     last = len(iterations)
+    starts = range(1, max(last, 2), _RANGE)
     blocks = {
         "total": [slice(0, last)],
         "iter": [slice(start, start + 1) for start in range(last)],
-        "range": [
-            slice(0 if start == 1 else start, start + _RANGE)
-            for start in range(1, max(last, 2), _RANGE)
-        ],
+        "range": [slice(0 if start == 1 else start, start + _RANGE) for start in starts],
     }
     sizes = [len(one["query", "cosine"]) for one in iterations]
     found = {

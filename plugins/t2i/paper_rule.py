@@ -27,14 +27,11 @@ def fit(
     members: Sequence[Evidence], non_members: Sequence[Evidence], options: PaperRuleOptions
 ) -> Callable[[Evidence], float]:
     """The fitted function gives the largest margin over a threshold, in standard deviations."""
-    thresholds = {}
+    thresholds, groups = {}, (members[: options.pictures], non_members[: options.pictures])
     for measure in MEASURES:
         kept, spread = {}, {}
         for key in (f"{measure}.{statistic}" for statistic in STATISTICS):
-            inside, outside = (
-                np.array([one.features[key] for one in group[: options.pictures]])
-                for group in (members, non_members)
-            )
+            inside, outside = (np.array([one.features[key] for one in each]) for each in groups)
             kept[key] = inside.mean(axis=0)[inside.mean(axis=0) > outside.mean(axis=0)]
             spread[key] = np.concatenate([inside, outside])[:, 0].std() or 1
         chosen = max(kept, key=lambda key: len(kept[key]))

@@ -84,10 +84,8 @@ def _whitened_changes(context: Context, options: WeightChangeOptions) -> dict[st
 
 def whitened(change: torch.Tensor, damping: float) -> torch.Tensor:
     """As long as the `change`."""
-    if change.ndim == 4 and change.shape[2] > 1 and _has_full_rank(change.flatten(1)):
-        even = _axis_by_axis(change.flatten(2), damping)
-    else:
-        even = _as_matrix(change, damping)
+    by_axis = change.ndim == 4 and change.shape[2] > 1 and _has_full_rank(change.flatten(1))
+    even = _axis_by_axis(change.flatten(2), damping) if by_axis else _as_matrix(change, damping)
     return torch.reshape(even * (change.norm() / even.norm()), change.shape)
 
 

@@ -89,9 +89,8 @@ class _Trial:
         # The best picture from each starting noise: one noise's pictures all look alike.
         top, which = cosines.max(dim=0)
         new = [(float(top[n]), pictures[which[n], n].clone()) for n in range(len(top))]
-        self.closest = [
-            max(pair, key=_cosine) for pair in zip(new, self.closest or new, strict=True)
-        ]
+        pairs = zip(new, self.closest or new, strict=True)
+        self.closest = [max(pair, key=_cosine) for pair in pairs]
         return cosines.mean(dim=1).tolist()
 
     def evidence(self, options: TiGaOptions) -> Evidence:

@@ -23,14 +23,17 @@ class TrajectoryOptions(Options):
 @hookimpl
 def register_attacks() -> list[MembershipAttack | SourceAttack]:
     plain: dict[str, Any] = {
+        "name": "trajectory-plain",
         "version": "1",
+        "summary": "As trajectory, over all layers and without whitening.",
         "paper": f"After {_FEDMIA}",
         "options": PlainOptions,
         "grants": ("own_records",),
         "cost": "high",
     }
-    trajectory: dict[str, Any] = plain | {
+    trajectory: dict[str, Any] = {
         "version": "2",
+        "paper": f"After {_FEDMIA}",
         "options": TrajectoryOptions,
         "grants": ("own_records", "known_members"),
         "cost": "low",
@@ -45,12 +48,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
             code=f"{__name__}.trajectory:membership",
             **trajectory,
         ),
-        at_the_server(
-            name="trajectory-plain",
-            summary="As trajectory, over all layers and without whitening.",
-            code=f"{__name__}.cosines:plain_membership",
-            **plain,
-        ),
+        at_the_server(code=f"{__name__}.cosines:plain_membership", **plain),
         MembershipAttack(
             name="trajectory-aggregate",
             summary="Finds a record's gradient in the changes of the global model.",
@@ -76,12 +74,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
             code=f"{__name__}.trajectory:source",
             **trajectory,
         ),
-        SourceAttack(
-            name="trajectory-plain",
-            summary="As trajectory, over all layers and without whitening.",
-            code=f"{__name__}.cosines:plain_source",
-            **plain,
-        ),
+        SourceAttack(code=f"{__name__}.cosines:plain_source", **plain),
         SourceAttack(
             summary="Names the client whose updates match the record best.",
             code=f"{__name__}.cosines:fedmia_source",

@@ -1,6 +1,6 @@
 """Attacks on the cosines of a record's gradient with the updates, over the whole model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from scipy.special import ndtr
@@ -66,10 +66,7 @@ def fedmia_membership(context: AttackContext, candidates: Records, options: Opti
 
 
 def _by_client(
-    context: AttackContext,
-    rounds: Sequence[Round],
-    records: Records,
-    scored: Callable[[Floats], Floats],
+    context: AttackContext, rounds: list[Round], records: Records, score: Callable[[Floats], Floats]
 ) -> tuple[Floats, Floats]:
     """The scored cosines summed over each client's rounds, and how many those are, at least 1."""
     column_of = {client: column for column, client in enumerate(context.view.clients)}
@@ -77,7 +74,7 @@ def _by_client(
     for round in context.track(rounds, "Matching gradients with updates", len(rounds)):
         ends = [update.load for update in round.updates]
         columns = [column_of[update.client] for update in round.updates]
-        sums[:, columns] += scored(context.signals.cosines(round.start(), ends, records))
+        sums[:, columns] += score(context.signals.cosines(round.start(), ends, records))
         turns[columns] += 1
     return sums, np.maximum(turns, 1)
 

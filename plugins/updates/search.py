@@ -7,14 +7,7 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
-from cia_cli.plugin import (
-    AttackContext,
-    Floats,
-    Matching,
-    NotApplicableError,
-    Records,
-    Round,
-)
+from cia_cli.plugin import AttackContext, Floats, Matching, NotApplicableError, Records, Round
 
 from . import TrajectoryOptions
 from .evidence import ClientScores, learnt_weights, null_size, of_round, standardised
@@ -87,11 +80,9 @@ class RoundSearch:
         expected = np.array(list(sizes.values())) ** _SIZE_POWER
         parts = len(metrics) * (len(sizes) + (len(views) > 1))
         sums, squares = (np.zeros((len(self.records), n, self.clients)) for n in (parts, 1))
-        task = "Matching gradients with updates"
         points = gradient_points(context, [s.round for s in self.sightings], self._some_known)
-        for seen, point in context.track(
-            zip(self.sightings, points, strict=True), task, len(points)
-        ):
+        pairs = zip(self.sightings, points, strict=True)
+        for seen, point in context.track(pairs, "Matching gradients with updates", len(points)):
             start, how = seen.round.start(), replace(how, taken_at=point)
             ends = [without_decay(start, load) for load in seen.ends]
             matches, errors = context.signals.matches(seen.round, ends, self.records, how)
@@ -140,9 +131,8 @@ def gradient_points(
     first = rounds[0]
     for round in rounds:
         first = first if round.number - first.number < _ROUNDS_SERVED else round
-        here, there = (
-            context.signals.losses(model(), members).mean() for model in (round.start, first.result)
-        )
+        models = round.start, first.result
+        here, there = (context.signals.losses(load(), members).mean() for load in models)
         points.append(first.result if abs(here - there) < _MOST_CHANGE_IN_LOSS * here else None)
     return points
 

@@ -66,8 +66,7 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
     view = context.view
     took_part = np.ones((len(view.rounds), 1), dtype=bool)
     if view.name == "aggregate" and view.clients:
-        clients = view.clients
-        took_part = np.unique([np.isin(clients, r.participants) for r in view.rounds], axis=1)
+        took_part = np.unique([np.isin(view.clients, r.participants) for r in view.rounds], axis=1)
     sightings = [
         Sighting(
             round,
