@@ -175,10 +175,9 @@ def _read_single_file(path: Path, options: PipelineOptions, parts: dict[str, Any
     remedy = (
         "If its configs cannot be fetched, name a pipeline that has them: --set model.config=DIR."
     )
+    dtype = getattr(torch, options.precision)
     with loading(f"the model {path}", remedy):
-        pipeline = kind.from_single_file(
-            str(path), config=config, dtype=getattr(torch, options.precision), **parts
-        )
+        pipeline = kind.from_single_file(str(path), config=config, dtype=dtype, **parts)
     _require_betas(pipeline.scheduler)
     marks: dict[str, object] = {"prediction_type": prediction} if prediction else {}
     if "ztsnr" in keys:

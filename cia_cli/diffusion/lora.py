@@ -59,9 +59,7 @@ def add_lora(pipeline: Any, lora: str) -> Weights:
         if part := _part_that_has(pipeline, [name.removeprefix(_PEFT_PREFIX) for name in entries]):
             _attach(part, entries, _peft_settings(path, entries))
         elif hasattr(pipeline, "load_lora_weights"):
-            pipeline.load_lora_weights(
-                str(path.parent), weight_name=path.name, use_safetensors=True
-            )
+            pipeline.load_lora_weights(path.parent, weight_name=path.name, use_safetensors=True)
         layers = lora_layers(pipeline)
         # diffusers only logs layers that it cannot place. The audit would be of the base model,
         # and would clear the very pictures that the LoRA was trained on.

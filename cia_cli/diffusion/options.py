@@ -45,6 +45,5 @@ def read_hints(model: str) -> Hints:
     try:
         return Hints.model_validate_json(path.read_bytes()) if path.is_file() else Hints()
     except ValidationError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.errors()[0]['msg']}.", "Mend the file, or delete it."
-        ) from error
+        cause = f"Cannot read {path}: {error.errors()[0]['msg']}."
+        raise InputError(cause, "Mend the file, or delete it.") from error

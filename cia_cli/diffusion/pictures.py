@@ -129,9 +129,8 @@ def _pictures_in(folder: Path, progress: Listener) -> list[Path]:
     if stray:
         progress(Note(f"Skipping what is not JPEG, PNG, WebP or TIFF: {some(stray)}."))
     if not pictures:
-        raise InputError(
-            f"The folder {folder} holds no pictures.", "Put JPEG, PNG, WebP or TIFF files in it."
-        )
+        remedy = "Put JPEG, PNG, WebP or TIFF files in it."
+        raise InputError(f"The folder {folder} holds no pictures.", remedy)
     return pictures
 
 

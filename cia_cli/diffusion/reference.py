@@ -18,13 +18,7 @@ from cia_cli.diffusion.loading import read_pipeline, scheduler_of
 from cia_cli.diffusion.lora import add_lora, is_lora_file
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.target import Target
-from cia_cli.diffusion.weights import (
-    DENOISER,
-    lora_layers,
-    merged_weights,
-    owners,
-    plain_parameters,
-)
+from cia_cli.diffusion.weights import DENOISER, lora_layers, merged_weights, owners, plain_weights
 
 T = TypeVar("T")
 TRAINED_ON = "cia shadow"
@@ -53,7 +47,7 @@ class Reference:
 
     def changes(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each of the target's tensors less the reference's, where they differ."""
-        plain = plain_parameters(self._target.pipeline)
+        plain = plain_weights(self._target.pipeline)
         for name, tuned in merged_weights(self._target.pipeline):
             own = self.weights.get(name, plain[name].detach())
             if own.data_ptr() != tuned.data_ptr():
@@ -71,7 +65,7 @@ class Reference:
         while it runs, so that no further copy of the model is held.
         """
         pipeline, shift = self._target.pipeline, shift or {}
-        plain, layers = plain_parameters(pipeline), owners(pipeline)
+        plain, layers = plain_weights(pipeline), owners(pipeline)
         own: Weights = {}
 
         def swap(name: str, *_: object) -> None:
@@ -146,7 +140,7 @@ def _differing(target: Target, model: str, lora: str | None, options: PipelineOp
             raise ValueError(f"it predicts {predicts}, and the model {target.prediction}")
         if lora:
             add_lora(pipeline, lora)
-        ours, theirs = plain_parameters(target.pipeline), dict(merged_weights(pipeline))
+        ours, theirs = plain_weights(target.pipeline), dict(merged_weights(pipeline))
         alike = {name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
         # A text encoder's table may have gained words, and then stays as it is.
         if any(name.startswith(DENOISER) for name in (ours.keys() | theirs.keys()) - alike):

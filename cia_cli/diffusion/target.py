@@ -146,10 +146,9 @@ class Target:
         """Generations fit to show: black where the model's safety checker, if any, objects."""
         if getattr(self.pipeline, "safety_checker", None) is None:
             return pixels
-        with on_device(self.runtime.device, self.pipeline.safety_checker):
-            _, objections = self.pipeline.run_safety_checker(
-                2 * pixels - 1, self.runtime.device, torch.float32
-            )
+        device = self.runtime.device
+        with on_device(device, self.pipeline.safety_checker):
+            _, objections = self.pipeline.run_safety_checker(2 * pixels - 1, device, torch.float32)
         return pixels * ~torch.tensor(objections, device=pixels.device)[:, None, None, None]
 
     def _by_vae(self, work: str, compute: Callable[..., Any], given: torch.Tensor) -> torch.Tensor:

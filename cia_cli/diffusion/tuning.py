@@ -21,7 +21,7 @@ from cia_cli.diffusion.places import cache_folder
 from cia_cli.diffusion.prompts import Conditioning
 from cia_cli.diffusion.reference import TRAINED_ON, Reference
 from cia_cli.diffusion.target import Target
-from cia_cli.diffusion.weights import DENOISER, lora_layers, merged, plain_parameters
+from cia_cli.diffusion.weights import DENOISER, lora_layers, merged, plain_weights
 
 
 class TuningOptions(Options):
@@ -36,13 +36,10 @@ def training_loss(
     """At a random time and noise for each picture."""
     times = torch.randint(len(scheduler.betas), (len(latents),), device=latents.device)
     noise = torch.randn_like(latents)
-    wanted = {
-        "epsilon": noise,
-        "v_prediction": scheduler.get_velocity(latents, noise, times),
-        "sample": latents,
-    }[scheduler.config.prediction_type]
+    velocity = scheduler.get_velocity(latents, noise, times)
+    wanted = {"epsilon": noise, "v_prediction": velocity, "sample": latents}
     output = denoiser(scheduler.add_noise(latents, noise, times), times, **conditioning).sample
-    return mse_loss(output.float(), wanted)
+    return mse_loss(output.float(), wanted[scheduler.config.prediction_type])
 
 
 def fine_tune(
@@ -100,7 +97,7 @@ def trained_shadow(
         raise InputError("The model's denoiser is its base's.", "Leave out --shadow-pictures.")
     denoiser = copy.deepcopy(target.pipeline.unet).float()
     alone = SimpleNamespace(unet=denoiser)
-    adapted, plain = lora_layers(alone), plain_parameters(alone)
+    adapted, plain = lora_layers(alone), plain_weights(alone)
     for name in plain.keys() & base.weights.keys():
         plain[name].data = base.weights[name].to(plain[name], copy=True)
     tuned = {name: plain[name].requires_grad_() for name in sorted(changed) if not adapted}

@@ -37,7 +37,7 @@ def lora_layers(pipeline: Any) -> dict[str, Any]:
     }
 
 
-def plain_parameters(pipeline: Any) -> dict[str, nn.Parameter]:
+def plain_weights(pipeline: Any) -> dict[str, nn.Parameter]:
     """All but a LoRA's."""
     layers = owners(pipeline).items()
     return {name: layer.get_parameter(name.rpartition(".")[2]) for name, layer in layers}
@@ -56,7 +56,7 @@ def owners(pipeline: Any) -> dict[str, nn.Module]:
 def merged_weights(pipeline: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """With the LoRA added in, one at a time."""
     layers = {f"{name}.weight": layer for name, layer in lora_layers(pipeline).items()}
-    for name, parameter in plain_parameters(pipeline).items():
+    for name, parameter in plain_weights(pipeline).items():
         yield name, merged(layers[name]) if name in layers else parameter.detach()
 
 

@@ -71,7 +71,7 @@ class Calibration(Part):
     """The digests of those that trained the shadow, which lies beside this file."""
 
     @model_validator(mode="after")
-    def _is_whole(self) -> "Calibration":
+    def _is_whole(self) -> Self:
         if any(p.evidence.keys() != self.methods.keys() for p in self.pictures):
             raise ValueError("a picture lacks a method's evidence")
         if any(set(method.inputs) - self.methods.keys() for method in self.methods.values()):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from statistics import mode
 from uuid import uuid4
@@ -186,8 +186,7 @@ class PictureCase(Case):
         return jobs
 
     def _described(self, pictures: Sequence[Picture]) -> list[Picture]:
-        bare = [picture for picture in pictures if picture.caption is None]
-        if not bare:
+        if not (bare := [picture for picture in pictures if picture.caption is None]):
             return list(pictures)
         self.listener(Note(f"Captioning {len(bare):,} picture(s) with {BLIP}"))
         describe = load_captioner(self._runtime)
@@ -207,8 +206,7 @@ class PictureCase(Case):
         _cases[self._identity] = self
         work = partial(_in_any_process, self._identity, self.request, method)
         try:
-            for entries in team.share(work, groups, self._runtime):
-                yield from entries
+            yield from chain.from_iterable(team.share(work, groups, self._runtime))
         finally:
             _cases.clear()
 

@@ -153,8 +153,7 @@ class Match:
             yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
         if case.target.takes_text and any(each.reads_captions for each in case.methods.values()):
             then = {picture.captioned for picture in made.non_members}
-            unlike = sum((picture.caption is not None) not in then for picture in pictures)
-            if unlike:
+            if unlike := sum((picture.caption is not None) not in then for picture in pictures):
                 other = preferred(lambda spec: spec.captions == "unused")
                 yield (
                     f"The calibration's pictures {'all had' if True in then else 'had no'} "

@@ -97,12 +97,8 @@ class Request:
         return request
 
     @property
-    def has_reference(self) -> bool:
-        return bool(self.base or self.shadow)
-
-    @property
     def default_method(self) -> str:
-        return preferred(lambda spec: self.has_reference or spec.needs_reference is not True)
+        return preferred(lambda spec: self.base or self.shadow or spec.needs_reference is not True)
 
     def method(self, name: str, inputs: Sequence[str] = ()) -> Method:
         spec = installed().find(T2IAttack, name)
@@ -145,7 +141,7 @@ def choose_methods(
     def obstacle(spec: T2IAttack) -> str | None:
         if spec.needs_text and not takes_text:
             return "it needs a model that takes a prompt"
-        if not request.has_reference and request.method(spec.name).needs_reference:
+        if not (request.base or request.shadow) and request.method(spec.name).needs_reference:
             return "it needs a model to compare with, from --base or --shadow"
         if spec.needs_members and not share_to_fit(members, len(pictures) - members):
             return "it needs a calibration with at least 2 members and 6 non-members"
@@ -165,7 +161,6 @@ def choose_methods(
     for name in names or everything:
         if not add(name) and names:
             usable = ", ".join(other for other, spec in everything.items() if not obstacle(spec))
-            raise InputError(
-                f"Cannot run {name}: {skipped[name]}.", f"With --method, choose from: {usable}."
-            )
+            remedy = f"With --method, choose from: {usable}."
+            raise InputError(f"Cannot run {name}: {skipped[name]}.", remedy)
     return chosen, [T2ISkipped(name=name, reason=reason) for name, reason in skipped.items()]

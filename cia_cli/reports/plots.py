@@ -31,6 +31,7 @@ _PAGE_WIDE = (7.2, 3.8)
 _MARKERS = "osD^vP"
 COLOURS = matplotlib.color_sequences["tab10"]
 CHANCE: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
+_BESIDE: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
 _LONGEST_LABEL, _CAPTION_WIDTH = 50, 120
 _WITH, _WITHOUT = "#b3261e", "#1a4f9c"
 _WINDOW = 15
@@ -90,12 +91,10 @@ def leakage_against_accuracy(cells: Sequence[Cell]) -> bytes:
     canvas = Canvas(figsize=(11, 4.8), layout="constrained")
     left, right = canvas.subplots(1, 2, sharex=True)
     participants, handles = is_about_the_participant(cells), {}
-    for cell in cells:
-        if findings := cell.findings:
-            for axes, figure in zip((left, right), _leaks(findings, participants), strict=True):
-                if figure:
-                    point = _point(axes, findings.test_accuracy, figure, *looks[cell.label])
-                    handles[cell.label] = point
+    for label, findings in ((cell.label, cell.findings) for cell in cells if cell.findings):
+        for axes, figure in zip((left, right), _leaks(findings, participants), strict=True):
+            if figure:
+                handles[label] = _point(axes, findings.test_accuracy, figure, *looks[label])
     if participants:
         left.axhline(0.5, **CHANCE)
         left.set_ylabel("AUC of membership from the embedding")
@@ -185,7 +184,5 @@ def layer_maps(
             axes.set(xticks=[], yticks=[], title=f"after {layer}" if line is not grid[-1] else "")
         line[0].set_ylabel(title)
         if len(groups) <= len(COLOURS):
-            line[-1].legend(
-                loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, markerscale=2
-            )
+            line[-1].legend(**_BESIDE, frameon=False, markerscale=2)
     return saved(canvas, "png")

@@ -58,6 +58,7 @@ def _rows(findings: Findings) -> Iterator[dict[str, Any]]:
     attacks = (d for d in findings.attacks if isinstance(d, MembershipDocument | ChainDocument))
     documents = {document.mia.method: document for document in attacks}
     epsilons = {t.method: t.empirical_epsilon for a in findings.adversaries for t in a.tried}
+    strongest = [(each.name, each.strongest) for each in findings.adversaries]
     promised = [use.guarantee.epsilon for use in findings.defences if use.guarantee]
     state = "failed attack" if any(each.failed for each in findings.skipped) else "audited"
     ends = _ends(train_accuracy=findings.train_accuracy, test_accuracy=findings.test_accuracy)
@@ -70,24 +71,17 @@ def _rows(findings: Findings) -> Iterator[dict[str, Any]]:
         yield {"state": state, **fit, **named, **figures, "warnings": " ".join(each.warnings)}
     for method, document in documents.items():
         sia = document.sia if isinstance(document, ChainDocument) else None
-        chosen_by = (
-            a.name for a in findings.adversaries if a.strongest and a.strongest.method == method
-        )
-        about = {
-            "attack": method,
-            "view": document.plugins[0].view,
-            "strongest_for": " ".join(chosen_by),
-        }
+        chosen_by = " ".join(name for name, best in strongest if best and best.method == method)
+        about = {"attack": method, "view": document.plugins[0].view, "strongest_for": chosen_by}
         for point in document.points:
-            chain = point.chain if isinstance(point, ChainPoint) else None
+            mia, chain = point.mia, point.chain if isinstance(point, ChainPoint) else None
             yield {
                 "state": state,
                 **fit,
                 **about,
                 "fpr_target": point.fpr_target or "own decision",
                 "member_share": document.member_share,
-                **_ends(auc=point.mia.auc, tpr=point.mia.tpr, fpr=point.mia.fpr),
-                **_ends(precision=point.mia.precision),
+                **_ends(auc=mia.auc, tpr=mia.tpr, fpr=mia.fpr, precision=mia.precision),
                 "source_attack": sia.method if sia else "not tested",
                 **_ends(source_accuracy=sia.accuracy if sia else None),
                 **_ends(chain_accuracy=chain.accuracy if chain else None),

@@ -141,9 +141,7 @@ class Pass:
     @cached_property
     def _by_autograd(self) -> dict[str, Built]:
         rest = {name: tensor for name, tensor in self.tensors.items() if name not in self.by_rule}
-        built = {
-            name: each.new_zeros(self._count, *self.shape(name)) for name, each in rest.items()
-        }
+        built = {name: rest[name].new_zeros(self._count, *self.shape(name)) for name in rest}
         used = [name for name in rest if name in self.used]
         for place in range(self._count if used else 0):
             rows = slice(place, place + 1)
@@ -174,7 +172,7 @@ def _ruled(network: nn.Module, tap: Tap) -> Iterator[None]:
         is_view = isinstance(outputs, torch.Tensor) and outputs._base is not None
         return outputs.clone() if is_view else outputs
 
-    layers = (each for each in network.modules() if tap.wants_any(each.parameters()))
+    layers = (each for each in network.modules() if tap.wanted.intersection(each.parameters()))
     rules = {layer: rule for layer in layers if (rule := rule_for(layer))}
     for layer in rules:
         vars(layer)["forward"] = partial(run, layer)

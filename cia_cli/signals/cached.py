@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cia_cli.base.arrays import Floats
 from cia_cli.base.hashing import digest
@@ -25,7 +24,7 @@ from cia_cli.tasks.catalogue import task_named
 # Raise it when a signal's values change, so that cached ones are not used.
 _VERSION = 2
 
-_Signal = Callable[[nn.Module, Records, Runtime], torch.Tensor]
+_Signal = Callable[[nn.Module, Records, Runtime], Tensor]
 
 
 class Signals:
@@ -39,9 +38,7 @@ class Signals:
         scratch: Scratch | None = None,
     ) -> None:
         self._scratch = scratch or Scratch(cache.folder)
-        self._architecture = architecture
-        self._runtime = runtime
-        self._cache = cache
+        self._architecture, self._runtime, self._cache = architecture, runtime, cache
         self.tensors_read: set[str] | None = None
         """Those that were singled out to be matched. None if nothing was: all then count."""
         self.task = task_named(architecture.task)
@@ -63,7 +60,7 @@ class Signals:
     def logits(self, model: Weights, records: Records) -> Floats:
         return self._measure(outputs.logits, model, records).numpy()
 
-    def fresh_logits(self, model: Weights, records: Records) -> torch.Tensor:
+    def fresh_logits(self, model: Weights, records: Records) -> Tensor:
         """Computed whatever the cache holds, for a check of the model. The cache gains by it."""
         values = outputs.logits(self._network(model), records, self._runtime)
         row_of = {each: row for row, each in enumerate(records.hashes.tolist())}
@@ -115,7 +112,7 @@ class Signals:
         """
         start, self.tensors_read = round.start(), {*(self.tensors_read or ()), *how.tensors}
 
-        def signal(passes: Passes, lacking: Records) -> torch.Tensor:
+        def signal(passes: Passes, lacking: Records) -> Tensor:
             moments = how.fitted_at and self._moments_at(how.fitted_at(), how)
             return matching.matches(passes, lacking, start, round.result, ends, how, moments)
 
@@ -136,16 +133,14 @@ class Signals:
         key = digest(self.identity, model, how.own.fingerprint, how.tensors, list(how.views))
         return self._scratch.once(key, compute)
 
-    def _by_passes(
-        self, signal: Callable[[Passes, Records], torch.Tensor], model: Weights
-    ) -> _Signal:
+    def _by_passes(self, signal: Callable[[Passes, Records], Tensor], model: Weights) -> _Signal:
         kept = (self._scratch, digest(self.identity, model)) if self.is_adapted else (None, "")
         return lambda network, records, runtime: signal(Passes(network, runtime, *kept), records)
 
     def _measure(
         self, signal: _Signal, model: Weights, records: Records, name: object = None
-    ) -> torch.Tensor:
-        def compute(lacking: Records) -> torch.Tensor:
+    ) -> Tensor:
+        def compute(lacking: Records) -> Tensor:
             return signal(self._network(model), lacking, self._runtime)
 
         key = (name or signal.__name__, self.identity, model)

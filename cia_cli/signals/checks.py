@@ -84,10 +84,8 @@ def require_sound_task(
     remedy = "`losses` must give one finite number a record, and `quality` one in all."
     with users_code(f"The task {architecture.task}", remedy):
         losses = task.losses(answers.float(), batch.labels)
-        if losses.shape != (len(batch),):
-            raise ValueError(
-                f"its losses have shape {tuple(losses.shape)} for {len(batch)} records"
-            )
+        if (shape := tuple(losses.shape)) != (len(batch),):
+            raise ValueError(f"its losses have shape {shape} for {len(batch)} records")
         for odd in batch.labels[~losses.isfinite()].tolist()[:1]:
             raise ValueError(f"its loss is not finite on the label {odd}")
         task.margins(answers, batch.labels)

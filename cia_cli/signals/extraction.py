@@ -34,9 +34,8 @@ def likeliest_strings(
 
     def continued(beams: Sequence[_Beam]) -> Iterator[_Beam]:
         """Each beam, with each of its likeliest next tokens among those that fit."""
-        tokens = torch.tensor(
-            [beam.tokens for beam in beams], device=next(network.parameters()).device
-        )
+        device = next(network.parameters()).device
+        tokens = torch.tensor([beam.tokens for beam in beams], device=device)
         batch = Records.unlabelled({"input_ids": tokens, MASK: torch.ones_like(tokens)})
         logits = called(network, batch)[:, -1]
         for beam, row in zip(beams, logits.float().log_softmax(dim=1).cpu(), strict=True):

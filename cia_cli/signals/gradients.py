@@ -6,7 +6,7 @@ Records and updates are both taken in blocks, which bounds the memory.
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
@@ -18,13 +18,13 @@ from cia_cli.signals.moments import TINY
 from cia_cli.signals.outputs import batches, in_order
 from cia_cli.signals.passes import KeptPass, Passes
 
-Stacks = dict[str, torch.Tensor]
+Stacks = dict[str, Tensor]
 """For each tensor, updates x outputs x inputs."""
 
 _MOST_STACKED = 2**28
 
 
-def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> torch.Tensor:
+def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> Tensor:
     """Records x layers: the L2 norm of each record's loss gradient, weight and bias together."""
     norms, tensors = [], trained_tensors(network)
     layers: dict[str, list[str]] = {}
@@ -38,7 +38,7 @@ def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> to
     return in_order(norms)
 
 
-def losses_and_norms(network: nn.Module, batch: Records) -> tuple[torch.Tensor, torch.Tensor]:
+def losses_and_norms(network: nn.Module, batch: Records) -> tuple[Tensor, Tensor]:
     """For each record of the `batch`, the `network`'s loss and the L2 norm of its gradient.
 
     The losses can still be differentiated.
@@ -49,13 +49,11 @@ def losses_and_norms(network: nn.Module, batch: Records) -> tuple[torch.Tensor, 
     return losses, squares.sqrt() * forward.scales.to(squares)
 
 
-def _squares(forward: Pass, names: list[str]) -> torch.Tensor:
+def _squares(forward: Pass, names: list[str]) -> Tensor:
     return torch.stack([forward.squared_norms(name) for name in names]).sum(dim=0)
 
 
-def cosines(
-    passes: Passes, records: Records, start: Weights, ends: Sequence[Loader]
-) -> torch.Tensor:
+def cosines(passes: Passes, records: Records, start: Weights, ends: Sequence[Loader]) -> Tensor:
     """Records x ends. The network has the weights `start`, and an update is that minus an end."""
     probed = probe(passes.network, trained_tensors(passes.network), records, passes.runtime)
     result = torch.zeros(len(records), len(ends))
@@ -67,7 +65,7 @@ def cosines(
 
 def stacked(
     probed: Pass, start: Weights, ends: Sequence[Loader], copies: int
-) -> Iterator[tuple[slice, Stacks, torch.Tensor]]:
+) -> Iterator[tuple[slice, Stacks, Tensor]]:
     """As many updates at a time as leave room for so many `copies`, with their whole lengths."""
     shapes = {name: probed.shape(name) for name in probed.tensors}
     size = sum(shape.numel() for shape in shapes.values())
@@ -85,7 +83,7 @@ def stacked(
         stacks.clear()
 
 
-def _over_lengths(forward: Pass | KeptPass, stacks: Stacks) -> torch.Tensor:
+def _over_lengths(forward: Pass | KeptPass, stacks: Stacks) -> Tensor:
     """The products, each over its gradient's length."""
     products, squares = [], []
     for name, stack in stacks.items():

@@ -16,17 +16,11 @@ from cia_cli.signals.backward import Pass, probe, trained_tensors
 from cia_cli.signals.factors import Lookups, suited_to
 from cia_cli.signals.gradients import stacked
 from cia_cli.signals.moments import TINY, AxisMap
-from cia_cli.signals.own_moments import (
-    OWN_BATCH,
-    fix_statistics,
-    own_moments,
-    positions,
-    records_needed,
-)
+from cia_cli.signals.own_moments import OWN_BATCH, fix_statistics, own_moments, positions
 from cia_cli.signals.passes import KeptPass, Passes
 from cia_cli.signals.whitening import METRICS, Metric, OwnMoments, filled_in, without_adam
 
-_MOST_READ_ONCE = 900
+_FEWEST_OWN, _MOST_READ_ONCE = 500, 900
 # A gradient of many positions is many rows, so fewer numbers for each give its length as well.
 _WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
 
@@ -126,7 +120,9 @@ def matches(
     probed = probe(network, tensors, own, runtime)
     if moments is None:
         with_adam = any(name.endswith("-adam") for name in how.metrics)
-        moments = own_moments(probed, own[: records_needed(probed)], runtime, with_adam)
+        # Enough for two rows to each entry of the widest input.
+        needed = (2 * probed.shape(name)[1] // positions(probed, name) for name in tensors)
+        moments = own_moments(probed, own[: max(_FEWEST_OWN, *needed)], runtime, with_adam)
     fitters = {name: _Fitter(moments[name], positions(probed, name)) for name in tensors}
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
     scales = torch.zeros(len(records), len(views), 1)

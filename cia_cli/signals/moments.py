@@ -80,9 +80,8 @@ class Covariance:
         even = self.normalised()
         scales = (even.variances + damping).rsqrt()
         parts = zip(even.blocks, scales.split([len(b) for b in self.blocks]), strict=True)
-        return scales, Covariance(
-            tuple(b * s * (s[:, None] if b.ndim > 1 else s) for b, s in parts)
-        )
+        blocks = tuple(b * s * (s[:, None] if b.ndim > 1 else s) for b, s in parts)
+        return scales, Covariance(blocks)
 
     def whitener(self, damping: float) -> AxisMap:
         """The map that evens out the rows, up to a ridge of `damping` times the mean variance."""

@@ -17,14 +17,7 @@ from cia_cli.tasks.catalogue import task_of
 
 OWN_BATCH = 128
 """Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics."""
-_FEWEST_RECORDS, _FEWEST_ROWS = 500, 4096
-_ROWS_PER_INPUT = 4
-
-
-def records_needed(probed: Pass) -> int:
-    """Enough for two rows to each entry of the widest input."""
-    needed = (2 * probed.shape(n)[1] // positions(probed, n) for n in probed.tensors)
-    return max(_FEWEST_RECORDS, *needed)
+_FEWEST_ROWS, _ROWS_PER_INPUT = 4096, 4
 
 
 def positions(probed: Pass, name: str) -> int:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from cia_cli.signals import fused
@@ -16,7 +16,7 @@ Rule = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 _RULES: dict[str, Rule] = {}
-Normaliser = Callable[[torch.Tensor], torch.Tensor]
+Normaliser = Callable[[Tensor], Tensor]
 
 
 def layer_rule(*types: type[nn.Module] | str) -> Callable[[RuleT], RuleT]:
@@ -61,25 +61,25 @@ layer_rule(nn.RNN, nn.GRU, nn.LSTM)(fused.recurrent)
 
 
 @layer_rule(nn.Linear)
-def linear(layer: nn.Linear, tap: Tap, input: torch.Tensor) -> torch.Tensor:
+def linear(layer: nn.Linear, tap: Tap, input: Tensor) -> Tensor:
     """Every axis of the input but the last counts records or positions."""
     return tap.linear(input, layer.weight, layer.bias)
 
 
 @layer_rule("transformers.pytorch_utils.Conv1D")
-def transposed_linear(layer: Any, tap: Tap, x: torch.Tensor) -> torch.Tensor:
+def transposed_linear(layer: Any, tap: Tap, x: Tensor) -> Tensor:
     """GPT-2's dense layer, which stores its weight as inputs x outputs."""
-    outputs: torch.Tensor = type(layer).forward(layer, x)
+    outputs: Tensor = type(layer).forward(layer, x)
     tap.note(layer.weight, x, outputs, Factors, folding=Folding(order=(1, 0)))
     tap.note(layer.bias, x, outputs, summed_errors)
     return outputs
 
 
 @layer_rule(nn.Embedding)
-def embedding(layer: nn.Embedding, tap: Tap, input: torch.Tensor) -> torch.Tensor:
+def embedding(layer: nn.Embedding, tap: Tap, input: Tensor) -> Tensor:
     """A token adds the error at its position to its own row."""
 
-    def read(tokens: torch.Tensor, errors: torch.Tensor) -> Lookups:
+    def read(tokens: Tensor, errors: Tensor) -> Lookups:
         if layer.padding_idx is not None:
             errors = errors * (tokens != layer.padding_idx)[..., None]
         return Lookups(tokens.long(), errors, layer.num_embeddings)
@@ -91,12 +91,12 @@ def embedding(layer: nn.Embedding, tap: Tap, input: torch.Tensor) -> torch.Tenso
 
 
 @layer_rule(nn.LayerNorm, nn.RMSNorm, "timm.layers.norm.LayerNorm")
-def layer_norm(layer: Any, tap: Tap, input: torch.Tensor) -> Any:
+def layer_norm(layer: Any, tap: Tap, input: Tensor) -> Any:
     """As in every normalisation, the scale's gradient is the error times the normalised input."""
     outputs, shape = type(layer).forward(layer, input), layer.normalized_shape
     normalise = functional.rms_norm if isinstance(layer, nn.RMSNorm) else functional.layer_norm
 
-    def read(inputs: torch.Tensor, errors: torch.Tensor) -> Built:
+    def read(inputs: Tensor, errors: Tensor) -> Built:
         return summed_errors(inputs, errors * normalise(inputs, shape, eps=layer.eps))
 
     if len(shape) == 1:
@@ -106,20 +106,20 @@ def layer_norm(layer: Any, tap: Tap, input: torch.Tensor) -> Any:
 
 
 @layer_rule(nn.GroupNorm)
-def group_norm(layer: nn.GroupNorm, tap: Tap, input: torch.Tensor) -> Any:
+def group_norm(layer: nn.GroupNorm, tap: Tap, input: Tensor) -> Any:
     normalise = partial(functional.group_norm, num_groups=layer.num_groups, eps=layer.eps)
     return _by_channel(layer, tap, input, normalise)
 
 
 @layer_rule(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-def instance_norm(layer: Any, tap: Tap, input: torch.Tensor) -> Any:
+def instance_norm(layer: Any, tap: Tap, input: Tensor) -> Any:
     if layer.track_running_stats and not layer.training:
         return batch_norm(layer, tap, input)
     return _by_channel(layer, tap, input, partial(functional.instance_norm, eps=layer.eps))
 
 
 @layer_rule(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-def batch_norm(layer: Any, tap: Tap, input: torch.Tensor) -> Any:
+def batch_norm(layer: Any, tap: Tap, input: Tensor) -> Any:
     """Only with fixed statistics does a record have a gradient of its own."""
     if layer.training or layer.running_mean is None:
         return type(layer).forward(layer, input)
@@ -128,8 +128,8 @@ def batch_norm(layer: Any, tap: Tap, input: torch.Tensor) -> Any:
     return _by_channel(layer, tap, input, normalise)
 
 
-def _by_channel(layer: Any, tap: Tap, input: torch.Tensor, normalise: Normaliser) -> Any:
-    def read(inputs: torch.Tensor, errors: torch.Tensor) -> Built:
+def _by_channel(layer: Any, tap: Tap, input: Tensor, normalise: Normaliser) -> Any:
+    def read(inputs: Tensor, errors: Tensor) -> Built:
         normalised = normalise(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
         return summed_by_channel(inputs, errors * normalised)
 
@@ -141,7 +141,7 @@ def _by_channel(layer: Any, tap: Tap, input: torch.Tensor, normalise: Normaliser
 
 @layer_rule(nn.Conv1d, nn.Conv2d, nn.Conv3d)
 @layer_rule(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-def convolution(layer: Any, tap: Tap, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def convolution(layer: Any, tap: Tap, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Its positions are the patches that the kernel meets."""
     outputs = type(layer).forward(layer, input, *args, **kwargs)
     axes = len(layer.kernel_size)
@@ -150,7 +150,7 @@ def convolution(layer: Any, tap: Tap, input: torch.Tensor, *args: Any, **kwargs:
     places = placed.shape[-axes:]
     taps = _live_taps(layer, scanned.shape[-axes:], places)
 
-    def read(inputs: torch.Tensor, errors: torch.Tensor) -> Factors | Built:
+    def read(inputs: Tensor, errors: Tensor) -> Factors | Built:
         if layer.transposed:
             inputs, errors = errors, inputs
         patches = _patches(layer, inputs, places, taps)
@@ -188,9 +188,7 @@ def _live_taps(layer: Any, sides: torch.Size, places: torch.Size) -> tuple[slice
     return tuple(taps)
 
 
-def _patches(
-    layer: Any, inputs: torch.Tensor, places: torch.Size, taps: tuple[slice, ...]
-) -> torch.Tensor:
+def _patches(layer: Any, inputs: Tensor, places: torch.Size, taps: tuple[slice, ...]) -> Tensor:
     """Records x positions x taps x channels. `unfold` is slow on channels-last data."""
     maps = inputs.flatten(0, 1)
     if any(margins := [side for pair in reversed(_margins(layer)) for side in pair]):

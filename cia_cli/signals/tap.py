@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from cia_cli.signals.factors import Built, Factors, Gradients
 
-Reader = Callable[[torch.Tensor, torch.Tensor], Gradients]
+Reader = Callable[[Tensor, Tensor], Gradients]
 """Makes gradients of a layer's inputs and errors, each records x positions x the item's axes."""
 
 
@@ -23,7 +23,7 @@ class Folding:
     window: tuple[slice, ...] = ()
     """The entries that can have a gradient."""
 
-    def matrix(self, tensor: torch.Tensor) -> torch.Tensor:
+    def matrix(self, tensor: Tensor) -> Tensor:
         tensor = tensor[self.window]
         tensor = tensor.permute(self.order) if self.order else tensor
         return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)
@@ -36,7 +36,7 @@ AS_STORED = Folding()
 class Use:
     """One time that a tensor went into a layer's output."""
 
-    inputs: torch.Tensor
+    inputs: Tensor
     output: GradientEdge
     leading: torch.Size
     """The output's axes of records and positions, in the model's own order."""
@@ -47,19 +47,15 @@ class Use:
 class Tap:
     """Notes each use of the `wanted` tensors, during one forward pass."""
 
-    def __init__(self, wanted: Iterable[torch.Tensor]) -> None:
-        self._wanted = set(wanted)
-        self.uses: dict[torch.Tensor, list[Use]] = defaultdict(list)
-
-    def wants_any(self, tensors: Iterable[torch.Tensor]) -> bool:
-        """Whether the gradient of any of those `tensors` is wanted."""
-        return not self._wanted.isdisjoint(tensors)
+    def __init__(self, wanted: Iterable[Tensor]) -> None:
+        self.wanted = set(wanted)
+        self.uses: dict[Tensor, list[Use]] = defaultdict(list)
 
     def note(
         self,
-        tensor: torch.Tensor | None,
-        inputs: torch.Tensor,
-        outputs: torch.Tensor,
+        tensor: Tensor | None,
+        inputs: Tensor,
+        outputs: Tensor,
         read: Reader,
         *,
         axes: int = 1,
@@ -73,14 +69,12 @@ class Tap:
                 and positions, and `inputs` must begin with the same.
             folding: The shape in which `read` gives the gradients.
         """
-        if tensor is not None and tensor in self._wanted and outputs.requires_grad:
+        if tensor is not None and tensor in self.wanted and outputs.requires_grad:
             # The edge still leads here after an in-place ReLU has overwritten the output.
             edge, leading = get_gradient_edge(outputs), outputs.shape[: outputs.ndim - axes]
             self.uses[tensor].append(Use(inputs.detach(), edge, leading, read, folding))
 
-    def linear(
-        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> torch.Tensor:
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`torch.nn.functional.linear` of `inputs`, `weight` and `bias`, with both uses noted."""
         outputs = nn.functional.linear(inputs, weight, bias)
         self.note(weight, inputs, outputs, Factors)
@@ -88,11 +82,11 @@ class Tap:
         return outputs
 
 
-def summed_errors(inputs: torch.Tensor, errors: torch.Tensor) -> Built:
+def summed_errors(inputs: Tensor, errors: Tensor) -> Built:
     """The gradients of a bias that is added to each item."""
     return Built(errors.sum(dim=1).flatten(1)[:, None])
 
 
-def summed_by_channel(inputs: torch.Tensor, errors: torch.Tensor) -> Built:
+def summed_by_channel(inputs: Tensor, errors: Tensor) -> Built:
     """The gradients of a bias for each channel, which is an item's first axis."""
     return Built(errors.sum(dim=(1, *range(3, errors.ndim)))[:, None])

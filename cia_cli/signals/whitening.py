@@ -101,11 +101,9 @@ def scaled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     rows, outputs = own.outputs.standardised(_SCALE_DAMPING)
     columns, inputs = own.inputs.standardised(_SCALE_DAMPING)
     banded = banded_metric(updates * torch.outer(rows, columns), OwnMoments(outputs, inputs, None))
-    return replace(
-        banded,
-        outputs=banded.outputs.transposed().scaled(rows).transposed(),
-        inputs=banded.inputs.transposed().scaled(columns).transposed(),
-    )
+    of_outputs = banded.outputs.transposed().scaled(rows).transposed()
+    of_inputs = banded.inputs.transposed().scaled(columns).transposed()
+    return replace(banded, outputs=of_outputs, inputs=of_inputs)
 
 
 METRICS = {

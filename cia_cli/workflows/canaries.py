@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import make_private_folder, require_unused, user_path, write_atomically
 from cia_cli.base.progress import Listener, silent
-from cia_cli.core.truth import Role
 from cia_cli.data.canaries import FILES, mislabelled, require_count
 from cia_cli.data.named import NAMES
 from cia_cli.data.secrets import Pattern
@@ -69,10 +68,10 @@ def canaries(
     suffix = Path(source).suffix.lower() if Path(source).suffix.lower() in _WRITERS else ".parquet"
     make_private_folder(folder)
     paths = {role: folder / f"{name}{suffix}" for role, name in FILES.items()}
-    for role, rows in (("planted", planted), ("withheld", ~planted)):
+    for role, path in paths.items():
         content = io.BytesIO()
-        _WRITERS[suffix](table.filter(rows), content)
-        write_atomically(paths[cast(Role, role)], content.getvalue())
+        _WRITERS[suffix](table.filter(planted if role == "planted" else ~planted), content)
+        write_atomically(path, content.getvalue())
     return CanariesDocument(
         folder=str(folder),
         planted=str(paths["planted"]),

@@ -14,18 +14,14 @@ from cia_cli.schema.registry import installed
 
 
 def list_plugins() -> PluginsDocument:
-    entries = [
-        PluginEntry(
-            **{key: getattr(spec, key) for key in PluginEntry.model_fields if key != "options"},
-            options={
-                name: None
-                if field.is_required()
-                else to_jsonable_python(field.get_default(call_default_factory=True))
-                for name, field in spec.options.model_fields.items()
-            },
-        )
-        for spec in installed().specs
-    ]
+    entries = []
+    for spec in installed().specs:
+        about = {key: getattr(spec, key) for key in PluginEntry.model_fields if key != "options"}
+        options = dict.fromkeys(spec.options.model_fields)
+        for name, field in spec.options.model_fields.items():
+            if not field.is_required():
+                options[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+        entries.append(PluginEntry(**about, options=options))
     return PluginsDocument(plugins=entries, problems=installed().problems)
 
 
@@ -34,11 +30,8 @@ def list_profiles(name: str | None = None) -> ProfilesDocument:
     shipped = shipped_profiles()
     if name is not None and name not in shipped:
         raise unknown_name("profile", name, shipped)
-    entries = [
-        ProfileEntry(
-            name=each, description=load_profile(each, {}).description, toml=path.read_text("utf-8")
-        )
-        for each, path in shipped.items()
-        if name in (None, each)
-    ]
+    entries = []
+    for each in shipped if name is None else [name]:
+        description, toml = load_profile(each, {}).description, shipped[each].read_text("utf-8")
+        entries.append(ProfileEntry(name=each, description=description, toml=toml))
     return ProfilesDocument(profiles=entries)

@@ -87,14 +87,14 @@ def attack_property(
     with trusting(trust):
         case = _staged(spec, run, profile, settings, out, resume, progress, report)
         document = property_document(case, spec, control, report)
-        plots = {"scores": score_over_time(document.property, "png")}
+        folder = case.run.folder
+        plots = {folder / "property-scores.png": score_over_time(document.property, "png")}
         if tsne:
             progress(Note("Mapping each layer's features with t-SNE"))
-            plots["layers"] = _map_layers(case, document.property.name)
-    paths = {name: case.run.folder / f"property-{name}.png" for name in plots}
-    for name, content in plots.items():
-        write_atomically(paths[name], content)
-    return document.model_copy(update={"plots": [str(path) for path in paths.values()]})
+            plots[folder / "property-layers.png"] = _map_layers(case, document.property.name)
+    for path, content in plots.items():
+        write_atomically(path, content)
+    return document.model_copy(update={"plots": list(map(str, plots))})
 
 
 def attack_embedding(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cia_cli.base.errors import NotApplicableError
+from cia_cli.base.files import require_unused, user_path
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.references import trusting
 from cia_cli.data.variants import Variants
@@ -22,7 +23,7 @@ from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import ReconstructionAttack
 from cia_cli.sources.opening import open_case
 from cia_cli.sources.run_case import RunCase
-from cia_cli.workflows.sheets import attribute_sheet, reconstruction_sheet, sheet_folder
+from cia_cli.workflows.sheets import attribute_sheet, reconstruction_sheet
 
 
 def attack_attribute(
@@ -51,7 +52,7 @@ def attack_attribute(
     Example:
         attack_attribute("sex", run="runs/first").attribute.accuracy
     """
-    folder = sheet_folder(save)
+    folder = _sheet_folder(save)
     with trusting(trust):
         case = _with_model(open_case(run, data, settings, progress))
         search = AttributeSearch(case, Variants.of(case.dataset, column))
@@ -116,7 +117,7 @@ def attack_reconstruct(
     Example:
         attack_reconstruct("malicious-server", run="runs/first").reconstruction.recovered
     """
-    spec, folder = installed().find(ReconstructionAttack, method), sheet_folder(save)
+    spec, folder = installed().find(ReconstructionAttack, method), _sheet_folder(save)
     with trusting(trust):
         case = _with_model(open_case(run, data, settings, progress))
         RECONSTRUCTION.require(case, spec)
@@ -126,6 +127,13 @@ def attack_reconstruct(
         mark_tampered(case.run.folder, document.model_dump_json(indent=2))
     sheet = folder and reconstruction_sheet(folder, case, found)
     return document.model_copy(update={"sheet": sheet})
+
+
+def _sheet_folder(save: str | Path | None) -> Path | None:
+    """Checked before the work, so that none is lost."""
+    if save is not None:
+        require_unused(user_path(save), "Choose another --save.")
+    return None if save is None else user_path(save)
 
 
 def _with_model(case: RunCase) -> RunCase:

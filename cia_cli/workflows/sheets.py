@@ -10,13 +10,7 @@ from torchvision.transforms.functional import to_pil_image
 from torchvision.utils import make_grid
 
 from cia_cli.base.arrays import Ints
-from cia_cli.base.files import (
-    as_csv,
-    make_private_folder,
-    require_unused,
-    user_path,
-    write_atomically,
-)
+from cia_cli.base.files import as_csv, make_private_folder, write_atomically
 from cia_cli.data.encoders.features import Category, Date, Features
 from cia_cli.kinds.reconstruction import Reconstructed, likeness_of
 from cia_cli.kinds.recovery.attribute import AttributeSearch
@@ -24,13 +18,6 @@ from cia_cli.schema.specs import ViewName
 from cia_cli.sources.run_case import RunCase
 
 _ACROSS, _MOST_SHOWN, _SMALLEST_SIDE = 16, 256, 64
-
-
-def sheet_folder(save: str | Path | None) -> Path | None:
-    """Checked before the work, so that none is lost."""
-    if save is not None:
-        require_unused(user_path(save), "Choose another --save.")
-    return None if save is None else user_path(save)
 
 
 def attribute_sheet(folder: Path, search: AttributeSearch, guesses: dict[ViewName, Ints]) -> str:

@@ -9,15 +9,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from cia_cli.base import files
 from cia_cli.base.errors import DivergenceError, InputError
-from cia_cli.base.files import (
-    make_private_folder,
-    require_unused,
-    runs_root,
-    sole_writer,
-    user_path,
-    write_atomically,
-)
 from cia_cli.base.hashing import digest
 from cia_cli.base.parallel import team
 from cia_cli.base.progress import Event, Listener, Partial, Step, silent, track
@@ -32,13 +25,7 @@ from cia_cli.reports.summaries import sweep_csv
 from cia_cli.runs.manifest import MANIFEST, read_manifest, write_json
 from cia_cli.schema.documents.audit import Findings
 from cia_cli.schema.documents.comparison import Cell, SweepDocument
-from cia_cli.schema.profile import (
-    Profile,
-    SweepOptions,
-    encoded_like,
-    load_profile,
-    training_settings,
-)
+from cia_cli.schema.profile import Profile, encoded_like, load_profile, training_settings
 from cia_cli.sources.opening import open_case
 from cia_cli.workflows.findings import examine
 
@@ -82,22 +69,24 @@ def sweep(
         sweep("defences", settings={"sweep.seeds": [0]}).csv
     """
     settings = settings or {}
-    options = load_profile(profile, settings).sweep
+    shared = load_profile(profile, settings)
+    options = shared.sweep
     if not (options.seeds or options.grid or options.variants):
         raise InputError(
             f"The profile {profile} has no [sweep] section with seeds, a grid or variants.",
             "`cia profiles defences` prints one that has. Or give --set sweep.seeds=[0,1,2].",
         )
-    selection, plan = Selection.named(options.only, ()), list(_plan(profile, settings, options))
-    folder = runs_root() / "sweeps" / Path(profile).stem if out is None else user_path(out)
+    selection, plan = Selection.named(options.only, ()), list(_plan(profile, settings, shared))
+    usual = files.runs_root() / "sweeps" / Path(profile).stem
+    folder = usual if out is None else files.user_path(out)
     runs = [planned.folder_in(folder) for planned in plan]
     if not (folder / _INDEX).exists():
-        require_unused(folder, "Choose another folder with --out.")
+        files.require_unused(folder, "Choose another folder with --out.")
     plan = _encoded_as_stored(plan, folder)
-    make_private_folder(folder)
+    files.make_private_folder(folder)
     csv, plot = folder / "sweep.csv", folder / "sweep.png"
     document = SweepDocument(csv=str(csv), plot=str(plot), cells_planned=len(plan), cells=[])
-    with sole_writer(folder):
+    with files.sole_writer(folder):
         if not (folder / _INDEX).exists():
             write_json(folder / _INDEX, document)
         results = _all_findings(list(zip(plan, runs, strict=True)), selection, progress)
@@ -106,15 +95,15 @@ def sweep(
             place = {"variant": planned.variant, "grid": planned.grid, "seed": planned.profile.seed}
             cell = Cell(**place, run=str(run), findings=findings)
             document = document.model_copy(update={"cells": [*document.cells, cell]})
-            write_atomically(csv, sweep_csv(document.cells))
+            files.write_atomically(csv, sweep_csv(document.cells))
             progress(Partial(document))
         write_json(folder / _INDEX, document)
-        write_atomically(plot, leakage_against_accuracy(document.cells))
+        files.write_atomically(plot, leakage_against_accuracy(document.cells))
     return document
 
 
-def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> Iterator[_Planned]:
-    axes = dotted(options.grid)
+def _plan(name: str | Path, given: Mapping[str, Any], shared: Profile) -> Iterator[_Planned]:
+    options, axes = shared.sweep, dotted(shared.sweep.grid)
     seeds: list[dict[str, Any]] = [{"seed": seed} for seed in dict.fromkeys(options.seeds)] or [{}]
     variants = {name: dotted(each) for name, each in options.variants.items()} or {"": {}}
     for key, values in axes.items():

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from cia_cli.base.errors import InputError
 from cia_cli.diffusion.reference import Reference
-from cia_cli.diffusion.weights import merged_weights, plain_parameters
+from cia_cli.diffusion.weights import merged_weights, plain_weights
 from tests.diffusion import small
 from tests.diffusion.small import predicted
 
@@ -138,7 +138,7 @@ def test_pefts_layouts_give_the_model_that_was_saved(kind, layout, more):
     loaded, by_merging = small.target(small.model(kind), "adapter"), small.target(small.model(kind))
     torch.testing.assert_close(predicted(loaded), predicted(trained))
 
-    parameters = plain_parameters(by_merging.pipeline)
+    parameters = plain_weights(by_merging.pipeline)
     for name, weights in merged_weights(loaded.pipeline):
         parameters[name].copy_(weights)
     torch.testing.assert_close(predicted(by_merging), predicted(trained), atol=1e-4, rtol=0)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
-import skimage.data
 import torch
 from pydantic import Field
+from skimage import color, data
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_sample_images
 from torch.nn import functional
@@ -24,17 +24,10 @@ _KINDS = 32
 
 def embedded_pictures() -> torch.Tensor:
     """Disjoint tiles of two libraries' sample photographs, as bytes: pictures x 3 x 32 x 32."""
-    photographs = [
-        skimage.data.astronaut(),
-        skimage.data.chelsea(),
-        skimage.data.coffee(),
-        skimage.data.immunohistochemistry(),
-        skimage.data.rocket(),
-        skimage.data.stereo_motorcycle()[0],
-        skimage.color.gray2rgb(skimage.data.camera()),
-        skimage.color.gray2rgb(skimage.data.coins()),
-        *load_sample_images().images,
-    ]
+    coloured = data.astronaut, data.chelsea, data.coffee, data.immunohistochemistry, data.rocket
+    photographs = [*(load() for load in coloured), data.stereo_motorcycle()[0]]
+    photographs += [color.gray2rgb(grey) for grey in (data.camera(), data.coins())]
+    photographs += load_sample_images().images
     tiles = torch.cat([_tiles(photograph) for photograph in photographs])
     # Patches of sky are copies of each other, so none of them could be called a non-member.
     coarse = functional.avg_pool2d(tiles, 4)

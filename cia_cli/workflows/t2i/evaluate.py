@@ -86,14 +86,12 @@ def evaluate(
         expected = likely.request(asked)
         chosen = likely.methods(expected, likely.usable(expected, methods, pictures, fpr)[0])
     else:
-        expected = request
-        chosen = choose_methods(request, methods, pictures)[0]
+        expected, chosen = request, choose_methods(request, methods, pictures)[0]
         progress(Note("No calibration is stored under this model's name."))
     progress(Note(forecast(request, chosen, pictures)))
 
     case = PictureCase(request.loaded_like(expected), progress)
-    match = match or newest_match(case, methods)
-    if match:
+    if match := match or newest_match(case, methods):
         usable, skipped = match.usable(case.request, methods, pictures, fpr)
         match.apply_to(case, usable)
         warnings = list(match.warnings(case, pictures))
@@ -139,20 +137,14 @@ def evaluate(
 def _result(
     method: Method, judge: Judge | None, scores: Floats, is_member: Flags, seconds: float
 ) -> T2IMethodResult:
-    tpr = tnr = accuracy = fpr_target = None
-    if judge:
-        threshold = judge.threshold()
-        tpr = threshold.measure(scores[is_member], share)
-        tnr = threshold.measure(scores[~is_member], lambda flagged: share(~flagged))
-        accuracy = threshold.measure(scores, lambda flagged: share(flagged == is_member))
-        fpr_target = threshold.fpr_target
+    rule, inside, outside = judge and judge.threshold(), scores[is_member], scores[~is_member]
     return T2IMethodResult(
         method=method.name,
         options=method.option_values,
-        auc=auc(scores[is_member], scores[~is_member]),
-        tpr=tpr,
-        tnr=tnr,
-        accuracy=accuracy,
-        fpr_target=fpr_target,
+        auc=auc(inside, outside),
+        tpr=rule and rule.measure(inside, share),
+        tnr=rule and rule.measure(outside, lambda flagged: share(~flagged)),
+        accuracy=rule and rule.measure(scores, lambda flagged: share(flagged == is_member)),
+        fpr_target=rule and rule.fpr_target,
         seconds_per_image=seconds / len(scores),
     )
