@@ -25,7 +25,13 @@ from cia_cli.reports.summaries import sweep_csv
 from cia_cli.runs.manifest import MANIFEST, read_manifest, write_json
 from cia_cli.schema.documents.audit import Findings
 from cia_cli.schema.documents.comparison import Cell, SweepDocument
-from cia_cli.schema.profile import Profile, encoded_like, load_profile, training_settings
+from cia_cli.schema.profile import (
+    Profile,
+    SweepOptions,
+    encoded_like,
+    load_profile,
+    training_settings,
+)
 from cia_cli.sources.opening import open_case
 from cia_cli.workflows.findings import examine
 
@@ -69,14 +75,13 @@ def sweep(
         sweep("defences", settings={"sweep.seeds": [0]}).csv
     """
     settings = settings or {}
-    shared = load_profile(profile, settings)
-    options = shared.sweep
+    options = load_profile(profile, settings).sweep
     if not (options.seeds or options.grid or options.variants):
         raise InputError(
             f"The profile {profile} has no [sweep] section with seeds, a grid or variants.",
             "`cia profiles defences` prints one that has. Or give --set sweep.seeds=[0,1,2].",
         )
-    selection, plan = Selection.named(options.only, ()), list(_plan(profile, settings, shared))
+    selection, plan = Selection.named(options.only, ()), list(_plan(profile, settings, options))
     usual = files.runs_root() / "sweeps" / Path(profile).stem
     folder = usual if out is None else files.user_path(out)
     runs = [planned.folder_in(folder) for planned in plan]
@@ -102,8 +107,8 @@ def sweep(
     return document
 
 
-def _plan(name: str | Path, given: Mapping[str, Any], shared: Profile) -> Iterator[_Planned]:
-    options, axes = shared.sweep, dotted(shared.sweep.grid)
+def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> Iterator[_Planned]:
+    axes = dotted(options.grid)
     seeds: list[dict[str, Any]] = [{"seed": seed} for seed in dict.fromkeys(options.seeds)] or [{}]
     variants = {name: dotted(each) for name, each in options.variants.items()} or {"": {}}
     for key, values in axes.items():
