@@ -18,8 +18,6 @@ from cia_cli.signals import outputs
 
 # With the right model, no swap lowers the loss by more than a few percent.
 _RECORDS, _CLEARLY_LOWER = 256, 0.88
-# A defence, or members that never trained, leave the outputs too sure or too unsure. A swap would
-# mend that, so each function is tried at the scale that suits it best.
 _SCALES = tuple(2 ** (power / 2) for power in range(-20, 9))
 _FAMILIES: tuple[dict[str, Callable[..., Tensor]], ...] = (
     {name: getattr(functional, name) for name in ("relu", "leaky_relu", "elu", "gelu", "silu")}
@@ -57,11 +55,13 @@ def wrong_model(inspection: Inspection) -> Iterator[Premise]:
         return
     records = case.records("evaluate", "fit", "select", member=True)[:_RECORDS]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
+    # A defence can leave the outputs far too large or too small, which a swap would mend.
+    scales = _SCALES if case.declared_defences else (1,)
 
     def fit(swap: _Swap) -> tuple[float, float]:
         with swap:
             answers = outputs.logits(network, records, case.runtime)
-        losses = (case.task.precise_losses(s * answers, records.labels).mean() for s in _SCALES)
+        losses = (case.task.precise_losses(s * answers, records.labels).mean() for s in scales)
         return min(map(float, losses)), case.task.quality(answers, records.labels)
 
     loss, quality = fit(plain := _Swap())

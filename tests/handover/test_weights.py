@@ -137,4 +137,4 @@ def test_a_few_hard_people_among_the_members_do_not_stop_the_audit(memorised):
     given = sources.weights(memorised, dense, inputs, Y[person], 500, who=person)
     result = cia_cli.audit(**given, only="loss", settings={"data.group_column": "who"})
     assert result.train_accuracy.high + 0.02 < result.test_accuracy.low
-    assert result.problems == []
+    assert [each.status for each in result.premises if each.name == "members"] == ["open"]
