@@ -7,22 +7,37 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from PIL import Image
+from torch import nn
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.data.sources import load_dataset
+from cia_cli.models.networks import NETWORKS
 from cia_cli.schema.profile import load_profile
 from cia_cli.tasks.plain import Classification
 
 CPU = Runtime(torch.device("cpu"), batch_size=16)
 
+
+def narrow(architecture):
+    """As `mlp`, whose width of 512 the attacks on updates pay for by its square and its cube."""
+    network = NETWORKS["mlp"](architecture)
+    network.dense1 = nn.Linear(network.dense1.in_features, 160)
+    network.dense2 = nn.Linear(160, 96)
+    network.output = nn.Linear(96, architecture.classes)
+    return network
+
+
+NETWORKS["narrow"] = narrow
 QUICK = {
+    "model.name": "narrow",
     "split.test": 0.3,
     "federation.clients": 3,
     "federation.rounds": 3,
     "training.local_epochs": 1,
 }
 MEMORISING = {
+    "model.name": "narrow",
     "split.test": 800,
     "split.members": 600,
     "federation.partition": "iid",

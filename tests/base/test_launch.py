@@ -67,7 +67,9 @@ def launch(capfd, monkeypatch):
 def training(data):
     Path("signs.py").write_text(PLUGIN)
     recipe = {"optimiser": "adamw", "schedule": "cosine", "augment": "signs.py:jitter"}
-    settings = QUICK | {"defence.signs": {}} | {f"training.{k}": v for k, v in recipe.items()}
+    # Other processes do not have the tests' narrow model.
+    settings = QUICK | {"model.name": "mlp", "defence.signs": {}}
+    settings |= {f"training.{k}": v for k, v in recipe.items()}
     return ["--plugin", "signs.py", "--data", str(data), *flags(settings)]
 
 

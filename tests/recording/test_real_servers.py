@@ -76,7 +76,7 @@ def audit_as_documented(cia, file, clients):
     words = (
         command.replace("OUT", "with").replace("task.py", str(file.with_name("task.py"))).split()
     )
-    document = cia.json(*words, "--set", "shadows.count=2")
+    document = cia.json(*words, "--quick")
     server = document["adversaries"][3]
     print("server:", server["strongest"]["auc"], server["strongest"]["rates"][0], server["control"])
     assert server["strongest"]["auc"]["low"] > 0.5

@@ -137,6 +137,7 @@ def test_dp_sgd_keeps_every_attack_under_its_epsilon_and_without_noise_it_does_n
         "training.local_epochs": 2,
         "training.learning_rate": 0.02,
         "shadows.count": 2,
+        "attack.participant": "0",
     }
 
     def largest_epsilon(document):

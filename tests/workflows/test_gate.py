@@ -7,6 +7,9 @@ import pytest
 from cia_cli import audit, train
 from tests.samples import QUICK, flags, noisy_table, save
 
+# No gate passes on a model that has learnt nothing.
+LEARNING = QUICK | {"training.local_epochs": 5}
+
 
 @pytest.fixture
 def gate(cia):
@@ -57,7 +60,7 @@ def test_an_adversary_that_was_not_tested_does_not_pass(cia, gate, data):
         "train",
         "--data",
         data,
-        *flags(QUICK),
+        *flags(LEARNING),
         "--defence",
         "secure-aggregation",
         "--out",
@@ -86,10 +89,10 @@ def test_json_is_printed_also_when_the_gate_fails(cia, data):
 
 
 def test_a_run_that_understates_the_leak_does_not_pass(gate, data, tmp_path):
-    train(settings=QUICK | {"data.source": str(data), "storage.keep_updates": 1}, out="few")
+    train(settings=LEARNING | {"data.source": str(data), "storage.keep_updates": 1}, out="few")
     code, shown = gate("few", "server.auc=1", only="trajectory")
     assert (code, "stores 3 of the 9 updates" in shown) == (3, True)
     twice = save(pa.concat_tables([noisy_table()] * 2), tmp_path / "twice.parquet")
-    train(settings=QUICK | {"data.source": str(twice)}, out="copies")
+    train(settings=LEARNING | {"data.source": str(twice)}, out="copies")
     code, shown = gate("copies", "server.auc=1", only="trajectory")
     assert (code, "premise non-members is open" in shown) == (3, True)
