@@ -73,13 +73,15 @@ def test_the_readmes_commands(cia, monkeypatch):
 
 @pytest.mark.slow
 def test_the_figures_that_the_readme_quotes_for_the_digits(cia):
-    """They are those of the server's strongest attack, so the other attacks need not run."""
+    """They are those of trajectory-aggregate, and the digits are fewer than --quick samples."""
     quoted = " ".join((ROOT / "README.md").read_text("utf-8").split())
     sentence = r"recognises ([\d.]+)% .*? accusing ([\d.]+)% .*? traces ([\d.]+)% of them"
     expected = [float(each) for each in re.search(sentence, quoted).groups()]
-    said = " ".join(cia.ok("audit", "--only", "trajectory").stdout.split())
-    server = said.partition("Server without secure aggregation: leak found")[2]
-    found, accused, traced = map(float, re.search(sentence, server).groups())
+    only = ("--only", "trajectory,trajectory-aggregate")
+    server = AuditDocument(**cia.json("audit", "--quick", *only)).server
+    (at,) = (each.rates[0] for each in server.tried if each.method == "trajectory-aggregate")
+    found, accused, traced = (100 * each.value for each in (at.tpr, at.fpr, at.chain_recall))
+    assert server.strongest.found >= at.tpr.value
     # Another processor rounds otherwise, which can carry a few records over the threshold.
     assert [found, traced] == pytest.approx(expected[::2], abs=4)
     assert accused == pytest.approx(expected[1], abs=0.6)

@@ -15,8 +15,8 @@ from cia_cli.stats.intervals import auc, auc_by_group
 from cia_cli.verdict.limits import Limit
 
 # With references, a TPR rose above chance by up to 1.4 times as much as the AUC of the plain loss
-# in benchmarks/reference_gain.py. This leaves room for an attacker who has more of them.
-_GAIN = 2
+# in benchmarks/reference_gain.py. Taking the upper end of that AUC leaves further room.
+_GAIN = 1.5
 # Like models agree far more than this, and outputs of other rows not at all.
 _ALIKE = 0.2
 # With no gate, the question is whether the leak could be of the severity `high`.

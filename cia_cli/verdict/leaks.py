@@ -65,7 +65,8 @@ def _widened(findings: Findings, adversary: AdversaryResult) -> AdversaryResult:
         if theirs and theirs.found > chosen.found and beats_chance(findings, theirs):
             tpr = theirs.rates[0].tpr
             if held.name != "participant" and (tpr is None or theirs.rates[0].beats_chance):
-                chosen = theirs if theirs in tried else chosen
+                # A server's trial of the same attack also has the chain's figures.
+                chosen = next((each for each in tried if each.title == theirs.title), chosen)
             elif (tpr or theirs.auc).low > max(chosen.found, RATES[0]):
                 chosen = max(tried, key=lambda each: each.found)
     return adversary.model_copy(update={"strongest": chosen, "tried": tried})

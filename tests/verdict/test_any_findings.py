@@ -66,10 +66,11 @@ limits = st.sampled_from([0.02, 0.05, 0.1, 0.5, 1])
 
 
 def findings_of(by_view, answered, vouched):
-    adversaries = [
-        AdversaryResult(name=name, strongest=by_view[name], tried=[by_view[v] for v in usable])
-        for name, usable in MAY_USE.items()
-    ]
+    adversaries = []
+    for place, (name, usable) in enumerate(MAY_USE.items()):
+        # One attack's trials differ a little from one adversary to the next.
+        tried = [by_view[view].model_copy(update={"strength": place}) for view in usable]
+        adversaries.append(AdversaryResult(name=name, strongest=tried[-1], tried=tried))
     return concluded(
         Findings(
             adversaries=adversaries,
