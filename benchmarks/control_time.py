@@ -9,7 +9,7 @@ import time
 from contextlib import chdir
 
 import cia_cli
-from cia_cli.workflows import findings
+from cia_cli.kinds.audit import adversary
 
 seconds = []
 
@@ -25,8 +25,8 @@ def timed(control):
 
 
 if __name__ == "__main__":
-    findings.control_of_model = timed(findings.control_of_model)
-    findings.control_of_rounds = timed(findings.control_of_rounds)
+    adversary.control_of_model = timed(adversary.control_of_model)
+    adversary.control_of_rounds = timed(adversary.control_of_rounds)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         run = cia_cli.train(sys.argv[1] if sys.argv[1:] else "digits").run
         audit = timed(cia_cli.audit)(run)

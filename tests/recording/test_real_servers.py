@@ -82,7 +82,8 @@ def audit_as_documented(cia, file, clients):
     assert server["strongest"]["auc"]["low"] > 0.5
     assert [site["name"] for site in server["breakdown"]["by_client"]] == clients
     assert document["problems"] == []
-    assert {p["status"] for p in document["premises"] if p["name"] == "view"} == {"shown"}
+    views = (each for each in document["premises"] if each["name"] == "view")
+    assert [each["status"] for each in views if "server" in each["adversaries"]] == ["shown"]
 
 
 @pytest.mark.slow
