@@ -32,8 +32,7 @@ def alike_without_the_model(inspection: Inspection) -> Iterator[Premise]:
 def alike_in_sites(inspection: Inspection) -> Iterator[Premise]:
     """The verdict allows for sites that have both sets. One threshold for all of them does not."""
     case = inspection.case
-    rows = case.rows("evaluate", "calibrate", "select", "fit")
-    rows = rows[np.unique(case.units[rows], return_index=True)[1]]
+    rows = case.one_of_each_unit(case.rows("evaluate", "calibrate", "select", "fit"))
     sites, member = case.sites_of(rows)[0], case.truth.member[rows]
     if not case.is_attached or sites.min() < 0 or member.all() or not member.any():
         return

@@ -124,9 +124,10 @@ class TrainingCase(Case):
         return self if client == self.participant else replace(self, attacker=client)
 
     def cases_for(self, spec: Spec) -> list[Self]:
-        """In an audit, each of the `participants` makes a participant's membership attack."""
-        each = spec.view == "participant" and isinstance(spec, MembershipAttack)
-        return [self.as_participant(client) for client in self.participants] if each else [self]
+        """The cases on which an audit runs that attack."""
+        if is_by_each_participant(spec):
+            return [self.as_participant(client) for client in self.participants]
+        return [self]
 
     @property
     def sizes(self) -> dict[str, float]:
@@ -177,6 +178,10 @@ class TrainingCase(Case):
         """For each of those `records`."""
         return self.truth.member[self.rows(*roles)]
 
+    def one_of_each_unit(self, rows: Ints) -> Ints:
+        """The first of those `rows` in each of the `units`, in their order."""
+        return rows[np.sort(np.unique(self.units[rows], return_index=True)[1])]
+
     def sites_of(self, rows: Ints) -> tuple[Ints, Sequence[str]]:
         """Each row's place among the names. A non-member has -1, unless the data gives its site."""
         sites = self.dataset.sites
@@ -203,6 +208,11 @@ class TrainingCase(Case):
             )
         told = spec.view != "model" or "training_recipe" in spec.granted
         return Grants(own, known, self.recipe if told else None)
+
+
+def is_by_each_participant(spec: Spec) -> bool:
+    """In an audit, each client that is tried makes a participant's membership attack."""
+    return spec.view == "participant" and isinstance(spec, MembershipAttack)
 
 
 def checkpoints(numbers: Sequence[int]) -> list[int]:

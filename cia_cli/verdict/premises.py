@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast, get_args
 
 from cia_cli.base.errors import unknown_name
+from cia_cli.base.names import comma_separated
 from cia_cli.schema.documents.premises import Fact, Premise, PremiseName, Status
 from cia_cli.schema.specs import ViewName
 
@@ -20,8 +21,7 @@ _PRECEDENCE: tuple[Status, ...] = ("failed", "open", "vouched", "known", "shown"
 
 
 def checked_facts(vouch: str | Iterable[str]) -> frozenset[Fact]:
-    words = [vouch] if isinstance(vouch, str) else vouch
-    facts = frozenset(fact.strip() for word in words for fact in word.split(","))
+    facts = comma_separated(vouch)
     for fact in sorted(facts - FACTS.keys()):
         raise unknown_name("fact to vouch for", fact, FACTS)
     return cast(frozenset[Fact], facts)

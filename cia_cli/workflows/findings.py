@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from cia_cli.base.progress import Partial, track
 from cia_cli.checks.base import Inspection, answers
 from cia_cli.checks.blind import blind_control_of_records
@@ -103,5 +101,5 @@ def _blind_control(case: RunCase) -> BlindControl | None:
         return None
     sides = (case.rows("evaluate", "calibrate", "fit", member=m) for m in (True, False))
     # One row of each person, or the control would learn to tell the people apart.
-    firsts = (rows[np.sort(np.unique(case.units[rows], return_index=True)[1])] for rows in sides)
+    firsts = map(case.one_of_each_unit, sides)
     return blind_control_of_records(*(case.without_model(case.dataset.records[r]) for r in firsts))

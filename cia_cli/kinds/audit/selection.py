@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any, Self
 
 from cia_cli.base import errors
+from cia_cli.base.names import comma_separated
 from cia_cli.kinds.audit.effort import is_too_dear
 from cia_cli.kinds.base import Kind, kinds
 from cia_cli.kinds.streaming import StreamingKind
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, PropertyAttack, SourceAttack, Spec
+from cia_cli.sources.case import is_by_each_participant
 from cia_cli.sources.run_case import RunCase
 
 _FIRST = (MembershipAttack, SourceAttack, PropertyAttack, Spec)
@@ -31,7 +33,7 @@ class Selection:
     @classmethod
     def named(cls, only: _Names, skip: _Names, quick: bool = False) -> Self:
         known = {name for spec in audit_specs() for name in _names_of(spec)}
-        selection = cls(_names(only), _names(skip), quick)
+        selection = cls(comma_separated(only), comma_separated(skip), quick)
         for name in sorted((selection.only | selection.skip) - known):
             raise errors.unknown_name("attack", name, known)
         if all(spec.kind == "source" for spec in selection.chosen):
@@ -68,8 +70,7 @@ class Outcome:
     @property
     def participant(self) -> str | None:
         """The client that made it, if it is one of the attacks that each participant makes."""
-        each = self.spec.view == "participant" and isinstance(self.spec, MembershipAttack)
-        return self.case.participant if each else None
+        return self.case.participant if is_by_each_participant(self.spec) else None
 
     @cached_property
     def p_value(self) -> float:
@@ -142,8 +143,3 @@ def audit_specs() -> list[Spec]:
 def _names_of(spec: Spec) -> set[str]:
     """A kind's name stands for all its attacks, except for the two that an audit is about."""
     return {spec.name} | ({spec.kind} - {"membership", "source"})
-
-
-def _names(given: _Names) -> frozenset[str]:
-    words = [given] if isinstance(given, str) else given
-    return frozenset(name.strip() for word in words for name in word.split(","))
