@@ -73,6 +73,10 @@ SCENARIO = (
 OWN_FILES = (
     Flag(None, "--weights PATH", "Audit a safetensors or .npz file, or a fine-tune's folder.",
          Path, _records),
+    Flag("model.base", "--base MODEL|FILE", "What the training began from: hf:ID, timm:NAME or a "
+         "path.", str, _records),
+    Flag(None, "--checkpoints DIR", "Checkpoints that are published with --weights.", Path,
+         _records),
     Flag(None, "--predictions FILE", "Audit a table of any model's outputs, with a member column.",
          Path, _records),
     Flag(None, "--scores FILE.csv", "Where the p-values go.", Path, _records,

@@ -1,6 +1,7 @@
 """A folder from `save_pretrained`: a finished fine-tune, or an adapter."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,11 @@ def weights_in(folder: Path) -> Weights:
     return {name: tensor.clone() for name, tensor in network.state_dict().items()}
 
 
-def settings_of(folder: Path) -> dict[str, Any]:
+def settings_of(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    return _said_by(folder) | {**given}
+
+
+def _said_by(folder: Path) -> dict[str, Any]:
     """What the folder says of its model. A fine-tune names no base, so it stands in for one."""
     if not (folder / _ADAPTER).exists():
         return {"model.name": f"{HUB_PREFIX}{folder}"} | _task_of(_kind_of(folder))

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cia_cli.base.errors import GateError, InputError, UnfaithfulError
-from cia_cli.base.files import replaceable_file, user_path, write_atomically
+from cia_cli.base.errors import GateError, InputError, UnfaithfulError, listed
+from cia_cli.base.files import replaceable_file, write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.references import trusting
 from cia_cli.core.stream import Round
@@ -17,16 +17,16 @@ from cia_cli.kinds.audit.effort import estimate, sampled
 from cia_cli.kinds.audit.recoveries import sensitive_columns
 from cia_cli.kinds.audit.selection import Selection
 from cia_cli.kinds.streaming import while_training
-from cia_cli.models.finished import settings_of
 from cia_cli.runs.catalogue import find_run, require_run_or_training
 from cia_cli.runs.manifest import MANIFEST
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.audit import AuditDocument
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.custom import run_of_source, source_of
+from cia_cli.sources.estimator import open_estimator
+from cia_cli.sources.fine_tune import open_weights
 from cia_cli.sources.opening import open_after_training, open_case, open_new
 from cia_cli.sources.predictions import run_of_predictions
-from cia_cli.sources.weights import run_of_weights
 from cia_cli.verdict.gate import judge
 from cia_cli.verdict.limits import Limit
 from cia_cli.verdict.premises import checked_facts
@@ -52,11 +52,14 @@ def audit(
     fail_above: Mapping[str, float] | None = None,
     vouch: str | Sequence[str] = (),
     weights: str | Path | None = None,
+    base: str | Path | None = None,
+    checkpoints: str | Path | None = None,
     predictions: str | Path | None = None,
+    estimator: Any = None,
     model: str | None = None,
     preprocess: str | None = None,
-    members: str | Path | None = None,
-    non_members: str | Path | None = None,
+    members: Any = None,
+    non_members: Any = None,
     records: str | Path | None = None,
     canaries: int | str | Path | None = None,
     scores: str | Path | None = None,
@@ -80,10 +83,14 @@ def audit(
         vouch: Facts that only you know, to close open premises: members, non-members, model,
             independence, privacy or no-base. The report says what was vouched for.
         weights: A safetensors or .npz file, or a folder from save_pretrained, in place of a run.
+        base: What the training began from: hf:ID, timm:NAME, a folder or a file of weights.
+        checkpoints: A folder of checkpoints that are published with `weights`.
         predictions: A table of a model's outputs, with a member column, in place of a run.
+        estimator: A fitted scikit-learn model, or one with that interface, in place of a run.
         model: A built-in or torchvision name, timm:NAME, hf:ID, or your code as path.py:name.
         preprocess: Your function from a record to the model's input, as path.py:name.
-        members: Records that trained the model.
+        members: The path of records that trained the model. With an `estimator`, it may be the
+            pair (X, y).
         non_members: Like ones that did not.
         records: Records of unknown membership, which get p-values. They need no labels.
         canaries: How many to plant in a new run, or the folder that `canaries` wrote.
@@ -95,22 +102,21 @@ def audit(
         audit("runs/first", fail_above={"server.tpr": 0.05}).gate[0].outcome
     """
     named: dict[str, object] = {"model.name": model, "data.preprocess": preprocess}
-    named["records.unknown"] = records
+    named |= {"records.unknown": records, "model.base": base}
     named["canaries" if isinstance(canaries, int) else "records.canaries"] = canaries
-    named |= {"records.members": members, "records.non_members": non_members}
+    if estimator is None:
+        named |= {"records.members": members, "records.non_members": non_members}
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
     selection = Selection.named(only, skip, quick)
     limits = [Limit.named(name, value) for name, value in (fail_above or {}).items()]
     vouched, source = checked_facts(vouch), source_of(run) if run else None
     require_run_or_training(run, profile, None if source else out, resume)
-    if predictions is not None and (run or weights or profile or resume):
-        raise InputError(
-            "--predictions stands in for a run, and a run, weights or a training is given too.",
-            "Keep one.",
-        )
-    _require_fitting(run or predictions, weights, bool(profile or resume), scores, settings)
+    models = {"a run": run, "--weights": weights, "--predictions": predictions}
+    models |= {"an estimator": estimator, "a training": profile or resume or None}
+    given = [name for name, each in models.items() if each is not None]
+    _require_fitting(given, scores, checkpoints, settings)
     scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
-    handed_over, to_train = run or weights or predictions, profile or settings.get("data.source")
+    handed_over, to_train = {*given} - {"a training"}, profile or settings.get("data.source")
     if limits and not (handed_over or _is_named(to_train, out, resume)):
         raise GateError(
             "--fail-above does not judge a run that was picked by default.",
@@ -119,8 +125,9 @@ def audit(
     with trusting(trust):
         try:
             if weights is not None:
-                said = settings_of(saved) if (saved := user_path(weights)).is_dir() else {}
-                case = open_new(run_of_weights(weights, out), said | settings, progress)
+                case = open_weights(weights, checkpoints, out, settings, progress)
+            elif estimator is not None:
+                case = open_estimator(estimator, members, non_members, out, settings, progress)
             elif predictions is not None:
                 case = open_new(run_of_predictions(predictions, out, settings), {}, progress)
             elif run and source:
@@ -166,13 +173,14 @@ def _watch(selection: Selection, plan: Plan) -> Callable[[RunWriter, Round], Non
 
 
 def _require_fitting(
-    run: object, weights: object, trains: bool, scores: object, settings: Mapping[str, Any]
+    given: Sequence[str], scores: object, checkpoints: object, settings: Mapping[str, Any]
 ) -> None:
-    if weights is not None and (run or trains):
-        raise InputError(
-            "--weights stands in for a run, and a run or a training is given too.", "Keep one."
-        )
-    if run is None and weights is None and {"records.members", "records.non_members"} & {*settings}:
+    """`given` names what was handed over to audit, or to train."""
+    if len(given) > 1:
+        raise InputError(f"An audit is of one model, and there are {listed(given)}.", "Keep one.")
+    if checkpoints and given != ["--weights"]:
+        raise InputError("--checkpoints go with --weights.", "Give the final model with --weights.")
+    if given in ([], ["a training"]) and {"records.members", "records.non_members"} & {*settings}:
         raise InputError(
             "--members and --non-members are records of a model that exists, and none is named.",
             "Give a run or --weights FILE. To train on your data, use --data.",
