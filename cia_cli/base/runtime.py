@@ -20,6 +20,7 @@ from cia_cli.base.settings import RuntimeOptions
 _UNSUPPORTED = ("no kernel image is available", "is not compatible with devices")
 # The CPU generator's saved state has 24 bytes of counters, and then its 624 words in 8 bytes each.
 _TWISTER_WORDS = slice(3, 3 + 624)
+_LARGE = 10**7
 
 
 def process_state() -> PartialState:
@@ -129,6 +130,22 @@ class Runtime:
         if not self.options.bfloat16:
             return nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16)
+
+    def hasten(self, network: torch.nn.Module) -> None:
+        """Has a large model of transformers' multiply in bfloat16, where the hardware does so.
+
+        That is exact enough for the direction of a gradient, though not for a loss.
+        """
+        is_large = sum(each.numel() for each in network.parameters()) > _LARGE
+        if is_large and hasattr(network, "config") and self._has_bfloat16:
+            vars(network)["forward"] = torch.autocast(self.device.type, torch.bfloat16)(network.forward)
+            network.register_forward_hook(lambda network, given, output: output.float())
+
+    @property
+    def _has_bfloat16(self) -> bool:
+        if self.device.type == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return not self.accelerated and torch.cpu._is_avx512_bf16_supported()
 
     @property
     def _has_workers(self) -> bool:

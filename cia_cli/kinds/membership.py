@@ -167,9 +167,14 @@ class Membership(ScoringKind[MembershipAttack]):
     spec = MembershipAttack
 
     def require(self, case: TrainingCase, spec: MembershipAttack) -> None:
+        if spec.reads != "outputs" and "weights" not in case.offers:
+            raise NotApplicableError(
+                f"{spec.name} needs the model's weights.", "Audit the model with --weights."
+            )
         if spec.reads not in case.offers:
             raise NotApplicableError(
-                f"{spec.name} needs the model's {spec.reads}.", "Audit the model with --weights."
+                f"{spec.name} is for a fine-tune whose base or checkpoints are published.",
+                "Name those with --base or --checkpoints.",
             )
         if spec.labels and FORMS[spec.labels] is not case.task.form:
             what = "language models" if FORMS[spec.labels].generates else f"labels of {spec.labels}"

@@ -26,7 +26,7 @@ hookimpl = pluggy.HookimplMarker("cia")
 ViewName = Literal["model", "participant", "aggregate", "server"]
 LabelForm = Literal["class", "flags", "numbers", "tokens", "pixels"]
 Mark = Literal["noisy", "sparse", "quantised"]
-Reading = Literal["outputs", "weights"]
+Reading = Literal["outputs", "weights", "change"]
 Grant = Literal["own_records", "known_members", "training_recipe"]
 
 
@@ -107,7 +107,8 @@ class MembershipAttack(Spec):
     labels: LabelForm | None = None
     """The one form of labels that it is for, if so: `tokens` for a language model."""
     reads: Reading = "outputs"
-    """With `weights` it needs the model itself, and so does not apply to a table of predictions."""
+    """With `weights` it needs the model itself, and so does not apply to a table of predictions.
+    With `change` it needs `view.published` too, and is told the recipe."""
 
 
 @dataclass(frozen=True, kw_only=True)

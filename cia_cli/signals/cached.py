@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 from torch import Tensor, nn
 
-from cia_cli.base.arrays import Floats
+from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.hashing import digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
@@ -14,8 +14,9 @@ from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader, Round
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build, identity_of, initial_weights, skeleton
+from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
-from cia_cli.signals import gradients, matching, outputs
+from cia_cli.signals import gradients, matching, outputs, tables
 from cia_cli.signals.matching import Matching
 from cia_cli.signals.passes import Passes, Scratch, is_adapted
 from cia_cli.signals.whitening import OwnMoments
@@ -36,8 +37,9 @@ class Signals:
         runtime: Runtime,
         cache: Cache,
         scratch: Scratch | None = None,
+        base: Loader | None = None,
     ) -> None:
-        self._scratch = scratch or Scratch(cache.folder)
+        self._scratch, self._base = scratch or Scratch(cache.folder), base
         self._architecture, self._runtime, self._cache = architecture, runtime, cache
         self.tensors_read: set[str] | None = None
         """Those that were singled out to be matched. None if nothing was: all then count."""
@@ -54,8 +56,18 @@ class Signals:
         return is_adapted(skeleton(self._architecture))
 
     def base_model(self) -> Weights:
-        """The model as its own code makes it. For a fine-tune, that is the pretrained one."""
-        return initial_weights(self._architecture, 0, self._runtime)
+        """A fine-tune's public base. Failing that, the model as its own code makes it."""
+        return self._base() if self._base else initial_weights(self._architecture, 0, self._runtime)
+
+    @property
+    def embedding(self) -> str | None:
+        """The name of the largest table of words that is trained."""
+        return Layout.of(self._architecture).embedding
+
+    def rows_read(self, model: Weights, records: Records) -> Ints:
+        """Records x positions: the rows of that `embedding` that get a gradient, or else -1."""
+        assert self.embedding is not None
+        return tables.rows_read(self._network(model), self.embedding, records, self._runtime).numpy()
 
     def logits(self, model: Weights, records: Records) -> Floats:
         return self._measure(outputs.logits, model, records).numpy()
@@ -114,12 +126,17 @@ class Signals:
 
         def signal(passes: Passes, lacking: Records) -> Tensor:
             moments = how.fitted_at and self._moments_at(how.fitted_at(), how)
-            return matching.matches(passes, lacking, start, round.result, ends, how, moments)
+            if how.deflated:
+                self._runtime.hasten(passes.network)
+            # A file of its own, which goes as soon as these records are scored.
+            given = round.result, ends, how, moments, Scratch(self._cache.folder)
+            return matching.matches(passes, lacking, start, *given)
 
         at = how.taken_at() if how.taken_at else start
         models = (round.result, *ends, *([round.start] if how.taken_at else []))
         key = ("matches", [digest(load()) for load in models], how.identity)
-        values = self._measure(self._by_passes(signal, at), at, records, key).double().numpy()
+        by_passes = self._by_passes(signal, None if how.deflated else at)
+        values = self._measure(by_passes, at, records, key).double().numpy()
         shape = (*values.shape[:2], len(how.metrics), len(how.tensors), len(ends))
         return values[..., 1:].reshape(shape), np.exp(values[..., 0])
 
@@ -133,8 +150,12 @@ class Signals:
         key = digest(self.identity, model, how.own.fingerprint, how.tensors, list(how.views))
         return self._scratch.once(key, compute)
 
-    def _by_passes(self, signal: Callable[[Passes, Records], Tensor], model: Weights) -> _Signal:
-        kept = (self._scratch, digest(self.identity, model)) if self.is_adapted else (None, "")
+    def _by_passes(
+        self, signal: Callable[[Passes, Records], Tensor], model: Weights | None
+    ) -> _Signal:
+        """An adapter's gradients at that `model` are kept for other attacks."""
+        keeps = model is not None and self.is_adapted
+        kept = (self._scratch, digest(self.identity, model)) if keeps else (None, "")
         return lambda network, records, runtime: signal(Passes(network, runtime, *kept), records)
 
     def _measure(

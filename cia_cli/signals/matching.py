@@ -13,16 +13,15 @@ from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass, probe, trained_tensors
+from cia_cli.signals.deflation import Deflation, gather
 from cia_cli.signals.factors import Lookups, suited_to
 from cia_cli.signals.gradients import stacked
 from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.own_moments import OWN_BATCH, fix_statistics, own_moments, positions
-from cia_cli.signals.passes import KeptPass, Passes
-from cia_cli.signals.whitening import METRICS, Metric, OwnMoments, filled_in, without_adam
+from cia_cli.signals.passes import KeptPass, Passes, Scratch
+from cia_cli.signals.whitening import METRICS, OwnMoments, filled_in, without_adam
 
 _FEWEST_OWN, _MOST_READ_ONCE = 500, 900
-# A gradient of many positions is many rows, so fewer numbers for each give its length as well.
-_WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,10 +33,11 @@ class Matching:
     tensors: tuple[str, ...]
     """Their names in the state dict."""
     metrics: tuple[str, ...] = ("pooled",)
-    """`pooled`, `own` for an adapter, or for noisy updates `banded` or `scaled`.
-
-    Add `-adam` to undo Adam's scaling.
+    """`pooled`; `own` for an adapter or a single update; `low-rank` for an adapter that was merged;
+    or for noisy updates `banded` or `scaled`. Add `-adam` to undo Adam's scaling.
     """
+    deflated: bool = False
+    """Whether to take out of each narrow matrix what the `own` records' gradients explain."""
     fitted_at: Loader | None = None
     """One model at which the own records are read for all rounds. None is each round's start."""
     taken_at: Loader | None = None
@@ -50,35 +50,35 @@ class Matching:
     @property
     def identity(self) -> object:
         at = [digest(self.fitted_at())] if self.fitted_at else []
-        return self.own.fingerprint, self.tensors, self.metrics, list(self.views), *at
+        further = *at, *["deflated"] * self.deflated
+        return self.own.fingerprint, self.tensors, self.metrics, list(self.views), *further
 
 
 _Filter = tuple[torch.Tensor, tuple[AxisMap, AxisMap]]
 """One tensor's updates in one metric, and the maps that give a gradient's length in that metric."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Fitter:
-    """Fits one tensor's metrics, on the first block of updates where there are several."""
+    """Fits one tensor's metric, on the first block of updates where there are several."""
 
+    kind: str
     own: OwnMoments
     positions: int
-    fitted: dict[str, Metric] = field(default_factory=dict)
+    deflation: Deflation | None = None
 
-    def filters(self, updates: torch.Tensor, kinds: Sequence[str]) -> list[_Filter]:
-        return [self._filter(updates, kind) for kind in kinds]
+    def fit(self, updates: torch.Tensor) -> None:
+        self.metric = METRICS[self.kind.removesuffix("-adam")](updates, self.own)
+        self.lengths = self.metric.length_maps(self.positions)
 
-    def _filter(self, updates: torch.Tensor, kind: str) -> _Filter:
-        if kind.endswith("-adam"):
-            updates = without_adam(updates, self.own)
-        elif kind == "banded":
-            updates = filled_in(updates, self.own)
-        if kind not in self.fitted:
-            self.fitted[kind] = METRICS[kind.removesuffix("-adam")](updates, self.own)
-        outputs, inputs = self.fitted[kind].length_maps()
-        width = max(_WIDEST_SKETCH // self.positions, _NARROWEST_SKETCH)
-        maps = outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
-        return self.fitted[kind].filters(updates), maps
+    def plain(self, updates: torch.Tensor) -> torch.Tensor:
+        """The updates, taken back towards a sum of gradients."""
+        if self.kind.endswith("-adam"):
+            return without_adam(updates, self.own)
+        return filled_in(updates, self.own) if self.kind == "banded" else updates
+
+    def filter(self, updates: torch.Tensor) -> _Filter:
+        return (self.deflation or self.metric).filters(updates), self.lengths
 
 
 def largest_tensors(
@@ -107,6 +107,7 @@ def matches(
     ends: Sequence[Loader],
     how: Matching,
     moments: Mapping[str, OwnMoments] | None,
+    scratch: Scratch,
 ) -> torch.Tensor:
     """Records x views x values: the log of `Pass.scales`, then metrics x tensors x ends."""
     network, runtime = passes.network, passes.runtime
@@ -123,11 +124,20 @@ def matches(
         # Enough for two rows to each entry of the widest input.
         needed = (2 * probed.shape(name)[1] // positions(probed, name) for name in tensors)
         moments = own_moments(probed, own[: max(_FEWEST_OWN, *needed)], runtime, with_adam)
-    fitters = {name: _Fitter(moments[name], positions(probed, name)) for name in tensors}
+    fitters = {
+        name: [_Fitter(kind, moments[name], positions(probed, name)) for kind in how.metrics]
+        for name in tensors
+    }
     values = torch.zeros(len(records), len(views), len(how.metrics), len(tensors), len(ends))
     scales = torch.zeros(len(records), len(views), 1)
     for columns, stacks, _ in stacked(probed, start, ends, 2 * len(how.metrics)):
-        filters = {name: fitters[name].filters(stacks.pop(name), how.metrics) for name in tensors}
+        plain = {name: [f.plain(stacks[name]) for f in fitters[name]] for name in tensors}
+        stacks.clear()
+        if columns.start == 0:
+            _fit(fitters, plain, scratch if how.deflated else None)
+            deflations = [f.deflation for each in fitters.values() for f in each if f.deflation]
+            gather(deflations, probed, own, runtime)
+        filters = {n: list(map(_Fitter.filter, fitters[n], plain.pop(n))) for n in tensors}
         for place, view in enumerate(views):
             for rows, forward in passes.over(view(records), probed):
                 each = [_matched(forward, name, filters[name]) for name in tensors]
@@ -141,6 +151,19 @@ def lasting_moments(network: nn.Module, how: Matching, runtime: Runtime) -> dict
     own, every = _interleaved(how)[:_MOST_READ_ONCE], dict(network.named_parameters())
     tensors = {name: every[name] for name in how.tensors}
     return own_moments(probe(network, tensors, own, runtime), own, runtime, squares=True)
+
+
+def _fit(
+    fitters: Mapping[str, Sequence[_Fitter]],
+    updates: Mapping[str, Sequence[torch.Tensor]],
+    scratch: Scratch | None,
+) -> None:
+    """With a `scratch`, those that gain by it also get a deflation."""
+    for name in fitters:
+        for fitter, plain in zip(fitters[name], updates[name], strict=True):
+            fitter.fit(plain)
+            deflation = scratch and Deflation(name, fitter.metric, fitter.lengths, scratch)
+            fitter.deflation = deflation if deflation and deflation.is_worthwhile else None
 
 
 def _is_table(probed: Pass, name: str) -> bool:

@@ -16,8 +16,22 @@ class AxisMap:
 
     blocks: tuple[torch.Tensor, ...]
 
+    @property
+    def is_diagonal(self) -> bool:
+        return self.blocks[0].ndim == 1
+
+    @property
+    def height(self) -> int:
+        """The length of the rows that it takes."""
+        return sum(map(len, self.blocks))
+
+    @property
+    def width(self) -> int:
+        """The length of the rows that it gives."""
+        return sum(block.shape[-1] for block in self.blocks)
+
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        if self.blocks[0].ndim == 1:
+        if self.is_diagonal:
             return rows * self.blocks[0]
         if len(self.blocks) == 1:
             return rows @ self.blocks[0]
@@ -34,8 +48,7 @@ class AxisMap:
 
     def sketched(self, width: int) -> "AxisMap":
         """A map to so few numbers that keeps lengths to about 1 / sqrt(2 width) of themselves."""
-        full = sum(map(len, self.blocks))
-        if full <= 2 * width or self.blocks[0].ndim == 1:
+        if (full := self.width) <= 2 * width or self.is_diagonal:
             return self
         drawn = torch.randn(width, full, generator=torch.Generator().manual_seed(full))
         return AxisMap((self.transposed()(drawn.to(self.blocks[0]) / width**0.5).T,))
@@ -74,6 +87,10 @@ class Covariance:
         """With a mean variance of 1, unless all are 0."""
         level = self.variances.mean().clamp_min(TINY)
         return Covariance(tuple(block / level for block in self.blocks))
+
+    def within(self, directions: torch.Tensor) -> "Covariance":
+        """Of the rows' products with those `directions`, which are columns."""
+        return Covariance((AxisMap(self.blocks)(directions.T) @ directions,))
 
     def standardised(self, damping: float) -> tuple[torch.Tensor, "Covariance"]:
         """The scales that even out the variances, and the covariance after them."""

@@ -45,7 +45,7 @@ class Scratch:
     def put(self, key: object, row: torch.Tensor) -> None:
         """Once it is full, the rows that it has stay: each attack reads them all in turn."""
         if (place := self._file.seek(0, 2)) + row.nbytes <= self._room:
-            self._file.write(row.numpy().data)
+            self._file.write(row.contiguous().numpy().data)
             self._places[key] = place
 
     def read(self, key: object, into: torch.Tensor) -> None:

@@ -23,6 +23,12 @@ _ADAM_FLOOR = 1e-4
 # Of the largest entry. Without a cut, the smallest of many entries is far below this.
 _LEAST_CUT = 1e-4
 _LEADING_OUTPUTS, _LEADING_INPUTS, _FILLING_STEPS = 96, 192, 20
+# Noise has no singular value above 2.86 times its median one (Gavish and Donoho, arXiv 1305.5870).
+_ABOVE_NOISE, _LEAST_SINGULAR = 2.86, 1e-3
+# Of a moved row's usual length. A row that moved less holds only rounding.
+_ROW_DAMPING = 0.1
+# A gradient of many positions is many rows, so fewer numbers for each give its length as well.
+_WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,13 @@ class Metric:
         seen = seen if self.weights is None else seen * self.weights
         return on_both_axes(self.outputs.transposed(), self.inputs.transposed(), seen).contiguous()
 
-    def length_maps(self) -> tuple[AxisMap, AxisMap]:
-        """For the outputs and the inputs. After them, a gradient's plain length is its length."""
-        if self.scales is None:
-            return self.outputs, self.inputs
-        return self.outputs.scaled(self.scales[0]), self.inputs.scaled(self.scales[1])
+    def length_maps(self, positions: int) -> tuple[AxisMap, AxisMap]:
+        """For both axes. After them, a gradient's plain length is about that in this metric."""
+        outputs, inputs = self.outputs, self.inputs
+        if self.scales is not None:
+            outputs, inputs = outputs.scaled(self.scales[0]), inputs.scaled(self.scales[1])
+        width = max(_WIDEST_SKETCH // positions, _NARROWEST_SKETCH)
+        return outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
 
 
 def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
@@ -71,7 +79,28 @@ def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
 
 def own_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     """Whitens each axis by the own records alone. An adapter's updates have too few rows to add."""
-    return Metric(own.outputs.whitener(_OUTPUT_DAMPING), own.inputs.whitener(_OUTPUT_DAMPING))
+    inputs = own.inputs.whitener(_OUTPUT_DAMPING)
+    if not own.outputs.is_diagonal:
+        return Metric(own.outputs.whitener(_OUTPUT_DAMPING), inputs)
+    # In a table, a row that few records share tells most, however far the optimiser moved it.
+    variances = own.outputs.variances
+    of_one_record = variances[variances > 0].median().nan_to_num(1)
+    rarities = (variances / of_one_record + 1).rsqrt()
+    lengths = inputs(updates).square().sum(dim=(0, 2)).sqrt()
+    usual = lengths.square().sum() / lengths.sum().clamp_min(TINY)
+    weights = 1 / (rarities * lengths.hypot(_ROW_DAMPING * usual)).clamp_min(TINY)
+    return Metric(AxisMap((rarities,)), inputs, weights[:, None])
+
+
+def low_rank_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
+    """As `own_metric`, on the few inputs that the updates have. A merged adapter saw no others."""
+    if own.outputs.is_diagonal:
+        return own_metric(updates, own)
+    _, sizes, directions = torch.linalg.svd(updates.flatten(0, 1), full_matrices=False)
+    floor = torch.maximum(_ABOVE_NOISE * sizes.median(), _LEAST_SINGULAR * sizes[0])
+    seen = directions[: max(int((sizes > floor).sum()), 1)].T
+    inputs = own.inputs.within(seen).whitener(_OUTPUT_DAMPING)
+    return Metric(own.outputs.whitener(_OUTPUT_DAMPING), AxisMap((inputs(seen),)))
 
 
 def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
@@ -108,6 +137,7 @@ def scaled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
 
 METRICS = {
     "own": own_metric,
+    "low-rank": low_rank_metric,
     "pooled": pooled_metric,
     "banded": banded_metric,
     "scaled": scaled_metric,

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -60,8 +60,11 @@ class TrainingCase(Case):
     listener: Listener = field(default=silent, kw_only=True)
     attacker: str | None = field(default=None, kw_only=True)
     """The client that plays the participant. None leaves that to `participant`."""
-    offers: ClassVar[tuple[Reading, ...]] = ("outputs", "weights")
-    """What attacks can read of the model. With its weights, it can be run on any record."""
+
+    @property
+    def offers(self) -> tuple[Reading, ...]:
+        """What attacks can read of the model. With its weights, it can be run on any record."""
+        return "outputs", "weights"
 
     @staticmethod
     def of_plan(plan: Plan) -> "TrainingCase":
@@ -206,13 +209,17 @@ class TrainingCase(Case):
                 f"The attack '{spec.name}' needs known members, and the run has none to spare.",
                 "Train a run in which the clients hold more records.",
             )
-        told = spec.view != "model" or "training_recipe" in spec.granted
+        told = spec.view != "model" or "training_recipe" in spec.granted or reads_change(spec)
         return Grants(own, known, self.recipe if told else None)
 
 
 def is_by_each_participant(spec: Spec) -> bool:
     """In an audit, each client that is tried makes a participant's membership attack."""
     return spec.view == "participant" and isinstance(spec, MembershipAttack)
+
+
+def reads_change(spec: Spec) -> bool:
+    return isinstance(spec, MembershipAttack) and spec.reads == "change"
 
 
 def checkpoints(numbers: Sequence[int]) -> list[int]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, get_args
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.base.hashing import digest
 from cia_cli.core.records import Records
-from cia_cli.core.stream import Round
+from cia_cli.core.stream import Loader, Round
 from cia_cli.federation.staged import federate
 from cia_cli.models.architecture import skeleton
 from cia_cli.runs.reader import Run
@@ -18,10 +19,10 @@ from cia_cli.schema.documents.defences import DefenceUse, claim_of
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.profile import FederationOptions
-from cia_cli.schema.specs import Spec, ViewName
+from cia_cli.schema.specs import Reading, Spec, ViewName
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.checks import voids_privacy
-from cia_cli.sources.case import TrainingCase
+from cia_cli.sources.case import TrainingCase, reads_change
 from cia_cli.sources.rounds.received import as_received
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.context import AttackContext
@@ -32,6 +33,17 @@ _RECORDED = {"model": "only the final model", "aggregate": "no client's own upda
 _SHADOWS_ON_GPU, _SHADOWS_ON_CPU = 100, 8
 # Shadows stop at the target's loss, so for a training of unknown length this is only a bound.
 _GUESSED_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class Base:
+    """The weights that a training began from, as far as the holder of the model has them."""
+
+    name: str
+    weights: Loader
+    """A whole model. Where a tensor's start is not public, it has the first published value."""
+    is_public: bool
+    """Whether that is certain. Otherwise the user can vouch that nobody else has it."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,13 @@ class RunCase(TrainingCase):
     caveats: list[Caveat] = field(default_factory=list)
     coverage: dict[tuple[str, str], float] = field(default_factory=dict)
     """For each attack that has run, by kind and name: the share of the parameters that it read."""
+    base: Base | None = None
+    checkpoints: tuple[Loader, ...] = ()
+    """Where several models are published: those, in order, with the final one among them."""
+
+    @property
+    def offers(self) -> tuple[Reading, ...]:
+        return *super().offers, *(("change",) if self.base or self.checkpoints else ())
 
     @cached_property
     def privacy_flaw(self) -> str | None:
@@ -68,8 +87,9 @@ class RunCase(TrainingCase):
 
     @property
     def signals(self) -> Signals:
-        """For cia's own measurements. Each attack gets its own."""
-        return Signals(self.architecture, self.runtime, self.run.cache)
+        """New ones each time, since they note what an attack reads."""
+        base = self.base and self.base.weights
+        return Signals(self.architecture, self.runtime, self.run.cache, self.run.scratch, base)
 
     @property
     def stored(self) -> list[int]:
@@ -123,7 +143,7 @@ class RunCase(TrainingCase):
         """What `spec.code(context, candidates, options)` returns, seeing up to `last_round`."""
         last_round, grants = last_round or self.run.last_round, self.grants(spec)
         seed, cache = self.profile.attack.seed, self.run.cache
-        signals = Signals(self.architecture, self.runtime, cache, self.run.scratch)
+        signals = self.signals
         # A digest, since the checksums and the counts are not the attack's to see.
         scope = digest(
             (spec.kind, spec.name, spec.version, spec.view, self.options(spec), seed),
@@ -133,6 +153,7 @@ class RunCase(TrainingCase):
             grants.recipe and grants.recipe.identity,
             (signals.identity, spec.view == "participant" and self.participant),
             spec.view == "aggregate" and self.received is not None,
+            *([self.base.weights()] if self.base and reads_change(spec) else []),
         )
         view = self.view(spec.view, last_round)
         context = AttackContext(view, signals, seed, cache, scope, _grants=grants)
@@ -164,7 +185,10 @@ class RunCase(TrainingCase):
         seen = as_weights(seen_rounds(rounds, name, self.participant), self.layout, known)
         own = np.flatnonzero(self.held_by_participant) if name == "participant" else None
         final = self.rounds[count - 1].result
-        return View(name, final, seen, None if own is None else self.dataset.select(own))
+        models = [*([self.base.weights] if self.base else []), *(self.checkpoints or [final])]
+        published = (Round(n + 1, *pair, (), ()) for n, pair in enumerate(pairwise(models)))
+        held = None if own is None else self.dataset.select(own)
+        return View(name, final, seen, held, tuple(published))
 
     def grants(self, spec: Spec) -> Grants:
         grants = super().grants(spec)

@@ -22,6 +22,11 @@ class View:
     _rounds: tuple[Round, ...]
     own_data: Records | None = None
     """What a participant trains on."""
+    published: tuple[Round, ...] = ()
+    """From a public base to the final model, with a round for each published checkpoint.
+
+    A tensor whose start is not public, such as a new head, does not change in the first.
+    """
 
     @property
     def rounds(self) -> tuple[Round, ...]:

@@ -1,4 +1,4 @@
-"""Registers the attacks that match a record's gradient against the updates of every round."""
+"""Registers the attacks that match a record's gradient against updates, or a fine-tune's change."""
 
 from functools import partial
 from typing import Any
@@ -18,6 +18,11 @@ class TrajectoryOptions(Options):
     null_records: int = Field(1000, ge=10, description="the attacker's records that set the null")
     known_members: int = Field(400, ge=0, description="the members that weigh layers and metrics")
     views: int = Field(8, ge=1, le=64, description="of each record, where the clients augment")
+
+
+class ChangeOptions(Options):
+    own_records: int = Field(3000, ge=10, description="the most that whiten and deflate")
+    views: int = Field(8, ge=1, le=64, description="of each record, where the training augments")
 
 
 @hookimpl
@@ -42,6 +47,18 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
     fedmia: dict[str, Any] = {"name": "fedmia", "version": "1", "paper": _FEDMIA, "cost": "high"}
     at_the_server = partial(MembershipAttack, view="server")
     return [
+        MembershipAttack(
+            name="weight-change",
+            version="1",
+            summary="Finds a record's gradient in the change from a public base to its fine-tune.",
+            paper=f"After {_FEDMIA}",
+            code=f"{__name__}.weight_change:score",
+            options=ChangeOptions,
+            grants=("own_records",),
+            reads="change",
+            cost="low",
+            carries_gate=True,
+        ),
         at_the_server(
             name="trajectory",
             summary="Finds a record's gradient in one client's updates, round after round.",

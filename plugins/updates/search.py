@@ -11,11 +11,10 @@ from cia_cli.plugin import AttackContext, Floats, Matching, NotApplicableError, 
 
 from . import TrajectoryOptions
 from .evidence import ClientScores, learnt_weights, null_size, of_round, standardised
+from .views import Views
 
 Weights = dict[str, torch.Tensor]
 Loader = Callable[[], Weights]
-Views = dict[str, Callable[[Records], Records]]
-"""The forms in which an augmenting client may have seen a record."""
 
 _FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
 # A member's z-score grows with the root of a tensor's size, and a little faster in practice.

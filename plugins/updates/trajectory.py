@@ -13,16 +13,15 @@ FedMIA's (Zhu et al., arXiv 2402.06289). The whitening is most of the strength.
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-import torch
 
-from cia_cli.plugin import AttackContext, Floats, Recipe, Records
+from cia_cli.plugin import AttackContext, Floats, Records
 
 from . import TrajectoryOptions
 from .evidence import surprise
-from .search import RoundSearch, Sighting, Views
+from .search import RoundSearch, Sighting
+from .views import guessed_views, mirrored, views_of
 
 # The first suits the optimiser. The others are for defences, and for a recipe that was misstated.
 _METRICS = {
@@ -35,7 +34,6 @@ _FIRST_SHARE, _SECOND_SHARE = 0.9, 0.95
 # Of the known members, at 1% of the null. A declared recipe with no defence leaves less to try.
 _ENOUGH_IF_PLAIN, _ENOUGH = 0.5, 0.9
 _CLEAR_SEPARATION, _MIRRORED_SHARE = 3, 0.5
-_VIEWS_DRAWN, _TRIED_ON = 64, 8
 
 
 def membership(context: AttackContext, candidates: Records, options: TrajectoryOptions) -> Floats:
@@ -85,54 +83,15 @@ def _scores(search: RoundSearch) -> Floats:
     recipe, own, options = search.context.recipe, search.own, search.options
     optimiser = "sgd" if recipe.options.optimiser == "sgd" else "adam"
     likely, *others = _METRICS["adapter" if search.context.signals.is_adapted else optimiser]
-    evidence = search.evidence([likely], _FIRST_SHARE, _views_of(recipe, own, options.views))
+    evidence = search.evidence([likely], _FIRST_SHARE, views_of(recipe, own, options.views))
     enough = _ENOUGH_IF_PLAIN if recipe.declared and not recipe.defences.uses else _ENOUGH
     if search.found(evidence) < enough:
-        evidence += search.evidence(others, _SECOND_SHARE, _views_of(recipe, own, 1))
+        evidence += search.evidence(others, _SECOND_SHARE, views_of(recipe, own, 1))
     if search.found(evidence) < enough and not recipe.declared and own.stored.ndim == 4:
         # A known member's mirror image shows as the member does only if the clients augment.
         trial, either = replace(search, sought=search.sought[:0]), [likely, others[-1]]
-        shown = trial.separation(trial.evidence(either, _FIRST_SHARE, {"mirrored": _mirrored}))
+        shown = trial.separation(trial.evidence(either, _FIRST_SHARE, {"mirrored": mirrored}))
         if shown > max(_CLEAR_SEPARATION, _MIRRORED_SHARE * search.separation(evidence)):
-            views = _guessed_views(recipe, own, options.views)
+            views = guessed_views(recipe, own, options.views)
             evidence += search.evidence(either, _FIRST_SHARE, views)
     return search.scores(evidence)
-
-
-def _views_of(recipe: Recipe, own: Records, most: int) -> Views:
-    """Those few of many random views that come nearest to all the others."""
-    if recipe.options.augment == "none":
-        return {}
-    drawn = [partial(_view, recipe, seed) for seed in range(_VIEWS_DRAWN)]
-    shown = torch.stack([view(own[:_TRIED_ON]).stored.flatten().float() for view in drawn])
-    distances = torch.cdist(shown, shown, compute_mode="donot_use_mm_for_euclid_dist")
-    chosen: Views = {}
-    nearest = torch.full((_VIEWS_DRAWN,), float(distances.max()) + 1)
-    while len(chosen) < most and nearest.any():
-        best = int(distances.minimum(nearest).sum(dim=1).argmin())
-        chosen[f"{best} of {recipe.identity!r}"] = drawn[best]
-        nearest = nearest.minimum(distances[best])
-    return chosen
-
-
-def _guessed_views(recipe: Recipe, own: Records, most: int) -> Views:
-    """Those of the commonest augmentations of pictures."""
-    options = recipe.options.model_copy(update={"augment": "crop-flip"})
-    return {"mirrored": _mirrored, **_views_of(replace(recipe, options=options), own, most - 1)}
-
-
-def _mirrored(batch: Records) -> Records:
-    masks = batch.labels.ndim == 3
-    labels = batch.labels.flip(-1) if masks else batch.labels
-    return replace(batch, stored=batch.stored.flip(-1), labels=labels)
-
-
-def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
-    """Every record gets the same draw, so that its view does not depend on the batch."""
-    views = []
-    with torch.random.fork_rng([]):
-        for record in batch.batches(1):
-            torch.default_generator.manual_seed(seed)
-            views.append(recipe.augmented(record))
-    stored, labels = [view.stored for view in views], [view.labels for view in views]
-    return replace(batch, stored=torch.cat(stored), labels=torch.cat(labels))

@@ -1,0 +1,147 @@
+"""A fine-tune is one update: whoever has its base has the sum of the training's steps.
+
+1. Take a record's gradient halfway between the base and the release, in each tensor whose start is
+   public. Each published checkpoint splits the change into one more round.
+2. Match it with the change, in a metric that whitens the attacker's own records' gradients. Where a
+   matrix is narrow, as an adapter's is, first take out of the change what those gradients explain.
+3. Make z-scores against other records of the attacker's own, and sum them over the tensors.
+4. Add what the embedding's rows show.
+
+It needs no known member.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import torch
+
+from cia_cli.plugin import (
+    AttackContext,
+    Flags,
+    Floats,
+    Matching,
+    NotApplicableError,
+    Records,
+    Round,
+    half_type,
+)
+
+from . import ChangeOptions
+from .evidence import standardised
+from .moved_rows import log_ratios
+from .search import Loader, Weights, without_decay
+from .views import Views, mirrored, views_of
+
+_FEWEST_OWN, _NULL_SHARE, _MOST_IN_NULL = 8, 1 / 3, 200
+# Each takes a pass over all records. Further rounds share these.
+_MOST_GRADIENT_POINTS = 3
+# Of the changed entries, in the largest tensors. A head over a vocabulary is too tall to whiten.
+_SHARE, _TALLEST = 0.99, 30_000
+# A member's z-score in a round that it was in.
+_Z_OF_A_HIT = 2.0
+_SAMPLED_SIDE, _NEGLIGIBLE = 256, 1e-3
+
+
+def score(context: AttackContext, candidates: Records, options: ChangeOptions) -> Floats:
+    rounds, own = context.view.published, context.own_records[: options.own_records]
+    if len(own) < _FEWEST_OWN:
+        raise NotApplicableError(
+            f"The attacker has {len(own)} records of its own, and needs {_FEWEST_OWN}.",
+            "Give more non-members.",
+        )
+    cut = min(int(_NULL_SHARE * len(own)), _MOST_IN_NULL)
+    records, own = candidates + own[:cut], own[cut:]
+    null, views = np.arange(len(records)) >= len(candidates), _views(context, own, options)
+    groups = np.array_split(np.arange(len(rounds)), min(len(rounds), _MOST_GRADIENT_POINTS))
+    by_round = [
+        _of_rounds(context, rounds[group[0] : group[-1] + 1], records, null, own, views)
+        for group in context.track(groups, "Matching gradients with the change", len(groups))
+    ]
+    scores = _over_rounds(np.hstack(by_round), null)
+    start, end = rounds[0].start(), rounds[-1].result()
+    return np.asarray(scores[~null] + log_ratios(context, start, end, candidates, own))
+
+
+def _of_rounds(
+    context: AttackContext,
+    rounds: Sequence[Round],
+    records: Records,
+    null: Flags,
+    own: Records,
+    views: Views,
+) -> Floats:
+    """Records x rounds, from the gradients halfway through these rounds."""
+    start, end, table = rounds[0].start(), rounds[-1].result(), context.signals.embedding
+    ends = [_as_from(start, each) for each in rounds]
+    sizes = context.signals.matrix_sizes(start, ends, own, _SHARE)
+    tensors = _worth_reading(sizes, start, table)
+    if not tensors:
+        return np.zeros((len(records), len(rounds)))
+    how = Matching(
+        own=own,
+        tensors=tensors,
+        metrics=_metrics(start, end, max(tensors, key=lambda n: (n != table, sizes[n]))),
+        views=views,
+        deflated=True,
+        taken_at=lambda: {n: _halfway(start[n], end[n]) for n in start},
+    )
+    whole = replace(rounds[0], result=rounds[-1].result)
+    matches, errors = context.signals.matches(whole, ends, records, how)
+    # Records x views x metrics x rounds. The table counts as much as all the rest.
+    z, is_table = standardised(matches, null), np.array([name == table for name in tensors])
+    if __import__("os").environ.get("DUMP"): np.savez(__import__("os").environ["DUMP"], matches=matches, errors=errors, null=null, hashes=records.hashes, tensors=np.array(tensors), sizes=np.array([sizes[n] for n in tensors]))
+    z = sum(standardised(z[:, :, :, part].sum(axis=3), null) for part in (is_table, ~is_table))
+    over_views = [np.einsum("nv,nvmr->nmr", errors / np.linalg.norm(errors, axis=1)[:, None], z)]
+    over_views += [z[:, 0]] * (len(views) > 1 and not context.recipe.declared)
+    # Each reading is a guess at how the model trained, and the right one shows a member best.
+    readings = standardised(np.concatenate(over_views, axis=1), null)
+    return np.asarray(readings.max(axis=1))
+
+
+def _over_rounds(z: Floats, null: Flags) -> Floats:
+    """A record is in every round if they are epochs, and in only some if they are shorter."""
+    z = standardised(z, null)
+    if z.shape[1] == 1:
+        return z[:, 0]
+    in_some = np.logaddexp(0, _Z_OF_A_HIT * (z - _Z_OF_A_HIT / 2))
+    both = standardised(np.stack([z.sum(axis=1), in_some.sum(axis=1)], axis=1), null)
+    return standardised(both.sum(axis=1), null)
+
+
+def _worth_reading(sizes: dict[str, int], model: Weights, table: str | None) -> tuple[str, ...]:
+    tensors = [name for name in sizes if name == table or len(model[name]) < _TALLEST]
+    return tuple(name for name in tensors if model[name].ndim > 1) or tuple(tensors)
+
+
+def _metrics(start: Weights, end: Weights, largest: str) -> tuple[str, ...]:
+    """Rounding to 16 bits adds noise to the change, and hides whether it is of low rank."""
+    if half_type(end[largest]):
+        return "own", "banded", "low-rank"
+    change = torch.atleast_2d(start[largest] - end[largest]).flatten(1)
+    sizes = torch.linalg.svdvals(change[:_SAMPLED_SIDE, :_SAMPLED_SIDE])
+    return ("own", "low-rank") if sizes.median() < _NEGLIGIBLE * sizes[0] else ("own",)
+
+
+def _views(context: AttackContext, own: Records, options: ChangeOptions) -> Views:
+    """Where nothing is said of the training, pictures may well have been flipped."""
+    if context.recipe.declared or own.stored.ndim != 4:
+        return views_of(context.recipe, own, options.views)
+    return {"as it is": replace, "mirrored": mirrored}
+
+
+def _as_from(start: Weights, round: Round) -> Loader:
+    """The model to which that round's change would have led from `start`."""
+
+    def load() -> Weights:
+        before = round.start()
+        after = without_decay(before, round.result)()
+        return {n: after[n] + (start[n] - before[n]) if t.is_floating_point() else t for n, t in after.items()}
+
+    return load
+
+
+def _halfway(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+    return start.lerp(end, 0.5) if start.is_floating_point() else end
