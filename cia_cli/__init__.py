@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from cia_cli.workflows.participant import attack_embedding as attack_embedding
     from cia_cli.workflows.participant import attack_property as attack_property
     from cia_cli.workflows.recover import attack_attribute as attack_attribute
+    from cia_cli.workflows.recover import attack_extract as attack_extract
     from cia_cli.workflows.recover import attack_reconstruct as attack_reconstruct
     from cia_cli.workflows.recover import attack_secrets as attack_secrets
     from cia_cli.workflows.report import report as report

@@ -34,6 +34,7 @@ MODELS = {
     "attack-property": participant.PropertyDocument,
     "attack-attribute": recovery.AttributeDocument,
     "attack-secrets": recovery.SecretsDocument,
+    "attack-extract": recovery.ExtractionDocument,
     "attack-reconstruct": recovery.ReconstructionDocument,
     "t2i-infer": t2i.T2IInferenceDocument,
     "t2i-calibrate": t2i.T2ICalibrationDocument,

@@ -99,6 +99,16 @@ def secrets(invoke: Invocation) -> None:
 
 
 @app.command()
+@takes(RUN, *flags.MOVED)
+def extract(invoke: Invocation) -> None:
+    """How much of its training text does a language model repeat?"""
+    from cia_cli.display.attacks import recovery_tables
+    from cia_cli.workflows.recover import attack_extract
+
+    invoke(attack_extract, recovery_tables)
+
+
+@app.command()
 @takes(
     replace(METHOD, help="inversion, inversion-aggregate, malicious-server.", default="inversion"),
     RUN,

@@ -41,6 +41,7 @@ def train(invoke: Invocation) -> None:
     argument("--quick", "The strongest attacks alone, on a sample of records.", bool),
     argument("--fail-above FIGURE=LIMIT", _GATE, list[str]),
     argument("--vouch FACT", _VOUCH, list[str]),
+    argument("--riskiest FILE.csv", "Write the members' rows, the most exposed first.", Path),
     *flags.OWN_FILES,
     flags.PROFILE,
     *flags.OWN_RECORDS,

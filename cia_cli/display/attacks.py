@@ -19,7 +19,7 @@ from cia_cli.schema.documents.attacks import (
     SourceDocument,
 )
 from cia_cli.schema.documents.base import Figure
-from cia_cli.schema.documents.recovery import SecretsDocument
+from cia_cli.schema.documents.recovery import ExtractionDocument, SecretsDocument
 
 _VIEWS = {
     "model": "the final model",
@@ -173,6 +173,8 @@ def _details(document: Recovery) -> Iterator[RenderableType]:
         )
         yield text("")
         yield table(["Planted secret", "Exposure in the final model", "Extracted"], rows)
+    elif isinstance(document, ExtractionDocument):
+        return
     elif document.sheet:
         yield line(f"Sheet: {document.sheet}. It holds private data.")
     else:

@@ -40,6 +40,7 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         *(part for each in document.recoveries for part in recovery_figures(each)),
         *_by_site(document),
         *_own_records(document),
+        *_riskiest(document),
         *_premises(document),
         *_section("Covered", sign_off.covered(document)),
         *_section("Not covered", sign_off.not_covered(document), "yellow"),
@@ -116,6 +117,18 @@ def _own_records(document: AuditDocument) -> Iterator[RenderableType]:
         yield text(wording.unknown(document.unknown))
         yield table(["Record", "p-value", "Verdict", "Client"], rows, left=4)
         yield text(f"All of them: {document.unknown.file}")
+
+
+def _riskiest(document: AuditDocument) -> Iterator[RenderableType]:
+    if found := document.riskiest:
+        by_chance = found.members * found.fpr_target
+        yield text("\nMost exposed members", "bold")
+        yield text(
+            f"Of all {found.members:,} members, {found.flagged:,} have a p-value of at most "
+            f"{found.fpr_target:.2g}. Chance alone gives about {by_chance:,.0f}. "
+            "Rows count from 0, without the header and empty lines."
+        )
+        yield line(f"All of them, in order: {found.file}")
 
 
 def _adversary(adversary: AdversaryResult) -> Iterator[RenderableType]:

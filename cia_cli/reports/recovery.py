@@ -6,11 +6,12 @@ from cia_cli.reports.figures import percent
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.recovery import (
     AttributeDocument,
+    ExtractionDocument,
     ReconstructionDocument,
     SecretsDocument,
 )
 
-Recovery = AttributeDocument | SecretsDocument | ReconstructionDocument
+Recovery = AttributeDocument | SecretsDocument | ExtractionDocument | ReconstructionDocument
 _WHO = {
     "model": "Holder of the model",
     "participant": "Participant",
@@ -34,6 +35,8 @@ def account(document: Recovery) -> Account:
         return _attribute(document)
     if isinstance(document, SecretsDocument):
         return _secrets(document)
+    if isinstance(document, ExtractionDocument):
+        return _extraction(document)
     return _reconstruction(document)
 
 
@@ -82,6 +85,35 @@ def _secrets(document: SecretsDocument) -> Account:
     )
     headings = ["Attacker", "Planted, bits", "Withheld", "Above all decoys"]
     return Account(f"Secrets: {found.pattern}", headings, rows, note, finding, bool(leaking))
+
+
+def _extraction(document: ExtractionDocument) -> Account:
+    found, counts = document.extraction, document.counts
+    rows = [
+        ("Members", found.members, found.sampled.members),
+        ("Non-members", found.non_members, found.sampled.non_members),
+        *([("Members, under the base", found.base, found.sampled.base)] if found.base else []),
+    ]
+    finding = "The records are too short to tell how much text the model repeats."
+    note = "A record needs a prompt, and several tokens after it that are its own."
+    if found.members and found.non_members:
+        finding = (
+            "Given the start of a record, the model continues it word for word for "
+            f"{found.members.value:.1%} of the members and {found.non_members.value:.1%} of the "
+            "non-members."
+        )
+        if not found.leak:
+            finding += " That shows no leak, but records that are not repeated may be recognised."
+        note = (
+            f"The model is asked for the last tokens of {counts.members:,} members and "
+            f"{counts.non_members:,} non-members, typically {found.tokens}, given all before them. "
+            "Common phrases are repeated without having been trained on."
+        )
+        note += f" {found.too_short:,} record(s) were too short." if found.too_short else ""
+        note += "" if found.base else " No base that differs from the model is known."
+    headings = ["Records", "Greedy decoding", f"Within {found.tries} samples"]
+    cells = [[name, percent(greedy), percent(sampled)] for name, greedy, sampled in rows]
+    return Account("Text that the model repeats", headings, cells, note, finding, found.leak)
 
 
 def _reconstruction(document: ReconstructionDocument) -> Account:

@@ -112,7 +112,7 @@ def custom(document: CustomDocument) -> str:
 
 def _attack(shown_by: str) -> str:
     between = " attack on " if shown_by.startswith("attribute ") else " attack "
-    return shown_by.replace(" ", between, 1)
+    return f"{shown_by} ".replace(" ", between, 1).rstrip()
 
 
 def _on_records(adversary: AdversaryResult) -> list[str]:

@@ -72,8 +72,11 @@ def widened(figure: Figure, alternatives: Iterable[float]) -> Figure:
     return Figure(value=figure.value, low=low, high=high)
 
 
-def share_by_group(hits: Flags, groups: Ints, tail: float = TAIL) -> Figure | None:
-    """Clopper-Pearson's interval, on as many independent records as these are worth."""
+def share_by_group(hits: Flags | Floats, groups: Ints, tail: float = TAIL) -> Figure | None:
+    """Clopper-Pearson's interval, on as many independent records as these are worth.
+
+    A hit may be a probability. That varies less than a flag, so the interval still holds.
+    """
     if not len(hits):
         return None
     worth = len(hits) / design_effect(hits.astype(float), groups)

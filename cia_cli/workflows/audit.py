@@ -35,6 +35,7 @@ from cia_cli.verdict.steps import next_steps
 from cia_cli.workflows import provenance, unknown
 from cia_cli.workflows.findings import examine
 from cia_cli.workflows.report import REPORT, store_audit
+from cia_cli.workflows.riskiest import ranking_path, write_ranking
 
 _P_VALUES = "p-values.csv"
 
@@ -63,6 +64,7 @@ def audit(
     records: str | Path | None = None,
     canaries: int | str | Path | None = None,
     scores: str | Path | None = None,
+    riskiest: str | Path | None = None,
     trust: bool = False,
     progress: Listener = silent,
 ) -> AuditDocument:
@@ -95,6 +97,7 @@ def audit(
         records: Records of unknown membership, which get p-values. They need no labels.
         canaries: How many to plant in a new run, or the folder that `canaries` wrote.
         scores: The CSV file for those p-values. None is p-values.csv in the run.
+        riskiest: A CSV file to write, with the row of each member, the most exposed first.
         trust: Whether to import the code that the run names.
         progress: Called with each event of the work. The events are internal.
 
@@ -111,11 +114,12 @@ def audit(
     limits = [Limit.named(name, value) for name, value in (fail_above or {}).items()]
     vouched, source = checked_facts(vouch), source_of(run) if run else None
     require_run_or_training(run, profile, None if source else out, resume)
-    models = {"a run": run, "--weights": weights, "--predictions": predictions}
+    models: dict[str, object] = {"a run": run, "--weights": weights, "--predictions": predictions}
     models |= {"an estimator": estimator, "a training": profile or resume or None}
     given = [name for name, each in models.items() if each is not None]
     _require_fitting(given, scores, checkpoints, settings)
     scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
+    ranking = None if riskiest is None else ranking_path(riskiest, selection, scores, out)
     handed_over, to_train = {*given} - {"a training"}, profile or settings.get("data.source")
     if limits and not (handed_over or _is_named(to_train, out, resume)):
         raise GateError(
@@ -163,7 +167,12 @@ def audit(
         settings=provenance.settings(case),
         versions=provenance.versions(case),
     )
-    return store_audit(case.run.folder, document)
+    document = store_audit(case.run.folder, document)
+    if ranking is None:
+        return document
+    # It comes last, so that the audit is kept if this fails.
+    with trusting(trust):
+        return document.model_copy(update={"riskiest": write_ranking(ranking, case, findings)})
 
 
 def _watch(selection: Selection, plan: Plan) -> Callable[[RunWriter, Round], None] | None:

@@ -16,6 +16,7 @@ from cia_cli.kinds.base import on_stored_rounds
 from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, BlindControl, Findings
 from cia_cli.schema.documents.participant import PropertyDocument
 from cia_cli.schema.documents.premises import Caveat, Fact
+from cia_cli.schema.documents.recovery import ExtractionDocument
 from cia_cli.schema.specs import MAY_USE, Spec
 from cia_cli.sources.caveats import about_run, warnings_of
 from cia_cli.sources.run_case import RunCase
@@ -51,6 +52,7 @@ def examine(
     documents = attempts.documents(participant)
     documents += (chain for each in assessments if each.sources for chain in each.documents)
     documents += recoveries(case.as_participant(participant), columns, assessments)
+    repeated = (each.extraction for each in documents if isinstance(each, ExtractionDocument))
 
     findings = Findings(
         adversaries=[_with_property(adversary, documents) for adversary in adversaries],
@@ -63,6 +65,7 @@ def examine(
         defences=case.defences,
         declared_defences=list(case.declared_defences),
         epsilon=bound_epsilon(case, assessments),
+        extraction=next(repeated, None),
         rows=None if case.is_attached else len(case.dataset.records),
         rows_trained=int(case.truth.member.sum()),
         delta=delta_for(case),

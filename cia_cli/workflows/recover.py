@@ -1,4 +1,4 @@
-"""`cia attack attribute`, `secrets` and `reconstruct`: recovering what was not known."""
+"""`cia attack attribute`, `secrets`, `extract` and `reconstruct`: recovering what was not known."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,10 +12,12 @@ from cia_cli.data.variants import Variants
 from cia_cli.kinds.membership import attackers_of
 from cia_cli.kinds.reconstruction import RECONSTRUCTION
 from cia_cli.kinds.recovery.attribute import AttributeSearch
+from cia_cli.kinds.recovery.extraction import extraction_document, writes_text
 from cia_cli.kinds.recovery.secrets import secrets_document
 from cia_cli.runs.manifest import mark_tampered
 from cia_cli.schema.documents.recovery import (
     AttributeDocument,
+    ExtractionDocument,
     ReconstructionDocument,
     SecretsDocument,
 )
@@ -87,6 +89,36 @@ def attack_secrets(
     with trusting(trust):
         case = _with_model(open_case(run, data, settings, progress))
         return secrets_document(case, attackers_of(case, method))
+
+
+def attack_extract(
+    *,
+    run: str | Path | None = None,
+    data: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    progress: Listener = silent,
+) -> ExtractionDocument:
+    """How much of its training text a language model repeats, beside non-members and its base.
+
+    Args:
+        run: A run's folder, or its name under the runs folder. None is the newest complete run.
+        data: Where the run's data is, if it has moved.
+        settings: Overrides by dotted key, as --set gives them.
+        trust: Whether to import the code that the run names.
+        progress: Called with each event of the work. The events are internal.
+
+    Example:
+        attack_extract(run="runs/first").extraction.members
+    """
+    with trusting(trust):
+        case = _with_model(open_case(run, data, settings, progress))
+        if not writes_text(case):
+            raise NotApplicableError(
+                "This attack has a model continue a text, and the run's task is another.",
+                "Give a run that was trained or audited with --task language-model.",
+            )
+        return extraction_document(case)
 
 
 def attack_reconstruct(

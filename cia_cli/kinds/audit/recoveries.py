@@ -1,4 +1,4 @@
-"""What an audit tries to recover: the columns that are named as sensitive, and secrets."""
+"""What an audit tries to recover: the columns that are named as sensitive, secrets, and text."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,6 +6,7 @@ from cia_cli.core.truth import CANARIES
 from cia_cli.data.variants import Variants
 from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.kinds.recovery.attribute import AttributeSearch
+from cia_cli.kinds.recovery.extraction import extraction_document, writes_text
 from cia_cli.kinds.recovery.secrets import secrets_document
 from cia_cli.schema.documents.audit import AnyAttack
 from cia_cli.sources.case import TrainingCase
@@ -28,3 +29,5 @@ def recoveries(
         yield search.document(attackers, search.guesses(attackers))
     if case.profile.data.secret and all(len(case.truth.rows(role)) for role in CANARIES):
         yield secrets_document(case, attackers)
+    if writes_text(case):
+        yield extraction_document(case)

@@ -19,6 +19,8 @@ from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocu
 from cia_cli.schema.documents.premises import Caveat, Fact, Premise, PremiseName
 from cia_cli.schema.documents.recovery import (
     AttributeDocument,
+    ExtractionDocument,
+    ExtractionFigures,
     ReconstructionDocument,
     SecretsDocument,
 )
@@ -40,6 +42,7 @@ AnyAttack = Annotated[
     | PropertyDocument
     | AttributeDocument
     | SecretsDocument
+    | ExtractionDocument
     | ReconstructionDocument
     | CustomDocument,
     Field(discriminator="attack"),
@@ -269,6 +272,16 @@ class UnknownRecords(Part):
     """Left out of the stored audit and the report."""
 
 
+class Ranking(Part):
+    """What `--riskiest` wrote."""
+
+    file: str
+    members: int
+    flagged: int
+    """How many of them have a p-value of at most `fpr_target`."""
+    fpr_target: float
+
+
 class Findings(Part):
     model_config = _KEEPS_OLDER_KEYS
 
@@ -300,6 +313,8 @@ class Findings(Part):
     blind: BlindControl | None = None
     unknown: UnknownRecords | None = None
     epsilon: EpsilonBound | None = None
+    extraction: ExtractionFigures | None = None
+    """For a language model: how much of its training text it repeats."""
     declared_defences: list[DefenceUse] = Field(default_factory=list)
     """Those that the user says a recorded run had."""
     rows: int | None = None
@@ -342,8 +357,9 @@ class Findings(Part):
         return [each for each in self.attacks if isinstance(each, EmbeddingDocument)]
 
     @property
-    def recoveries(self) -> list[AttributeDocument | SecretsDocument]:
-        return [d for d in self.attacks if isinstance(d, AttributeDocument | SecretsDocument)]
+    def recoveries(self) -> list[AttributeDocument | SecretsDocument | ExtractionDocument]:
+        kinds = AttributeDocument, SecretsDocument, ExtractionDocument
+        return [each for each in self.attacks if isinstance(each, kinds)]
 
     @property
     def claim(self) -> Claim | None:
@@ -386,3 +402,5 @@ class AuditDocument(Findings, Document):
     """Null in an audit that was stored without one."""
     next_steps: list[str] = Field(default_factory=list)
     """Shell commands, each with its reason as a comment."""
+    riskiest: Ranking | None = None
+    """It is not kept in the stored audit."""

@@ -81,6 +81,38 @@ class SecretsDocument(AttackDocument):
         return "secrets exposure", any(each.leak for each in usable)
 
 
+class Repeated(Part):
+    """The shares of the records that a model continues word for word. Null: none is long enough."""
+
+    members: Figure | None
+    non_members: Figure | None
+    base: Figure | None
+    """That of the members under the base. It is also null where no base is known."""
+
+
+class ExtractionFigures(Repeated):
+    """By greedy decoding."""
+
+    sampled: Repeated
+    """The shares that are expected within `tries` samples at temperature 1."""
+    tries: int
+    tokens: int | None
+    """The median length of the continuations."""
+    too_short: int
+    """How many evaluated records were left out, for having too few tokens of their own."""
+    leak: bool
+    """Whether members are repeated more often than non-members, beyond chance."""
+
+
+class ExtractionDocument(AttackDocument):
+    attack: Literal["extract"] = "extract"
+    extraction: ExtractionFigures
+
+    def shows_leak(self) -> tuple[str, bool] | None:
+        # That nothing is repeated does not make an adversary count as tested.
+        return ("extraction", True) if self.extraction.leak else None
+
+
 class ReconstructionFigures(Part):
     method: str
     round: int

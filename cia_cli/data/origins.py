@@ -1,0 +1,53 @@
+"""Where the rows of a data set stand in the user's files."""
+
+from pathlib import Path
+
+import numpy as np
+
+from cia_cli.data.predictions import _member_flags
+from cia_cli.data.table import _ALSO_IN_A_FOLDER, _IN_A_FOLDER, joined, read_parts
+from cia_cli.schema.profile import DataOptions, Profile
+
+Origin = tuple[int, str]
+"""A row, counted from 0 without the header and empty lines, and the name of its file."""
+
+
+def training_origins(source: str, options: DataOptions, count: int) -> list[Origin]:
+    """Of the `count` rows of a source's training part. A picture is a file of its own."""
+    if not (path := Path(source)).is_dir():
+        return [(row, _shown(path.name)) for row in range(count)]
+    if files := _tables_in(path, "train"):
+        return _rows_of(files, options)
+    inside = "train/" if (path / "train").is_dir() else ""
+    names = read_parts(source, options)[0].column("image").combine_chunks().field("path")
+    # The reader keeps names in ASCII.
+    plain = (name.encode().decode("unicode_escape") for name in names.to_pylist())
+    return [(row, _shown(inside + name)) for row, name in enumerate(plain)]
+
+
+def member_origins(source: str, profile: Profile) -> list[Origin]:
+    """Of the members in a table of predictions, where they stand among the non-members."""
+    table = joined(read_parts(source, profile.data, "--predictions"))
+    every = training_origins(source, profile.data, len(table))
+    every += _rows_of(_tables_in(Path(source), "test"), profile.data)
+    return [every[row] for row in np.flatnonzero(_member_flags(table, profile.predictions.member))]
+
+
+def _tables_in(folder: Path, part: str) -> list[Path]:
+    """The files that `read_parts` joins into that part."""
+    if not folder.is_dir():
+        return []
+    has_folders = any(each.is_dir() and each.name[0] != "." for each in folder.iterdir())
+    suffixes = _IN_A_FOLDER + (() if has_folders else _ALSO_IN_A_FOLDER)
+    used = next((each for each in suffixes if any(folder.glob(f"train*{each}"))), None)
+    return sorted(folder.glob(f"{part}*{used}")) if used else []
+
+
+def _rows_of(files: list[Path], options: DataOptions) -> list[Origin]:
+    sizes = ((file, len(read_parts(str(file), options)[0])) for file in files)
+    return [(row, _shown(file.name)) for file, size in sizes for row in range(size)]
+
+
+def _shown(name: str) -> str:
+    """A file's name need not be valid Unicode."""
+    return name.encode(errors="backslashreplace").decode()
