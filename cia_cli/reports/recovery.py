@@ -112,7 +112,7 @@ def _extraction(document: ExtractionDocument) -> Account:
         note += f" {found.too_short:,} record(s) were too short." if found.too_short else ""
         note += "" if found.base else " No base that differs from the model is known."
     headings = ["Records", "Greedy decoding", f"Within {found.tries} samples"]
-    cells = [[name, percent(greedy), percent(sampled)] for name, greedy, sampled in rows]
+    cells = [[name, percent(greedy), percent(_rounded(sampled))] for name, greedy, sampled in rows]
     return Account("Text that the model repeats", headings, cells, note, finding, found.leak)
 
 
@@ -143,6 +143,11 @@ def _reconstruction(document: ReconstructionDocument) -> Account:
         finding = "No record is recovered, but the guesses are nearer to them than to others."
     title = f"Reconstruction: {found.method}"
     return Account(title, ["Records", "Recovered", measure], rows, note, finding, found.leak)
+
+
+def _rounded(share: Figure | None) -> Figure | None:
+    """A probability is never quite 0, and would be shown with all its zeros."""
+    return share and share.model_copy(update={"value": round(share.value, 4)})
 
 
 def _number(figure: Figure) -> str:

@@ -95,7 +95,10 @@ def _judged(case: RunCase, spec: MembershipAttack, rows: Ints) -> tuple[Floats, 
 def _origins(case: RunCase) -> list[Origin]:
     """The members are among the first rows of the data set, in the order in which they came."""
     profile, recording = case.profile, case.run.manifest.recording
-    source = locate(profile.records.members or profile.data.source)
-    if recording and recording.predictions:
-        return member_origins(source, profile)
-    return training_origins(source, profile.data, case.dataset.train_size)
+    source, count = profile.records.members or profile.data.source, case.dataset.train_size
+    if not (recording and recording.predictions):
+        return training_origins(locate(source), profile.data, count)
+    if Path(recording.predictions.records.members or "").is_absolute():
+        return member_origins(locate(source), profile)
+    # The table lies in the run, and is of an estimator's records as they were handed over.
+    return [(row, "members") for row in range(count)]

@@ -111,6 +111,7 @@ def test_an_audit_shows_it_without_any_text_and_the_attack_takes_no_pass(cia, ca
     beginnings = [text[:14] for text in hub_models.texts(200)["text"].to_pylist()]
 
     assert "extraction" in audit.adversary("model").shown_by
+    assert audit.adversary("participant").verdict == "not tested"
     assert f"word for word for {audit.extraction.members.value:.1%} of the members" in page
     assert not any(each in page + stored for each in beginnings)
     monkeypatch.setattr(outputs, "in_order", pytest.fail)

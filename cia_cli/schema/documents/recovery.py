@@ -108,9 +108,9 @@ class ExtractionDocument(AttackDocument):
     attack: Literal["extract"] = "extract"
     extraction: ExtractionFigures
 
-    def shows_leak(self) -> tuple[str, bool] | None:
-        # That nothing is repeated does not make an adversary count as tested.
-        return ("extraction", True) if self.extraction.leak else None
+    def leak_to(self, view: ViewName) -> tuple[str, bool] | None:
+        """Wider views hold the model's. That nothing is repeated makes none count as tested."""
+        return ("extraction", True) if self.extraction.leak and view == "model" else None
 
 
 class ReconstructionFigures(Part):
