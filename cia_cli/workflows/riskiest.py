@@ -21,10 +21,7 @@ from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.thresholds import p_values
 
 _COLUMNS = ("row", "file", "score", "p_value", "adversary", "attack")
-_NO_ATTACK = (
-    "--riskiest needs a membership attack that can score any record, and the audit has none.",
-    "Let one run too, such as loss.",
-)
+_REMEDY = "For --riskiest, let an attack on the final model run too, such as loss."
 
 
 def ranking_path(path: str | Path, selection: Selection, *outputs: str | Path | None) -> Path:
@@ -33,7 +30,7 @@ def ranking_path(path: str | Path, selection: Selection, *outputs: str | Path | 
     if path.resolve() in (user_path(each).resolve() for each in outputs if each):
         raise InputError(f"--riskiest {path} is also --scores or --out.", "Give it its own path.")
     if not any(spec.kind == MembershipAttack.kind for spec in selection.chosen):
-        raise InputError(*_NO_ATTACK)
+        raise InputError("None of the chosen attacks can rank all the members.", _REMEDY)
     return path
 
 
@@ -52,8 +49,9 @@ def write_ranking(path: Path, case: RunCase, findings: Findings) -> Ranking:
                 place, file = origins[row]
                 lines.append((place, file, score, p_value, spec.view, spec.name))
             left = np.setdiff1d(left, rows)
-    if not lines:
-        raise NotApplicableError(*_NO_ATTACK)
+    if len(left):
+        cause = f"The audit is stored, but none of its attacks can rank {len(left):,} members."
+        raise NotApplicableError(cause, _REMEDY)
     lines.sort(key=lambda line: (line[3], -line[2]))
     write_atomically(path, as_csv([_COLUMNS, *lines]))
     rate = rates_for(case)[0]

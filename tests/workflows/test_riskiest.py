@@ -101,7 +101,7 @@ def test_a_picture_is_named_by_its_path():
         (["data.parquet"], "is not a ranking"),
         (["missing/r.csv"], "does not exist"),
         (["r.csv", "--records", "data.parquet", "--scores", "./r.csv"], "its own path"),
-        (["r.csv", "--only", "embedding-words"], "can score any record"),
+        (["r.csv", "--only", "embedding-words"], "can rank all the members"),
     ],
 )
 def test_a_ranking_that_cannot_be_written_is_refused_before_any_work(cia, data, flags, words):
