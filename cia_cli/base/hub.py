@@ -4,13 +4,24 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cia_cli.base.errors import InputError, refusing
+from cia_cli.base.errors import CiaError, InputError, refusing
 from cia_cli.base.references import HUB_PREFIX
 
+ADAPTER, CONFIG = "adapter_config.json", "config.json"
+PARTS = {
+    "AutoConfig": (CONFIG,),
+    "AutoTokenizer": (
+        *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "*.model"),
+        *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.j*"),
+    ),
+    "AutoImageProcessor": ("preprocessor_config.json", "processor_config.json"),
+}
+"""The files from which each of these classes loads."""
 _REMEDY = (
     "Name a model on the hub, or a folder from save_pretrained. It needs safetensors weights and "
     "an architecture that transformers ships, since remote code is never run."
@@ -27,31 +38,33 @@ def quieten_transformers() -> None:
 
 @contextmanager
 def loading(what: str, remedy: str) -> Iterator[None]:
-    from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]
-    from safetensors import SafetensorError
-
-    # A download can break off, and the libraries meet a malformed config with any of the others.
-    failures = (
-        *(OSError, HTTPError, SafetensorError),
-        *(ValueError, LookupError, TypeError, AttributeError, ImportError, RuntimeError),
-    )
+    """The libraries meet a malformed config or template with exceptions of any class."""
     quieten_transformers()
     # Otherwise transformers asks a service to convert the pickles of a repository.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     # With threads, the tokenizer would print a warning in each forked worker.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    with refusing(f"Cannot load {what}", remedy, *failures), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (CiaError, MemoryError):
+        raise
+    except Exception:
+        with refusing(f"Cannot load {what}", remedy, Exception):
+            raise
 
 
 def from_hub(kind: str, model: str, **options: Any) -> Any:
-    """What transformers' class `kind` loads for `--model hf:NAME`."""
+    """What transformers' class `kind` loads for `hf:NAME` or `hf:NAME@REVISION`."""
     import transformers
 
     name = model.removeprefix(HUB_PREFIX)
-    if (Path(name) / "adapter_config.json").exists():
+    if (Path(name) / ADAPTER).exists() and not _holds(name, kind):
         raise InputError(f"{name} holds an adapter, and no whole model.", "Give it with --weights.")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"There is no folder {name}.", _REMEDY)
+    if "@" in name and not Path(name).is_dir():
+        name, _, options["revision"] = name.partition("@")
     with loading(model, _REMEDY):
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
 
@@ -60,16 +73,68 @@ def model_from_hub(kind: str, model: str, **options: Any) -> tuple[Any, dict[str
     """In float32, with transformers' report of the tensors that its files lack."""
     # A config may name an attention kernel on the hub, which would be remote code.
     options |= {"use_safetensors": True, "attn_implementation": "eager", "dtype": "float32"}
-    network, report = from_hub(kind, model, output_loading_info=True, **options)
-    return network, report
+    if not getattr(from_hub("AutoConfig", model), "quantization_config", None):
+        network, report = from_hub(kind, model, output_loading_info=True, **options)
+        return network, report
+    # transformers widens some formats by itself.
+    with suppress(InputError):
+        network, report = from_hub(kind, model, output_loading_info=True, **options)
+        if all(each.element_size() == 4 for each in network.parameters()):
+            return network, report
+    raise InputError(
+        f"{model} is quantised, and the attacks need its weights as plain numbers.",
+        "Save it after model.dequantize(). For an adapter, name the unquantised base with --base.",
+    )
 
 
-def is_for_pictures(model: str) -> bool:
-    return not hasattr(from_hub("AutoConfig", model), "vocab_size")
+@dataclass(frozen=True)
+class Parts:
+    """A model's config, tokenizer and processor. Those that a fine-tune saved come first."""
+
+    model: str
+    saved: str | None = None
+
+    def home(self, kind: str) -> str:
+        return (
+            f"{HUB_PREFIX}{self.saved}" if self.saved and _holds(self.saved, kind) else self.model
+        )
+
+    def load(self, kind: str) -> Any:
+        return from_hub(kind, self.home(kind))
+
+    @property
+    def takes_pictures(self) -> bool:
+        return not hasattr(self.load("AutoConfig").get_text_config(), "vocab_size")
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model has positions for."""
+        config = self.load("AutoConfig").get_text_config()
+        return max(getattr(config, "max_position_embeddings", None) or 0, 0) or None
+
+    def tokenizer(self) -> Any:
+        tokenizer = self.load("AutoTokenizer")
+        if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+            # Given a folder without its files, transformers makes one that knows no word.
+            raise InputError(
+                f"{self.model} has no tokenizer.",
+                "Save it into the model's folder, or name the model's base with --base.",
+            )
+        return tokenizer
+
+    @property
+    def padding(self) -> int:
+        """The token that fills a row. Records that are tokens already need no tokenizer."""
+        with suppress(InputError):
+            return padding_token(self.tokenizer())
+        return getattr(self.load("AutoConfig").get_text_config(), "pad_token_id", None) or 0
 
 
-def padding_token(model: str) -> int:
+def padding_token(tokenizer: Any) -> int:
     """GPT-2 and its like have none, and are trained with their last token in its place."""
-    tokenizer = from_hub("AutoTokenizer", model)
     tokens = tokenizer.pad_token_id, tokenizer.eos_token_id, 0
     return next(int(each) for each in tokens if each is not None)
+
+
+def _holds(folder: str, kind: str) -> bool:
+    return any(any(Path(folder).glob(pattern)) for pattern in PARTS.get(kind, ()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from hashlib import blake2b
 
 import numpy as np
 import torch
@@ -97,10 +98,27 @@ class Attachment:
             task=task,
         )
         people = People.find(self.sides, options, self.outputs)
-        return people.grouped(dataset, lambda grouped: self.truth(grouped, ()))
+        grouped = people.grouped(self.as_dealt(dataset), lambda each: self.truth(each, ()))
+        return replace(grouped, records=dataset.records)
+
+    def as_dealt(self, dataset: Dataset) -> Dataset:
+        """With the records whose content decides the roles.
+
+        A text's format is chosen on records of some roles, so roles go by the text as it was read.
+        """
+        options = self.profile.data
+        if not (options.format and dataset.task.form.generates):
+            return dataset
+        names = [*dataset.encoding.columns, *filter(None, [options.answer])]
+        cells = (row for side in self.sides for row in side.select(names).arrow.to_pylist())
+        hashes = torch.tensor(
+            [list(blake2b(repr(r).encode(), digest_size=16).digest()) for r in cells]
+        )
+        return replace(dataset, records=Records(hashes, torch.zeros_like(hashes)))
 
     def truth(self, dataset: Dataset, clients: tuple[str, ...]) -> Truth:
         """`clients` are those of the run. A member whose client is not known has `len(clients)`."""
+        dataset = self.as_dealt(dataset)
         size, rng = dataset.train_size, derive_rng(self.profile.seed, "attached")
         owner, members = np.full(len(dataset.records), NOBODY), np.arange(size)
         sites = dataset.sites[:size] if dataset.sites else ()

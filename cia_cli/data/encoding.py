@@ -9,8 +9,10 @@ import numpy as np
 from cia_cli.base.arrays import Flags
 from cia_cli.base.errors import InputError, listed
 from cia_cli.core.records import Inputs, Records
+from cia_cli.data.encoders.chats import TEMPLATE_COLUMNS
 from cia_cli.data.encoders.features import is_identifier, is_measure
 from cia_cli.data.encoders.text import FEWEST_WORDS, is_prose
+from cia_cli.data.encoders.token_rows import IDS, TOKEN_COLUMNS
 from cia_cli.data.identifiers import identifiers
 from cia_cli.data.labels import Labels, NamedFlags, label_columns
 from cia_cli.data.table import Table, is_array, is_picture
@@ -35,9 +37,15 @@ class Encoding:
     def notes(self, table: Table, options: DataOptions) -> Iterator[str]:
         if isinstance(self.labels, NamedFlags):
             yield f"The {len(self.labels.names):,} labels are {listed(self.labels.names)}."
-        if left := [name for name in _free_columns(table, options) if name not in self.columns]:
+        read = (*self.columns, options.answer, *companions(self.columns, options))
+        if left := [name for name in _free_columns(table, options) if name not in read]:
             used = f"The inputs are {listed(self.columns)}."
             yield f"{used} Not used: {listed(left)}. --input chooses others."
+
+
+def companions(columns: Container[str], options: DataOptions) -> tuple[str, ...]:
+    """The columns that are read along with those inputs, where a table has them."""
+    return TOKEN_COLUMNS if IDS in columns else TEMPLATE_COLUMNS if options.format else ()
 
 
 def input_columns(

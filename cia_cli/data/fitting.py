@@ -6,7 +6,7 @@ import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import is_for_pictures
+from cia_cli.base.hub import Parts
 from cia_cli.base.references import is_on_hub, is_reference
 from cia_cli.core.records import IGNORED, MASK, Inputs
 from cia_cli.core.task import Task
@@ -15,6 +15,7 @@ from cia_cli.data.encoders.masks import Masks
 from cia_cli.data.encoders.pictures import Pictures, sized_for
 from cia_cli.data.encoders.tensors import Arrays, Preprocessed
 from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose
+from cia_cli.data.encoders.token_rows import IDS, TokenRows
 from cia_cli.data.encoders.tokens import Tokens
 from cia_cli.data.encoding import Encoder, input_columns
 from cia_cli.data.labels import Labels
@@ -32,6 +33,11 @@ _INSTRUCTIONS = (
 def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions:
     """For a language model, with its inputs and its answer settled. Its label is its text."""
     options = profile.data
+    if options.format and IDS in table.names and not (options.inputs or options.answer):
+        # transformers' trainers call a classifier's label so.
+        renamed = not task.form.generates and options.label not in table.names
+        label = "labels" if renamed and "labels" in table.names else options.label
+        options = options.model_copy(update={"inputs": [IDS], "label": label})
     if not task.form.generates:
         if options.answer:
             raise InputError("--answer is for a language model.", "Add --task language-model.")
@@ -54,7 +60,13 @@ def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions
 
 
 def encoder_for(
-    table: Table, columns: list[str], options: DataOptions, model: str, task: Task, recorded: bool
+    table: Table,
+    columns: list[str],
+    options: DataOptions,
+    model: str,
+    task: Task,
+    recorded: bool,
+    saved: str | None = None,
 ) -> Encoder:
     generates = task.form.generates
     if options.preprocess:
@@ -63,7 +75,7 @@ def encoder_for(
         alone = len(columns) == 1 and (is_picture(kind) or is_array(kind) or is_string(kind))
         encoder: Encoder = Preprocessed(options.preprocess, columns, alone)
     elif is_on_hub(model):
-        encoder = _from_hub(table, columns, options, model, task)
+        encoder = _from_hub(table, columns, options, Parts(model, saved), task)
     elif generates:
         raise InputError(
             "A language model needs its tokenizer.",
@@ -75,6 +87,17 @@ def encoder_for(
     else:
         encoder = _fitted(table, columns, options, is_reference(model))
     return _Prompted(encoder) if generates else encoder
+
+
+def tokens_for(
+    columns: list[str], options: DataOptions, parts: Parts, task: Task
+) -> Tokens | TokenRows:
+    most, generates = options.max_tokens, task.form.generates
+    if options.format:
+        most = min(most, parts.context or most)
+    if columns == [IDS]:
+        return TokenRows(most, parts.padding, generates)
+    return Tokens(parts.tokenizer(), columns, most, generates, options.answer, options.format)
 
 
 def labels_by_position(
@@ -115,19 +138,20 @@ def _unchanged(table: Table, columns: list[str], options: DataOptions) -> Encode
 
 
 def _from_hub(
-    table: Table, columns: list[str], options: DataOptions, model: str, task: Task
+    table: Table, columns: list[str], options: DataOptions, parts: Parts, task: Task
 ) -> Encoder:
     kind = table.column(columns[0]).type
-    if not is_for_pictures(model):
-        return Tokens(model, columns, options.max_tokens, task.form.generates, options.answer)
+    if not parts.takes_pictures:
+        return tokens_for(columns, options, parts, task)
     if is_picture(kind):
         # A mask has to be resized with its picture.
         own_size = options.size or task.form.masks
-        return Pictures(columns[0], options.size, fitted=None if own_size else sized_for(model))
+        fitted = None if own_size else sized_for(parts.home("AutoImageProcessor"))
+        return Pictures(columns[0], options.size, fitted=fitted)
     if is_array(kind) and Arrays(columns[0], False)(table).dtype == torch.uint8:
         return Arrays(columns[0], False)
     raise InputError(
-        f"{model} takes pictures, and the column '{columns[0]}' holds {kind}.",
+        f"{parts.model} takes pictures, and the column '{columns[0]}' holds {kind}.",
         "Name a column of pictures or of uint8 arrays with --input, or give a --preprocess.",
     )
 

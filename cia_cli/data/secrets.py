@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import from_hub
+from cia_cli.base.hub import Parts
 from cia_cli.base.references import is_on_hub
 from cia_cli.core.records import MASK, Records
 from cia_cli.core.task import Task
 from cia_cli.data.encoders.tokens import Tokens
+from cia_cli.data.fitting import tokens_for
 from cia_cli.data.table import Table
-from cia_cli.schema.profile import Profile
+from cia_cli.schema.profile import Profile, TextFormat
 
 _BLANKS = {"#": string.digits, "*": string.ascii_lowercase}
 _FEWEST_STRINGS = 10_000
@@ -92,12 +93,15 @@ class Secrets:
                 "--secret is for a language model that comes with its tokenizer.",
                 "Use --task language-model and --model hf:ID, without --preprocess.",
             )
-        encoder = Tokens(model, ["text"], options.max_tokens, generates=True)
+        plain = {"answer": None, "format": options.format and TextFormat(end=False)}
+        parts = Parts(model, profile.model.saved)
+        encoder = tokens_for(["text"], options.model_copy(update=plain), parts, task)
+        assert isinstance(encoder, Tokens)
         return cls(Pattern(options.secret), encoder)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
-        return from_hub("AutoTokenizer", self.encoder.model)
+        return self.encoder.tokenizer
 
     def records(self, texts: Sequence[str]) -> Records:
         """Each is plain text, also among chats. One that was cut or changed could not be found."""

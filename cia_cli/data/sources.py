@@ -15,7 +15,13 @@ from cia_cli.core.task import Task
 from cia_cli.data.canaries import with_canaries
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
-from cia_cli.data.encoding import Encoding, input_columns, property_column, property_flags
+from cia_cli.data.encoding import (
+    Encoding,
+    companions,
+    input_columns,
+    property_column,
+    property_flags,
+)
 from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
 from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, generated_text, load_named
@@ -81,7 +87,8 @@ def _from_tables(parts: list[Table], profile: Profile, task: Task) -> Dataset:
         require_one_spelling(train, parts[1], options)
     people = People.find(parts, options)
     columns = input_columns(train, options, without=people.no_inputs)
-    needed = dict.fromkeys(columns, "--input") | needed
+    along = [name for name in companions(columns, options) if name in train.names]
+    needed = dict.fromkeys([*columns, *along], "--input") | needed
     if options.property:
         needed[property_column(options.property, train.names)] = "--property"
     if options.group_column and options.encoding < 3:

@@ -27,6 +27,10 @@ _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _NOT_READ = (".pkl", ".pickle", ".pt", ".pth", ".npy", ".arrow", ".feather", ".h5", ".tar", ".tgz")
 _IN_A_FOLDER = (".parquet", ".csv", ".npz")
 _ALSO_IN_A_FOLDER = (".jsonl", ".xlsx", ".tsv", ".data", ".csv.*", ".tsv.*", ".jsonl.*")
+_OF_TEXT = (
+    *("text", "prompt", "completion", "instruction", "input", "output", "context", "response"),
+    *("question", "answer", "messages", "conversations"),
+)
 _PLAIN = (
     "Write plain numbers with no units or thousands separators, and leave gaps empty. Or choose "
     "the columns with --input."
@@ -157,6 +161,14 @@ def read_parts(source: str, options: DataOptions, flag: str = "--data") -> list[
     return [_checked(files, where) for files, where in zip(parts, names, strict=False) if files]
 
 
+def text_columns(options: DataOptions) -> set[str]:
+    """Those that are read as they were typed, since a trainer made tokens of them."""
+    if not options.format or options.preprocess:
+        return set()
+    named = {*(options.inputs or _OF_TEXT), options.answer or "", "tools", "chat_template_kwargs"}
+    return named - {options.label, "input_ids"}
+
+
 def joined(tables: Sequence[Table]) -> Table:
     """A column that is text in one table is text in all: "3+" may be missing from a small file."""
     texts = {f.name for table in tables for f in table.arrow.schema if pa.types.is_string(f.type)}
@@ -182,9 +194,9 @@ def _file_parts(path: Path, options: DataOptions) -> list[pa.Table]:
     if is_parquet(path):
         return [read_parquet(path)]
     if suffix in _JSON_LINES:
-        return [read_json_lines(path)]
+        return [read_json_lines(path, text_columns(options))]
     read = read_spreadsheet if suffix in _SPREADSHEETS else read_delimited
-    return [read(path, options.label, names)]
+    return [read(path, options.label, names, text_columns(options))]
 
 
 def _folder_parts(folder: Path, options: DataOptions) -> list[list[pa.Table]]:

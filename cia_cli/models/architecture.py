@@ -1,5 +1,7 @@
 """Builds a network from its description, and moves weights in and out of it."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -13,6 +15,7 @@ from cia_cli.models.freezing import freeze_all_but
 from cia_cli.models.imprint import IMPRINT_TENSORS, Imprinted, behind
 from cia_cli.models.networks import NETWORKS
 from cia_cli.models.pretrained import TIMM_PREFIX
+from cia_cli.models.saved import is_adapter
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import Profile
 
@@ -50,7 +53,9 @@ def as_in(profile: Profile, task: Task, architecture: Architecture) -> Architect
             "Name one with --model hf:ID, or add the adapter in your own factory.",
         )
     of_hub = {"lora": profile.model.lora, "preprocessed": on_hub and bool(profile.data.preprocess)}
-    return architecture.model_copy(update=said | of_task | of_hub)
+    saved = profile.model.saved
+    of_folder = {"saved": saved, "saved_adapter": saved is not None and is_adapter(Path(saved))}
+    return architecture.model_copy(update=said | of_task | of_hub | of_folder)
 
 
 def initial_weights(architecture: Architecture, seed: int, runtime: Runtime) -> Weights:

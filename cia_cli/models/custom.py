@@ -36,7 +36,7 @@ def create(architecture: Architecture, pretrained: bool = True) -> nn.Module:
     """A new one, with the first weights that its own code draws or downloads."""
     name, whole = architecture.name, list[str]()
     if is_on_hub(name):
-        network, whole = hub_model(architecture)
+        network, whole = hub_model(architecture, pretrained)
     elif name.startswith(TIMM_PREFIX):
         network = timm_model(architecture, pretrained)
     else:
@@ -56,7 +56,7 @@ def prototype(architecture: Architecture) -> nn.Module:
 
 def base_of(architecture: Architecture) -> list[torch.Tensor]:
     """A sample of the tensors that the weights leave out. A hub's model can change."""
-    tensors = prototype(architecture).parameters() if architecture.lora else ()
+    tensors = prototype(architecture).parameters() if architecture.has_adapter else ()
     samples = [each.flatten()[::_SAMPLED] for each in tensors if not each.requires_grad]
     return [torch.cat(samples)] if samples else []
 
@@ -98,6 +98,8 @@ def _factory(architecture: Architecture) -> Any:
 def _prototype(architecture: Architecture, factory: object) -> nn.Module:
     """The factory is part of the key, since its file may have changed."""
     with torch.random.fork_rng([]):
+        # Some adapters draw what stays frozen, and that is part of the cache's key.
+        torch.default_generator.manual_seed(0)
         return create(architecture, pretrained=False)
 
 

@@ -1,79 +1,121 @@
-"""A folder from `save_pretrained`: a finished fine-tune, or an adapter."""
+"""The settings that a finished fine-tune gives its audit: its model, its task and its base."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import from_hub, loading, model_from_hub
-from cia_cli.base.references import HUB_PREFIX
-from cia_cli.core.weights import Weights
+from cia_cli.base.hub import ADAPTER, CONFIG, from_hub, loading
+from cia_cli.base.references import HUB_PREFIX, is_on_hub
+from cia_cli.base.settings import dotted, overridden
+from cia_cli.models.adapters import adapter_config, outputs_in
+from cia_cli.models.bases import held_by, located
+from cia_cli.models.pretrained import TIMM_PREFIX
+from cia_cli.models.saved import entries_of, is_adapter, kind_of, read_weights, timm_config
 
-_ADAPTER, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_MERGE = "Merge it into its base with merge_and_unload(), save that, and give the new folder."
-_NOT_REBUILT = ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
-# The others, such as PiSSA, change the base.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# By the end of the name of transformers' class, or by peft's task type. None is a classifier.
 _TASKS = {
     "CAUSAL_LM": "language-model",
     "CausalLM": "language-model",
     "LMHeadModel": "language-model",
+    "ForConditionalGeneration": "language-model",
     "SemanticSegmentation": "segmentation",
+    "SEQ_CLS": None,
+    "SequenceClassification": None,
+    "ImageClassification": None,
 }
+_PROBLEMS = {"regression": "regression", "multi_label_classification": "multi-label"}
+_BASE_KEYS = ("base_model_name_or_path", "base_model", "_name_or_path", "name_or_path")
 
 
-def weights_in(folder: Path) -> Weights:
-    if (folder / _ADAPTER).exists():
-        with loading(f"the adapter in {folder}", f"Save it as {_ADAPTER_WEIGHTS}, peft's default."):
-            return safetensors.torch.load_file(folder / _ADAPTER_WEIGHTS)
-    # Through the library, which joins shards and knows the older names of tensors.
-    network, report = model_from_hub(_kind_of(folder), str(folder))
-    if lacking := report["missing_keys"]:
-        raise InputError(f"{folder} lacks the tensor {min(lacking)}.", "Save the model again.")
-    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
+def settings_of(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """For the folder or the file of weights at `path`, with the user's `given` ones applied."""
+    given, path = dotted(overridden({}, given)), path.resolve()
+    model, base = str(given.get("model.name", "")), given.get("model.base")
+    if path.is_dir() and (timm := timm_config(path)):
+        tag = (timm.get("pretrained_cfg") or {}).get("tag")
+        model = model or f"{TIMM_PREFIX}{timm['architecture']}" + (f".{tag}" if tag else "")
+        labels = timm.get("label_names")
+        given = ({"data.classes": labels} if labels else {}) | given | {"model.name": model}
+    if not path.is_dir() or (model and not is_on_hub(model)):
+        pretrained = not base and model.startswith((HUB_PREFIX, TIMM_PREFIX))
+        return given | (_first_that_loads([model], "AutoModel") if pretrained else {})
+    own = f"{HUB_PREFIX}{path}"
+    base = base or (model if model and located(model) != own else None)
+    said = {"model.name": own, "model.saved": str(path)}
+    if base:
+        said["model.base"] = located(str(base))
+    elif is_adapter(path):
+        said["model.base"] = _base_of_adapter(path)
+    else:
+        said |= _first_that_loads(
+            [each for each in _named_bases(path) if each != own], kind_of(path)
+        )
+    task = {} if "task" in given else _task_of(path, said.get("model.base", own))
+    # The folder's own config describes its adapter.
+    return task | {k: v for k, v in given.items() if not k.startswith("model.lora")} | said
 
 
-def settings_of(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    return _said_by(folder) | {**given}
+def _base_of_adapter(folder: Path) -> str:
+    config, remedy = adapter_config(folder), "Name it with --base hf:ID or --base FOLDER."
+    if not (name := config.base_model_name_or_path or next(_named_bases(folder), None)):
+        raise InputError(f"The adapter in {folder} does not name its base.", remedy)
+    base = _as_named_in(folder, name.removeprefix(HUB_PREFIX))
+    if config.revision and not Path(base.removeprefix(HUB_PREFIX)).is_absolute():
+        base += f"@{config.revision}"
+    try:
+        from_hub("AutoConfig", base)
+    except InputError as error:
+        cause = f"The adapter in {folder} needs its base. {error.cause}"
+        raise InputError(cause, remedy) from error
+    return base
 
 
-def _said_by(folder: Path) -> dict[str, Any]:
-    """What the folder says of its model. A fine-tune names no base, so it stands in for one."""
-    if not (folder / _ADAPTER).exists():
-        return {"model.name": f"{HUB_PREFIX}{folder}"} | _task_of(_kind_of(folder))
-    with loading(f"{folder / _ADAPTER}", "Save the adapter again."):
-        config = json.loads((folder / _ADAPTER).read_bytes())
-        unusual = [key for key in _NOT_REBUILT if config.get(key)]
-        unusual += ["peft_type"] * (config["peft_type"] != "LORA")
-        start = config.get("init_lora_weights", True)
-        unusual += ["init_lora_weights"] * (start not in _PLAIN_STARTS)
-        if unusual:
-            cause = f"The adapter in {folder} has a {unusual[0]} that cia does not rebuild."
-            raise InputError(cause, _MERGE)
-        names = [name.removeprefix("base_model.model.") for name in weights_in(folder)]
-        adapted = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
-        others = (name.replace(".base_layer", "") for name in names if ".lora_" not in name)
-        whole = {name.rpartition(".")[0] for name in others}
-        lora = {
-            "rank": config["r"],
-            "alpha": config["lora_alpha"],
-            "targets": sorted(adapted),
-            "also_train": sorted(whole - adapted),
-            "rslora": config.get("use_rslora", False),
-            "dora": config.get("use_dora", False),
-        }
-    base = config.get("base_model_name_or_path")
-    settings = {f"model.lora.{key}": value for key, value in lora.items()}
-    settings |= {"model.name": f"{HUB_PREFIX}{base}"} if base else {}
-    return settings | _task_of(str(config.get("task_type")))
+def _named_bases(folder: Path) -> Iterator[str]:
+    """Those in the model card, and then those in the config."""
+    from huggingface_hub import metadata_load
+
+    names: list[object] = []
+    # A card is free text, and one that cannot be read only names no base.
+    with suppress(InputError), loading("the model card", ""):
+        card = (metadata_load(folder / "README.md") or {}).get("base_model")
+        names += card if isinstance(card, list) else [card]
+    names += map(entries_of(folder / CONFIG).get, _BASE_KEYS)
+    return (_as_named_in(folder, name) for name in names if name and isinstance(name, str))
 
 
-def _kind_of(folder: Path) -> str:
-    return str(next(iter(from_hub("AutoConfig", str(folder)).architectures or ()), "AutoModel"))
+def _as_named_in(folder: Path, name: str) -> str:
+    """A relative path was so to where the trainer ran, which is mostly above the folder."""
+    places = (each / name for each in (Path.cwd(), *folder.parents))
+    local = next((place for place in places if (place / CONFIG).is_file()), None)
+    return f"{HUB_PREFIX}{local.resolve() if local else name}"
 
 
-def _task_of(kind: str) -> dict[str, str]:
-    return next(({"task": task} for ending, task in _TASKS.items() if kind.endswith(ending)), {})
+def _first_that_loads(bases: list[str], kind: str) -> dict[str, str]:
+    for base in dict.fromkeys(bases):
+        with suppress(InputError):
+            held_by(base, kind)
+            return {"model.base": located(base)}
+    return {"model.lost_base": bases[0]} if bases else {}
+
+
+def _task_of(folder: Path, base: str) -> dict[str, str]:
+    problem = entries_of(folder / CONFIG).get("problem_type")
+    if is_adapter(folder):
+        config = entries_of(folder / ADAPTER)
+        kind = config.get("task_type") or (config.get("auto_mapping") or {}).get("base_model_class")
+        kind = kind or next(iter(from_hub("AutoConfig", base).architectures or ()), "model")
+        # transformers trains a head with one output as a regression.
+        problem = problem or ("regression" if outputs_in(read_weights(folder)) == 1 else None)
+    else:
+        kind = kind_of(folder)
+    for ending, task in _TASKS.items():
+        if kind.endswith(ending):
+            task = task or _PROBLEMS.get(str(problem))
+            return {"task": task} if task else {}
+    raise InputError(
+        f"{folder} holds a model of the kind {kind}, for which cia has no task.",
+        "Give a causal language model, a classifier or a segmentation model, or name a task of "
+        "your own with --task path.py:name.",
+    )

@@ -55,6 +55,11 @@ def add_adapter(network: nn.Module, lora: Lora, whole: Collection[str]) -> None:
         inject_adapter_in_model(config, network)
     for tensor in kept:
         tensor.requires_grad_()
+    leave_out_frozen(network)
+
+
+def leave_out_frozen(network: nn.Module) -> None:
+    """From now on, the state dict has none of the parameters that are frozen."""
     every = network.named_parameters(remove_duplicate=False)
     base = frozenset(name for name, tensor in every if not tensor.requires_grad)
     network.register_state_dict_post_hook(partial(_leave_out, base))

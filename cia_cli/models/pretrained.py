@@ -3,16 +3,20 @@
 import inspect
 from difflib import get_close_matches
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import from_hub, is_for_pictures, model_from_hub, padding_token
+from cia_cli.base.hub import Parts, from_hub, model_from_hub
 from cia_cli.base.references import users_code
 from cia_cli.core.records import MASK, lengths_of
 from cia_cli.core.task import FORMS
+from cia_cli.core.weights import Weights
+from cia_cli.models.adapters import add_saved_adapter
+from cia_cli.models.saved import read_weights
 from cia_cli.schema.manifest import Architecture
 
 # Each new width of batch costs the layer rules a check, so widths come in steps.
@@ -20,39 +24,84 @@ _WIDTH_STEP = 4
 TIMM_PREFIX = "timm:"
 
 
-def hub_model(architecture: Architecture) -> tuple[nn.Module, list[str]]:
+def parts_of(architecture: Architecture) -> Parts:
+    return Parts(architecture.name, architecture.saved)
+
+
+def kind_for(architecture: Architecture) -> str:
+    """The class of transformers that loads it."""
+    parts, form = parts_of(architecture), FORMS[architecture.labels]
+    if form.generates and architecture.saved:
+        # A model that also sees pictures has a class for text alone, with other tensors' names.
+        config = parts.load("AutoConfig")
+        own = str(next(iter(config.architectures or ()), ""))
+        if own.endswith("ForConditionalGeneration") and not config.is_encoder_decoder:
+            names = read_weights(Path(architecture.saved)) if architecture.has_adapter else ()
+            if not names or any("language_model." in name for name in names):
+                return own
+    classifier = "ImageClassification" if parts.takes_pictures else "SequenceClassification"
+    return f"AutoModelFor{form.hub_head or classifier}"
+
+
+def hub_model(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, list[str]]:
     """From the hub or a folder. Also gives the tensors that must train: a head, or new ones."""
-    name, form, options = architecture.name, FORMS[architecture.labels], dict[str, Any]()
-    if (pictures := is_for_pictures(name)) != (len(architecture.input_shape) == 3):
+    name, form, parts = architecture.name, FORMS[architecture.labels], parts_of(architecture)
+    if (pictures := parts.takes_pictures) != (len(architecture.input_shape) == 3):
         raise InputError(
             f"{name} takes {'pictures' if pictures else 'text'}, and these records have shape "
             f"{architecture.input_shape}.",
             "Name the column with --input, or choose another --model.",
         )
-    kind = form.hub_head or ("ImageClassification" if pictures else "SequenceClassification")
+    is_whole = bool(architecture.saved) and not architecture.has_adapter
+    kind = kind_for(architecture)
+    config = parts.load("AutoConfig") if is_whole else from_hub("AutoConfig", name)
     if not form.generates:
-        options = {"num_labels": architecture.classes, "ignore_mismatched_sizes": True}
-    network, report = model_from_hub(f"AutoModelFor{kind}", name, **options)
+        config.num_labels = architecture.classes
+    may_differ = is_whole or not form.generates
+    network, report = model_from_hub(kind, name, config=config, ignore_mismatched_sizes=may_differ)
     new = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
-    if form.generates and new:
+    if new and not may_differ:
         raise InputError(
             f"{name} lacks {len(new)} of a language model's tensors, such as {min(new)}.",
             "Name a causal language model, such as hf:distilbert/distilgpt2.",
         )
-    network.config.use_cache = False
+    if is_whole and new and pretrained and not pictures:
+        _keep_known_tokens(network, hub_weights(kind, name))
+    network.config.use_cache = network.config.get_text_config().use_cache = False
     if pictures:
         _take_pictures(network, architecture)
     else:
-        _take_tokens(network, name)
+        _take_tokens(network, parts)
     body = set(network.base_model.parameters())
-    tensors = network.named_parameters()
-    return network, [n for n, t in tensors if n in new or not (form.generates or t in body)]
+    whole = [
+        n for n, t in network.named_parameters() if n in new or not (form.generates or t in body)
+    ]
+    if architecture.saved and not is_whole:
+        add_saved_adapter(network, Path(architecture.saved), new)
+    return network, whole
 
 
-def _take_tokens(network: Any, name: str) -> None:
-    if network.config.pad_token_id is None and hasattr(network, "score"):
+def hub_weights(kind: str, name: str) -> Weights:
+    """What its files hold, under the names that the class `kind` gives them."""
+    network, report = model_from_hub(kind, name)
+    return {n: t for n, t in network.state_dict().items() if n not in report["missing_keys"]}
+
+
+@torch.no_grad()
+def _keep_known_tokens(network: Any, base: Weights) -> None:
+    """transformers draws a whole table anew where tokens were added, or the head was untied."""
+    tables = network.get_input_embeddings(), network.get_output_embeddings()
+    for name, layer in network.named_modules():
+        first = base.get(f"{name}.weight") if layer in tables else None
+        if first is not None and first.shape[1:] == layer.weight.shape[1:]:
+            layer.weight[: len(first)] = first[: len(layer.weight)]
+
+
+def _take_tokens(network: Any, parts: Parts) -> None:
+    text = network.config.get_text_config()
+    if hasattr(network, "score") and (parts.saved or getattr(text, "pad_token_id", None) is None):
         # A decoder classifies by the last token before the padding.
-        network.config.pad_token_id = padding_token(name)
+        network.config.pad_token_id = text.pad_token_id = parts.padding
     network.register_forward_pre_hook(partial(_trimmed, _counts_from_0(network)), with_kwargs=True)
 
 
@@ -83,7 +132,7 @@ def _take_pictures(network: nn.Module, architecture: Architecture) -> None:
     """Bytes get the processor's treatment here, so that they stay small and can be augmented."""
     if architecture.preprocessed:
         return
-    process = partial(from_hub("AutoImageProcessor", architecture.name), return_tensors="pt")
+    process = partial(parts_of(architecture).load("AutoImageProcessor"), return_tensors="pt")
     blank = torch.zeros(1, 3, *architecture.input_shape[1:], dtype=torch.uint8)
     if process(blank)["pixel_values"].shape == blank.shape:
         process = partial(process, do_resize=False, do_center_crop=False)
@@ -102,16 +151,7 @@ def timm_model(architecture: Architecture, pretrained: bool) -> nn.Module:
     """The head is new unless the classes are as many as it was trained on."""
     import timm
 
-    name = architecture.name.removeprefix(TIMM_PREFIX).removeprefix("timm/")
-    tagged = timm.list_pretrained()
-    known = [*tagged, *{each.partition(".")[0] for each in tagged}]
-    # timm would also take a hub's repository or a folder here, and a run may come from anyone.
-    if name not in known:
-        nearest = get_close_matches(name, known, n=3)
-        raise InputError(
-            f"timm has no pretrained model '{name}'.",
-            f"Did you mean {' or '.join(nearest)}?" if nearest else "See timm.list_pretrained().",
-        )
+    name = _timm_name(architecture.name)
     if len(shape := architecture.input_shape) != 3:
         raise InputError(
             f"{architecture.name} takes pictures, and these records have shape {shape}.",
@@ -125,6 +165,32 @@ def timm_model(architecture: Architecture, pretrained: bool) -> nn.Module:
         options["pretrained_cfg_overlay"] = {"file": _download(config), "custom_load": False}
     with users_code(f"Making the model {architecture.name}", "Choose another with --model."):
         return cast(nn.Module, timm.create_model(name, pretrained=pretrained, **options))
+
+
+def timm_weights(model: str) -> Weights:
+    """Through timm, which renames the tensors of older files."""
+    import timm
+
+    file = _download(timm.get_pretrained_cfg(name := _timm_name(model)))
+    overlay = {"file": file, "custom_load": False}
+    with users_code(f"Loading {model}", "Name another with --base."):
+        return dict(timm.create_model(name, True, pretrained_cfg_overlay=overlay).state_dict())
+
+
+def _timm_name(model: str) -> str:
+    import timm
+
+    name = model.removeprefix(TIMM_PREFIX).removeprefix("timm/")
+    tagged = timm.list_pretrained()
+    known = [*tagged, *{each.partition(".")[0] for each in tagged}]
+    # timm would also take a hub's repository or a folder here, and a run may come from anyone.
+    if name not in known:
+        nearest = get_close_matches(name, known, n=3)
+        raise InputError(
+            f"timm has no pretrained model '{name}'.",
+            f"Did you mean {' or '.join(nearest)}?" if nearest else "See timm.list_pretrained().",
+        )
+    return name
 
 
 def _download(config: Any) -> str:

@@ -1,22 +1,27 @@
 """Fits weights that were recorded elsewhere to the model that the user names."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from cia_cli.base.errors import InputError, listed
+from cia_cli.base.hub import Parts
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.stream import Round, Update
 from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights, half_type, unchanged
-from cia_cli.data.labels import classes_of
+from cia_cli.data.labels import classes_of, plain_label
 from cia_cli.data.table import Table
+from cia_cli.models.adapters import as_loaded, outputs_in
 from cia_cli.models.architecture import as_in, choose_architecture, initial_weights, skeleton
 from cia_cli.models.layout import Layout
 from cia_cli.models.names import UNUSED, every_tensor, is_list, matched, model_names
+from cia_cli.models.pretrained import parts_of
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import DataOptions, Profile
 
@@ -37,6 +42,10 @@ def recorded_architecture(
             "Name it with --model package.module:factory, path.py:factory or a torchvision name.",
         )
     trial = as_in(profile, task, choose_architecture(profile.model.name, shape, _UNLIKELY_COUNT))
+    if trial.saved:
+        in_adapter = outputs_in(weights) if trial.has_adapter else None
+        classes = in_adapter or parts_of(trial).load("AutoConfig").num_labels
+        return trial.model_copy(update={"classes": classes})
     network, given = skeleton(trial), Weights()
     for tensors in (base, weights):
         names = model_names(tensors, network, _UNLIKELY_COUNT)
@@ -61,6 +70,24 @@ def recorded_classes(labels: Table, options: DataOptions, outputs: int) -> tuple
             """--set 'data.classes=["a", "b"]'.""",
         )
     return classes
+
+
+def classes_as_saved(labels: Table, options: DataOptions, parts: Parts) -> list[str]:
+    """The config's names in the records' spelling. Empty if the records do not use them."""
+    if options.label not in labels.names:
+        return []
+    by_place = parts.load("AutoConfig").id2label or {}
+    names = [str(by_place[place]) for place in sorted(by_place)]
+    cells = labels.column(options.label)
+    cells = pc.list_flatten(cells) if pa.types.is_list(cells.type) else cells
+    used = {plain_label(str(each)) for each in cells.drop_null().to_pylist()}
+    spelt = {each.casefold(): each for each in used}
+    names = [name if name in used else spelt.get(name.casefold(), name) for name in names]
+    if all(map(str.isdecimal, used)):
+        return names if used <= {*names} else []
+    # A cell may list several labels.
+    words = {word.strip(" []'\"") for each in used for word in re.split("[,;|]", each)}
+    return names if (used | words) & {*names} else []
 
 
 def require_frozen(architecture: Architecture, rounds: Sequence[Round]) -> None:
@@ -92,7 +119,7 @@ class Conformed:
         self._aliases = Layout.of(architecture).aliases
         self._known: dict[object, dict[str, str]] = {}
         self._first: Weights = {}
-        self._require_same_base(rounds[-1].result())
+        self._require_same_base(as_loaded(self._network, rounds[-1].result()))
         first = self._named(rounds[0].start())
         self.unsent = [name for name in self._types if name not in first]
         if self.unsent:
@@ -146,6 +173,7 @@ class Conformed:
         return self._known[key]
 
     def _named(self, weights: Weights, names: dict[str, str] | None = None) -> Weights:
+        weights = as_loaded(self._network, weights)
         names = names or self._names(weights)
         # Server optimisers may give float64, and a mean makes a fraction of a count.
         named = {names[own]: each for own, each in weights.items() if names[own] in self._types}

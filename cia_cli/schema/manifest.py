@@ -30,10 +30,19 @@ class Architecture(Part):
     labels: LabelForm = added("class")
     train_only: tuple[str, ...] = added(())
     lora: Lora | None = added(None)
+    saved: str | None = added(None)
+    """The folder that describes a fine-tune. `name` is then its base, if that is known."""
+    saved_adapter: bool = added(False)
+    """Whether that folder holds an adapter."""
     preprocessed: bool = added(False)
     """Whether the user's function stands in for the processor of a model from the hub."""
     imprint: int = added(0)
     """The rows of the layer that a malicious server puts in front. No stored model has one."""
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether an adapter trains on the frozen model `name`, which the weights leave out."""
+        return self.saved_adapter or self.lora is not None
 
 
 class StoredFile(Part):

@@ -64,6 +64,18 @@ KeptRounds = Annotated[
 PluginOptions = dict[str, dict[str, Any]]
 
 
+class TextFormat(Options):
+    """How a trainer made tokens of a record. What is left at None is found out."""
+
+    layout: Literal["template", "joined", "spaced", "lines", "paragraphs", "alpaca"] | None = None
+    """How turns, or a prompt and its answer, become one text."""
+    loss: Literal["all", "answers"] | None = None
+    start: bool | None = None
+    """Whether the start token is put in front."""
+    end: bool | None = None
+    """Whether the end token is appended. A chat template writes its own."""
+
+
 class DataOptions(Options, coerce_numbers_to_str=True):
     source: str = "digits"
     label: str = "label"
@@ -85,6 +97,8 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     answer: str | None = added(None)
     """For a language model: the column that is learnt, with the inputs as its prompt."""
     max_tokens: int = added(256, ge=4, le=32_768)
+    format: TextFormat | None = added(None)
+    """None is how cia itself trains. Otherwise texts are read as typed, and cut at their end."""
     secret: str | None = added(None)
     """For a language model: the canaries' pattern, in which # is a digit and * a letter."""
 
@@ -121,7 +135,11 @@ class ModelOptions(Options):
     output: Literal["logits", "probabilities"] = "logits"
     lora: Lora | None = added(None)
     base: str | None = added(None)
-    """A file with the tensors that a recording lacks, such as those under an adapter."""
+    """What the training began from. It also gives the tensors that a recording lacks."""
+    saved: str | None = added(None)
+    """The folder from save_pretrained that describes the model. --weights sets it."""
+    lost_base: str | None = added(None)
+    """A base that the model names, and that could not be loaded. --weights sets it."""
 
 
 class FederationOptions(Options):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -44,6 +45,8 @@ def outputs_of(
             "model.output=probabilities is for classes and flags, and these labels are numbers.",
             "Leave it out.",
         )
+    if is_on_hub(name) and records.name == "input_ids":
+        _require_known_tokens(network, records, name)
     answer = partial(task_of(network).forward, network)
     with torch.no_grad(), users_code(f"Running {name} on records of shape {shape}", remedy):
         logits = answer(batch)
@@ -101,6 +104,16 @@ def require_outputs(outputs: int, names: tuple[str, ...], architecture: Architec
             f"{architecture.name} answers with {outputs} {form.outputs}, "
             f"and the data has {len(names)}.",
             "Check --label and --task. A factory that requires `classes` is told their number.",
+        )
+
+
+def _require_known_tokens(network: Any, records: Records, name: str) -> None:
+    known, tokens = network.config.get_text_config().vocab_size, records.stored
+    known = len(getattr(network.get_input_embeddings(), "weight", range(known)))
+    for odd in tokens[(tokens < 0) | (tokens >= known)][:1].tolist():
+        raise InputError(
+            f"The records have the token {odd:,}, and {name} knows {known:,} tokens.",
+            "Use the tokenizer that it was trained with, and save that into the model's folder.",
         )
 
 

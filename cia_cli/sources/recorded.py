@@ -1,61 +1,72 @@
 """A recording of the user's own training, with the model and the records that the user names."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from cia_cli.base.errors import InputError
-from cia_cli.base.files import user_path, write_atomically
+from cia_cli.base.hub import Parts
+from cia_cli.base.references import is_on_hub
 from cia_cli.base.runtime import Runtime
-from cia_cli.base.settings import overridden, validated
+from cia_cli.base.settings import overridden
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Round, clients_of
+from cia_cli.core.task import Task
+from cia_cli.core.weights import Weights
 from cia_cli.data.attached import Attachment
+from cia_cli.data.dataset import Dataset
+from cia_cli.data.encoders.tokens import Tokens
 from cia_cli.data.encoding import Encoding, input_columns
-from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
+from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table, tokens_for
 from cia_cli.data.labels import fit_labels, require_classes
-from cia_cli.data.sources import locate
-from cia_cli.models.recorded import recorded_architecture, recorded_classes
-from cia_cli.recording.weights import read_weights
+from cia_cli.data.table import text_columns
+from cia_cli.models.architecture import skeleton
+from cia_cli.models.bases import base_weights, is_public
+from cia_cli.models.recorded import classes_as_saved, recorded_architecture, recorded_classes
+from cia_cli.models.saved import read_weights
 from cia_cli.runs.reader import Run
-from cia_cli.schema.documents.premises import Premise
-from cia_cli.schema.manifest import Recording
-from cia_cli.schema.profile import Profile, StoredProfile, amended, is_training_key
+from cia_cli.schema.documents.premises import Caveat, Premise
+from cia_cli.schema.manifest import Architecture, Recording
+from cia_cli.schema.profile import Profile, TextFormat, with_data
 from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
 from cia_cli.sources.attaching import attached_case
+from cia_cli.sources.formats import described
+from cia_cli.sources.remembered import profile_of, remember
 from cia_cli.sources.rounds.checked import checked_rounds
 from cia_cli.sources.rounds.statistics import LOCAL_STATISTICS, with_own_statistics
 from cia_cli.sources.run_case import RunCase
+from cia_cli.sources.texts import needed_width, trial_of
 from cia_cli.tasks.catalogue import task_named
-
-_ATTACHED = "attached.json"
-_OPEN_IF_RECORDED = ("task", "data", "model", "training", "defence", "records")
 
 
 def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -> RunCase:
-    profile = amended(_remembered(run, recording, settings), settings)
-    attachment, task = Attachment.read(profile), task_named(profile.task)
-    options = options_for_table(attachment.members, profile, task)
-    columns, name = input_columns(attachment.members, options, recorded=True), profile.model.name
-    encode = encoder_for(attachment.members, columns, options, name, task, recorded=True)
-    inputs, weights = attachment.inputs(encode), run.rounds()[-1].result()
-    labelled = attachment.members if task.form.generates else attachment.labels
-    if labels := labels_by_position(labelled, options, task, encode):
-        inputs = replace(inputs, labels=attachment.labelled_by(labels))
-    base = read_weights(user_path(profile.model.base)) if profile.model.base else {}
-    shape = tuple(inputs.stored.shape[1:])
+    profile = profile_of(run, recording, settings)
+    task, is_new = task_named(profile.task), "records.members" in settings
+    given = overridden({}, settings).get("data", {}).keys()
+    # A stored run keeps the tokens that it had, unless it is asked for others.
+    to_fit = (is_new or "format" in given) and _takes_text(profile)
+    if to_fit:
+        profile = with_data(profile, format=profile.data.format or TextFormat())
+    attachment = _attached(profile, task, to_fit and "max_tokens" not in given)
+    (inputs, encoding), weights = _encoded(attachment, task), run.rounds()[-1].result()
+    profile, shape = attachment.profile, tuple(inputs.stored.shape[1:])
+    base = read_weights(Path(file)) if (file := _file_of_base(profile)) else {}
     architecture = recorded_architecture(profile, task, shape, weights, base)
+    if profile.model.base and not (file or architecture.saved):
+        base = _fitting_base(architecture, profile.model.base)
     rounds, caveats, faults = checked_rounds(run, architecture, base)
     runtime = Runtime.create(profile.runtime)
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
-    labels = labels or fit_labels(labelled, options, task, scaled=False)
-    if profile.task is None and "records.members" in settings:
-        require_classes(labels.names, options.label)
+    if profile.task is None and is_new:
+        require_classes(encoding.labels.names, profile.data.label)
     if task.form.one_class:
-        labels = replace(labels, names=recorded_classes(attachment.labels, options, outputs))
-    require_outputs(outputs, labels.names, architecture)
-    dataset = attachment.dataset(inputs, Encoding(tuple(columns), encode, labels), task)
+        names = recorded_classes(attachment.labels, profile.data, outputs)
+        encoding = replace(encoding, labels=replace(encoding.labels, names=names))
+    require_outputs(outputs, encoding.labels.names, architecture)
+    dataset = attachment.dataset(inputs, encoding, task)
+    if task.form.generates and profile.data.format and _takes_text(profile):
+        tried = to_fit, "max_tokens" not in given
+        attachment, dataset = _as_trained(attachment, dataset, architecture, rounds, *tried)
     require_sound_task(architecture, rounds[-1].result(), dataset.records, runtime)
     accuracies = {m.number: m.accuracy for m in run.markers if m.accuracy is not None}
     reports = [(r, accuracies[r.number]) for r in rounds if r.number in accuracies]
@@ -64,17 +75,106 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
         rounds, reports, faults = estimated, [], [LOCAL_STATISTICS, *faults]
     # What another task's training calls its accuracy may be any figure.
     reported = reports[-1] if reports and task.measures_accuracy else None
+    shape = tuple(dataset.records.stored.shape[1:])
+    architecture = architecture.model_copy(update={"input_shape": shape})
     case = attached_case(run, attachment, dataset, architecture, rounds, reported)
-    kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
-    paths = kept["records"].keys() & {"members", "non_members", "canaries"}
-    sources = {key: locate(kept["records"][key]) for key in paths}
-    kept.setdefault("data", {})["encoding"] = options.encoding
-    kept["records"] |= sources | {"unknown": None}
-    if profile.model.base:
-        kept["model"]["base"] = str(user_path(profile.model.base).absolute())
-    write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
+    remember(run, attachment.profile)
     premises = *case.premises, *_incomplete(run, recording), *faults
-    return replace(case, premises=premises, caveats=[*caveats, *case.caveats])
+    return replace(case, premises=premises, caveats=[*caveats, *_lost(profile), *case.caveats])
+
+
+def _parts(profile: Profile) -> Parts:
+    return Parts(profile.model.name, profile.model.saved)
+
+
+def _takes_text(profile: Profile) -> bool:
+    on_hub = is_on_hub(profile.model.name) and not profile.data.preprocess
+    return on_hub and not _parts(profile).takes_pictures
+
+
+def _attached(profile: Profile, task: Task, to_widen: bool) -> Attachment:
+    """The records, with what they and the model's config settle among the settings."""
+    attachment = Attachment.read(profile)
+    options = options_for_table(attachment.members, profile, task)
+    if options.format and _takes_text(profile):
+        columns = input_columns(attachment.members, options, recorded=True)
+        label = profile.data.label if task.form.generates else options.label
+        settled = with_data(profile, inputs=columns, answer=options.answer, label=label)
+        # Columns of text are read as they were typed, and only now are they all known.
+        if not {*columns} <= text_columns(profile.data):
+            attachment = Attachment.read(settled)
+        profile, options = settled, options.model_copy(update={"inputs": columns})
+    if profile.model.saved and not (options.classes or task.form.costly or task.form.continuous):
+        classes = classes_as_saved(attachment.members, options, _parts(profile))
+        profile = with_data(profile, classes=classes)
+    if to_widen:
+        encoder = tokens_for(options.inputs, options, _parts(profile), task)
+        profile = with_data(profile, max_tokens=needed_width(encoder, attachment, _parts(profile)))
+    return replace(attachment, profile=profile)
+
+
+def _encoded(attachment: Attachment, task: Task) -> tuple[Records, Encoding]:
+    table, model = attachment.members, attachment.profile.model
+    options = options_for_table(table, attachment.profile, task)
+    columns = input_columns(table, options, recorded=True)
+    encode = encoder_for(table, columns, options, model.name, task, True, model.saved)
+    inputs, labelled = (
+        attachment.inputs(encode),
+        table if task.form.generates else attachment.labels,
+    )
+    if labels := labels_by_position(labelled, options, task, encode):
+        inputs = replace(inputs, labels=attachment.labelled_by(labels))
+    labels = labels or fit_labels(labelled, options, task, scaled=False)
+    return inputs, Encoding(tuple(columns), encode, labels)
+
+
+def _as_trained(
+    attachment: Attachment,
+    dataset: Dataset,
+    architecture: Architecture,
+    rounds: tuple[Round, ...],
+    to_fit: bool,
+    to_cut: bool,
+) -> tuple[Attachment, Dataset]:
+    """A language model's records in the format that fits it, with a note that says which."""
+    profile, task = attachment.profile, dataset.task
+    encoder = tokens_for(profile.data.inputs, profile.data, _parts(profile), task)
+    if not isinstance(encoder, Tokens):
+        return attachment, dataset
+    style, width = encoder.settled(attachment.members), encoder.width
+    if to_fit:
+        usual, weights = (style, width), rounds[-1].result()
+        trial = trial_of(attachment, dataset, clients_of(rounds), architecture, weights, encoder)
+        style = trial.format()
+        if to_cut and not (width := trial.cut(style) or 0):
+            chosen = replace(encoder, format=style)
+            same = style == usual[0]
+            width = usual[1] if same else needed_width(chosen, attachment, _parts(profile))
+        attachment = replace(attachment, profile=with_data(profile, format=style, max_tokens=width))
+        if (style, width) != usual:
+            dataset = attachment.dataset(*_encoded(attachment, task), task)
+    note = described(style, encoder.has_turns(attachment.members), width)
+    return attachment, replace(dataset, notes=(*dataset.notes, note))
+
+
+def _file_of_base(profile: Profile) -> str | None:
+    base = profile.model.base
+    return base if base and Path(base).is_absolute() else None
+
+
+def _fitting_base(architecture: Architecture, base: str) -> Weights:
+    wanted, held = skeleton(architecture).state_dict(), base_weights(architecture, base)
+    return {name: tensor for name, tensor in held.items() if tensor.shape == wanted[name].shape}
+
+
+def _lost(profile: Profile) -> Iterator[Caveat]:
+    if name := profile.model.lost_base:
+        name = name if is_public(name) else Path(name).name
+        yield Caveat.of(
+            "lost-base",
+            f"The model names {name} as its base, which cannot be loaded here. The strongest "
+            "attacks need it: give it with --base.",
+        )
 
 
 def _incomplete(run: Run, recording: Recording) -> Iterator[Premise]:
@@ -83,32 +183,3 @@ def _incomplete(run: Run, recording: Recording) -> Iterator[Premise]:
     if said:
         remedy = " ".join([*said, "Record the training again."])
         yield Premise.of("view", "failed", "the recording is incomplete", remedy)
-
-
-def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Profile:
-    """What was given with the records last time holds until other members are named."""
-    for key in settings:
-        if key == "canaries":
-            raise InputError(
-                "A recorded run cannot be given new canaries.",
-                "Make them with `cia canaries`, train with them, and give that folder.",
-            )
-        if key == "data.source":
-            raise InputError(
-                f"{run.folder} was recorded, so it has no data of its own for --data to find.",
-                "Give its records with --members PATH and --non-members PATH.",
-            )
-        if is_training_key(key) and not key.startswith(_OPEN_IF_RECORDED):
-            raise InputError(
-                f"'{key}' is for training, and this run was recorded.", "Leave it out."
-            )
-    path = run.folder / _ATTACHED
-    named = {"model.name": recording.model or "auto", "data.preprocess": recording.preprocess}
-    if "records.members" in settings or not path.exists():
-        return validated(Profile, overridden({}, named))
-    try:
-        return TypeAdapter(StoredProfile).validate_json(path.read_bytes())
-    except ValueError as error:
-        raise InputError(
-            f"{path} is truncated or malformed.", "Give --members and --non-members again."
-        ) from error

@@ -31,7 +31,9 @@ def settings(case: RunCase) -> dict[str, Any]:
     if "weights" not in case.offers:
         shown |= {"model.name": None, **{f"predictions.{k}": v for k, v in profile.predictions}}
         return {key: value for key, value in shown.items() if value is not None}
-    shown["model.name"] = case.architecture.name
+    shown |= {"model.name": case.architecture.name, "model.saved": None, "model.lost_base": None}
+    if style := shown.pop("data.format", None):
+        shown |= {f"data.format.{key}": value for key, value in style.items()}
     shown |= {f"records.{key}": value for key, value in profile.records if key != "unknown"}
     shown["records.canaries"] = profile.records.canaries and Path(profile.records.canaries).name
     return {

@@ -2,159 +2,162 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 import torch
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import from_hub, loading, padding_token
+from cia_cli.base.hub import loading, padding_token
 from cia_cli.core.records import IGNORED, MASK
-from cia_cli.data.guards import require_bytes
+from cia_cli.data.encoders import chats
+from cia_cli.data.encoders.chats import Chat, Spans
+from cia_cli.data.encoders.token_rows import IDS, Row, padded
 from cia_cli.data.table import Table, is_chat
-
-Message = dict[str, str]
-Spans = list[tuple[int, int]]
-"""The stretches of a text that the model learns to write, in characters."""
-
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+from cia_cli.schema.profile import TextFormat
 
 
 @dataclass(frozen=True)
 class Tokens:
-    model: str
+    tokenizer: Any
     columns: Sequence[str]
     most: int
     generates: bool
     """Whether the model learns to write the text. Otherwise two columns are a pair of texts."""
     answer: str | None = None
+    format: TextFormat | None = None
+    """That of the user's trainer. None is how cia itself trains."""
 
     def __call__(self, table: Table) -> dict[str, torch.Tensor]:
         """With `labels`, where the model generates."""
-        tokenizer = from_hub("AutoTokenizer", self.model)
-        if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-            # Given a folder without its files, transformers makes one that knows no word.
-            raise InputError(f"{self.model} has no tokenizer.", "Save it into the model's folder.")
-        width = int(min(self.most, tokenizer.model_max_length))
-        require_bytes(len(table) * width * 3 * 8, f"{len(table):,} texts of {width:,} tokens")
-        if self.generates:
-            rows = [_cut(row, width) for row in self._to_write(table, tokenizer)]
-        else:
-            texts = [_texts(table, name) for name in self.columns]
-            texts = texts if len(texts) == 2 else [_joined(texts)]
-            found = tokenizer(*texts, truncation=True, max_length=width, return_attention_mask=True)
-            each_text = zip(*found.values(), strict=True)
-            rows = [_cut(dict(zip(found, row, strict=True)), width) for row in each_text]
-        blanks = {"input_ids": padding_token(self.model), "labels": IGNORED}
-        arrays = {name: np.full((len(rows), width), blanks.get(name, 0)) for name in rows[0]}
-        for place, row in enumerate(rows):
-            for name, values in row.items():
-                arrays[name][place, : len(values)] = values
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return padded(self.rows(table), self.width, padding_token(self.tokenizer))
 
-    def _to_write(self, table: Table, tokenizer: Any) -> Iterator[dict[str, list[int]]]:
+    @property
+    def width(self) -> int:
+        # Trainers of language models pay no heed to the tokenizer's limit.
+        heeded = not (self.format and self.generates)
+        return int(min(self.most, self.tokenizer.model_max_length)) if heeded else self.most
+
+    def rows(self, table: Table) -> list[Row]:
+        width = self.width
+        if self.generates:
+            return [_cut(row, width, self.format is None) for row in self._to_write(table)]
+        texts = [chats.texts_in(table, name) for name in self.columns]
+        texts = texts if len(texts) == 2 else [_joined(texts)]
+        found = self.tokenizer(
+            *texts, truncation=True, max_length=width, return_attention_mask=True
+        )
+        each_text = zip(*found.values(), strict=True)
+        return [_cut(dict(zip(found, row, strict=True)), width, False) for row in each_text]
+
+    def has_turns(self, table: Table) -> bool:
+        """Whether a record is a chat, or a prompt with its answer."""
+        return bool(self.answer) or is_chat(table.column(self.columns[0]).type)
+
+    def settled(self, table: Table) -> TextFormat:
+        """The format, with what TRL does by default for all that it leaves open."""
+        given, tokenizer = self.format or TextFormat(), self.tokenizer
+        layout: Any = "template" if tokenizer.chat_template else "lines"
+        as_strings = not is_chat(table.column(self.columns[0]).type)
+        if self.format and as_strings and self.answer in (None, "completion"):
+            layout = "joined"
+        layout = given.layout or layout
+        if layout == "template" and not tokenizer.chat_template:
+            raise InputError(
+                "data.format.layout is 'template', and the tokenizer has no chat template.",
+                "Save the trainer's tokenizer into the model's folder, or choose another layout.",
+            )
+        usual = TextFormat(
+            layout=layout,
+            loss="answers" if self.answer or not self.format else "all",
+            start=layout != "template" and bool(_opening(tokenizer)),
+            end=layout != "template",
+        )
+        return usual.model_copy(update=given.model_dump(exclude_none=True))
+
+    def _to_write(self, table: Table) -> Iterator[Row]:
         """The tokens of each record, with a label for those that the model learns to write."""
-        texts, spans = zip(*self._written(table, tokenizer), strict=True)
+        tokenizer, style = self.tokenizer, self.settled(table)
+        texts, spans = zip(*self._written(table, style), strict=True)
         # A chat template writes the special tokens itself.
-        as_chat = tokenizer.chat_template and spans[0] is not None
-        found = tokenizer(list(texts), add_special_tokens=not as_chat, return_offsets_mapping=True)
-        rows = zip(found.input_ids, found.offset_mapping, spans, strict=True)
+        special = not (self.format or (style.layout == "template" and spans[0] is not None))
+        with loading(f"the tokens of {table.where}", "Save a fast tokenizer, as tokenizer.json."):
+            found = tokenizer(list(texts), add_special_tokens=special, return_offsets_mapping=True)
+            rows = zip(found.input_ids, found.offset_mapping, spans, strict=True)
+        opening = _opening(tokenizer) or [
+            each for each in [tokenizer.bos_token_id] if each is not None
+        ]
         for tokens, offsets, learnt in rows:
-            ends = (end for _, end in offsets)
-            counts = [learnt is None or any(a < end <= b for a, b in learnt) for end in ends]
+            whole = not learnt or style.loss == "all"
+            counts = [whole or any(a < end <= b for a, b in learnt) for _, end in offsets]
             labels = [t if each else IGNORED for t, each in zip(tokens, counts, strict=True)]
+            if self.format and style.start and tokens[: len(opening)] != opening:
+                tokens, labels = opening + tokens, [IGNORED] * len(opening) + labels
             # The first token is given, so a text needs two to have a loss.
             filler = [tokenizer.eos_token_id or 0] * (2 - len(tokens))
             tokens, labels = tokens + filler, labels + filler
-            yield {"input_ids": tokens, MASK: [1] * len(tokens), "labels": labels}
+            if {*labels[1:]} == {IGNORED} and self.format:
+                labels = tokens  # An empty answer with no end token.
+            yield {IDS: tokens, MASK: [1] * len(tokens), "labels": labels}
 
-    def _written(self, table: Table, tokenizer: Any) -> Sequence[tuple[str, Spans | None]]:
+    def _written(self, table: Table, style: TextFormat) -> Iterator[tuple[str, Spans | None]]:
         """A plain text has no spans, since all of it is learnt."""
-        if is_chat(table.column(self.columns[0]).type):
-            chats = _chats(table, self.columns[0])
-        else:
-            prompts = _joined([_texts(table, name) for name in self.columns])
-            if not self.answer:
-                return [(text, None) for text in prompts]
-            chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        if self.answer:
-            pairs = zip(chats, _answers(table, self.answer), strict=True)
-            chats = [[*chat, *answer] for chat, answer in pairs]
-        with loading(f"the chats of {table.where}", "Give roles that the model's template takes."):
-            written = [_rendered(chat, tokenizer) for chat in chats]
-        for row, (_, spans) in enumerate(written):
-            if not spans:
+        end = self.tokenizer.eos_token if style.end else None
+        if not self.has_turns(table):
+            for text in _joined([chats.texts_in(table, name) for name in self.columns]):
+                yield text.removesuffix(end) + end if end and self.format else text, None
+            return
+        remedy = "Give roles that the model's template takes, or drop that record."
+        for row, chat in enumerate(self._chats(table, style)):
+            where = f"{row} of {table.where} (counting from 0)"
+            after = end or "\n" * (len(chat.messages) > 2 or not self.format)
+            with loading(f"the chat template on record {where}", remedy):
+                text, spans = chat.written(str(style.layout), self.tokenizer, after)
+            if not (spans or self.format):
                 raise InputError(
-                    f"Record {row} of {table.where} (counting from 0) has no answer to learn.",
+                    f"Record {where} has no answer to learn.",
                     "Give it a message with the role assistant, or drop it.",
                 )
-        return written
+            yield (
+                text.removesuffix(end) if end and self.format and text.endswith(2 * end) else text,
+                spans,
+            )
+
+    def _chats(self, table: Table, style: TextFormat) -> list[Chat]:
+        whole = self.format is not None
+        if is_chat(table.column(self.columns[0]).type):
+            prompts = chats.messages_in(table, self.columns[0], whole)
+        else:
+            cells = [chats.texts_in(table, name) for name in self.columns]
+            texts = map(chats.alpaca_prompt, *cells) if style.layout == "alpaca" else _joined(cells)
+            prompts = [[{"role": "user", "content": text}] for text in texts]
+        answers: list[list[chats.Message]] = [[]] * len(table)
+        if self.answer and is_chat(table.column(self.answer, "--answer").type):
+            answers = chats.messages_in(table, self.answer, whole)
+        elif self.answer:
+            said = chats.texts_in(table, self.answer)
+            answers = [[{"role": "assistant", "content": text}] for text in said]
+        options = chats.template_options(table) if whole else [{}] * len(table)
+        each = zip(prompts, answers, options, strict=True)
+        return [Chat([*p, *a], len(p) if a and whole else 0, more) for p, a, more in each]
 
 
-def _texts(table: Table, column: str) -> list[str]:
-    cells = table.column(column)
-    if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
-        remedy = "Name a column of text with --input. For tokens of your own, use --preprocess."
-        raise table.fault(column, f"holds {cells.type}, and not text", remedy)
-    return [text or "" for text in cells.cast(pa.large_string()).to_pylist()]
+def _opening(tokenizer: Any) -> list[int]:
+    """The tokens that it puts before a text by itself."""
+    tokens, bare = (tokenizer("a", add_special_tokens=each).input_ids for each in (True, False))
+    places = (n for n in range(len(tokens)) if tokens[n : n + len(bare)] == bare)
+    return list(tokens[: next(places, 0)])
 
 
 def _joined(columns: list[list[str]]) -> list[str]:
     return ["\n\n".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
 
 
-def _answers(table: Table, column: str) -> list[list[Message]]:
-    if is_chat(table.column(column, "--answer").type):
-        return _chats(table, column)
-    return [[{"role": "assistant", "content": text}] for text in _texts(table, column)]
+def _cut(row: Row, width: int, keep_answer: bool) -> Row:
+    """Trainers cut off the end. To keep half the room for the answer, a prompt loses its start.
 
-
-def _chats(table: Table, column: str) -> list[list[Message]]:
-    """As OpenAI's files have them, or as ShareGPT's."""
-    cells = table.filled(column)
-    keys = {field.name: field.type for field in cells.type.value_type}
-    who, what = ("from", "value") if "from" in keys else ("role", "content")
-    if not {who, what} <= keys.keys() or pa.types.is_nested(keys[what]):
-        problem = f"has messages that are {cells.type.value_type}"
-        raise table.fault(column, problem, "Give each a role and a content, both text.")
-    return [
-        [{"role": _role(each[who]), "content": str(each[what] or "")} for each in chat]
-        for chat in cells.to_pylist()
-    ]
-
-
-def _role(name: object) -> str:
-    return _ROLES.get(plain := str(name).casefold(), plain)
-
-
-def _rendered(chat: list[Message], tokenizer: Any) -> tuple[str, Spans]:
-    def text(count: int, prompted: bool = False) -> str:
-        if not (count and tokenizer.chat_template):
-            ends = {"assistant": tokenizer.eos_token or "\n"}
-            return "".join(each["content"] + ends.get(each["role"], "\n") for each in chat[:count])
-        template = tokenizer.apply_chat_template
-        return str(template(chat[:count], tokenize=False, add_generation_prompt=prompted))
-
-    whole, spans = text(len(chat)), []
-    for place in (n for n, message in enumerate(chat) if message["role"] == "assistant"):
-        # Some templates write a turn differently once it is no longer the last.
-        start, end = (_shared(whole, t) for t in (text(place, True), text(place + 1)))
-        spans.append((start, max(end, start + len(chat[place]["content"]))))
-    return whole, spans
-
-
-def _shared(text: str, other: str) -> int:
-    """The length of their common start."""
-    if text.startswith(other):
-        return len(other)
-    return sum(takewhile(bool, map(str.__eq__, text, other)))
-
-
-def _cut(row: dict[str, list[int]], width: int) -> dict[str, list[int]]:
-    """A long prompt loses its start, so that half the room is left for the answer."""
+    That is also done where the answer would be lost whole.
+    """
     labels = row.get("labels", [0])
     first = next((place for place, label in enumerate(labels) if label != IGNORED), 0)
-    start = max(min(first - width // 2, len(labels) - width), 0)
+    start = max(min(first - width // 2, len(labels) - width), 0) * (keep_answer or first >= width)
     return {name: values[start : start + width] for name, values in row.items()}

@@ -30,24 +30,35 @@ _WHOLE = r"^-?(0|[1-9]\d{0,17})$"
 _CODE = r"^\d+$"
 
 
-def read_delimited(path: Path, label: str, names: Container[str | None]) -> pa.Table:
-    """Columns of `names`, such as sites, keep their spelling. In those and `label`, NA is text."""
+def read_delimited(
+    path: Path, label: str, names: Container[str | None], as_typed: Container[str] = ()
+) -> pa.Table:
+    """Columns of `names`, such as sites, keep their spelling. In those and `label`, NA is text.
+
+    Columns that are wanted `as_typed` keep every character.
+    """
     remedy = "Save it as 'CSV UTF-8'. A file in another format needs that format's extension."
     content = _from_header(_PREAMBLE.sub(b"", read_utf8(path, remedy)), label, path)
     separator = _separator(content, path)
     cells = _cells(content, separator, path)
     if any(pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py() for column in cells.columns):
         _require_closed_quotes(content, separator, path)
-    return typed_table(cells, path, label, names, separator)
+    return typed_table(cells, path, label, names, as_typed, separator)
 
 
 def typed_table(
-    cells: pa.Table, path: Path, label: str, names: Container[str | None], separator: str = ","
+    cells: pa.Table,
+    path: Path,
+    label: str,
+    names: Container[str | None],
+    as_typed: Container[str],
+    separator: str = ",",
 ) -> pa.Table:
     """Named columns of numbers, flags and text, from `cells` of text that include the header."""
-    table = _without_empty_parts(cells, path, label, names)
+    table = _without_empty_parts(cells, path, label, names, as_typed)
     require_rows(len(table), path)
-    places = [place for place, name in enumerate(table.column_names) if name not in names]
+    each_name = enumerate(table.column_names)
+    places = [place for place, name in each_name if name not in names and name not in as_typed]
     mark = _decimal_mark(table.select(places), separator, path)
     columns = [_typed(each, mark) if n in places else each for n, each in enumerate(table.columns)]
     return pa.table(columns, names=table.column_names)
@@ -152,7 +163,11 @@ def _cells(content: bytes, separator: str, path: Path) -> pa.Table:
 
 
 def _without_empty_parts(
-    cells: pa.Table, path: Path, label: str, text_columns: Container[str | None]
+    cells: pa.Table,
+    path: Path,
+    label: str,
+    text_columns: Container[str | None],
+    as_typed: Container[str],
 ) -> pa.Table:
     columns = [pc.utf8_trim_whitespace(column) for column in cells.columns]
     filled = pc.not_equal(pc.binary_join_element_wise(*columns, ""), "")
@@ -166,6 +181,8 @@ def _without_empty_parts(
         name, values = column[0].as_py(), column[1:]
         gaps = [""] if name == label or name in text_columns else GAPS
         values = pc.if_else(pc.is_in(values, pa.array(gaps)), None, values)
+        if name in as_typed:
+            values = cells.column(place).filter(filled)[titles + 1 :]
         if name:
             names.append(name)
             kept.append(values)

@@ -14,7 +14,9 @@ from cia_cli.data.guards import MAX_TEXT_BYTES, require_bytes
 from cia_cli.data.readers.delimited import MOST_TITLES, typed_table
 
 
-def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa.Table:
+def read_spreadsheet(
+    path: Path, label: str, names: Container[str | None], as_typed: Container[str] = ()
+) -> pa.Table:
     """The one sheet with cells, or else the one that has the `label` in its header."""
     cause = f"{path} is not a whole workbook, or has a password"
     remedy = "Save it again as .xlsx or as 'CSV UTF-8'."
@@ -35,7 +37,7 @@ def read_spreadsheet(path: Path, label: str, names: Container[str | None]) -> pa
         )
     columns = [pa.array(map(_text, cells)) for cells in zip(*chosen[0].to_python(), strict=True)]
     cells = pa.table(columns, names=list(map(str, range(len(columns)))))
-    return typed_table(cells, path, label, names)
+    return typed_table(cells, path, label, names, as_typed)
 
 
 def _filled_sheets(path: Path) -> list[calamine.CalamineSheet]:

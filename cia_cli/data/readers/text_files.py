@@ -1,10 +1,11 @@
 """Text files, which may be compressed: their bytes, and the table in those of JSON Lines."""
 
 import codecs
+import json
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -15,6 +16,8 @@ import pyarrow.json
 from cia_cli.base.errors import InputError, listed, refusing
 from cia_cli.data.guards import MAX_TEXT_BYTES, require_bytes
 
+AS_JSON = pa.struct({"json": pa.string()})
+"""A message that is kept as its JSON text."""
 _BLOCK_BYTES = 2**24
 # RuntimeError is zipfile's, for a password or an unknown method.
 _DAMAGED = (OSError, EOFError, RuntimeError, lzma.LZMAError, zipfile.error, zlib.error)
@@ -71,19 +74,49 @@ def _unpacked(path: Path) -> bytes:
     return b"".join(blocks)
 
 
-def read_json_lines(path: Path) -> pa.Table:
-    """An object on each line. Lists and objects within it stay nested."""
+def read_json_lines(path: Path, as_typed: Set[str] = frozenset()) -> pa.Table:
+    """An object on each line. Lists and objects within it stay nested.
+
+    Arrow would make dates of texts and one shape of all messages, so it is not shown the keys
+    that are wanted `as_typed`.
+    """
     content = read_utf8(path, "Save it as UTF-8.")
     if content.lstrip().startswith(b"["):
         raise InputError(
             f"{path} is a JSON list, and not JSON Lines.",
             "Write one object a line, as pandas does with to_json(orient='records', lines=True).",
         )
-    # In one block, an error's row counts from the start of the file.
-    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
     remedy = (
         "Write one object a line, of at most 1 MB, with one type for each key. Write a gap as "
         "null, since JSON has no NaN. Rows count from 0."
     )
-    with refusing(f"{path} is not a table in JSON Lines", remedy, pa.ArrowException):
-        return pyarrow.json.read_json(pa.BufferReader(content), options)
+    with refusing(f"{path} is not a table in JSON Lines", remedy, pa.ArrowException, ValueError):
+        content, columns = _taken_out(content, as_typed) if as_typed else (content, {})
+        # In one block, an error's row counts from the start of the file.
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+        table = pyarrow.json.read_json(pa.BufferReader(content), options)
+        for name, cells in columns.items():
+            table = table.set_column(table.column_names.index(name), name, cells)
+        return table
+
+
+def _taken_out(content: bytes, keys: Set[str]) -> tuple[bytes, dict[str, pa.Array]]:
+    """The lines with null for those keys, and the keys' columns."""
+    rows = []
+    for place, line in enumerate(filter(bytes.strip, content.splitlines())):
+        try:
+            rows.append({**json.loads(line)})
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"row {place} is no JSON object") from error
+    present = keys & {key for row in rows for key in row}
+    columns = {key: pa.array([_kept(key, row.get(key)) for row in rows]) for key in present}
+    return "\n".join(json.dumps(row | dict.fromkeys(present)) for row in rows).encode(), columns
+
+
+def _kept(key: str, cell: object) -> object:
+    """A number is as Python prints it, since that is how a trainer's code would write it."""
+    if isinstance(cell, list) and key != "tools" and all(isinstance(each, dict) for each in cell):
+        return [{"json": json.dumps(each)} for each in cell]
+    if isinstance(cell, dict) or (key == "tools" and isinstance(cell, list)):
+        return json.dumps(cell)
+    return cell if cell is None or isinstance(cell, list) else str(cell)
