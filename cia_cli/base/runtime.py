@@ -138,7 +138,9 @@ class Runtime:
         """
         is_large = sum(each.numel() for each in network.parameters()) > _LARGE
         if is_large and hasattr(network, "config") and self._has_bfloat16:
-            vars(network)["forward"] = torch.autocast(self.device.type, torch.bfloat16)(network.forward)
+            vars(network)["forward"] = torch.autocast(self.device.type, torch.bfloat16)(
+                network.forward
+            )
             network.register_forward_hook(lambda network, given, output: output.float())
 
     @property

@@ -67,7 +67,9 @@ class Signals:
     def rows_read(self, model: Weights, records: Records) -> Ints:
         """Records x positions: the rows of that `embedding` that get a gradient, or else -1."""
         assert self.embedding is not None
-        return tables.rows_read(self._network(model), self.embedding, records, self._runtime).numpy()
+        return tables.rows_read(
+            self._network(model), self.embedding, records, self._runtime
+        ).numpy()
 
     def logits(self, model: Weights, records: Records) -> Floats:
         return self._measure(outputs.logits, model, records).numpy()

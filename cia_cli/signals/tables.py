@@ -33,17 +33,23 @@ def rows_read(network: nn.Module, table: str, records: Records, runtime: Runtime
             with suppress(_ReachedError):
                 task.forward(network, batch)
             rows = _by_record(seen.pop() if seen else None, batch)
-            rows = rows.where(rows != (NO_ROW if layer.padding_idx is None else layer.padding_idx), NO_ROW)
+            rows = rows.where(
+                rows != (NO_ROW if layer.padding_idx is None else layer.padding_idx), NO_ROW
+            )
             positions = torch.arange(rows.shape[1], device=rows.device)
             if task.form.generates:
                 # The last token that is learnt is only predicted, and so is never read.
-                rows = rows.where(positions < lengths_of(batch.labels != IGNORED)[:, None] - 1, NO_ROW)
+                rows = rows.where(
+                    positions < lengths_of(batch.labels != IGNORED)[:, None] - 1, NO_ROW
+                )
             elif MASK in batch.fields and (mask := batch.fields[MASK]).shape[1:] >= rows.shape[1:]:
                 rows = rows.where(mask[:, : rows.shape[1]] != 0, NO_ROW)
             parts.append((places, rows.cpu()))
     width = max(rows.shape[1] for _, rows in parts)
     pad = nn.functional.pad
-    return in_order([(at, pad(rows, (0, width - rows.shape[1]), value=NO_ROW)) for at, rows in parts])
+    return in_order(
+        [(at, pad(rows, (0, width - rows.shape[1]), value=NO_ROW)) for at, rows in parts]
+    )
 
 
 def _by_record(rows: Tensor | None, batch: Records) -> Tensor:

@@ -60,12 +60,20 @@ class RunCase(TrainingCase):
     coverage: dict[tuple[str, str], float] = field(default_factory=dict)
     """For each attack that has run, by kind and name: the share of the parameters that it read."""
     base: Base | None = None
+    unfit_base: str | None = None
+    """Why the base that was named is not the one that the training began from."""
     checkpoints: tuple[Loader, ...] = ()
     """Where several models are published: those, in order, with the final one among them."""
 
     @property
     def offers(self) -> tuple[Reading, ...]:
         return *super().offers, *(("change",) if self.base or self.checkpoints else ())
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run holds only what is published, and nothing of the training."""
+        recording = self.run.manifest.recording
+        return recording is not None and recording.view == "model"
 
     @cached_property
     def privacy_flaw(self) -> str | None:

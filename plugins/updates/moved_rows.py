@@ -26,7 +26,9 @@ def log_ratios(
     context: AttackContext, start: Weights, end: Weights, records: Records, own: Records
 ) -> Floats:
     """For each record: how much likelier its rows' moving is for a member, as a logarithm."""
-    if (table := context.signals.embedding) is None or (moved := _moved(start[table], end[table])).all():
+    if (table := context.signals.embedding) is None or (
+        moved := _moved(start[table], end[table])
+    ).all():
         return np.zeros(len(records))
     rows = _firsts(context.signals.rows_read(end, records + own))
     rows, own_rows = rows[: len(records)], rows[len(records) :]

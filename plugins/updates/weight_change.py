@@ -92,7 +92,16 @@ def _of_rounds(
     matches, errors = context.signals.matches(whole, ends, records, how)
     # Records x views x metrics x rounds. The table counts as much as all the rest.
     z, is_table = standardised(matches, null), np.array([name == table for name in tensors])
-    if __import__("os").environ.get("DUMP"): np.savez(__import__("os").environ["DUMP"], matches=matches, errors=errors, null=null, hashes=records.hashes, tensors=np.array(tensors), sizes=np.array([sizes[n] for n in tensors]))
+    if __import__("os").environ.get("DUMP"):
+        np.savez(
+            __import__("os").environ["DUMP"],
+            matches=matches,
+            errors=errors,
+            null=null,
+            hashes=records.hashes,
+            tensors=np.array(tensors),
+            sizes=np.array([sizes[n] for n in tensors]),
+        )
     z = sum(standardised(z[:, :, :, part].sum(axis=3), null) for part in (is_table, ~is_table))
     over_views = [np.einsum("nv,nvmr->nmr", errors / np.linalg.norm(errors, axis=1)[:, None], z)]
     over_views += [z[:, 0]] * (len(views) > 1 and not context.recipe.declared)
@@ -138,7 +147,10 @@ def _as_from(start: Weights, round: Round) -> Loader:
     def load() -> Weights:
         before = round.start()
         after = without_decay(before, round.result)()
-        return {n: after[n] + (start[n] - before[n]) if t.is_floating_point() else t for n, t in after.items()}
+        return {
+            n: after[n] + (start[n] - before[n]) if t.is_floating_point() else t
+            for n, t in after.items()
+        }
 
     return load
 

@@ -13,7 +13,7 @@ from cia_cli.kinds.base import scores_by_row
 from cia_cli.kinds.membership import MembershipStage, membership_figures, rates_for
 from cia_cli.schema.documents.audit import AdversaryResult, Breakdown, RoundLeak
 from cia_cli.schema.specs import ViewName
-from cia_cli.sources.case import checkpoints
+from cia_cli.sources.case import checkpoints, reads_change
 from cia_cli.sources.run_case import RunCase
 
 
@@ -35,8 +35,9 @@ def adversary_result(
     name, case, strongest, rate = first.name, first.case, first.strongest, rates_for(first.case)[0]
     theirs = (trial for each in others for trial in each.trials.values() if trial.participant)
     sites, classes = exposures(assessments, is_site=True), exposures(assessments, is_site=False)
-    # For a language model, each earlier global model would take a pass of its own.
-    by_round &= with_breakdown and not (case.task.form.generates and strongest.spec.view == "model")
+    # For these, each earlier global model would take a long pass of its own.
+    is_dear = case.task.form.generates or reads_change(strongest.spec)
+    by_round &= with_breakdown and not (is_dear and strongest.spec.view == "model")
     rounds = list(_leak_by_round(case, strongest, rate)) if by_round else []
     breakdown = Breakdown(fpr_target=rate, by_round=rounds, by_client=sites, by_class=classes)
     own = (each.spec for each in first.membership if each.spec.view == name)

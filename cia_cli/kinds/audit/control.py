@@ -11,7 +11,9 @@ from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.kinds.membership import quick_attacks
 from cia_cli.schema.documents.audit import RATES, PositiveControl
 from cia_cli.schema.specs import Spec
+from cia_cli.sources.case import reads_change
 from cia_cli.sources.predictions_case import PredictionsCase
+from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.thresholds import Threshold
 from cia_cli.training.defences import Defences
@@ -23,6 +25,9 @@ _STEPS_TO_MEMORISE, _FAST, _FOUND_AUC = 40, 10, 0.7
 def control_of_model(assessment: Assessment) -> PositiveControl:
     """A model of few parameters can memorise only a few records at a time."""
     case = assessment.case
+    if on_change := [each.spec for each in assessment.membership if reads_change(each.spec)]:
+        size = min(_RECORDS_EACH, len(rehearsal.spare_rows(case)) // 3)
+        return _of_one_round(case, on_change, 1, size)
     size = min(_RECORDS_EACH, len(rehearsal.spare_rows(case)) // 2)
     plain = [spec for spec in quick_attacks(case, "model") if size and not spec.granted]
     if isinstance(case, PredictionsCase):
@@ -47,7 +52,11 @@ def control_of_rounds(assessment: Assessment) -> PositiveControl:
     if not specs:
         reason = f"no membership attack with the view '{view}' was run on stored rounds"
         return PositiveControl(outcome="not run", reason=reason)
-    staging = _CLIENTS, size, rehearsal.plausible_recipes(case)[0], Defences()
+    return _of_one_round(case, specs, _CLIENTS, size)
+
+
+def _of_one_round(case: RunCase, specs: Iterable[Spec], clients: int, size: int) -> PositiveControl:
+    staging = clients, size, rehearsal.plausible_recipes(case)[0], Defences()
     return _best((s, partial(rehearsal.rehearsed_scores, case, s, *staging)) for s in specs if size)
 
 

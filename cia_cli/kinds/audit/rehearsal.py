@@ -14,8 +14,9 @@ from cia_cli.models.architecture import build
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.schema.specs import Spec
 from cia_cli.signals import outputs
+from cia_cli.sources.case import reads_change
 from cia_cli.sources.predictions_case import PredictionsCase
-from cia_cli.sources.run_case import RunCase
+from cia_cli.sources.run_case import Base, RunCase
 from cia_cli.threat.runner import checked
 from cia_cli.training.defences import Defences
 from cia_cli.training.recipe import Job
@@ -42,7 +43,7 @@ def plausible_recipes(case: RunCase) -> list[TrainingOptions]:
 def rehearsed_scores(
     case: RunCase, spec: Spec, clients: int, size: int, options: TrainingOptions, defences: Defences
 ) -> tuple[Floats, Floats] | None:
-    """Those of the members and of outsiders, after one round from the first stored model."""
+    """Those of the members and of outsiders, after one round from the first model."""
     rows, count = spare_rows(case), clients * size
     members, rest = rows[:count], rows[count:][: _MOST_OUTSIDERS + _MOST_OWN]
     outsiders, own = np.split(rest, [min(_MOST_OUTSIDERS, len(rest) // 2)])
@@ -51,7 +52,8 @@ def rehearsed_scores(
     owner[members] = np.arange(count) % clients
     role[outsiders] = role[members] = "evaluate"
     role[own] = role[members[: count // 3]] = "fit"
-    start, names = case.rounds[0].start(), tuple(map(str, range(clients)))
+    first = case.base.weights if case.base and reads_change(spec) else case.rounds[0].start
+    start, names = first(), tuple(map(str, range(clients)))
     holdings = [case.dataset.records[members[place::clients]] for place in range(clients)]
     epochs, safeguards = options.local_epochs, defences.safeguards
     jobs = [Job(start, each, options, epochs, 0, None, safeguards) for each in holdings]
@@ -66,6 +68,8 @@ def rehearsed_scores(
     settings = {"attack": attack, "defence": kept, "training": options}
     staged = replace(case, profile=case.profile.model_copy(update=settings), attacker=None)
     truth = Truth(names, owner, role)
+    if reads_change(spec):
+        staged = replace(staged, base=Base("", held(start), is_public=True), checkpoints=())
     staged = replace(staged, truth=truth, rounds=(round,), coverage={}).seen_by(spec)
     scores = scores_of(staged, spec, staged.rows("evaluate"))
     return scores[member := staged.is_member("evaluate")], scores[~member]

@@ -1,0 +1,189 @@
+"""What the holder of a model has besides: the base that it began from, and its checkpoints."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cia_cli.base.errors import InputError
+from cia_cli.base.hashing import derive_rng, digest
+from cia_cli.base.references import HUB_PREFIX, is_on_hub, is_reference
+from cia_cli.core.stream import held
+from cia_cli.core.truth import Role, Truth
+from cia_cli.core.weights import Weights, half_type, unchanged
+from cia_cli.models.architecture import initial_weights
+from cia_cli.models.bases import base_weights, is_public
+from cia_cli.models.pretrained import TIMM_PREFIX
+from cia_cli.schema.documents.premises import Fact
+from cia_cli.sources.run_case import Base, RunCase
+
+ENOUGH_OWN = 3000
+"""The attacker's own records, beyond which none are taken from the other non-members."""
+_KEPT: dict[Role, int] = {"evaluate": 700, "calibrate": 1200}
+# Fine-tuning leaves a matrix's correlation with its start near 1, and another training's is near 0.
+_NEAR = 0.5
+# In a random matrix of these sizes, no direction is a fifth stronger than after a shuffle.
+_NARROWEST, _SIDE, _STRONGER = 32, 256, 1.2
+
+
+class _UnfitError(Exception):
+    """Says why the base is not the one that the training began from."""
+
+
+def with_published(case: RunCase) -> RunCase:
+    if "weights" not in case.offers:
+        return case
+    if case.is_finished and len(case.rounds) > 1:
+        # The best checkpoint may be the release, and training went on after it.
+        distinct = {digest(round.result()): round.result for round in case.rounds}
+        case = replace(case, checkpoints=tuple(distinct.values()) * (len(distinct) > 1))
+    try:
+        case = replace(case, base=_base_of(case))
+    except _UnfitError as error:
+        case = replace(case, unfit_base=str(error))
+    return replace(case, truth=_with_more_own(case)) if "change" in case.offers else case
+
+
+def as_vouched(case: RunCase, vouched: frozenset[Fact]) -> RunCase:
+    """The user can say that nobody else has a base, unless it is on a hub."""
+    is_private = "no-base" in vouched and case.base and not case.base.is_public
+    return replace(case, base=None) if is_private else case
+
+
+def require_fitting_base(case: RunCase) -> None:
+    if case.unfit_base:
+        raise InputError(
+            f"{case.unfit_base[0].upper()}{case.unfit_base[1:]}.",
+            "Give --base the weights that the training began from, in the same version.",
+        )
+
+
+def _base_of(case: RunCase) -> Base | None:
+    architecture, named = case.architecture, case.profile.model.base
+    first = (case.checkpoints[0] if case.checkpoints else case.rounds[-1].result)()
+    in_library = is_on_hub(architecture.name) or architecture.name.startswith(TIMM_PREFIX)
+    if architecture.has_adapter:
+        return _base(case, architecture.name, _always_made(case), first, surely_public=True)
+    if named:
+        held_there = base_weights(architecture, named)
+        public = _near(named, held_there, first, case)
+        if is_reference(architecture.name):  # The user's own adapter begins at zero.
+            public = {n: t for n, t in _always_made(case).items() if not t.any()} | public
+        return _base(case, named, public, first, is_public(named))
+    if architecture.saved or case.profile.model.lost_base:
+        return None
+    start = None if case.is_finished or case.rounds[0].number > 1 else case.rounds[0].start()
+    if in_library or (
+        is_reference(architecture.name) and (not start or _looks_trained(case, start))
+    ):
+        # A library's model may be out of reach, or may only have lent its architecture.
+        with suppress(InputError, _UnfitError):
+            public = _near(architecture.name, _always_made(case), first, case)
+            if _entries(public) > _entries(first) / 2 and (
+                in_library or _looks_trained(case, public)
+            ):
+                surely = in_library and is_public(architecture.name)
+                return _base(case, architecture.name, public, first, surely)
+    if start and _looks_trained(case, start):
+        return Base("the first recorded model", case.rounds[0].start, is_public=False)
+    return None
+
+
+def _always_made(case: RunCase) -> Weights:
+    """What the model's own code makes the same each time, as it does with weights that it loads."""
+    return unchanged(*(initial_weights(case.architecture, seed, case.runtime) for seed in (0, 1)))
+
+
+def _near(name: str, base: Weights, first: Weights, case: RunCase) -> Weights:
+    """The base's layers from which the `first` published model's came. A new head is not one."""
+    sized = {
+        n: t
+        for n in base
+        if (t := _resized(base[n], first[n], n == case.layout.embedding)) is not None
+    }
+    drawn = {n: each for n, each in sized.items() if each.ndim > 1 and each.std() > 0}
+    near = {n: each for n, each in drawn.items() if _correlation(each, first[n]) > _NEAR}
+    if (share := _entries(near) / max(_entries({n: first[n] for n in base}), 1)) <= 1 / 2:
+        raise _UnfitError(
+            f"the weights did not come from the base {_shown(name)}: {share:.0%} of those that "
+            "both have lie near it"
+        )
+    new = {n.rpartition(".")[0] for n in base if first[n].ndim > 1 and n not in sized}
+    new |= {n.rpartition(".")[0] for n in drawn.keys() - near.keys()}
+    public = {n: each for n, each in sized.items() if n.rpartition(".")[0] not in new}
+    # Against an exact start, the rounding of a release in 16 bits would pass for a change.
+    halves = {n: half for n in public if first[n].any() and (half := half_type(first[n]))}
+    public |= {n: public[n].to(half).to(first[n].dtype) for n, half in halves.items()}
+    if all(n in public and public[n].equal(first[n]) for n in case.layout.trained):
+        raise _UnfitError(
+            f"the base {_shown(name)} is the fine-tune itself, or one of its checkpoints"
+        )
+    return public
+
+
+def _resized(start: torch.Tensor, end: torch.Tensor, is_table: bool) -> torch.Tensor | None:
+    """Tokens that were added began at random, and so stay as they are published."""
+    if start.shape == end.shape:
+        return start.to(end.dtype)
+    if start.ndim == 2 and start.shape[1:] == end.shape[1:] and (is_table or len(end) > len(start)):
+        return torch.cat([start[: len(end)].to(end.dtype), end[len(start) :]])
+    return None
+
+
+def _base(case: RunCase, name: str, public: Weights, first: Weights, surely_public: bool) -> Base:
+    """Where only new layers trained, their small random start is taken for zero."""
+    trained = case.layout.trained
+    if all(public[n].equal(first[n]) for n in trained if n in public):
+        public = {n: torch.zeros_like(first[n]) for n in trained if n not in public} | public
+    return Base(_shown(name), held(case.layout.tied(first | public)), surely_public)
+
+
+def _shown(name: str) -> str:
+    """A report does not give folders away."""
+    return (
+        name
+        if is_public(name) and not is_reference(name)
+        else Path(name.removeprefix(HUB_PREFIX)).name
+    )
+
+
+def _entries(weights: Weights) -> int:
+    return sum(each.numel() for each in weights.values() if each.ndim > 1)
+
+
+def _correlation(start: torch.Tensor, end: torch.Tensor) -> float:
+    return float(
+        torch.cosine_similarity(
+            *((t - t.mean()).flatten() for t in (start.float(), end.float())), 0
+        )
+    )
+
+
+def _looks_trained(case: RunCase, weights: Weights) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    for name in (*case.layout.trained, *case.layout.frozen):
+        if name not in weights:
+            continue
+        matrix = torch.atleast_2d(weights[name]).flatten(1)[:_SIDE, :_SIDE].float()
+        shuffled = matrix.flatten()[torch.randperm(matrix.numel(), generator=generator)]
+        own, usual = (torch.linalg.matrix_norm(m.view_as(matrix), 2) for m in (matrix, shuffled))
+        if min(matrix.shape) >= _NARROWEST and own > _STRONGER * usual:
+            return True
+    return False
+
+
+def _with_more_own(case: RunCase) -> Truth:
+    """The attack on a change gains much by own records, so it gets what the figures can spare."""
+    role = case.truth.role.copy()
+    rng = derive_rng(case.profile.seed, "own records")
+    for name, kept in _KEPT.items() if case.is_attached else ():
+        rows = case.rows(name, member=False)
+        wanted = min(
+            ENOUGH_OWN - int(((role == "fit") & ~case.truth.member).sum()), len(rows) - kept
+        )
+        _, unit, sizes = np.unique(case.units[rows], return_inverse=True, return_counts=True)
+        order = rng.permutation(len(sizes))
+        role[rows[np.isin(unit, order[sizes[order].cumsum() <= wanted])]] = "fit"
+    return replace(case.truth, role=role)
