@@ -10,7 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-PACKAGES = {"flower": "flwr[simulation]", "pfl": "pfl", "art": "adversarial-robustness-toolbox"}
+PACKAGES = {
+    "flower": "flwr[simulation]",
+    "pfl": "pfl",
+    "art": "adversarial-robustness-toolbox",
+    "sacroml": "sacroml",
+}
 _QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",

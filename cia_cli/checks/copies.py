@@ -11,6 +11,7 @@ from cia_cli.base.arrays import Flags, Ints
 from cia_cli.checks.base import Inspection, check
 from cia_cli.schema.documents.audit import RATES
 from cia_cli.schema.documents.premises import Premise, Status
+from cia_cli.sources.predictions_case import PredictionsCase
 from cia_cli.stats.intervals import proportion
 
 _MOST_MEMBERS, _MOST_OTHERS, _WIDTH, _WORD_BINS, _BLOCK = 20_000, 4000, 128, 1024, 256
@@ -36,7 +37,7 @@ def exact_copies(inspection: Inspection) -> Iterator[Premise]:
     _, places, counts = np.unique(members, return_inverse=True, return_counts=True)
     status: Status = "failed" if _more_often(copied, counts[places] > 1) else "open"
     what, remedy = "are copies of members", _REMEDY
-    if "weights" not in case.offers:
+    if isinstance(case, PredictionsCase) and not case.knows_inputs:
         what = "have the very outputs and label of a member"
         remedy += " If the model has few outputs, as a tree, add --set predictions.exact=true."
     cause = f"{copied.sum():,} of {len(copied):,} non-members {what}"

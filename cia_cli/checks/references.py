@@ -11,6 +11,7 @@ from scipy import stats
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.checks.base import Inspection, check
 from cia_cli.schema.documents.premises import Premise
+from cia_cli.sources.predictions_case import PredictionsCase
 from cia_cli.stats.intervals import auc, auc_by_group
 from cia_cli.verdict.limits import Limit
 
@@ -26,18 +27,21 @@ _USUAL = Limit.named("model.tpr", 0.1)
 @check()
 def enough_without_references(inspection: Inspection) -> Iterator[Premise]:
     case = inspection.case
-    if "weights" in case.offers:
+    if not isinstance(case, PredictionsCase):
         return
     rows = case.rows("evaluate", "calibrate", "select", "fit")
     records, member = case.dataset.records[rows], case.truth.member[rows]
-    own, *others = (case.task.margins(s, records.labels).numpy() for s in records.stored.unbind(1))
+    models = records.stored.unbind(1)[: 1 + case.references]
+    own, *others = (case.task.margins(each, records.labels).numpy() for each in models)
+    if others and case.knows_inputs:
+        others = [np.mean(others, axis=0)]  # Each is pieced together from the same clones.
     gap = auc_by_group(own, member, case.units[rows])
     labels, others = case.dataset.label_groups[rows][~member], [each[~member] for each in others]
     # A reference that trained on the non-members fits them as the model fits its members.
     halfway = 0.5 + max(gap.value - 0.5, 0) / 2
     if not others:
         lack = "there is no reference"
-    elif any(auc(each, own[~member]).low > halfway for each in others):
+    elif not case.knows_inputs and any(auc(each, own[~member]).low > halfway for each in others):
         lack = "a reference seems to have trained on these rows"
     elif any(_agreement(each, own[~member], labels) < _ALIKE for each in others):
         lack = "a reference does not find the same rows hard as the model does"
@@ -49,8 +53,7 @@ def enough_without_references(inspection: Inspection) -> Iterator[Premise]:
                 "power",
                 "open",
                 f"{lack}, and an attacker with a sound one could bring {limit.name} to {reach:.2f}",
-                "Add the outputs of a like model that trained on none of the rows, in columns that "
-                "start with ref1_.",
+                case.to_get_references,
             )
 
 

@@ -4,14 +4,16 @@ import re
 from collections.abc import Collection, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 
-from cia_cli.base.arrays import Floats
+from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import InputError, listed
 from cia_cli.core.task import Task
 from cia_cli.data.guards import MAX_CLASSES, require_bytes
@@ -21,6 +23,8 @@ from cia_cli.schema.profile import DataOptions
 
 _REMEDY = "Name the column of classes with --label. For a number, add --task regression."
 _SEPARATORS = re.compile(r"""[,;|]|(?<=['"])\s+(?=['"])""")
+# As alike as "flu" and "flue" are, or "none" and "nome".
+_ALIKE = 0.66
 _YES, _NO = {"1", "1.0", "1.", "true", "yes", "y"}, {"0", "0.0", "0.", "false", "no", "n"}
 _PRINTED_FLAGS = re.compile(r"[\[(]([01]\.?0?|True|False)([,\s]+([01]\.?0?|True|False))*\s*[\])]")
 
@@ -193,6 +197,25 @@ def require_one_spelling(first: Table, second: Table, options: DataOptions) -> N
             raise InputError(
                 f"{second.where} has the label '{name}' where {first.where} has '{other}'.",
                 "Spell each label in one way in both.",
+            )
+
+
+def require_no_misspelling(
+    where: str, labels: NDArray[np.str_], classes: Sequence[str], answers: Ints
+) -> None:
+    """A label that the model lacks is a class of its own, unless it only spells one differently.
+
+    `answers` has the place among the `classes` of what the model says of each record.
+    """
+    for label in sorted(set(labels.tolist()) - set(classes)):
+        usual = classes[np.bincount(answers[labels == label]).argmax()]
+        # Codes such as stage 1 and stage 11 are spelt alike, and so are their records.
+        is_code = re.findall(r"\d+", label) != re.findall(r"\d+", usual)
+        near = SequenceMatcher(None, _bare(label), _bare(usual)).ratio() >= _ALIKE and not is_code
+        if meant := [c for c in classes if _bare(c) == _bare(label)] or [usual] * near:
+            raise InputError(
+                f"{where} has the label '{label}', and the model has the class '{meant[0]}'.",
+                "Spell it in one way. If it is a class of its own, give it a name less alike.",
             )
 
 

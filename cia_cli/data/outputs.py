@@ -2,22 +2,34 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
-from cia_cli.base.arrays import Floats
+from cia_cli.base.arrays import Flags, Floats
 from cia_cli.base.errors import InputError, listed
 from cia_cli.core.task import Task
-from cia_cli.data.labels import Labels, fit_labels, plain_label, require_classes, require_learnable
+from cia_cli.data.labels import (
+    Labels,
+    fit_labels,
+    plain_label,
+    require_classes,
+    require_learnable,
+    require_no_misspelling,
+)
 from cia_cli.data.table import Table, is_array, is_string
-from cia_cli.schema.profile import Profile
+from cia_cli.schema.profile import Profile, with_data
 
 AUDITED = ""
 """The name of the model under audit, beside those of the reference models."""
-_REFERENCE = re.compile(r"(?i)((?:reference|ref|shadow)(?:[_ ]?\d+)?)(?:[_. ](.+))?")
+INSIDER = "insider"
+"""With a number, it names like models that did train on the row."""
+_REFERENCE = re.compile(
+    rf"(?i)((?:reference|ref|shadow)(?:[_ ]?\d+)?|(?-i:{INSIDER})\d+(?=_))(?:[_. ](.+))?"
+)
 # Where a table has several, the first says the most.
 _WORDS = {
     "logit": "logits?",
@@ -31,6 +43,8 @@ _REMEDY = (
     "prediction for a class or, with --task regression, a number."
 )
 _LEAST_PROBABILITY, _MOST_DECIMALS = 0.01, 4
+# A reference model may have met no record of a class that has no more than this share.
+_RARE = 0.02
 
 Columns = Mapping[str, Mapping[str, str]]
 """One model's: by their word, and then by what follows it, such as a class."""
@@ -42,14 +56,15 @@ class Outputs:
     given: Floats
     """Records x outputs. A class is given as a probability of 1."""
     form: Literal["logits", "probabilities", "classes", "numbers"]
+    of_flags: bool = False
+    """Whether each output is about a label of its own, so that they need not sum to 1."""
 
     @property
     def values(self) -> Floats:
         """Logits or numbers, as a task takes them. A probability of 0 lies below all others."""
         if self.form in ("logits", "numbers"):
             return self.given
-        least = min(self.given[self.given > 0].min(initial=1) / 2, _LEAST_PROBABILITY)
-        return np.asarray(np.log(self.given.clip(max(least, np.finfo(float).tiny))))
+        return _log(self.given) - _log(1 - self.given) if self.of_flags else _log(self.given)
 
     @property
     def decimals(self) -> int | None:
@@ -59,23 +74,74 @@ class Outputs:
         return next(fitting, None)
 
 
+def _log(shares: Floats) -> Floats:
+    least = min(shares[shares > 0].min(initial=1) / 2, _LEAST_PROBABILITY)
+    return np.asarray(np.log(shares.clip(max(least, np.finfo(float).tiny))))
+
+
+def widened(given: Floats, own: Sequence[str], classes: Sequence[str], logits: bool) -> Floats:
+    """From a model's `own` classes to all. One that it never met gets its lowest output."""
+    wide = np.full((len(given), len(classes)), given.min() - 1 if logits else 0.0)
+    places = {name: place for place, name in enumerate(classes)}
+    wide[:, [places[name] for name in own]] = given
+    return wide
+
+
 def labels_and_outputs(
-    table: Table, free: list[str], profile: Profile, task: Task
+    table: Table, free: list[str], member: Flags, profile: Profile, task: Task
 ) -> tuple[Labels, dict[str, Outputs]]:
     """The labels, and by its name each model's outputs among the `free` columns."""
-    if not (task.form.one_class or task.form.continuous):
+    if not (task.form.one_class or task.form.columns):
         raise InputError(
             f"--predictions is not for the task {profile.task}.",
-            "Give classification or regression. Audit one label of several at a time.",
+            "Give classification, multi-label or regression.",
         )
     labels, models = fit_labels(table, profile.data, task, scaled=False), _columns_by_model(free)
     if profile.task is None:
         require_classes(labels.names, labels.column)
-    if task.form.one_class:
-        labels = replace(labels, names=_classes_in(table, models[AUDITED], labels.names))
+    if not task.form.one_class:
+        require_learnable(labels, task)
+        read = _number_outputs if task.form.continuous else _flag_outputs
+        return labels, {n: read(table, each, labels.names, n) for n, each in models.items()}
+
+    given = np.array(labels.names)[labels(table).numpy()]
+    unseen = set(given[~member]) - set(given[member])
+    names = _classes_in(table, models[AUDITED], labels.names, unseen)
+    if not (profile.data.classes and len(names) == len(labels.names)):
+        labels = replace(labels, names=names)
     require_learnable(labels, task)
-    read = _class_outputs if task.form.one_class else _number_outputs
-    return labels, {name: read(table, each, labels.names, name) for name, each in models.items()}
+    rare = {
+        n for n, count in zip(*np.unique_counts(given), strict=True) if count <= _RARE * len(given)
+    }
+    rare |= set(labels.names) - set(given)
+    outputs = {}
+    for model, columns in models.items():
+        own = _own_classes(table, columns, labels.names, unseen, rare if model else ())
+        found = _class_outputs(table, columns, own, model)
+        if model == AUDITED:
+            require_no_misspelling(table.where, given, own, found.given.argmax(axis=1))
+        wide = widened(found.given, own, labels.names, found.form == "logits")
+        outputs[model] = replace(found, given=wide)
+    return labels, outputs
+
+
+def with_own_answers(table: Table, free: list[str], profile: Profile) -> tuple[Table, Profile]:
+    """Labels each row with the class that the model names. The profile lists the classes."""
+    columns, label = _columns_by_model(free)[AUDITED], profile.data.label
+    if not (word := next((w for w in _WORDS if w in columns), None)):
+        raise _no_outputs(table, AUDITED)
+    named = [name for name in columns[word] if name and (word != "p" or name.isdecimal())]
+    counted = map(str, range(_width(table, columns[word])))
+    classes = profile.data.classes or (sorted(named) if len(named) > 1 else list(counted))
+    if word == "prediction" and "" in columns[word] and _holds_classes(table, columns[word][""]):
+        raise InputError(
+            f"{table.where} has no column '{label}', and a predicted class alone shows nothing.",
+            "Name the column of labels with --label, or give each class's probability.",
+        )
+    answers = _class_outputs(table, columns, classes, AUDITED).given.argmax(axis=1)
+    arrow = table.arrow.drop_columns([label] if label in table.arrow.column_names else [])
+    arrow = arrow.append_column(label, pa.array(classes).take(answers))
+    return Table(arrow, table.where), with_data(profile, classes=classes)
 
 
 def _columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
@@ -93,17 +159,44 @@ def _columns_by_model(names: Sequence[str]) -> dict[str, Columns]:
     return {AUDITED: {}} | {model: dict(columns) for model, columns in models.items()}
 
 
-def _classes_in(table: Table, columns: Columns, labels: Sequence[str]) -> tuple[str, ...]:
+def _classes_in(
+    table: Table, columns: Columns, labels: Sequence[str], unseen: Container[str]
+) -> tuple[str, ...]:
     """The classes among the `labels`, and those that the model knows and no record has."""
     known = set(map(plain_label, labels))
     for word in filter(columns.__contains__, _WORDS):
-        if known <= (named := columns[word]).keys():
+        named = columns[word]
+        if all(plain_label(name) in named or name in unseen for name in labels):
             others = named.keys() - known - {""}
             return (*labels, *sorted(each for each in others if word != "p" or each.isdecimal()))
         if "" in named and is_array(table.column(named[""]).type):
-            counted = tuple(map(str, range(_numbers(table, [named[""]]).shape[1])))
+            counted = tuple(map(str, range(_width(table, named))))
             return counted if known <= set(counted) else tuple(labels)
     return tuple(labels)
+
+
+def _own_classes(
+    table: Table,
+    columns: Columns,
+    classes: Sequence[str],
+    unseen: Container[str],
+    rare: Container[str],
+) -> Sequence[str]:
+    """Those that the model has outputs for. It may lack the `unseen` and the `rare` ones."""
+    seen = [name for name in classes if name not in unseen]
+    for named in (columns[word] for word in _WORDS if word in columns):
+        own = [name for name in classes if plain_label(name) in named]
+        if len(own) > 1 and all(name in own or name in rare for name in seen):
+            return own
+        if (width := _width(table, named)) in (len(classes), len(seen)):
+            return classes if width == len(classes) else seen
+    return classes
+
+
+def _width(table: Table, named: Mapping[str, str]) -> int:
+    """How many classes those columns are for. A single number is for two."""
+    in_one = "" in named and is_array(table.column(named[""]).type)
+    return max(_numbers(table, [named[""]]).shape[1] if in_one else len(named.keys() - {""}), 2)
 
 
 def _class_outputs(table: Table, columns: Columns, classes: Sequence[str], model: str) -> Outputs:
@@ -132,12 +225,26 @@ def _class_outputs(table: Table, columns: Columns, classes: Sequence[str], model
 
 
 def _number_outputs(table: Table, columns: Columns, labels: Sequence[str], model: str) -> Outputs:
-    for named in (columns[word] for word in ("prediction", "score") if word in columns):
+    return _by_label(table, columns, labels, model, ("prediction", "score"))[1]
+
+
+def _flag_outputs(table: Table, columns: Columns, labels: Sequence[str], model: str) -> Outputs:
+    word, found = _by_label(table, columns, labels, model, tuple(_WORDS))
+    if not _are_shares(table, found.columns, found.given, word) or word == "logit":
+        return replace(found, form="logits")
+    return _shares(found.columns, found.given, of_flags=True)
+
+
+def _by_label(
+    table: Table, columns: Columns, labels: Sequence[str], model: str, words: Sequence[str]
+) -> tuple[str, Outputs]:
+    """A number for each of the `labels`, under the first of the `words` that has them."""
+    for word in filter(columns.__contains__, words):
         for keys in (labels, [""], list(map(str, range(len(labels))))):
-            if set(keys) <= named.keys():
-                chosen = [named[key] for key in keys]
+            if set(keys) <= columns[word].keys():
+                chosen = [columns[word][key] for key in keys]
                 if (given := _numbers(table, chosen)).shape[1] == len(labels):
-                    return Outputs(tuple(chosen), given, "numbers")
+                    return word, Outputs(tuple(chosen), given, "numbers")
     raise _no_outputs(table, model)
 
 
@@ -151,21 +258,31 @@ def _scores(
             f"{classes:,} classes.",
             _REMEDY,
         )
-    # A sum in single precision can pass 1 by a hair.
-    in_range = given.min() >= 0 and given.max() <= 1 + 1e-6
-    if word in ("prob", "p") and not in_range:
-        raise InputError(
-            f"The probabilities {where} run from {given.min():g} to {given.max():g}.",
-            "Give shares between 0 and 1. Name logits or log-probabilities logit_CLASS.",
-        )
+    in_range = _are_shares(table, columns, given, word)
     as_logits = not in_range or (word == "logit" and not np.allclose(given.sum(axis=1), 1))
     if given.shape[1] == 1:
         given = np.hstack([-given / 2, given / 2] if as_logits else [1 - given, given])
         given = given[:, ::-1] if of_first else given
-    if as_logits:
-        return Outputs(tuple(columns), given, "logits")
+    return Outputs(tuple(columns), given, "logits") if as_logits else _shares(columns, given)
+
+
+def _are_shares(table: Table, columns: Sequence[str], given: Floats, word: str) -> bool:
+    # A sum in single precision can pass 1 by a hair.
+    in_range = bool(given.min() >= 0 and given.max() <= 1 + 1e-6)
+    if word in ("prob", "p") and not in_range:
+        raise InputError(
+            f"The probabilities {listed(columns)} of {table.where} run from {given.min():g} to "
+            f"{given.max():g}.",
+            "Give shares between 0 and 1. Name logits or log-probabilities logit_CLASS.",
+        )
+    return in_range
+
+
+def _shares(columns: Sequence[str], given: Floats, of_flags: bool = False) -> Outputs:
     hard = np.isin(given, (0, 1)).all()
-    return Outputs(tuple(columns), given.clip(0, 1), "classes" if hard else "probabilities")
+    return Outputs(
+        tuple(columns), given.clip(0, 1), "classes" if hard else "probabilities", of_flags
+    )
 
 
 def _numbers(table: Table, columns: Sequence[str]) -> Floats:

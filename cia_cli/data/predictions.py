@@ -16,9 +16,9 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.guards import require_memory
 from cia_cli.data.labels import label_columns, plain_label
-from cia_cli.data.outputs import AUDITED, Outputs, labels_and_outputs
-from cia_cli.data.table import Table, joined, read_parts
-from cia_cli.schema.profile import Profile
+from cia_cli.data.outputs import AUDITED, INSIDER, Outputs, labels_and_outputs, with_own_answers
+from cia_cli.data.table import Table
+from cia_cli.schema.profile import DataOptions, Profile
 
 LOT = "lot"
 """A field with a random number for each record. Equal outputs do not make two records copies."""
@@ -29,20 +29,24 @@ _OTHER = ("false", "0", "no", "n", "non-member", "nonmember", "out", "test", "va
 @dataclass(frozen=True, eq=False)
 class Predictions:
     dataset: Dataset
-    """Its inputs are records x models x outputs, with the audited model first."""
+    """Its inputs are records x models x outputs: the audited model, references, insiders."""
     truth: Truth
     outputs: Outputs
     """The audited model's, in the order of the data set."""
     references: tuple[str, ...]
+    labelled: bool
+    """If not, each record has the audited model's answer in place of a label."""
 
     @classmethod
-    def read(cls, source: str, profile: Profile, task: Task) -> "Predictions":
-        table = joined(read_parts(source, profile.data, "--predictions"))
+    def read(cls, table: Table, profile: Profile, task: Task) -> "Predictions":
         member, options = _member_flags(table, profile.predictions.member), profile.data
         jobs = {profile.predictions.member, options.client_column, options.group_column}
         jobs |= set(label_columns(options.label, table.names))
         free = [name for name in table.names if name not in jobs]
-        labels, outputs = labels_and_outputs(table, free, profile, task)
+        if not (labelled := not task.form.one_class or has_labels(table, options)):
+            table, profile = with_own_answers(table, free, profile)
+        labels, outputs = labels_and_outputs(table, free, member, profile, task)
+        outputs = dict(sorted(outputs.items(), key=lambda each: each[0].startswith(INSIDER)))
         size = 8 * outputs[AUDITED].given.size * len(outputs)
         require_memory(size, "The outputs", "Give fewer rows or reference models.")
 
@@ -55,15 +59,29 @@ class Predictions:
         others = table.arrow.drop_columns(profile.predictions.member)
         both = Attachment(profile, [Table(others.take(each), table.where) for each in sides], used)
         note = _note(outputs, [name for name in free if name not in used])
-        dataset = both.dataset(inputs, Encoding(used, _not_encoded, labels), task, [note])
+        dataset = both.dataset(inputs, Encoding(used, not_encoded, labels), task, [note])
         audited = outputs.pop(AUDITED)
         audited = replace(audited, given=audited.given[rows])
-        return cls(dataset, both.truth(dataset, ()), audited, tuple(outputs))
+        references = tuple(name for name in outputs if not name.startswith(INSIDER))
+        return cls(dataset, both.truth(dataset, ()), audited, references, labelled)
 
     def margins(self, model: int, rows: Ints) -> Floats:
         """The audited model is 0, and the reference models follow."""
         records = self.dataset.records[rows]
-        return self.dataset.task.margins(records.stored[:, model], records.labels).numpy()
+        return own_margins(self.dataset.task, records, model, self.labelled).numpy()
+
+
+def own_margins(task: Task, records: Records, model: int, labelled: bool) -> torch.Tensor:
+    """Without labels, how sure it is of its own answer. The audited model's would tell on it."""
+    outputs = records.stored[:, model]
+    return task.margins(outputs, records.labels if labelled else outputs.argmax(dim=1))
+
+
+def has_labels(table: Table, options: DataOptions) -> bool:
+    """A column that the user named has to be there, so its absence is an error elsewhere."""
+    if options.label != DataOptions().label:
+        return True
+    return options.label in table.names and table.column(options.label).null_count < len(table)
 
 
 def _member_flags(table: Table, column: str) -> Flags:
@@ -91,7 +109,7 @@ def _lots(values: Floats, labels: torch.Tensor, seed: int) -> Floats:
     return lots
 
 
-def _not_encoded(table: Table) -> torch.Tensor:
+def not_encoded(table: Table) -> torch.Tensor:
     raise InputError(f"There is no model to score {table.where}.", "Give only --predictions.")
 
 

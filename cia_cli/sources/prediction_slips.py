@@ -16,7 +16,20 @@ _UNSURE, _FEWEST_UNSURE = 0.7, 15
 _REMEDY = "Check that each row's outputs are its own, the order of the classes, and the units."
 
 
-def mismatched_outputs(table: Predictions) -> Iterator[Premise]:
+def about_labels(table: Predictions) -> Iterator[Premise]:
+    """Whether the outputs, the labels and the member column belong together."""
+    if not table.labelled:
+        cause = "there are no labels, and an attacker who knows a record's label may find far more"
+        remedy = "Give the true outcomes as the labels. --label names their column."
+        yield Premise.of("power", "open", cause, remedy)
+        yield from _reversed_members(table)
+        return
+    # Outputs that are not the records' own are most wrong on the members, as if reversed.
+    yield from list(_mismatched_outputs(table)) or _reversed_members(table)
+    yield from _labels_from_outputs(table)
+
+
+def _mismatched_outputs(table: Predictions) -> Iterator[Premise]:
     members = table.dataset.records[: table.dataset.train_size]
     outputs, labels = members.stored[:, 0].numpy(), members.labels.numpy()
     if table.dataset.task.form.continuous:
@@ -24,11 +37,15 @@ def mismatched_outputs(table: Predictions) -> Iterator[Premise]:
             cause = "the members' predictions are further off than their mean label is"
             yield Premise.of("model", "failed", cause, _REMEDY)
         return
+    if table.dataset.task.form.one_class:
+        sides = [(outputs[:, n] - outputs.mean(axis=1), labels == n) for n in np.unique(labels)]
+        counts = np.zeros((outputs.shape[1],) * 2)
+        np.add.at(counts, (labels, outputs.argmax(axis=1)), 1)
+    else:
+        sides = list(zip(outputs.T, labels.T > 0, strict=True))
+        counts = labels.T @ (outputs > 0)
     # By ranks, since a model of a rare class may seldom name it and still know it.
-    sides = ((outputs[:, n] - outputs.mean(axis=1), labels == n) for n in np.unique(labels))
     chances = [chance_of_gap(said, own, np.arange(len(own))) for said, own in sides]
-    counts = np.zeros((outputs.shape[1],) * 2)
-    np.add.at(counts, (labels, outputs.argmax(axis=1)), 1)
     gain = counts[linear_sum_assignment(counts, maximize=True)].sum() - counts.trace()
     if gain > _SLACK * len(labels) + 3 * np.sqrt(counts.sum() - counts.trace()):
         cause = "the outputs suit the classes better in another order"
@@ -39,12 +56,16 @@ def mismatched_outputs(table: Predictions) -> Iterator[Premise]:
         yield Premise.of("model", "failed", cause, remedy)
 
 
-def labels_from_outputs(table: Predictions) -> Iterator[Premise]:
+def _labels_from_outputs(table: Predictions) -> Iterator[Premise]:
     """A model is often wrong where it is unsure, unless its answers were saved as the labels."""
     records = table.dataset.records[table.dataset.train_size :]
     outputs, labels = records.stored[:, 0].numpy(), records.labels.numpy()
     if table.dataset.task.form.continuous:
         suspect = np.allclose(outputs, labels, rtol=1e-6)
+    elif table.dataset.task.form.yes_or_no:
+        suspect = (abs(outputs) < _UNSURE).sum() >= _FEWEST_UNSURE and (
+            labels == (outputs > 0)
+        ).all()
     else:
         second, first = np.sort(outputs, axis=1)[:, -2:].T
         unsure = (first - second < _UNSURE).sum() >= _FEWEST_UNSURE
@@ -54,7 +75,7 @@ def labels_from_outputs(table: Predictions) -> Iterator[Premise]:
         yield Premise.of("model", "open", cause, "Give the true outcomes as the labels.")
 
 
-def reversed_members(table: Predictions) -> Iterator[Premise]:
+def _reversed_members(table: Predictions) -> Iterator[Premise]:
     if 1 - _chance_of_gap(table, 0) < _LEVEL:
         cause = "the model fits the members worse than the non-members"
         remedy = (
@@ -81,7 +102,7 @@ def too_coarse(table: Predictions, exact: bool) -> Iterator[Premise]:
         return
     size = table.dataset.train_size
     given, labels = table.outputs.given[size:], table.dataset.records.labels[size:].numpy()
-    best = labels if table.outputs.form == "numbers" else np.eye(given.shape[1])[labels]
+    best = labels if table.dataset.task.form.columns else np.eye(given.shape[1])[labels]
     # The threshold then lies in a tie, where no member can stand out.
     if (share := (given == best).all(axis=1).mean()) > RATES[0] and not exact:
         cause = f"{share:.0%} of the non-members have a perfect output, which no member can beat"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.records import Records
 from cia_cli.core.stream import held
 from cia_cli.data.outputs import Outputs
-from cia_cli.data.predictions import LOT
+from cia_cli.data.predictions import LOT, own_margins
 from cia_cli.models.layout import Layout
 from cia_cli.schema.specs import MembershipAttack, Spec, ViewName
 from cia_cli.sources.case import TrainingCase
@@ -33,7 +33,16 @@ _MOST_COPIES = 50
 class PredictionsCase(RunCase):
     outputs: Outputs = field(kw_only=True)
     """The audited model's, as the table has them."""
+    references: int = field(kw_only=True)
+    """How many of the models after the audited one are references. The rest are insiders."""
+    labelled: bool = field(kw_only=True)
     offers = ("outputs",)
+    knows_inputs: ClassVar[bool] = False
+    """Whether the records' inputs were seen, or only what the models said of them."""
+    to_get_references: ClassVar[str] = (
+        "Add the outputs of a like model that trained on none of the rows, in columns that start "
+        "with ref1_."
+    )
 
     @cached_property
     def copies(self) -> Ints:
@@ -62,17 +71,14 @@ class PredictionsCase(RunCase):
 
     @property
     def shadow_count(self) -> int:
-        return self.dataset.records.stored.shape[1] - 1
+        return self.references
 
     def obstacle(self, view: ViewName) -> str | None:
         return None if view == "model" else "a table of predictions has no rounds"
 
     def grants(self, spec: Spec) -> Grants:
         if "training_recipe" in spec.granted and not self.shadow_count:
-            raise NotApplicableError(
-                "The table has no usable columns from reference models.",
-                "Add those of a model that trained on none of the rows, named ref1_ and so on.",
-            )
+            raise NotApplicableError("There is no usable reference model.", self.to_get_references)
         return TrainingCase.grants(self, spec)
 
     def attack(self, spec: Spec, candidates: Records, last_round: int | None = None) -> Any:
@@ -87,7 +93,8 @@ class PredictionsCase(RunCase):
             _cache=cache,
             _cache_scope=(scope, [each.fingerprint for each in handed if each]),
             _grants=grants,
-            _references=self.shadow_count,
+            _references=self.references,
+            _models=self.dataset.records.stored.shape[1],
         )
         answer = self.call(spec, context, candidates)
         if not isinstance(spec, MembershipAttack):
@@ -96,16 +103,19 @@ class PredictionsCase(RunCase):
 
     def without_model(self, records: Records) -> Records:
         """The labels, and how hard the reference models find each record."""
-        references = records.stored.unbind(dim=1)[1:]
-        margins = [self.task.margins(each, records.labels) for each in references]
-        return Records(torch.stack(margins or [torch.zeros(len(records))], dim=1), records.labels)
+        places = range(1, 1 + self.references)
+        margins = [own_margins(self.task, records, place, self.labelled) for place in places]
+        labels = records.labels if self.labelled else torch.zeros_like(records.labels)
+        return Records(torch.stack(margins or [torch.zeros(len(records))], dim=1), labels)
 
     def as_if_memorised(self, rows: Ints) -> Records:
         """With the best answers that outputs as coarse as the table's could give."""
         records, decimals = self.dataset.records[rows], self.outputs.decimals
         stored, labels = records.stored.clone(), records.labels
-        if self.task.form.one_class:
-            every = self.dataset.records.stored[:, 0]
+        every = self.dataset.records.stored[:, 0]
+        if self.task.form.yes_or_no:
+            stored[:, 0] = torch.where(labels > 0, every.max(), every.min())
+        elif self.task.form.one_class:
             stored[:, 0] = every.min()
             stored[torch.arange(len(rows)), 0, labels] = every.max()
         else:

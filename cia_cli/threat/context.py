@@ -43,6 +43,10 @@ class AttackContext(FederatedAdversary):
         """Like models that trained on none of the records, where the source comes with some."""
         return []
 
+    def insiders(self) -> list[Weights]:
+        """Like models that trained on each record, member or not, where the source has some."""
+        return []
+
     def cached(self, inputs: object, compute: Callable[[], Floats]) -> Floats:
         """`compute()`, kept for these `inputs` and for all that the attack was handed.
 
@@ -115,9 +119,13 @@ class PredictionsContext(AttackContext):
     """For a run that has no model, but a table of what models said."""
 
     _references: int
+    _models: int
 
     def references(self) -> list[Weights]:
         return [listed_model(1 + place) for place in range(self._references)]
+
+    def insiders(self) -> list[Weights]:
+        return [listed_model(place) for place in range(1 + self._references, self._models)]
 
     def shadows(self) -> Iterator[Shadow]:
         rows = np.arange(len(self.own_records))

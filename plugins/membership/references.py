@@ -1,35 +1,65 @@
 """Attacks that compare the model with models that did not train on the record."""
 
+from typing import Any
+
 import numpy as np
 from scipy.special import expit
+from scipy.stats import norm
 
 from cia_cli.plugin import AttackContext, Floats, NotApplicableError, Records
 
 from . import LiraOptions, RmiaOptions
 
 _POOLED_OVER = 1000
+# The usual variance counts as much as this many models do.
+_PRIOR = 4
 _LEAST_VARIANCE = 1e-24
 _LEAST_USUAL = 1e-300
 _FOR_THE_UNIT = 1000
 
 
 def lira(context: AttackContext, candidates: Records, options: LiraOptions) -> Floats:
-    """The offline likelihood-ratio attack (Carlini et al., arXiv 2112.03570).
+    """The likelihood-ratio attack (Carlini et al., arXiv 2112.03570).
 
     A record's logit margin is about normal among models that did not train on it. The score is the
     target's margin as a z-score under that normal, so an easy record does not pass for a member.
 
     With few shadows one variance serves all records. Departure: it is pooled over the attacker's
     own records, so that no candidate's score depends on another. There is no augmentation.
+
+    Where there are also models that did train on each record, it is the paper's online attack:
+    the log of the ratio of the margin's likelihoods under the two normals.
     """
+    model = context.view.final_model()
+    if min(len(context.insiders()), len(context.references())) > 1:
+        sides = context.insiders(), context.references()
+        inside, outside = (_log_likelihoods(context, each, candidates) for each in sides)
+        return inside - outside
     out, own = _shadow_margins(context, candidates, context.own_records[:_POOLED_OVER])
     if out.shape[1] >= options.pool_below:
         variance = out.var(axis=1, ddof=1)
     else:
         freedom = np.maximum(own.count(axis=1) - 1, 0).sum()
         variance = (own.anom(axis=1) ** 2).sum() / freedom if freedom else 1
-    margins = context.signals.margins(context.view.final_model(), candidates)
+    margins = context.signals.margins(model, candidates)
     return np.asarray((margins - out.mean(axis=1)) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE)))
+
+
+def _log_likelihoods(context: AttackContext, models: list[Any], candidates: Records) -> Floats:
+    """Of the target's margins among those of the `models`.
+
+    A few models say little of a record's variance, so it is drawn towards the usual one.
+    """
+    signals = context.signals
+    theirs, own = (
+        np.stack([signals.margins(model, records) for model in models], axis=1)
+        for records in (candidates, context.own_records[:_POOLED_OVER])
+    )
+    usual, freedom = own.var(axis=1, ddof=1).mean(), len(models) - 1
+    variance = (freedom * theirs.var(axis=1, ddof=1) + _PRIOR * usual) / (freedom + _PRIOR)
+    spread = np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
+    margins = signals.margins(context.view.final_model(), candidates)
+    return np.asarray(norm.logpdf(margins, theirs.mean(axis=1), spread))
 
 
 def rmia(context: AttackContext, candidates: Records, options: RmiaOptions) -> Floats:

@@ -67,8 +67,8 @@ def _features(context: AttackContext, records: Records) -> Floats:
         features += [ranked[:, 0], ranked[:, :1] - ranked[:, 1:_HIGHEST]]
     elif task.form.columns:
         features += [records.labels.numpy(), signals.logits(model, records)]
-    if references := [signals.margins(each, records) for each in context.references()]:
-        usual = np.mean(references, axis=0)
+    for models in filter(None, (context.references(), context.insiders())):
+        usual = np.mean([signals.margins(each, records) for each in models], axis=0)
         features += [usual, margins - usual]
     # The forest works in 32 bits, and refuses what they cannot hold.
     return np.column_stack(features).clip(-1e30, 1e30)

@@ -229,12 +229,66 @@ def test_an_unusable_table_is_refused_and_leaves_no_run(columns, words):
     assert not Path("run").exists()
 
 
+def with_stranger(name, names=NAMES):
+    """The last five non-members get a label that no member has."""
+    return np.where(np.arange(SIZE) < SIZE - 5, np.asarray(names)[LABELS], name)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        each("prob_", PROBABILITIES) | {"label": with_stranger("mumps")},
+        each("logit_", LOGITS, range(3)) | {"label": with_stranger("mumps")},
+        {"probs": PROBABILITIES.tolist(), "label": with_stranger(1, (0, 2, 3))},
+        each("p", PROBABILITIES, range(3)) | {"label": with_stranger(1, (0, 2, 3))},
+        each("prob_", PROBABILITIES, (0, 2, 3)) | {"label": with_stranger(1, (0, 2, 3))},
+    ],
+)
+def test_a_class_that_no_member_has_needs_no_column(columns):
+    case = opened(columns)
+    assert case.final.loss == pytest.approx(
+        -np.log(PROBABILITIES[MEMBER, LABELS[MEMBER]]).mean(), 0.01
+    )
+    strangers = case.dataset.records[SIZE - 5 :]
+    assert (strangers.stored[:, 0].argmin(dim=1) == strangers.labels).all()
+    assert (failed(case), case.caveats[0].code) == ([], "unseen-class")
+
+
+def test_a_reference_may_know_other_rare_classes_than_the_model():
+    label = with_stranger("mumps").astype(object)
+    label[0] = "gout"
+    wide = np.c_[0.99 * PROBABILITIES, np.full(SIZE, 0.01)]
+    columns = each("prob_", wide, [*NAMES, "gout"]) | each("ref1_prob_", wide, [*NAMES, "mumps"])
+    case = opened(columns | {"label": label})
+    lowest = case.dataset.records.stored[0].argmin(dim=1)
+    assert [case.dataset.classes[place] for place in lowest] == ["mumps", "gout"]
+
+
+@pytest.mark.parametrize("spelling", ["Flu", "flu ", "flue"])
+def test_a_misspelt_label_is_no_unseen_class(spelling):
+    label = np.where(~MEMBER & (LABELS == 0), spelling, NAMES[LABELS])
+    with pytest.raises(InputError, match=f"label '{spelling}', and the model has the class 'flu'"):
+        opened(each("prob_", PROBABILITIES) | {"label": label})
+
+
+@pytest.mark.parametrize(("start", "verdict"), [(0, "leak"), (2 * SIZE, "no evidence")])
+def test_without_labels_a_leak_shows_and_no_gate_passes(start, verdict):
+    columns = {"member": MEMBER, **each("prob_", forest(start)), **each("ref1_prob_", forest(SIZE))}
+    file = save(pa.table(columns), Path("t.parquet"))
+    document = audit(predictions=file, only="loss", fail_above={"model.auc": 0.99}, vouch="members")
+    assert (document.verdict, document.gate[0].outcome) == (verdict, "not judged")
+    assert "no labels" in document.unmet("model", "power")[0].cause
+    assert (document.test_accuracy.low, document.test_accuracy.high) == (0, 1)
+    with pytest.raises(InputError, match="no column 'outcome'"):
+        audit(predictions=file, settings={"data.label": "outcome"})
+
+
 def test_options_for_a_model_are_refused(cia):
     file = table(each("prob_", PROBABILITIES))
     assert "'model.name' is for a model" in cia.refusal(
         "audit", "--predictions", file, "--model=mlp"
     )
-    assert "stands in for a run" in cia.refusal("audit", "run", "--predictions", file)
+    assert "An audit is of one model" in cia.refusal("audit", "run", "--predictions", file)
 
 
 def test_an_attack_gets_no_truth_and_the_order_of_equal_rows_tells_nothing(install):
