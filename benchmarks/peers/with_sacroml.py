@@ -32,6 +32,7 @@ results = {}
 for name, attack in attacks.items():
     began = time.process_time()
     tries = attack.attack(target)["attack_experiment_logger"]["attack_instance_logger"].values()
-    figures = [float(np.mean([each[key] for each in tries])) for key in ("AUC", "TPR@0.01%")]
-    results[name] = [*figures, time.process_time() - began]
+    # Its own table has rates of 0.5% and less, so 1% is read off its curves.
+    figures = [(each["AUC"], np.interp(0.01, each["fpr"], each["tpr"])) for each in tries]
+    results[name] = [*np.mean(figures, axis=0), time.process_time() - began]
 print(json.dumps(results))

@@ -26,15 +26,10 @@ def lira(context: AttackContext, candidates: Records, options: LiraOptions) -> F
 
     With few shadows one variance serves all records. Departure: it is pooled over the attacker's
     own records, so that no candidate's score depends on another. There is no augmentation.
-
-    Where there are also models that did train on each record, it is the paper's online attack:
-    the log of the ratio of the margin's likelihoods under the two normals.
     """
     model = context.view.final_model()
     if min(len(context.insiders()), len(context.references())) > 1:
-        sides = context.insiders(), context.references()
-        inside, outside = (_log_likelihoods(context, each, candidates) for each in sides)
-        return inside - outside
+        return _online_lira(context, candidates)
     out, own = _shadow_margins(context, candidates, context.own_records[:_POOLED_OVER])
     if out.shape[1] >= options.pool_below:
         variance = out.var(axis=1, ddof=1)
@@ -45,21 +40,28 @@ def lira(context: AttackContext, candidates: Records, options: LiraOptions) -> F
     return np.asarray((margins - out.mean(axis=1)) / np.sqrt(np.maximum(variance, _LEAST_VARIANCE)))
 
 
-def _log_likelihoods(context: AttackContext, models: list[Any], candidates: Records) -> Floats:
-    """Of the target's margins among those of the `models`.
+def _online_lira(context: AttackContext, candidates: Records) -> Floats:
+    """With models that did train on each record too: the log of the ratio of the likelihoods.
 
-    A few models say little of a record's variance, so it is drawn towards the usual one.
+    Departures: margins go through arcsinh, since those of trees have long tails. A record's
+    variance is drawn towards the usual one. The offline z-score is added, which helps where the
+    two normals lie too near for a few models to place them.
     """
-    signals = context.signals
-    theirs, own = (
-        np.stack([signals.margins(model, records) for model in models], axis=1)
-        for records in (candidates, context.own_records[:_POOLED_OVER])
-    )
-    usual, freedom = own.var(axis=1, ddof=1).mean(), len(models) - 1
-    variance = (freedom * theirs.var(axis=1, ddof=1) + _PRIOR * usual) / (freedom + _PRIOR)
-    spread = np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
-    margins = signals.margins(context.view.final_model(), candidates)
-    return np.asarray(norm.logpdf(margins, theirs.mean(axis=1), spread))
+    unit, own = unit_of_margins(context), context.own_records[:_POOLED_OVER]
+
+    def margins(models: list[Any], records: Records) -> Floats:
+        return np.arcsinh(np.stack([context.signals.margins(m, records) for m in models]) - unit)
+
+    def normal(models: list[Any]) -> tuple[Floats, Floats]:
+        theirs, freedom = margins(models, candidates), len(models) - 1
+        usual = margins(models, own).var(axis=0, ddof=1).mean()
+        variance = (freedom * theirs.var(axis=0, ddof=1) + _PRIOR * usual) / (freedom + _PRIOR)
+        return theirs.mean(axis=0), np.sqrt(np.maximum(variance, _LEAST_VARIANCE))
+
+    (seen,) = margins([context.view.final_model()], candidates)
+    inside, (mean, spread) = normal(context.insiders()), normal(context.references())
+    ratio = norm.logpdf(seen, *inside) - norm.logpdf(seen, mean, spread)
+    return np.asarray(ratio + (seen - mean) / spread)
 
 
 def rmia(context: AttackContext, candidates: Records, options: RmiaOptions) -> Floats:
