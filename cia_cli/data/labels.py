@@ -208,7 +208,7 @@ def require_no_misspelling(
     `answers` has the place among the `classes` of what the model says of each record.
     """
     for label in sorted(set(labels.tolist()) - set(classes)):
-        usual = classes[np.bincount(answers[labels == label]).argmax()]
+        usual = classes[int(np.bincount(answers[labels == label]).argmax())]
         # Codes such as stage 1 and stage 11 are spelt alike, and so are their records.
         is_code = re.findall(r"\d+", label) != re.findall(r"\d+", usual)
         near = SequenceMatcher(None, _bare(label), _bare(usual)).ratio() >= _ALIKE and not is_code

@@ -133,7 +133,7 @@ def with_own_answers(table: Table, free: list[str], profile: Profile) -> tuple[T
     named = [name for name in columns[word] if name and (word != "p" or name.isdecimal())]
     counted = map(str, range(_width(table, columns[word])))
     classes = profile.data.classes or (sorted(named) if len(named) > 1 else list(counted))
-    if word == "prediction" and "" in columns[word] and _holds_classes(table, columns[word][""]):
+    if _names_a_class(table, word, columns[word]):
         raise InputError(
             f"{table.where} has no column '{label}', and a predicted class alone shows nothing.",
             "Name the column of labels with --label, or give each class's probability.",
@@ -184,7 +184,9 @@ def _own_classes(
 ) -> Sequence[str]:
     """Those that the model has outputs for. It may lack the `unseen` and the `rare` ones."""
     seen = [name for name in classes if name not in unseen]
-    for named in (columns[word] for word in _WORDS if word in columns):
+    for word in filter(columns.__contains__, _WORDS):
+        if _names_a_class(table, word, named := columns[word]):
+            break
         own = [name for name in classes if plain_label(name) in named]
         if len(own) > 1 and all(name in own or name in rare for name in seen):
             return own
@@ -207,7 +209,7 @@ def _class_outputs(table: Table, columns: Columns, classes: Sequence[str], model
             return _scores(table, [named[key] for key in keys], word, len(keys))
         if named.keys() - {""} == set(in_order):
             return _scores(table, [named[key] for key in in_order], word, len(keys))
-        if "" in named and word == "prediction" and _holds_classes(table, named[""]):
+        if _names_a_class(table, word, named):
             said = Labels(named[""], tuple(classes))(table).numpy()
             return Outputs((named[""],), np.eye(len(keys))[said], "classes")
         if "" in named:
@@ -290,7 +292,9 @@ def _numbers(table: Table, columns: Sequence[str]) -> Floats:
     return np.hstack([table.matrix(name, remedy) for name in columns])
 
 
-def _holds_classes(table: Table, column: str) -> bool:
+def _names_a_class(table: Table, word: str, named: Mapping[str, str]) -> bool:
+    if word != "prediction" or not (column := named.get("")):
+        return False
     kind = table.column(column).type
     return is_string(kind) or not (is_array(kind) or (_numbers(table, [column]) % 1).any())
 

@@ -45,6 +45,7 @@ class Sample:
             parts = read_parts(locate(str(given)), options, name)
             table = parts[0] if name == "members" else parts[-1]
             return cls(_of_file(table, features, options), _labels(table, options), table)
+        labels: Any
         inputs, labels = given if _is_pair(given) else (given, None)
         with refusing(f"{name} cannot be read", _FORMS, TypeError, ValueError, IndexError):
             if sparse.issparse(inputs):
@@ -63,7 +64,7 @@ class Sample:
             columns = _names(inputs)
             chosen = features or options.inputs or [n for n in columns if n not in spare]
             _require_columns(name, chosen, columns)
-            inputs = inputs.select(chosen) if hasattr(inputs, "select") else inputs[list(chosen)]
+            inputs = inputs.select(chosen) if isinstance(inputs, pa.Table) else inputs[list(chosen)]
         is_column = labels is not None and labels.shape[1:] == (1,)
         return cls(inputs, labels[:, 0] if is_column else labels, table)
 

@@ -29,7 +29,8 @@ def has_learnt(dataset: Dataset, truth: Truth, final: Metrics) -> bool:
 
 
 def about_model(dataset: Dataset, truth: Truth, final: Metrics) -> Iterator[Caveat]:
-    if not has_learnt(dataset, truth, final):
+    is_measured = (final.train_accuracy.low, final.train_accuracy.high) != (0, 1)
+    if is_measured and not has_learnt(dataset, truth, final):
         yield Caveat.of(
             "nothing-learnt",
             f"The model does no better than {dataset.task.form.guessing}. That it leaks little "

@@ -31,6 +31,7 @@ OUTPUTS, _FACTS = "estimator.parquet", "estimator.json"
 LABEL, SITE, PERSON, COPY = "label", "site", "person", "copy"
 """Columns of the stored table. The last two hold numbers that say nothing but who is alike."""
 OPEN_LATER = ("attack.seed", "membership.", "custom.", "runtime.")
+_OF_TABLES = ("no-references", "rounded-outputs")
 _AGAIN = "Audit the estimator again from Python."
 
 
@@ -121,7 +122,7 @@ def reopened(
         profile=profile,
         dataset=replace(case.dataset, **seen),
         premises=(*facts.premises, *case.premises),
-        caveats=[*facts.caveats, *(each for each in case.caveats if each.code != "no-references")],
+        caveats=[*facts.caveats, *(each for each in case.caveats if each.code not in _OF_TABLES)],
     )
     shared = {each.name: getattr(case, each.name) for each in fields(case)}
     return EstimatorCase(**shared, facts=facts, same_inputs=table[COPY].to_numpy())

@@ -279,6 +279,7 @@ def test_without_labels_a_leak_shows_and_no_gate_passes(start, verdict):
     assert (document.verdict, document.gate[0].outcome) == (verdict, "not judged")
     assert "no labels" in document.unmet("model", "power")[0].cause
     assert (document.test_accuracy.low, document.test_accuracy.high) == (0, 1)
+    assert {"no-labels", "nothing-learnt"} & {c.code for c in document.caveats} == {"no-labels"}
     with pytest.raises(InputError, match="no column 'outcome'"):
         audit(predictions=file, settings={"data.label": "outcome"})
 
