@@ -9,6 +9,7 @@ import pytest
 from cia_cli.data.predictions import Predictions
 from cia_cli.data.sources import load_dataset
 from cia_cli.data.split import split
+from cia_cli.data.table import Table
 from cia_cli.schema.profile import load_profile
 from cia_cli.sources.opening import open_case
 from cia_cli.tasks.plain import Classification
@@ -136,8 +137,8 @@ def test_an_earlier_run_keeps_two_spellings_apart_and_says_so():
 def test_predictions_are_grouped_even_if_people_are_on_both_sides(member):
     logit = np.random.default_rng(0).normal(size=len(ROWS))
     table = pa.table({"member": member, "label": ROWS // 2 % 2, "logit": logit, "user": PERSON})
-    source = str(save(table, Path("t.parquet")))
-    dataset = Predictions.read(source, load_profile("digits", {}), Classification()).dataset
+    rows = Table(table, "the predictions")
+    dataset = Predictions.read(rows, load_profile("digits", {}), Classification()).dataset
     assert dataset.group_column == "user"
     assert same_partition(dataset.groups, PERSON[np.argsort(-member, kind="stable")])
 
