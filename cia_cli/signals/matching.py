@@ -21,7 +21,7 @@ from cia_cli.signals.own_moments import OWN_BATCH, fix_statistics, own_moments, 
 from cia_cli.signals.passes import KeptPass, Passes, Scratch
 from cia_cli.signals.whitening import METRICS, OwnMoments, filled_in, without_adam
 
-_FEWEST_OWN, _MOST_READ_ONCE = 500, 900
+_FEWEST_OWN, _MOST_READ_ONCE, _FOR_STATISTICS = 500, 900, 1024
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -113,7 +113,7 @@ def matches(
     network, runtime = passes.network, passes.runtime
     views, own = _views(how), _interleaved(how)
     later = (load() for load in (result, *ends))
-    fix_statistics(network, own[:OWN_BATCH].to(runtime.device), later)
+    fix_statistics(network, own[: _FOR_STATISTICS if how.deflated else OWN_BATCH].to(runtime.device), later)
     every = dict(network.named_parameters())
     if not passes.keeps:
         network.requires_grad_(False)

@@ -79,11 +79,11 @@ class _Sums:
 
 
 @torch.no_grad()
-def fix_statistics(network: nn.Module, batch: Records, later: Iterable[Weights]) -> None:
-    """Gives BatchNorm the statistics of the `batch`, unless it is frozen in all the `later` models.
+def fix_statistics(network: nn.Module, own: Records, later: Iterable[Weights]) -> None:
+    """Gives BatchNorm the statistics of `own`, unless it is frozen in all the `later` models.
 
     A client normalises by its batch, and the running statistics lag far behind that. A batch of
-    candidates would make one's score depend on the others, so a fixed one of own records stands in.
+    candidates would make one's score depend on the others, so fixed ones of own records stand in.
     """
     kind = nn.modules.batchnorm._BatchNorm
     layers = {name: each for name, each in network.named_modules() if isinstance(each, kind)}
@@ -99,10 +99,13 @@ def fix_statistics(network: nn.Module, batch: Records, later: Iterable[Weights])
             break
     live = [layer for name, layer in layers.items() if f"{name}.running_mean" not in frozen]
     for layer in live:
-        layer.running_mean = torch.zeros(layer.num_features, device=batch.labels.device)
+        layer.running_mean = torch.zeros(layer.num_features, device=own.labels.device)
         layer.running_var = torch.ones_like(layer.running_mean)
-        layer.track_running_stats, layer.momentum = True, 1.0
+        layer.track_running_stats = True
         layer.train()
-    if live:
+    whole = max(len(own) // OWN_BATCH, 1) if live else 0
+    for count, batch in enumerate(own.batches(OWN_BATCH)[:whole], 1):
+        for layer in live:
+            layer.momentum = 1 / count
         task_of(network).forward(network, batch)
-        network.eval()
+    network.eval()

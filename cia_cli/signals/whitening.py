@@ -16,6 +16,7 @@ from cia_cli.signals.moments import TINY, AxisMap, Covariance, on_both_axes
 
 # Of the mean variance. Directions that nothing has would otherwise weigh without limit.
 _INPUT_DAMPING, _OUTPUT_DAMPING = 1e-3, 1e-2
+_NARROW, _WIDE_DAMPING = 64, 4e-2
 _BAND_GROWTH, _BAND_DAMPING, _SCALE_DAMPING = 1.25, 1e-5, 1e-2
 # Over many steps a client undoes much of what a record did in the strongest directions.
 _BAND_POWER = 1.25
@@ -79,9 +80,9 @@ def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
 
 def own_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     """Whitens each axis by the own records alone. An adapter's updates have too few rows to add."""
-    inputs = own.inputs.whitener(_OUTPUT_DAMPING)
+    inputs = _own_whitener(own.inputs)
     if not own.outputs.is_diagonal:
-        return Metric(own.outputs.whitener(_OUTPUT_DAMPING), inputs)
+        return Metric(_own_whitener(own.outputs), inputs)
     # In a table, a row that few records share tells most, however far the optimiser moved it.
     variances = own.outputs.variances
     of_one_record = variances[variances > 0].median().nan_to_num(1)
@@ -99,8 +100,14 @@ def low_rank_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     _, sizes, directions = torch.linalg.svd(updates.flatten(0, 1), full_matrices=False)
     floor = torch.maximum(_ABOVE_NOISE * sizes.median(), _LEAST_SINGULAR * sizes[0])
     seen = directions[: max(int((sizes > floor).sum()), 1)].T
-    inputs = own.inputs.within(seen).whitener(_OUTPUT_DAMPING)
-    return Metric(own.outputs.whitener(_OUTPUT_DAMPING), AxisMap((inputs(seen),)))
+    inputs = _own_whitener(own.inputs.within(seen))
+    return Metric(_own_whitener(own.outputs), AxisMap((inputs(seen),)))
+
+
+def _own_whitener(covariance: Covariance) -> AxisMap:
+    """The wider an axis is, the less exactly the own records show its quiet directions."""
+    is_wide = len(covariance.variances) > _NARROW
+    return covariance.whitener(_WIDE_DAMPING if is_wide else _OUTPUT_DAMPING)
 
 
 def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:

@@ -102,7 +102,9 @@ def _of_rounds(
             tensors=np.array(tensors),
             sizes=np.array([sizes[n] for n in tensors]),
         )
-    z = sum(standardised(z[:, :, :, part].sum(axis=3), null) for part in (is_table, ~is_table))
+    weights = np.sqrt([sizes[name] for name in tensors])
+    sums = (np.einsum("nvmtr,t->nvmr", z, weights * part) for part in (is_table, ~is_table))
+    z = sum(standardised(each, null) for each in sums)
     over_views = [np.einsum("nv,nvmr->nmr", errors / np.linalg.norm(errors, axis=1)[:, None], z)]
     over_views += [z[:, 0]] * (len(views) > 1 and not context.recipe.declared)
     # Each reading is a guess at how the model trained, and the right one shows a member best.
