@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from cia_cli.core.stream import Round as Round
     from cia_cli.core.task import Task as Task
     from cia_cli.core.weights import half_type as half_type
+    from cia_cli.core.weights import moved_rows as moved_rows
     from cia_cli.kinds.base import Kind as Kind
     from cia_cli.models.imprint import Imprint as Imprint
     from cia_cli.signals.gradients import losses_and_norms as losses_and_norms

@@ -15,11 +15,14 @@ PACKAGES = {
     "pfl": "pfl",
     "art": "adversarial-robustness-toolbox",
     "sacroml": "sacroml",
+    "memaudit": "memaudit",
+    "trl": "trl",
 }
 _QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 # Ray probes outside addresses as it starts, so it gets a network of loopback alone.
 _LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$0" "$@"']

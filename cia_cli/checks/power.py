@@ -43,7 +43,9 @@ def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[
         cause = f"the audit left out {listed(left_out)}, which may find more"
         yield cause, "Audit without --quick, --only and --skip."
     # For a table of predictions, the check on its references takes this part.
-    for each in (each for each in lacking if each.why == "gap" and "weights" in case.offers):
+    # Without a base, the check on the base takes the part of the attacks that compare with one.
+    is_checked = "weights" not in case.offers or (case.task.form.generates and not case.base)
+    for each in (e for e in lacking if e.why == "gap" and not (is_checked and view == "model")):
         yield f"the attack {each.name} could not work here, and may find more", each.reason
     if kind is PropertyAttack:
         return

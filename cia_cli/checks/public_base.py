@@ -1,44 +1,75 @@
-"""Whoever has both a fine-tune and its public base can read the change between them."""
+"""Whoever has both a fine-tune and its public base can read the change. Was the right one read?"""
 
 from collections.abc import Iterator
+from functools import partial
 
-import torch
+import numpy as np
+from scipy import stats
 
 from cia_cli.base.references import is_on_hub
 from cia_cli.checks.base import Inspection, check
+from cia_cli.core.weights import Weights, moved_rows
 from cia_cli.models.pretrained import TIMM_PREFIX
 from cia_cli.schema.documents.premises import Premise
-from cia_cli.sources.run_case import RunCase
+from cia_cli.sources.run_case import Base, RunCase
 
-# In a random matrix of these sizes, no direction is a fifth stronger than after a shuffle.
-_NARROWEST, _SIDE, _STRONGER = 32, 256, 1.2
+_LEVEL, _RECORDS = 0.001, 200
+# So many rows of an embedding, which no record here reads, would not all have trained.
+_MANY_ROWS = 1000
+_NAME_IT = "Name the weights that it began from with --base."
+
+_view = partial(Premise.of, "view", adversaries=("model",))
 
 
 @check(reads="weights")
 def public_base(inspection: Inspection) -> Iterator[Premise]:
-    case, name = inspection.case, inspection.case.architecture.name
-    recording = case.run.manifest.recording
-    named = case.architecture.lora or case.profile.model.base
-    if recording and recording.view == "model":
-        cause = "the training may have begun from public weights"
-        remedy = "Record the training, and put the limit on the adversary aggregate."
-    elif named or is_on_hub(name) or name.startswith(TIMM_PREFIX) or _began_trained(case):
-        cause = "the training began from weights that may be public"
-        remedy = "Put the limit on the adversary aggregate, which holds that change and more."
-    else:
+    case = inspection.case
+    if case.base is None:
+        if cause := _why_there_may_be_one(case):
+            cause += ". Whoever has the base can read what the training changed"
+            yield _view("open", cause, _NAME_IT, vouch="no-base")
         return
-    cause += ". Whoever has those can read what the training changed, which these attacks do not"
-    yield Premise.of("view", "open", cause, remedy, adversaries=("model",), vouch="no-base")
+    checkpoints = f", by {len(case.checkpoints) - 1:,} checkpoint(s)," * bool(case.checkpoints)
+    yield _view("shown", f"the change from {case.base.name}{checkpoints} is this adversary's too")
+    # Noise moves every row and harms the fit, and a simulation's base is beyond doubt.
+    if not (case.plan or case.declared_defences):
+        yield from _doubts(case, case.base)
 
 
-def _began_trained(case: RunCase) -> bool:
-    if case.rounds[0].number > 1:
+def _why_there_may_be_one(case: RunCase) -> str | None:
+    name = case.architecture.name
+    if case.unfit_base:
+        return case.unfit_base
+    if case.is_finished or is_on_hub(name) or name.startswith(TIMM_PREFIX) or case.private_base:
+        return "the training may have begun from public weights"
+    return None
+
+
+def _doubts(case: RunCase, base: Base) -> Iterator[Premise]:
+    """A base can lie near the weights and still be another: a sibling, or a later model."""
+    start, end = base.weights(), case.rounds[-1].result()
+    rows = case.rows("evaluate", member=True)[:_RECORDS]
+    before, after = (case.signals.losses(each, case.dataset.records[rows]) for each in (start, end))
+    if stats.ttest_rel(after, before, alternative="greater").pvalue < _LEVEL:
+        cause = f"the model does worse on its members than the base {base.name} does"
+        remedy = f"{_NAME_IT} Check also that the records are read as the training read them."
+        yield Premise.of("model", "open", cause, remedy)
+    if _is_a_sibling(case, start, end):
+        cause = f"every row of the embedding differs from {base.name}'s, even unused tokens'"
+        remedy = f"{_NAME_IT} It may be another version of that model."
+        yield Premise.of("model", "open", cause, remedy, adversaries=("model",))
+    if not case.is_finished and not base.is_public:
+        rows = case.rows("evaluate", "calibrate")
+        if case.chance_of(-case.signals.losses(start, case.dataset.records[rows]), rows) < _LEVEL:
+            cause = f"{base.name} already knows the members, so the training began earlier"
+            yield _view("open", cause, _NAME_IT, vouch="no-base")
+
+
+def _is_a_sibling(case: RunCase, start: Weights, end: Weights) -> bool:
+    table = case.layout.embedding
+    if table is None or table in case.layout.aliases.values():
         return False
-    start, generator = case.rounds[0].start(), torch.Generator().manual_seed(0)
-    for name in (*case.layout.trained, *case.layout.frozen):
-        matrix = torch.atleast_2d(start[name]).flatten(1)[:_SIDE, :_SIDE].float()
-        shuffled = matrix.flatten()[torch.randperm(matrix.numel(), generator=generator)]
-        own, usual = (torch.linalg.matrix_norm(m.view_as(matrix), 2) for m in (matrix, shuffled))
-        if min(matrix.shape) >= _NARROWEST and own > _STRONGER * usual:
-            return True
-    return False
+    if not moved_rows(start[table], end[table]).all():
+        return False
+    read = np.unique(case.signals.rows_read(end, case.dataset.records))
+    return len(start[table]) - len(read) > max(_MANY_ROWS, len(start[table]) / 2)

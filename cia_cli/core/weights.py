@@ -4,6 +4,8 @@ import torch
 
 Weights = dict[str, torch.Tensor]
 """A state dict on the CPU."""
+# Of a row's length, what the rounding of a long training's decay can come to.
+_ROUNDING = 1e-5
 
 
 def size_in_bytes(weights: Weights) -> int:
@@ -29,3 +31,10 @@ def half_type(tensor: torch.Tensor) -> torch.dtype | None:
         if all(each.to(half).to(each.dtype).equal(each) for each in parts):
             return half
     return None
+
+
+def moved_rows(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+    """Which rows of a table changed from `start` to `end`, beyond rounding and weight decay."""
+    shrinkage = (start * end).sum(dim=1) / start.square().sum(dim=1).clamp_min(1e-30)
+    rounding = torch.finfo(half).eps / 2 if (half := half_type(end)) else _ROUNDING
+    return (end - shrinkage[:, None] * start).norm(dim=1) > rounding * start.norm(dim=1)

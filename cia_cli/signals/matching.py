@@ -113,7 +113,9 @@ def matches(
     network, runtime = passes.network, passes.runtime
     views, own = _views(how), _interleaved(how)
     later = (load() for load in (result, *ends))
-    fix_statistics(network, own[: _FOR_STATISTICS if how.deflated else OWN_BATCH].to(runtime.device), later)
+    fix_statistics(
+        network, own[: _FOR_STATISTICS if how.deflated else OWN_BATCH].to(runtime.device), later
+    )
     every = dict(network.named_parameters())
     if not passes.keeps:
         network.requires_grad_(False)

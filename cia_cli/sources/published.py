@@ -49,7 +49,7 @@ def with_published(case: RunCase) -> RunCase:
 def as_vouched(case: RunCase, vouched: frozenset[Fact]) -> RunCase:
     """The user can say that nobody else has a base, unless it is on a hub."""
     is_private = "no-base" in vouched and case.base and not case.base.is_public
-    return replace(case, base=None) if is_private else case
+    return replace(case, base=None, private_base=True) if is_private else case
 
 
 def require_fitting_base(case: RunCase) -> None:

@@ -60,6 +60,8 @@ class RunCase(TrainingCase):
     coverage: dict[tuple[str, str], float] = field(default_factory=dict)
     """For each attack that has run, by kind and name: the share of the parameters that it read."""
     base: Base | None = None
+    private_base: bool = False
+    """Whether there is a base that the user says nobody else has."""
     unfit_base: str | None = None
     """Why the base that was named is not the one that the training began from."""
     checkpoints: tuple[Loader, ...] = ()

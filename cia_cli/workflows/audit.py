@@ -27,6 +27,7 @@ from cia_cli.sources.estimator import open_estimator
 from cia_cli.sources.fine_tune import open_weights
 from cia_cli.sources.opening import open_after_training, open_case, open_new
 from cia_cli.sources.predictions import run_of_predictions
+from cia_cli.sources.published import as_vouched, require_fitting_base
 from cia_cli.verdict.gate import judge
 from cia_cli.verdict.limits import Limit
 from cia_cli.verdict.premises import checked_facts
@@ -144,6 +145,9 @@ def audit(
                 case = open_after_training(trained.run, profile, settings, progress)
         except UnfaithfulError as error:
             raise GateError(error.cause, error.remedy) if limits else error from None
+        if "model.base" in settings:
+            require_fitting_base(case)
+        case = as_vouched(case, vouched)
         specs = [spec for spec in selection.chosen if not selection.excludes(spec, case)]
         if quick:
             case = sampled(case)

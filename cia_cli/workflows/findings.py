@@ -34,7 +34,8 @@ def examine(
     with_breakdowns: bool = True,
 ) -> Findings:
     """The `limits` tell the checks which rates and sites the premises have to cover."""
-    attempts, specs, columns = Attempts(case, selection), audit_specs(), sensitive_columns(case)
+    attempts, specs = Attempts(case, selection, limits), audit_specs()
+    columns = sensitive_columns(case)
     for spec in track(specs, "Attacks", len(specs), case.listener):
         if attempts.attempt(spec):
             case.listener(Partial(tuple(attempts.documents(case.participant))))

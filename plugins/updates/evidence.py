@@ -13,6 +13,8 @@ from sklearn.covariance import ledoit_wolf
 
 from cia_cli.plugin import AttackContext, Flags, Floats
 
+# A member's z-score grows with the root of a tensor's size, and a little faster in practice.
+SIZE_POWER = 0.75
 # The z-score of a view that a client did train on.
 _Z_OF_A_HIT = 3.0
 _TINY = 1e-12

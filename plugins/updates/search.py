@@ -10,15 +10,13 @@ from scipy.stats import rankdata
 from cia_cli.plugin import AttackContext, Floats, Matching, NotApplicableError, Records, Round
 
 from . import TrajectoryOptions
-from .evidence import ClientScores, learnt_weights, null_size, of_round, standardised
+from .evidence import SIZE_POWER, ClientScores, learnt_weights, null_size, of_round, standardised
 from .views import Views
 
 Weights = dict[str, torch.Tensor]
 Loader = Callable[[], Weights]
 
 _FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
-# A member's z-score grows with the root of a tensor's size, and a little faster in practice.
-_SIZE_POWER = 0.75
 _ROUNDS_SERVED, _MOST_CHANGE_IN_LOSS = 3, 0.1
 _DECAY_STRIDE = 7
 # Of the update's length. Less than this is taken for the estimate's own error.
@@ -76,7 +74,7 @@ class RoundSearch:
         how = Matching(
             own=self.own, tensors=tuple(sizes), metrics=tuple(metrics), views=views, fitted_at=at
         )
-        expected = np.array(list(sizes.values())) ** _SIZE_POWER
+        expected = np.array(list(sizes.values())) ** SIZE_POWER
         parts = len(metrics) * (len(sizes) + (len(views) > 1))
         sums, squares = (np.zeros((len(self.records), n, self.clients)) for n in (parts, 1))
         points = gradient_points(context, [s.round for s in self.sightings], self._some_known)

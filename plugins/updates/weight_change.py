@@ -12,8 +12,6 @@ It needs no known member.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import product
 
 import numpy as np
 import torch
@@ -30,8 +28,8 @@ from cia_cli.plugin import (
 )
 
 from . import ChangeOptions
-from .evidence import standardised
-from .moved_rows import log_ratios
+from .embedding_rows import log_ratios
+from .evidence import SIZE_POWER, standardised
 from .search import Loader, Weights, without_decay
 from .views import Views, mirrored, views_of
 
@@ -102,7 +100,7 @@ def _of_rounds(
             tensors=np.array(tensors),
             sizes=np.array([sizes[n] for n in tensors]),
         )
-    weights = np.sqrt([sizes[name] for name in tensors])
+    weights = np.array([sizes[name] for name in tensors]) ** SIZE_POWER
     sums = (np.einsum("nvmtr,t->nvmr", z, weights * part) for part in (is_table, ~is_table))
     z = sum(standardised(each, null) for each in sums)
     over_views = [np.einsum("nv,nvmr->nmr", errors / np.linalg.norm(errors, axis=1)[:, None], z)]

@@ -9,12 +9,16 @@ import torch
 from cia_cli.base.progress import roughly
 from cia_cli.core.truth import Role
 from cia_cli.kinds.base import CANDIDATES
-from cia_cli.models.architecture import build
+from cia_cli.models.architecture import build, skeleton
+from cia_cli.schema.documents.attacks import MembershipDocument
+from cia_cli.schema.documents.audit import AnyAttack
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.specs import Spec
 from cia_cli.signals.outputs import batches
+from cia_cli.sources.case import reads_change
 from cia_cli.sources.run_case import RunCase
 from cia_cli.training.trainer import batch_loss
+from cia_cli.verdict.limits import Limit
 
 _SAMPLE: dict[tuple[Role, bool], int] = {
     ("evaluate", True): 400,
@@ -28,7 +32,10 @@ _TIMED_RECORDS, _WORTH_SAYING = 32, 120
 _FORWARD, _MATCHING = 0.3, 1.5
 # In such matchings: an attack under augmentation, and where its first metric finds little.
 _VIEWS, _FURTHER_METRICS = 8, 3
-_OWN_RECORDS_SCORED = 2000
+# In steps again: the attacks on a fine-tune, which take more with checkpoints, up to a point.
+_CHANGE, _GRADIENT_POINTS = 1, 3
+_OWN_RECORDS_SCORED, _OWN_IF_QUICK = 2000, 1200
+_LARGE, _HIGH = 10**6, 0.1
 
 
 def sampled(case: RunCase) -> RunCase:
@@ -36,6 +43,8 @@ def sampled(case: RunCase) -> RunCase:
     role = case.truth.role.copy()
     for (name, member), most in _SAMPLE.items():
         role[case.rows(name, member=member)[most:]] = "unused"
+    if case.is_finished and "change" in case.offers:
+        role[case.rows("fit", member=False)[_OWN_IF_QUICK:]] = "unused"
     caveat = Caveat.of(
         "quick",
         "This is a quick audit: a few attacks on a sample of the records. The intervals are wider "
@@ -46,8 +55,32 @@ def sampled(case: RunCase) -> RunCase:
 
 def is_too_dear(spec: Spec, case: RunCase) -> bool:
     """A language model's base is a reference for free, while a shadow costs a whole training."""
+    return case.task.form.generates and _is_dear_and_unasked(spec, case)
+
+
+def can_be_spared(spec: Spec, case: RunCase) -> bool:
+    """Whether it is a dear attack on a large final model."""
+    if not (spec.view == "model" and "change" in case.offers and _is_dear_and_unasked(spec, case)):
+        return False
+    return sum(each.numel() for each in skeleton(case.architecture).parameters()) > _LARGE
+
+
+def settles(found: AnyAttack, limits: Sequence[Limit]) -> bool:
+    """Whether a membership attack shows a leak of high severity, and is above every limit."""
+    if not isinstance(found, MembershipDocument):
+        return False
+    tprs = {point.fpr_target: point.mia.tpr for point in found.points}
+
+    def is_above(limit: Limit) -> bool:
+        figure = {"auc": found.mia.auc, "tpr": tprs.get(limit.rate)}.get(limit.field)
+        return figure is not None and figure.low > limit.value
+
+    return all(map(is_above, (Limit.named("model.tpr", _HIGH), *limits)))
+
+
+def _is_dear_and_unasked(spec: Spec, case: RunCase) -> bool:
     asked_for = "training_recipe" in spec.granted and case.profile.shadows.count is not None
-    return case.task.form.generates and spec.cost == "high" and not asked_for
+    return spec.cost == "high" and not asked_for
 
 
 def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
@@ -60,8 +93,10 @@ def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     scored = len(case.rows(*CANDIDATES)) + min(len(case.rows("fit")), _OWN_RECORDS_SCORED)
     step = _seconds_a_record(case)
     # An adapter's gradients are taken once for all attacks, and matching them costs little.
-    passes = min(on_rounds, 1) if case.architecture.lora else _matching(case) * on_rounds
+    passes = min(on_rounds, 1) if case.architecture.has_adapter else _matching(case) * on_rounds
     attacks = step * scored * passes * len(case.rounds)
+    if "change" in case.offers and any(map(reads_change, possible)):
+        attacks += step * scored * _CHANGE * min(max(len(case.checkpoints), 1), _GRADIENT_POINTS)
     shadows = 0.0
     for spec in [spec for spec in possible if "training_recipe" in spec.granted][:1]:
         if trainer := case.grants(spec).shadows:
@@ -71,6 +106,7 @@ def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
         return None
     words = f"Estimated time: about {roughly(attacks)} for the attacks, less where they are cached"
     words += f", and up to {roughly(shadows)} for shadow models" if shadows else ""
+    words += " if those find little" if shadows and "change" in case.offers else ""
     return f"{words}. --quick takes much less."
 
 

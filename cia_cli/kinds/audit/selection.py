@@ -7,14 +7,15 @@ from typing import Any, Self
 
 from cia_cli.base import errors
 from cia_cli.base.names import comma_separated
-from cia_cli.kinds.audit.effort import is_too_dear
+from cia_cli.kinds.audit.effort import can_be_spared, is_too_dear, settles
 from cia_cli.kinds.base import Kind, kinds
 from cia_cli.kinds.streaming import StreamingKind
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack, PropertyAttack, SourceAttack, Spec
-from cia_cli.sources.case import is_by_each_participant
+from cia_cli.sources.case import is_by_each_participant, reads_change
 from cia_cli.sources.run_case import RunCase
+from cia_cli.verdict.limits import Limit
 
 _FIRST = (MembershipAttack, SourceAttack, PropertyAttack, Spec)
 _Names = str | Sequence[str]
@@ -83,6 +84,7 @@ class Outcome:
 class Attempts:
     case: RunCase
     selection: Selection
+    limits: Sequence[Limit] = ()
     outcomes: list[Outcome] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     not_applicable: list[Skipped] = field(default_factory=list)
@@ -100,7 +102,8 @@ class Attempts:
             kind.require(self.case, spec)
             listing, obstacle = self.skipped, self.case.obstacle(spec.view)
             skipped = _skipped(spec, "run", obstacle) if obstacle else None
-            if not (skipped := self.selection.excludes(spec, self.case) or skipped):
+            skipped = self.selection.excludes(spec, self.case) or skipped or self._needless(spec)
+            if not skipped:
                 self.outcomes += list(self._outcomes(kind, spec))
                 return True
         except errors.NotApplicableError as error:
@@ -118,6 +121,16 @@ class Attempts:
     def documents(self, participant: str) -> list[AnyAttack]:
         theirs = (each for each in self.outcomes if each.participant in (None, participant))
         return [document for outcome in theirs for document in outcome.documents]
+
+    def _needless(self, spec: Spec) -> Skipped | None:
+        """Shadows of a large model take hours, and cannot undo what its change has shown."""
+        shown = (each for each in self.outcomes if reads_change(each.spec))
+        if self.selection.only or not can_be_spared(spec, self.case):
+            return None
+        if not any(settles(each.documents[0], self.limits) for each in shown):
+            return None
+        reason = "left out, since the change from the base settles the verdict (--only runs it)"
+        return _skipped(spec, "cost", reason)
 
     def _outcomes(self, kind: Kind[Any], wanted: Spec) -> Iterator[Outcome]:
         for case in self.case.cases_for(wanted):
@@ -137,7 +150,11 @@ def _skipped(spec: Spec, why: Any, reason: str) -> Skipped:
 def audit_specs() -> list[Spec]:
     audited = {name for name, kind in kinds().items() if kind.audited}
     specs = (spec for spec in installed().specs if spec.kind in audited)
-    return sorted(specs, key=lambda spec: [isinstance(spec, kind) for kind in _FIRST].index(True))
+
+    def place(spec: Spec) -> tuple[int, bool]:
+        return [isinstance(spec, kind) for kind in _FIRST].index(True), not reads_change(spec)
+
+    return sorted(specs, key=place)
 
 
 def _names_of(spec: Spec) -> set[str]:

@@ -5,15 +5,12 @@ Where the embedding is tied to the head every row moves, and this says nothing.
 """
 
 import numpy as np
-import torch
 from scipy.special import logsumexp
 
-from cia_cli.plugin import AttackContext, Flags, Floats, Ints, Records, half_type
+from cia_cli.plugin import AttackContext, Floats, Ints, Records, moved_rows
 
 from .search import Weights
 
-# Of a row's length, what the rounding of a long training's decay can come to.
-_ROUNDING = 1e-5
 # Tokens that more of the own records hold than this are all taken to be as common.
 _COMMON = 8
 # The chance that a member's token left no trace, as when its gradient was tiny.
@@ -26,9 +23,9 @@ def log_ratios(
     context: AttackContext, start: Weights, end: Weights, records: Records, own: Records
 ) -> Floats:
     """For each record: how much likelier its rows' moving is for a member, as a logarithm."""
-    if (table := context.signals.embedding) is None or (
-        moved := _moved(start[table], end[table])
-    ).all():
+    if (table := context.signals.embedding) is None:
+        return np.zeros(len(records))
+    if (moved := moved_rows(start[table], end[table]).numpy()).all():
         return np.zeros(len(records))
     rows = _firsts(context.signals.rows_read(end, records + own))
     rows, own_rows = rows[: len(records)], rows[len(records) :]
@@ -46,13 +43,6 @@ def log_ratios(
     cuts = [_SHORTEST_CUT << n for n in range(16) if _SHORTEST_CUT << n < sums.shape[1]]
     chances = [*[_CHANCE_OF_A_CUT] * len(cuts), 1 - _CHANCE_OF_A_CUT * len(cuts)]
     return np.asarray(logsumexp(sums[:, [*(cut - 2 for cut in cuts), -1]], axis=1, b=chances))
-
-
-def _moved(start: torch.Tensor, end: torch.Tensor) -> Flags:
-    shrinkage = (start * end).sum(dim=1) / start.square().sum(dim=1).clamp_min(1e-30)
-    rounding = torch.finfo(half).eps / 2 if (half := half_type(end)) else _ROUNDING
-    left = (end - shrinkage[:, None] * start).norm(dim=1)
-    return (left > rounding * start.norm(dim=1)).numpy()
 
 
 def _firsts(rows: Ints) -> Ints:

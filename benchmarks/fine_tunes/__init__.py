@@ -1,0 +1,1 @@
+"""Audits of released fine-tunes against their public bases."""

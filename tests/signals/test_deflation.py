@@ -1,0 +1,57 @@
+"""Deflation against the plain formula, and the rows of an embedding against its gradient."""
+
+import pytest
+import torch
+from torch import nn
+
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import MASK, Records
+from cia_cli.signals.deflation import Deflation
+from cia_cli.signals.factors import Factors
+from cia_cli.signals.moments import Covariance, on_both_axes
+from cia_cli.signals.passes import Scratch
+from cia_cli.signals.tables import rows_read
+from cia_cli.signals.whitening import METRICS, OwnMoments
+
+
+@pytest.mark.parametrize("kind", ["own", "low-rank"])
+def test_a_deflated_match_is_that_of_a_ridge_regression(tmp_path, kind):
+    torch.manual_seed(0)
+    own, candidates = (Factors(torch.randn(n, 3, 12) + 1, torch.randn(n, 3, 20)) for n in (50, 7))
+    updates = torch.randn(2, 20, 3) @ torch.randn(3, 12)
+    moments = OwnMoments(*map(Covariance.of, own.samples()), None)
+    metric = METRICS[kind](updates, moments)
+    assert metric.inputs.width == {"own": 12, "low-rank": 3}[kind]
+    deflation = Deflation("weight", metric, metric.length_maps(3), Scratch(tmp_path))
+    for rows in (slice(30), slice(30, None)):
+        deflation.add(Factors(own.inputs[rows], own.errors[rows]))
+
+    def whitened(matrices):
+        return on_both_axes(metric.outputs, metric.inputs, matrices).flatten(1)
+
+    basis, g, d = whitened(own.built()), whitened(candidates.built()), whitened(updates)
+    basis = nn.functional.normalize(basis)
+    weights = torch.linalg.solve(basis @ basis.T + 0.1 * torch.eye(50), basis @ g.T).T
+    expected = g @ d.T - weights @ (basis @ d.T)
+    found = candidates.products(deflation.filters(updates))
+    assert (found - expected).norm() < 0.01 * expected.norm() < 0.1 * (g @ d.T - expected).norm()
+
+
+class Words(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(30, 2, padding_idx=3)
+
+    def forward(self, tokens, attention_mask):
+        return (self.table(tokens) * attention_mask[..., None]).sum(dim=1)
+
+
+def test_the_rows_read_are_those_that_get_a_gradient():
+    torch.manual_seed(0)
+    tokens, mask = torch.randint(30, (9, 8)), torch.arange(8) < torch.randint(1, 9, (9, 1))
+    network, records = Words(), Records(tokens, torch.zeros(9), {MASK: mask.long()})
+    read = rows_read(network, "table.weight", records, Runtime(torch.device("cpu"), 4))
+    for rows, record in zip(read, records.batches(1), strict=True):
+        total = network(record.stored, **record.fields).sum()
+        (gradient,) = torch.autograd.grad(total, network.table.weight)
+        assert set(rows.tolist()) - {-1} == set(gradient.any(dim=1).nonzero().flatten().tolist())
