@@ -87,6 +87,10 @@ def model_from_hub(kind: str, model: str, **options: Any) -> tuple[Any, dict[str
     )
 
 
+def saving_class(model: str) -> str:
+    return str(next(iter(from_hub("AutoConfig", model).architectures or ()), "AutoModel"))
+
+
 @dataclass(frozen=True)
 class Parts:
     """A model's config, tokenizer and processor. Those that a fine-tune saved come first."""

@@ -92,12 +92,13 @@ def encoder_for(
 def tokens_for(
     columns: list[str], options: DataOptions, parts: Parts, task: Task
 ) -> Tokens | TokenRows:
-    most, generates = options.max_tokens, task.form.generates
-    if options.format:
-        most = min(most, parts.context or most)
+    most, generates, context = options.max_tokens, task.form.generates, parts.context
+    if options.format or columns == [IDS]:
+        most = min(most, context or most)
     if columns == [IDS]:
         return TokenRows(most, parts.padding, generates)
-    return Tokens(parts.tokenizer(), columns, most, generates, options.answer, options.format)
+    tokenizer = parts.tokenizer()
+    return Tokens(tokenizer, columns, most, generates, options.answer, options.format, context)
 
 
 def labels_by_position(

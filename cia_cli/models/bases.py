@@ -13,7 +13,7 @@ from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import skeleton
 from cia_cli.models.names import matched
 from cia_cli.models.pretrained import TIMM_PREFIX, hub_weights, kind_for, timm_weights
-from cia_cli.models.saved import read_weights, timm_config
+from cia_cli.models.saved import is_adapter, read_weights, timm_config
 from cia_cli.schema.manifest import Architecture
 
 TORCHVISION_PREFIX = "torchvision:"
@@ -25,7 +25,7 @@ def base_weights(architecture: Architecture, base: str) -> Weights:
 
     What the base lacks, such as a new head, is left out. A shape may differ from the model's.
     """
-    kind = kind_for(architecture) if is_on_hub(architecture.name) else "AutoModel"
+    kind = kind_for(architecture) if is_on_hub(architecture.name) else None
     held, wanted = held_by(base, kind), skeleton(architecture).state_dict()
     inside = _place_in(wanted, held)
     names = matched((inside + name for name in held), wanted)
@@ -43,14 +43,14 @@ def located(base: str) -> str:
     """With its prefix, and in a form that holds from any directory. A file has no prefix."""
     if base.startswith((HUB_PREFIX, TIMM_PREFIX, TORCHVISION_PREFIX)):
         return anchored(base)
-    if (path := user_path(base)).is_dir() and not timm_config(path):
+    if (path := user_path(base)).is_dir() and not (timm_config(path) or is_adapter(path)):
         return f"{HUB_PREFIX}{path.resolve()}"
     if path.exists() or path.suffix in _FILES or base.startswith(("/", ".", "~")):
         return str(path.absolute())
     return (TORCHVISION_PREFIX if _in_torchvision(base) else HUB_PREFIX) + base
 
 
-def held_by(base: str, kind: str) -> Weights:
+def held_by(base: str, kind: str | None) -> Weights:
     """Under the base's own names. `kind` is the class that loads a model of transformers."""
     if is_on_hub(base := located(base)):
         return hub_weights(kind, base)

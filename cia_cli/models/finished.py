@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import ADAPTER, CONFIG, from_hub, loading
+from cia_cli.base.hub import ADAPTER, CONFIG, from_hub, loading, saving_class
 from cia_cli.base.references import HUB_PREFIX, is_on_hub
 from cia_cli.base.settings import dotted, overridden
 from cia_cli.models.adapters import adapter_config, outputs_in
@@ -40,7 +40,7 @@ def settings_of(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         given = ({"data.classes": labels} if labels else {}) | given | {"model.name": model}
     if not path.is_dir() or (model and not is_on_hub(model)):
         pretrained = not base and model.startswith((HUB_PREFIX, TIMM_PREFIX))
-        return given | (_first_that_loads([model], "AutoModel") if pretrained else {})
+        return given | (_first_that_loads([model], None) if pretrained else {})
     own = f"{HUB_PREFIX}{path}"
     base = base or (model if model and located(model) != own else None)
     said = {"model.name": own, "model.saved": str(path)}
@@ -92,7 +92,7 @@ def _as_named_in(folder: Path, name: str) -> str:
     return f"{HUB_PREFIX}{local.resolve() if local else name}"
 
 
-def _first_that_loads(bases: list[str], kind: str) -> dict[str, str]:
+def _first_that_loads(bases: list[str], kind: str | None) -> dict[str, str]:
     for base in dict.fromkeys(bases):
         with suppress(InputError):
             held_by(base, kind)
@@ -105,7 +105,7 @@ def _task_of(folder: Path, base: str) -> dict[str, str]:
     if is_adapter(folder):
         config = entries_of(folder / ADAPTER)
         kind = config.get("task_type") or (config.get("auto_mapping") or {}).get("base_model_class")
-        kind = kind or next(iter(from_hub("AutoConfig", base).architectures or ()), "model")
+        kind = kind or saving_class(base)
         # transformers trains a head with one output as a regression.
         problem = problem or ("regression" if outputs_in(read_weights(folder)) == 1 else None)
     else:

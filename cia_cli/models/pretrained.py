@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import Parts, from_hub, model_from_hub
+from cia_cli.base.hub import Parts, from_hub, model_from_hub, saving_class
 from cia_cli.base.references import users_code
 from cia_cli.core.records import MASK, lengths_of
 from cia_cli.core.task import FORMS
@@ -81,10 +81,15 @@ def hub_model(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, 
     return network, whole
 
 
-def hub_weights(kind: str, name: str) -> Weights:
-    """What its files hold, under the names that the class `kind` gives them."""
-    network, report = model_from_hub(kind, name)
-    return {n: t for n, t in network.state_dict().items() if n not in report["missing_keys"]}
+def hub_weights(kind: str | None, name: str) -> Weights:
+    """What its files hold, under the names that the class `kind` gives them.
+
+    With no `kind`, the class that saved it loads it, and its body is there under bare names too.
+    """
+    network, report = model_from_hub(kind or saving_class(name), name)
+    held = {n: t for n, t in network.state_dict().items() if n not in report["missing_keys"]}
+    body = f"{network.base_model_prefix}."
+    return held if kind else {n.removeprefix(body): t for n, t in held.items()} | held
 
 
 @torch.no_grad()

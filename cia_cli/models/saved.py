@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import ADAPTER, CONFIG, PARTS, from_hub, loading, model_from_hub
+from cia_cli.base.hub import ADAPTER, CONFIG, PARTS, loading, model_from_hub, saving_class
 from cia_cli.core.weights import Weights
 
 _ADAPTER_WEIGHTS, _WEIGHTS = "adapter_model.safetensors", "model.safetensors"
@@ -59,7 +59,7 @@ def kind_of(folder: Path) -> str:
             f"{folder} has neither {CONFIG} nor {ADAPTER}.",
             "Give the folder that save_pretrained wrote, or a safetensors file with --model.",
         )
-    return str(next(iter(from_hub("AutoConfig", str(folder)).architectures or ()), "AutoModel"))
+    return saving_class(str(folder))
 
 
 def copy_description(folder: Path, to: Path) -> None:

@@ -107,7 +107,9 @@ class Trial:
             with suppress(InputError):
                 pairs = zip(first, self._scored(other, table), strict=True)
                 tuned, gain = zip(*(_advantage(*pair) for pair in pairs), strict=True)
-                if _bounds(tuned)[0] > 0 and np.mean(gain) > 0 and np.mean(tuned) > most:
+                # A few large advantages widen the bounds, though every record may agree.
+                is_clear = _bounds(tuned)[0] > 0 or sum(t > 0 for t in tuned) == _FOR_LAYOUTS
+                if is_clear and np.mean(gain) > 0 and np.mean(tuned) > most:
                     best, most = other, float(np.mean(tuned))
         return best
 
@@ -115,33 +117,33 @@ class Trial:
         end = self.encoder.tokenizer.eos_token_id
         if not (ended := [r for r in self._scored(style, self.members) if r.ids[-1] == end]):
             return True
-        low, high = _bounds([r.gain[-1] for r in ended]) if self.base else (-math.inf, math.inf)
         # A model that knew only how long records are would give it one in that length.
         surprise = np.mean([-r.tuned[-1] - math.log(len(r.ids)) for r in ended])
-        return bool(low > 1 or (surprise < 2 and (high > 0 or surprise < 0)))
+        fell = self.base is not None and _bounds([r.gain[-1] for r in ended])[1] < 0
+        return bool(surprise < (0 if fell else _UNLEARNT - 1))
 
     def _loss(self, style: TextFormat) -> str | None:
         members, others = (self._scored(style, each) for each in (self.members, self.others))
 
-        def in_prompts(side: list[_Scored]) -> list[float]:
-            words = (r.gain[~r.answer & ~r.special] for r in side)
+        def gains(side: list[_Scored], answer: bool) -> list[float]:
+            words = (r.gain[(r.answer == answer) & ~r.special] for r in side)
             return [each.mean() for each in words if len(each)]
 
-        if not in_prompts(members):
+        if not (gains(members, False) and gains(members, True)):
             return style.loss
-        if _gap(in_prompts(members), in_prompts(others))[0] > 0:
+        in_prompts, in_answers = (_gap(gains(members, a), gains(others, a)) for a in (False, True))
+        if in_prompts[0] > 0:
             return "all"
+        if in_answers[0] > 0 and in_prompts[1] < np.mean(in_answers):
+            return "answers"
+        # No member stands out, so it comes down to whether the model got better at prompts at all.
         if not self.base:
             marks = np.concatenate([r.tuned[~r.answer & r.special] for r in members])
             return "answers" if len(marks) and marks.mean() < -_UNLEARNT else style.loss
-
-        def base_loss(answer: bool) -> float:
-            parts = [(r.gain - r.tuned)[(r.answer == answer) & ~r.special] for r in members]
-            return max(float(np.concatenate([*parts, [0]]).mean()), 1e-6)
-
-        gains = np.concatenate([[0], *(r.gain[r.answer & ~r.special] for r in members)])
-        alike = max(gains.mean(), 0) / base_loss(True) * base_loss(False)
-        low, high = _bounds(in_prompts(members))
+        losses = [replace(r, gain=r.gain - r.tuned) for r in members]
+        before = [max(float(np.mean(gains(losses, a))), 1e-6) for a in (False, True)]
+        alike = max(float(np.mean(gains(members, True))), 0) * before[0] / before[1]
+        low, high = _bounds(gains(members, False))
         if low > _ABOUT_AS_MUCH * alike:
             return "all"
         return "answers" if low <= 0 and high < _HARDLY * alike else style.loss

@@ -88,5 +88,6 @@ def _stored(path: Path) -> Profile:
         return TypeAdapter(StoredProfile).validate_json(path.read_bytes())
     except ValueError as error:
         raise InputError(
-            f"{path} is truncated or malformed.", "Give --members and --non-members again."
+            f"{path} is truncated or malformed.",
+            "Give --members and --non-members again. For a fine-tune, audit its folder again.",
         ) from error

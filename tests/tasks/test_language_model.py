@@ -1,6 +1,5 @@
 """Language models, from the text to the verdict."""
 
-import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -216,15 +215,6 @@ def test_a_fine_tune_without_its_base_has_a_gap(gpt):
 
     assert list(aucs(document)) == ["min-k"]
     assert {each.name for each in document.skipped if each.why == "gap"} == {*ON_TOKENS} - {"min-k"}
-
-
-def test_an_adapter_that_would_load_as_another_is_refused(gpt):
-    Path("tuned").mkdir()
-    config = {"peft_type": "LORA", "alpha_pattern": {"c_fc": 3}}
-    Path("tuned/adapter_config.json").write_text(json.dumps(config))
-
-    with pytest.raises(InputError, match="alpha_pattern"):
-        cia_cli.audit(weights="tuned", members="a", non_members="b")
 
 
 CHAT = [

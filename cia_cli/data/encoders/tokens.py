@@ -26,6 +26,8 @@ class Tokens:
     answer: str | None = None
     format: TextFormat | None = None
     """That of the user's trainer. None is how cia itself trains."""
+    context: int | None = None
+    """The most tokens that the model has positions for."""
 
     def __call__(self, table: Table) -> dict[str, torch.Tensor]:
         """With `labels`, where the model generates."""
@@ -38,7 +40,7 @@ class Tokens:
         return int(min(self.most, self.tokenizer.model_max_length)) if heeded else self.most
 
     def rows(self, table: Table) -> list[Row]:
-        width = self.width
+        width = min(self.width, self.context or self.width)
         if self.generates:
             return [_cut(row, width, self.format is None) for row in self._to_write(table)]
         texts = [chats.texts_in(table, name) for name in self.columns]
@@ -117,10 +119,9 @@ class Tokens:
                     f"Record {where} has no answer to learn.",
                     "Give it a message with the role assistant, or drop it.",
                 )
-            yield (
-                text.removesuffix(end) if end and self.format and text.endswith(2 * end) else text,
-                spans,
-            )
+            # An answer may bring its own end token.
+            doubled = self.format and end and text.endswith(2 * end)
+            yield text.removesuffix(after) if doubled else text, spans
 
     def _chats(self, table: Table, style: TextFormat) -> list[Chat]:
         whole = self.format is not None
