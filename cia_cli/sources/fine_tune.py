@@ -15,7 +15,7 @@ from cia_cli.models.finished import settings_of
 from cia_cli.models.saved import read_weights
 from cia_cli.schema.manifest import Recording
 from cia_cli.sources.opening import open_new
-from cia_cli.sources.published import require_fitting_base, with_published
+from cia_cli.sources.published import require_fitting_base
 from cia_cli.sources.run_case import RunCase
 from cia_cli.sources.weights import run_of_models
 
@@ -39,7 +39,7 @@ def open_weights(
         listener(Note(f"The audit takes {len(earlier):,} checkpoint(s) as published too."))
     models = [partial(read_weights, each) for each in (*earlier, path)]
     folder = run_of_models(models, Recording(source=source, view="model"), path, out)
-    case = with_published(open_new(folder, said, listener))
+    case = open_new(folder, said, listener)
     if case.unfit_base and "model.base" in settings:
         shutil.rmtree(folder)
         require_fitting_base(case)

@@ -16,6 +16,7 @@ from cia_cli.runs.reader import Run
 from cia_cli.schema.profile import Profile, is_training_key, load_profile, movable_keys
 from cia_cli.sources.custom import with_own_premises
 from cia_cli.sources.predictions import open_predictions
+from cia_cli.sources.published import with_published
 from cia_cli.sources.recorded import open_recorded
 from cia_cli.sources.run_case import RunCase
 from cia_cli.sources.simulated import open_simulated
@@ -46,7 +47,7 @@ def open_case(
         listener(Note(note))
     case = replace(case, dataset=dataset, truth=truth, listener=listener)
     _ = case.participant  # A name that is no client's is refused before any work.
-    return case
+    return with_published(case)
 
 
 def open_new(folder: Path, settings: Mapping[str, Any], listener: Listener) -> RunCase:
