@@ -15,7 +15,7 @@ from cia_cli.sources.run_case import Base, RunCase
 
 _LEVEL, _RECORDS = 0.001, 200
 # So many rows of an embedding, which no record here reads, would not all have trained.
-_MANY_ROWS = 1000
+_MANY_ROWS, _NEARLY_ALL = 1000, 0.99
 _NAME_IT = "Name the weights that it began from with --base."
 
 _view = partial(Premise.of, "view", adversaries=("model",))
@@ -69,7 +69,7 @@ def _is_a_sibling(case: RunCase, start: Weights, end: Weights) -> bool:
     table = case.layout.embedding
     if table is None or table in case.layout.aliases.values():
         return False
-    if not moved_rows(start[table], end[table]).all():
+    if moved_rows(start[table], end[table]).float().mean() < _NEARLY_ALL:
         return False
     read = np.unique(case.signals.rows_read(end, case.dataset.records))
     return len(start[table]) - len(read) > max(_MANY_ROWS, len(start[table]) / 2)

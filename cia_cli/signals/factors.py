@@ -16,6 +16,7 @@ RowMap = Callable[[torch.Tensor], torch.Tensor]
 
 # Squared, a sum of so many records' gradients stands for the sum of their squares.
 _SUMMED = 5
+_MOST_OF_THE_USUAL = 2
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,10 @@ class Factors:
 
     def samples(self) -> tuple[torch.Tensor, torch.Tensor]:
         inputs, errors = self.inputs.flatten(0, 1), self.errors.flatten(0, 1)
-        return errors * inputs.norm(dim=1, keepdim=True), inputs * errors.norm(dim=1, keepdim=True)
+        # A transformer's first token has huge inputs, which whitening evens out.
+        sizes = inputs.norm(dim=1, keepdim=True)
+        sizes = sizes.clamp_max(_MOST_OF_THE_USUAL * sizes[sizes > 0].median().nan_to_num())
+        return errors * sizes, inputs * errors.norm(dim=1, keepdim=True)
 
     def summed_squares(self) -> torch.Tensor:
         if self.inputs.shape[1] == 1:

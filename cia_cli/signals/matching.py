@@ -34,7 +34,8 @@ class Matching:
     """Their names in the state dict."""
     metrics: tuple[str, ...] = ("pooled",)
     """`pooled`; `own` for an adapter or a single update; `low-rank` for an adapter that was merged;
-    or for noisy updates `banded` or `scaled`. Add `-adam` to undo Adam's scaling.
+    or for noisy updates `banded` or `scaled`. Add `-adam` to undo Adam's scaling, or
+    `-half-adam` to undo half of it.
     """
     deflated: bool = False
     """Whether to take out of each narrow matrix what the `own` records' gradients explain."""
@@ -68,13 +69,15 @@ class _Fitter:
     deflation: Deflation | None = None
 
     def fit(self, updates: torch.Tensor) -> None:
-        self.metric = METRICS[self.kind.removesuffix("-adam")](updates, self.own)
+        self.metric = METRICS[self.kind.removesuffix("-adam").removesuffix("-half")](
+            updates, self.own
+        )
         self.lengths = self.metric.length_maps(self.positions)
 
     def plain(self, updates: torch.Tensor) -> torch.Tensor:
         """The updates, taken back towards a sum of gradients."""
         if self.kind.endswith("-adam"):
-            return without_adam(updates, self.own)
+            return without_adam(updates, self.own, 0.5 if "-half-" in self.kind else 1)
         return filled_in(updates, self.own) if self.kind == "banded" else updates
 
     def filter(self, updates: torch.Tensor) -> _Filter:

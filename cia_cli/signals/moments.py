@@ -33,6 +33,8 @@ class AxisMap:
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         if self.is_diagonal:
             return rows * self.blocks[0]
+        # On a transposed stack, torch would copy the matrix once for each of its members.
+        rows = rows.contiguous()
         if len(self.blocks) == 1:
             return rows @ self.blocks[0]
         parts = rows.split([len(block) for block in self.blocks], dim=-1)

@@ -16,7 +16,7 @@ from cia_cli.signals.moments import TINY, AxisMap, Covariance, on_both_axes
 
 # Of the mean variance. Directions that nothing has would otherwise weigh without limit.
 _INPUT_DAMPING, _OUTPUT_DAMPING = 1e-3, 1e-2
-_NARROW, _WIDE_DAMPING = 64, 4e-2
+_NARROW, _NARROW_DAMPING, _WIDE_DAMPING = 64, 2e-3, 6e-2
 _BAND_GROWTH, _BAND_DAMPING, _SCALE_DAMPING = 1.25, 1e-5, 1e-2
 # Over many steps a client undoes much of what a record did in the strongest directions.
 _BAND_POWER = 1.25
@@ -107,7 +107,7 @@ def low_rank_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
 def _own_whitener(covariance: Covariance) -> AxisMap:
     """The wider an axis is, the less exactly the own records show its quiet directions."""
     is_wide = len(covariance.variances) > _NARROW
-    return covariance.whitener(_WIDE_DAMPING if is_wide else _OUTPUT_DAMPING)
+    return covariance.whitener(_WIDE_DAMPING if is_wide else _NARROW_DAMPING)
 
 
 def banded_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
@@ -169,12 +169,12 @@ def _bands(variances: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return bands, members / members.sum(dim=0)
 
 
-def without_adam(updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
+def without_adam(updates: torch.Tensor, own: OwnMoments, share: float) -> torch.Tensor:
     """Adam divides each entry by the size of its gradients, which the own records show."""
     # A table's rarest rows tell the most, and the own records say nothing of their size.
     if own.squares is None or own.outputs.is_diagonal:
         return updates
-    return updates * (own.squares + _ADAM_FLOOR).sqrt()
+    return updates * (own.squares + _ADAM_FLOOR).sqrt() ** share
 
 
 def filled_in(updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:

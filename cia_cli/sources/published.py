@@ -19,8 +19,8 @@ from cia_cli.models.pretrained import TIMM_PREFIX
 from cia_cli.schema.documents.premises import Fact
 from cia_cli.sources.run_case import Base, RunCase
 
-ENOUGH_OWN = 3000
-"""The attacker's own records, beyond which none are taken from the other non-members."""
+ENOUGH_OWN, ENOUGH_NON_MEMBERS = 3000, 5000
+"""The own records that the attack on a change can use, and about what it takes to have them."""
 _KEPT: dict[Role, int] = {"evaluate": 700, "calibrate": 1200}
 # Fine-tuning leaves a matrix's correlation with its start near 1, and another training's is near 0.
 _NEAR = 0.5
@@ -98,38 +98,39 @@ def _always_made(case: RunCase) -> Weights:
 
 def _near(name: str, base: Weights, first: Weights, case: RunCase) -> Weights:
     """The base's layers from which the `first` published model's came. A new head is not one."""
-    sized = {
-        n: t
-        for n in base
-        if (t := _resized(base[n], first[n], n == case.layout.embedding)) is not None
-    }
-    drawn = {n: each for n, each in sized.items() if each.ndim > 1 and each.std() > 0}
-    near = {n: each for n, each in drawn.items() if _correlation(each, first[n]) > _NEAR}
+    # Tokens may have been added or dropped, so a matrix need only have the same columns.
+    alike = {n: t[: len(first[n])] if t.ndim else t for n, t in base.items()}
+    alike = {n: t.to(first[n].dtype) for n, t in alike.items() if t.shape[1:] == first[n].shape[1:]}
+    near = {n: t for n, t in alike.items() if t.ndim > 1 and _is_near(t, first[n][: len(t)])}
     if (share := _entries(near) / max(_entries({n: first[n] for n in base}), 1)) <= 1 / 2:
         raise _UnfitError(
-            f"the weights did not come from the base {_shown(name)}: {share:.0%} of those that "
-            "both have lie near it"
+            f"the weights did not come from the base {_shown(name)}, since only {share:.0%} of "
+            "those that both have lie near it"
         )
-    new = {n.rpartition(".")[0] for n in base if first[n].ndim > 1 and n not in sized}
-    new |= {n.rpartition(".")[0] for n in drawn.keys() - near.keys()}
-    public = {n: each for n, each in sized.items() if n.rpartition(".")[0] not in new}
-    # Against an exact start, the rounding of a release in 16 bits would pass for a change.
-    halves = {n: half for n in public if first[n].any() and (half := half_type(first[n]))}
-    public |= {n: public[n].to(half).to(first[n].dtype) for n, half in halves.items()}
+    new = {n.rpartition(".")[0] for n in base if first[n].ndim > 1 and n not in near}
+    public = {
+        n: _as_published(t, first[n]) for n, t in alike.items() if n.rpartition(".")[0] not in new
+    }
     if all(n in public and public[n].equal(first[n]) for n in case.layout.trained):
-        raise _UnfitError(
-            f"the base {_shown(name)} is the fine-tune itself, or one of its checkpoints"
-        )
+        cause = f"the base {_shown(name)} is the fine-tune itself, or one of its checkpoints"
+        raise _UnfitError(cause)
     return public
 
 
-def _resized(start: torch.Tensor, end: torch.Tensor, is_table: bool) -> torch.Tensor | None:
-    """Tokens that were added began at random, and so stay as they are published."""
-    if start.shape == end.shape:
-        return start.to(end.dtype)
-    if start.ndim == 2 and start.shape[1:] == end.shape[1:] and (is_table or len(end) > len(start)):
-        return torch.cat([start[: len(end)].to(end.dtype), end[len(start) :]])
-    return None
+def _is_near(start: torch.Tensor, end: torch.Tensor) -> bool:
+    """A constant, such as the zeros of an adapter, cannot be told from any other start."""
+    start, end = ((each.float() - each.float().mean()).flatten() for each in (start, end))
+    return not start.any() or bool(torch.cosine_similarity(start, end, dim=0) > _NEAR)
+
+
+def _as_published(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+    """Rows that were added began at random, and so stay as they are.
+
+    Against an exact start, the rounding of a release in 16 bits would pass for a change.
+    """
+    if end.any() and (half := half_type(end)):
+        start = start.to(half).to(end.dtype)
+    return torch.cat([start, end[len(start) :]]) if start.shape != end.shape else start
 
 
 def _base(case: RunCase, name: str, public: Weights, first: Weights, surely_public: bool) -> Base:
@@ -151,14 +152,6 @@ def _shown(name: str) -> str:
 
 def _entries(weights: Weights) -> int:
     return sum(each.numel() for each in weights.values() if each.ndim > 1)
-
-
-def _correlation(start: torch.Tensor, end: torch.Tensor) -> float:
-    return float(
-        torch.cosine_similarity(
-            *((t - t.mean()).flatten() for t in (start.float(), end.float())), 0
-        )
-    )
 
 
 def _looks_trained(case: RunCase, weights: Weights) -> bool:

@@ -13,8 +13,8 @@ from .search import Weights
 
 # Tokens that more of the own records hold than this are all taken to be as common.
 _COMMON = 8
-# The chance that a member's token left no trace, as when its gradient was tiny.
-_MISSED = 0.02
+# The least chance that a member's token left no trace, as when its gradient was tiny.
+_MISSED, _SURELY_TRAINED = 0.02, 20
 # A training may have cut its texts short, mostly at a power of two.
 _SHORTEST_CUT, _CHANCE_OF_A_CUT = 16, 0.02
 
@@ -25,7 +25,7 @@ def log_ratios(
     """For each record: how much likelier its rows' moving is for a member, as a logarithm."""
     if (table := context.signals.embedding) is None:
         return np.zeros(len(records))
-    if (moved := moved_rows(start[table], end[table]).numpy()).all():
+    if (moved := moved_rows(start[table], end[table]).numpy()).all() or not moved.any():
         return np.zeros(len(records))
     rows = _firsts(context.signals.rows_read(end, records + own))
     rows, own_rows = rows[: len(records)], rows[len(records) :]
@@ -35,10 +35,11 @@ def log_ratios(
     levels = np.minimum(counts[own_rows] - 1, _COMMON)
     hits, tries = (np.bincount(levels, w, _COMMON + 1) for w in (moved[own_rows], None))
     by_chance = ((hits + 1) / (tries + 1))[np.minimum(counts, _COMMON)]
-    if_member = by_chance + (1 - by_chance) * (1 - _MISSED)
-    by_row = np.where(moved, np.log(if_member / by_chance), np.log(_MISSED))
-    # Rows that stay as they are for everyone, as padding does, say nothing.
-    by_row[~moved & (counts > max(_COMMON, len(own) / 10))] = 0
+    # The commonest tokens surely trained, so they show how often that leaves no trace.
+    commonest = np.argsort(-counts)[: min(_SURELY_TRAINED, np.count_nonzero(counts))]
+    missed = max(_MISSED, (~moved[commonest]).sum() / max(len(commonest), 1))
+    if_member = by_chance + (1 - by_chance) * (1 - missed)
+    by_row = np.where(moved, np.log(if_member / by_chance), np.log(missed))
     sums = np.where(rows >= 0, by_row[rows], 0).cumsum(axis=1)
     cuts = [_SHORTEST_CUT << n for n in range(16) if _SHORTEST_CUT << n < sums.shape[1]]
     chances = [*[_CHANCE_OF_A_CUT] * len(cuts), 1 - _CHANCE_OF_A_CUT * len(cuts)]

@@ -33,14 +33,14 @@ from .evidence import SIZE_POWER, standardised
 from .search import Loader, Weights, without_decay
 from .views import Views, mirrored, views_of
 
-_FEWEST_OWN, _NULL_SHARE, _MOST_IN_NULL = 8, 1 / 3, 200
+_FEWEST_OWN, _NULL_SHARE, _MOST_IN_NULL = 10, 0.2, 200
 # Each takes a pass over all records. Further rounds share these.
 _MOST_GRADIENT_POINTS = 3
 # Of the changed entries, in the largest tensors. A head over a vocabulary is too tall to whiten.
 _SHARE, _TALLEST = 0.99, 30_000
 # A member's z-score in a round that it was in.
 _Z_OF_A_HIT = 2.0
-_SAMPLED_SIDE, _NEGLIGIBLE = 256, 1e-3
+_SAMPLED_SIDE, _NEGLIGIBLE, _SMALL = 256, 1e-3, 10**6
 
 
 def score(context: AttackContext, candidates: Records, options: ChangeOptions) -> Floats:
@@ -78,18 +78,17 @@ def _of_rounds(
     tensors = _worth_reading(sizes, start, table)
     if not tensors:
         return np.zeros((len(records), len(rounds)))
+    readings = _readings(context, {name: sizes[name] for name in tensors if name != table})
     how = Matching(
         own=own,
         tensors=tensors,
-        metrics=_metrics(start, end, max(tensors, key=lambda n: (n != table, sizes[n]))),
+        metrics=tuple(metric for reading in readings for metric in reading),
         views=views,
         deflated=True,
-        taken_at=lambda: {n: _halfway(start[n], end[n]) for n in start},
+        taken_at=lambda: {name: _halfway(start[name], end[name]) for name in start},
     )
     whole = replace(rounds[0], result=rounds[-1].result)
     matches, errors = context.signals.matches(whole, ends, records, how)
-    # Records x views x metrics x rounds. The table counts as much as all the rest.
-    z, is_table = standardised(matches, null), np.array([name == table for name in tensors])
     if __import__("os").environ.get("DUMP"):
         np.savez(
             __import__("os").environ["DUMP"],
@@ -100,14 +99,18 @@ def _of_rounds(
             tensors=np.array(tensors),
             sizes=np.array([sizes[n] for n in tensors]),
         )
-    weights = np.array([sizes[name] for name in tensors]) ** SIZE_POWER
-    sums = (np.einsum("nvmtr,t->nvmr", z, weights * part) for part in (is_table, ~is_table))
-    z = sum(standardised(each, null) for each in sums)
-    over_views = [np.einsum("nv,nvmr->nmr", errors / np.linalg.norm(errors, axis=1)[:, None], z)]
-    over_views += [z[:, 0]] * (len(views) > 1 and not context.recipe.declared)
-    # Each reading is a guess at how the model trained, and the right one shows a member best.
-    readings = standardised(np.concatenate(over_views, axis=1), null)
-    return np.asarray(readings.max(axis=1))
+    z, is_table = standardised(matches, null), np.array([name == table for name in tensors])
+    weights = np.array([sizes[name] for name in tensors]) ** SIZE_POWER * ~is_table
+    by_metric = standardised(np.einsum("nvmtr,t->nvmr", z, weights), null)
+    ends_of = np.cumsum([len(reading) for reading in readings])[:-1]
+    by_reading = np.stack([each.sum(axis=2) for each in np.split(by_metric, ends_of, axis=2)], 2)
+    # The table counts as much as all the rest.
+    z = standardised(by_reading, null) + z[:, :, :1, is_table].sum(axis=3)
+    shares = errors / np.linalg.norm(errors, axis=1, keepdims=True)
+    guesses = [np.einsum("nv,nvmr->nmr", shares, z)]
+    guesses += [z[:, 0]] * (len(views) > 1 and not context.recipe.declared)
+    # Each is a guess at how the model trained, and the right one shows a member best.
+    return np.asarray(standardised(np.concatenate(guesses, axis=1), null).max(axis=1))
 
 
 def _over_rounds(z: Floats, null: Flags) -> Floats:
@@ -125,13 +128,23 @@ def _worth_reading(sizes: dict[str, int], model: Weights, table: str | None) -> 
     return tuple(name for name in tensors if model[name].ndim > 1) or tuple(tensors)
 
 
-def _metrics(start: Weights, end: Weights, largest: str) -> tuple[str, ...]:
-    """Rounding to 16 bits adds noise to the change, and hides whether it is of low rank."""
-    if half_type(end[largest]):
-        return "own", "banded", "low-rank"
-    change = torch.atleast_2d(start[largest] - end[largest]).flatten(1)
-    sizes = torch.linalg.svdvals(change[:_SAMPLED_SIDE, :_SAMPLED_SIDE])
-    return ("own", "low-rank") if sizes.median() < _NEGLIGIBLE * sizes[0] else ("own",)
+def _readings(context: AttackContext, sizes: dict[str, int]) -> list[list[str]]:
+    """For each way in which the change may have come about: the metrics to sum over."""
+    rounds, largest = context.view.published, max(sizes, key=sizes.__getitem__, default=None)
+    if largest is None:
+        return [["own"]]
+    start, end = rounds[0].start()[largest], rounds[-1].result()[largest]
+    recipe, is_rounded = context.recipe, bool(half_type(end))
+    if not start.any():  # An adapter's change has too few columns to fit a metric on.
+        return [["own-half-adam", *["banded"] * bool(recipe.defences.uses)]]
+    # The third allows for noise. On a small model it costs nothing.
+    is_noisy = is_rounded or recipe.defences.uses or sum(sizes.values()) < _SMALL
+    whole = ["own", "pooled-adam", *["banded-adam"] * bool(is_noisy)]
+    sample = torch.atleast_2d(start - end).flatten(1)[:_SAMPLED_SIDE, :_SAMPLED_SIDE]
+    strengths = torch.linalg.svdvals(sample)
+    # Rounding hides whether an adapter was merged.
+    may_be_merged = is_rounded or strengths.median() < _NEGLIGIBLE * strengths[0]
+    return [whole, *[["low-rank"]] * bool(may_be_merged)]
 
 
 def _views(context: AttackContext, own: Records, options: ChangeOptions) -> Views:

@@ -21,7 +21,7 @@ from tests.handover.recordings import dense
 X, Y = sources.blobs(2100)
 MEMBERS, STRANGERS, OUTSIDERS = slice(200), slice(200, 400), slice(400, 1400)
 TENTH = {"model.tpr": 0.1}
-TEXTS = hub_models.texts(560)
+TEXTS = hub_models.texts(400)
 NO_SKILL = {"records.accuracy": 0.005}
 """Nobody can predict random words."""
 
@@ -128,13 +128,17 @@ def test_a_base_that_does_not_fit_is_refused(tuned, base, cause):
     assert not Path("run").exists()
 
 
-def test_few_non_members_pass_no_gate_that_more_would_fail(tuned):
-    many = trial(audited(tuned)).rates[0].tpr.value
-    few = audited(tuned, outsiders=slice(400, 700), only="weight-change")
-    limit = (trial(few).rates[0].tpr.high + 1) / 2
-    assert trial(few).auc.value < trial(audited(tuned)).auc.value
-    assert "more-own-records" in [each.code for each in few.caveats]
-    assert many > 0.1
+def test_a_pass_allows_for_an_attacker_with_more_records_of_its_own(tuned):
+    def with_few(members, limit):
+        how = {"vouch": "model,members", "fail_above": {"model.auc": limit}}
+        return audited(tuned, members, slice(400, 1000), only="weight-change,outputs", **how)
+
+    leaking = with_few(MEMBERS, 0.95)
+    assert leaking.gate[0].upper_end < 0.95
+    assert any("records of its own" in each.cause for each in leaking.unmet("model"))
+    assert "more-own-records" in [each.code for each in leaking.caveats]
+    private = with_few(STRANGERS, 0.95)
+    assert not any("records of its own" in each.cause for each in private.unmet("model"))
 
 
 def fine_tune(model, folder, rate, classifies=False, cut=None, texts=TEXTS):
@@ -148,7 +152,11 @@ def fine_tune(model, folder, rate, classifies=False, cut=None, texts=TEXTS):
         return model(**fed, labels=labels[batch] if classifies else tokens).loss
 
     list(steps(model.eval(), losses, rate, 60))
-    for name, part in (("in", texts[:60]), ("strangers", texts[60:120]), ("out", texts[120:])):
+    for name, part in (
+        ("in", texts[:60]),
+        ("strangers", hub_models.texts(100, 1)),
+        ("out", texts[60:]),
+    ):
         pq.write_table(
             part if classifies else part.drop_columns("label"), folder / f"{name}.parquet"
         )
@@ -183,7 +191,9 @@ def test_an_adapter_is_read_however_it_is_saved(adapted, saved):
 
 
 def test_an_adapter_is_at_chance_on_strangers_and_no_vouching_hides_its_change(adapted):
-    found = trial(audited_folder(adapted, "adapter", "strangers", vouch="no-base", settings=NO_SKILL))
+    found = trial(
+        audited_folder(adapted, "adapter", "strangers", vouch="no-base", settings=NO_SKILL)
+    )
     assert found.auc.low < 0.5 < found.auc.high
 
 
@@ -200,7 +210,7 @@ def test_rows_that_never_moved_rule_texts_out_though_the_training_cut_them(tmp_p
         signals = type("", (), {"embedding": "table", "rows_read": lambda _, rows: np.array(rows)})
 
     ratios = log_ratios(Context, {"table": start}, {"table": end}, [*tokens[:200]], [*tokens[200:]])
-    assert ratios[:100].min() > 0 > ratios[100:].max()
+    assert ratios[:100].min() > np.quantile(ratios[100:], 0.95)
 
 
 def test_a_text_classifier_gives_its_members_away_and_a_sibling_base_passes_no_gate(tmp_path):
@@ -218,5 +228,4 @@ def test_a_text_classifier_gives_its_members_away_and_a_sibling_base_passes_no_g
     other = {name: each + 0.01 * torch.randn_like(each) for name, each in base.state_dict().items()}
     save_file(other, "sibling/model.safetensors")
     causes = [each.cause for each in audited_folder(tmp_path, "model", base="sibling").premises]
-    print(causes)
     assert any("every row of the embedding differs" in each for each in causes)

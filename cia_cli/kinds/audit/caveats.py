@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cia_cli.base.errors import listed
+from cia_cli.kinds.audit.effort import for_more_own
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
 from cia_cli.schema.documents.premises import Caveat
+from cia_cli.schema.registry import installed
+from cia_cli.sources.case import reads_change
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.thresholds import calibration_to_settle
 from cia_cli.verdict.leaks import beats_chance
@@ -24,6 +27,14 @@ def about_findings(case: RunCase, findings: Findings) -> Iterator[Caveat]:
             "site-without-non-members",
             f"There are no non-members of {listed(names)}, so a high figure there may also mean "
             "that its records are easy. Give the non-members the column of sites too.",
+        )
+    on_change = {spec.name for spec in installed().specs if reads_change(spec)}
+    trials = (t for a in findings.adversaries for t in a.tried if t.method in on_change)
+    if any(beats_chance(findings, each) for each in trials) and (remedy := for_more_own(case)):
+        yield Caveat.of(
+            "more-own-records",
+            f"The attack on the change had {len(case.truth.rows('fit', member=False)):,} records "
+            f"of its own to compare with. With more, it would find more members. {remedy}",
         )
     if findings.embeddings:
         yield Caveat.of(

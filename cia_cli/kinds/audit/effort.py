@@ -16,6 +16,7 @@ from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.specs import Spec
 from cia_cli.signals.outputs import batches
 from cia_cli.sources.case import reads_change
+from cia_cli.sources.published import ENOUGH_NON_MEMBERS, ENOUGH_OWN
 from cia_cli.sources.run_case import RunCase
 from cia_cli.training.trainer import batch_loss
 from cia_cli.verdict.limits import Limit
@@ -35,7 +36,7 @@ _VIEWS, _FURTHER_METRICS = 8, 3
 # In steps again: the attacks on a fine-tune, which take more with checkpoints, up to a point.
 _CHANGE, _GRADIENT_POINTS = 1, 3
 _OWN_RECORDS_SCORED, _OWN_IF_QUICK = 2000, 1200
-_LARGE, _HIGH = 10**6, 0.1
+_LARGE, _HIGH, _NEARLY_ENOUGH = 10**6, 0.1, 0.9
 
 
 def sampled(case: RunCase) -> RunCase:
@@ -51,6 +52,17 @@ def sampled(case: RunCase) -> RunCase:
         "than they need be, and another attack may find more.",
     )
     return replace(case, truth=replace(case.truth, role=role), caveats=[*case.caveats, caveat])
+
+
+def for_more_own(case: RunCase) -> str | None:
+    """How to give the attack on a change the own records that it could use. None if it has them."""
+    if len(case.truth.rows("fit", member=False)) >= _NEARLY_ENOUGH * ENOUGH_OWN:
+        return None
+    if any(each.code == "quick" for each in case.caveats) and case.truth.rows("unused").size:
+        return "Audit without --quick, which takes a sample."
+    if case.is_attached:
+        return f"Give about {ENOUGH_NON_MEMBERS:,} non-members."
+    return "Give more data, or lower split.members."
 
 
 def is_too_dear(spec: Spec, case: RunCase) -> bool:
