@@ -202,6 +202,7 @@ def test_rows_that_never_moved_rule_texts_out_though_the_training_cut_them(tmp_p
 
     start = torch.randn(3000, 8, generator=torch.Generator().manual_seed(0))
     tokens = np.random.default_rng(0).integers(3000, size=(400, 24))
+    tokens[:, :3] %= 20  # As in a language, a few are common.
     trained = np.unique(tokens[:100, :15])
     end = 0.97 * start
     end[trained] += 0.01
@@ -210,7 +211,7 @@ def test_rows_that_never_moved_rule_texts_out_though_the_training_cut_them(tmp_p
         signals = type("", (), {"embedding": "table", "rows_read": lambda _, rows: np.array(rows)})
 
     ratios = log_ratios(Context, {"table": start}, {"table": end}, [*tokens[:200]], [*tokens[200:]])
-    assert ratios[:100].min() > np.quantile(ratios[100:], 0.95)
+    assert ratios[:100].min() > 0 > ratios[100:].max()
 
 
 def test_a_text_classifier_gives_its_members_away_and_a_sibling_base_passes_no_gate(tmp_path):
