@@ -17,6 +17,8 @@ from cia_cli.schema.registry import installed
 from tests.remembering import remember_results
 from tests.samples import MEMORISING, QUICK, noisy_table, save
 
+_PATH = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -124,11 +126,6 @@ def install(monkeypatch):
         monkeypatch.setattr(installed(), "specs", [*installed().specs, *specs])
 
     return add
-
-
-def pytest_configure():
-    # Importing the libraries makes a million objects, and hardly any garbage.
-    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(tryfirst=True)
