@@ -66,8 +66,7 @@ def _doubts(case: RunCase, base: Base) -> Iterator[Premise]:
 
 
 def _is_a_sibling(case: RunCase, start: Weights, end: Weights) -> bool:
-    table = case.layout.embedding
-    if table is None or table in case.layout.aliases.values():
+    if (table := case.signals.embedding) is None:
         return False
     if moved_rows(start[table], end[table]).float().mean() < _NEARLY_ALL:
         return False

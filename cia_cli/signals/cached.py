@@ -61,8 +61,9 @@ class Signals:
 
     @property
     def embedding(self) -> str | None:
-        """The name of the largest table of words that is trained."""
-        return Layout.of(self._architecture).embedding
+        """The name of the largest table of words that is trained, unless it is the head too."""
+        layout = Layout.of(self._architecture)
+        return None if layout.embedding in layout.aliases.values() else layout.embedding
 
     def rows_read(self, model: Weights, records: Records) -> Ints:
         """Records x positions: the rows of that `embedding` that get a gradient, or else -1."""

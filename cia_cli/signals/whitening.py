@@ -26,8 +26,6 @@ _LEAST_CUT = 1e-4
 _LEADING_OUTPUTS, _LEADING_INPUTS, _FILLING_STEPS = 96, 192, 20
 # Noise has no singular value above 2.86 times its median one (Gavish and Donoho, arXiv 1305.5870).
 _ABOVE_NOISE, _LEAST_SINGULAR = 2.86, 1e-3
-# Of a moved row's usual length. A row that moved less holds only rounding.
-_ROW_DAMPING = 0.1
 # A gradient of many positions is many rows, so fewer numbers for each give its length as well.
 _WIDEST_SKETCH, _NARROWEST_SKETCH = 256, 32
 
@@ -80,17 +78,7 @@ def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
 
 def own_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
     """Whitens each axis by the own records alone. An adapter's updates have too few rows to add."""
-    inputs = _own_whitener(own.inputs)
-    if not own.outputs.is_diagonal:
-        return Metric(_own_whitener(own.outputs), inputs)
-    # In a table, a row that few records share tells most, however far the optimiser moved it.
-    variances = own.outputs.variances
-    of_one_record = variances[variances > 0].median().nan_to_num(1)
-    rarities = (variances / of_one_record + 1).rsqrt()
-    lengths = inputs(updates).square().sum(dim=(0, 2)).sqrt()
-    usual = lengths.square().sum() / lengths.sum().clamp_min(TINY)
-    weights = 1 / (rarities * lengths.hypot(_ROW_DAMPING * usual)).clamp_min(TINY)
-    return Metric(AxisMap((rarities,)), inputs, weights[:, None])
+    return Metric(_own_whitener(own.outputs), _own_whitener(own.inputs))
 
 
 def low_rank_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:

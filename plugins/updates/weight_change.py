@@ -38,8 +38,10 @@ _FEWEST_OWN, _NULL_SHARE, _MOST_IN_NULL = 10, 0.2, 200
 _MOST_GRADIENT_POINTS = 3
 # Of the changed entries, in the largest tensors. A head over a vocabulary is too tall to whiten.
 _SHARE, _TALLEST = 0.99, 30_000
-# A member's z-score in a round that it was in.
+# A member's usual z-score, in a round that it was in.
 _Z_OF_A_HIT = 2.0
+# The embedding has most of the entries, and shows more than all the other tensors do together.
+_TABLE_WEIGHT, _FOR_TABLES = 2, "pooled-adam"
 _SAMPLED_SIDE, _NEGLIGIBLE, _SMALL = 256, 1e-3, 10**6
 
 
@@ -60,7 +62,9 @@ def score(context: AttackContext, candidates: Records, options: ChangeOptions) -
     ]
     scores = _over_rounds(np.hstack(by_round), null)
     start, end = rounds[0].start(), rounds[-1].result()
-    return np.asarray(scores[~null] + log_ratios(context, start, end, candidates, own))
+    # Times a member's mean, a z-score is a log ratio too.
+    ratios = log_ratios(context, start, end, candidates, own)
+    return np.asarray(scores[~null] + ratios / _Z_OF_A_HIT)
 
 
 def _of_rounds(
@@ -89,23 +93,14 @@ def _of_rounds(
     )
     whole = replace(rounds[0], result=rounds[-1].result)
     matches, errors = context.signals.matches(whole, ends, records, how)
-    if __import__("os").environ.get("DUMP"):
-        np.savez(
-            __import__("os").environ["DUMP"],
-            matches=matches,
-            errors=errors,
-            null=null,
-            hashes=records.hashes,
-            tensors=np.array(tensors),
-            sizes=np.array([sizes[n] for n in tensors]),
-        )
     z, is_table = standardised(matches, null), np.array([name == table for name in tensors])
     weights = np.array([sizes[name] for name in tensors]) ** SIZE_POWER * ~is_table
     by_metric = standardised(np.einsum("nvmtr,t->nvmr", z, weights), null)
     ends_of = np.cumsum([len(reading) for reading in readings])[:-1]
     by_reading = np.stack([each.sum(axis=2) for each in np.split(by_metric, ends_of, axis=2)], 2)
-    # The table counts as much as all the rest.
-    z = standardised(by_reading, null) + z[:, :, :1, is_table].sum(axis=3)
+    of_table = how.metrics.index(_FOR_TABLES) if _FOR_TABLES in how.metrics else 0
+    in_table = z[:, :, of_table, is_table].sum(axis=2)
+    z = standardised(by_reading, null) + _TABLE_WEIGHT * in_table[:, :, None]
     shares = errors / np.linalg.norm(errors, axis=1, keepdims=True)
     guesses = [np.einsum("nv,nvmr->nmr", shares, z)]
     guesses += [z[:, 0]] * (len(views) > 1 and not context.recipe.declared)
