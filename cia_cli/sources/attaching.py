@@ -1,19 +1,21 @@
 """Brings a model together with the user's own records, and sees whether it does well on them."""
 
+import math
+
 import numpy as np
 
 from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, clients_of
+from cia_cli.core.weights import Weights
 from cia_cli.data.attached import Attachment, about_sites
 from cia_cli.data.dataset import Dataset
-from cia_cli.models.architecture import build
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat
-from cia_cli.schema.manifest import Architecture
-from cia_cli.signals.outputs import logits, measure_fit
+from cia_cli.schema.manifest import Architecture, Metrics
+from cia_cli.signals.cached import Signals
 from cia_cli.sources import fidelity
 from cia_cli.sources.run_case import RunCase
-from cia_cli.tasks.catalogue import task_of
 
 
 def attached_case(
@@ -26,18 +28,17 @@ def attached_case(
 ) -> RunCase:
     """`reported` is a round, and the quality that the training measured on its result."""
     profile, truth = attachment.profile, attachment.truth(dataset, clients_of(rounds))
-    runtime, stated = Runtime.create(profile.runtime), profile.records.accuracy
+    signals = Signals(architecture, Runtime.create(profile.runtime), run.cache)
     task, members = dataset.task, dataset.records[np.flatnonzero(truth.member)]
-    others = dataset.records[dataset.train_size :]
-    fit = measure_fit(architecture, rounds[-1].result(), members, others, runtime)
+    others, stated = dataset.records[dataset.train_size :], profile.records.accuracy
+    fit = _fit(signals, rounds[-1].result(), members, others)
     if stated is not None:
         reported = rounds[-1], stated
     if reported:
         if fit and reported[0] is rounds[-1]:
             here = fit.test_accuracy
         else:
-            network = build(architecture, reported[0].result(), runtime)
-            here = task_of(network).measure(logits(network, others, runtime), others.labels)
+            here = task.measure(signals.fresh_logits(reported[0].result(), others), others.labels)
         model = fidelity.as_reported(task, here, others, reported[1], stated is not None)
     if fit is None or reported is None:
         fit = fidelity.require_some_skill(task, fit, members)
@@ -45,3 +46,15 @@ def attached_case(
     premises = model, *fidelity.members_fit_worse(fit, dataset, insisted=stated is not None)
     caveats = [Caveat.of("unknown-clients", text) for text in about_sites(dataset, truth)]
     return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, premises, caveats)
+
+
+def _fit(signals: Signals, model: Weights, members: Records, others: Records) -> Metrics | None:
+    """None if the loss is not finite. The attacks find these outputs in the cache."""
+    task, own = signals.task, signals.fresh_logits(model, members)
+    if not math.isfinite(loss := float(task.precise_losses(own, members.labels).mean())):
+        return None
+    return Metrics(
+        loss=loss,
+        train_accuracy=task.measure(own, members.labels),
+        test_accuracy=task.measure(signals.fresh_logits(model, others), others.labels),
+    )
