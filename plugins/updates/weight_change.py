@@ -61,6 +61,7 @@ def score(context: AttackContext, candidates: Records, options: ChangeOptions) -
         for group in context.track(groups, "Matching gradients with the change", len(groups))
     ]
     scores = _over_rounds(np.hstack(by_round), null)
+    scores = _by_length(scores, records, null) if context.task.form.generates else scores
     start, end = rounds[0].start(), rounds[-1].result()
     # Times a member's mean, a z-score is a log ratio too.
     ratios = log_ratios(context, start, end, candidates, own)
@@ -116,6 +117,13 @@ def _over_rounds(z: Floats, null: Flags) -> Floats:
     in_some = np.logaddexp(0, _Z_OF_A_HIT * (z - _Z_OF_A_HIT / 2))
     both = standardised(np.stack([z.sum(axis=1), in_some.sum(axis=1)], axis=1), null)
     return standardised(both.sum(axis=1), null)
+
+
+def _by_length(z: Floats, texts: Records, null: Flags) -> Floats:
+    """A short text leaves little trace, so its low score says little. High scores stay."""
+    lengths = (texts.labels >= 0).sum(dim=1).numpy()
+    trace = np.minimum(lengths / np.median(lengths[null]), 1) ** 0.5
+    return np.asarray(np.maximum(z, trace * z + _Z_OF_A_HIT * (1 - trace**2) / 2))
 
 
 def _worth_reading(sizes: dict[str, int], model: Weights, table: str | None) -> tuple[str, ...]:
