@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-PARTS = ["", ".plugin", ".flower", ".t2i", *([".nvflare"] if find_spec("nvflare") else [])]
+PARTS = ["", ".plugin", ".flower", ".t2i", ".trainer", *[".nvflare"] * bool(find_spec("nvflare"))]
 MODULES = [import_module(f"cia_cli{part}") for part in PARTS]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 OURS = {n: o for n, o in PUBLIC.items() if getattr(o, "__module__", "").startswith("cia_cli")}

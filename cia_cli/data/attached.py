@@ -48,7 +48,7 @@ class Attachment:
                     f"and {flag} is missing.",
                     "Give both: cia audit RUN --members PATH --non-members PATH.",
                 )
-            tables.append(table := _read(source, flag, profile))
+            tables.append(table := read_side(source, flag, profile))
             if len(table) < FEWEST[flag]:
                 raise InputError(
                     f"{flag} has {len(table)} records, and needs {FEWEST[flag]} or more.",
@@ -166,7 +166,7 @@ def with_further(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
             raise InputError("The run has canaries of its own.", "Leave out --canaries.")
         given += [(role, "--canaries", _canary_file(folder, name)) for role, name in FILES.items()]
     for name, flag, source in given:
-        table = _read(source, flag, profile)
+        table = read_side(source, flag, profile)
         if flag == "--canaries" and (secrets := Secrets.of(profile, dataset.task)):
             records = secrets.records(table.texts(table.names[0], flag))
         elif flag == "--records" and _lacks_label(table, dataset):
@@ -214,7 +214,7 @@ def require_alike(records: Records, others: Records, where: str) -> None:
         )
 
 
-def _read(source: str, flag: str, profile: Profile) -> Table:
+def read_side(source: str, flag: str, profile: Profile) -> Table:
     """Of a source with two parts, only the training part is members, and the test part none."""
     parts = read_parts(locate(source), profile.data, flag)
     return {"--members": parts[0], "--non-members": parts[-1]}.get(flag) or joined(parts)

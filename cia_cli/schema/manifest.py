@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from cia_cli.base.settings import added
 from cia_cli.schema.documents.base import Figure, Part
 from cia_cli.schema.documents.defences import DefenceUse
-from cia_cli.schema.profile import Lora, StoredProfile
+from cia_cli.schema.profile import Lora, StoredProfile, TrainingOptions
 from cia_cli.schema.specs import LabelForm, ViewName
 
 FORMAT_VERSION = 4
@@ -73,6 +73,19 @@ class Simulation(Part):
         return self.rounds or self.profile.federation.rounds
 
 
+class Trained(Part):
+    """What a run knows only if the callback saw a trainer make its model."""
+
+    recipe: TrainingOptions | None = None
+    """The trainer's arguments, as near as these settings go."""
+    losses: tuple[float, ...] = ()
+    """Those of the first members, by the model in the trainer's memory."""
+    chosen_by_evaluation: bool = False
+    """Whether the model is the checkpoint that did best on the evaluation rows."""
+    other_checkpoints: int = 0
+    """How many of another training lay in the trainer's folder."""
+
+
 class Recording(Part):
     """What a run knows only if it was recorded from the user's own training."""
 
@@ -85,6 +98,7 @@ class Recording(Part):
     """What the recorder could not do. Every audit repeats these."""
     predictions: StoredProfile | None = added(None)
     """Where a table of predictions stands in for the model: the settings that read it."""
+    trained: Trained | None = added(None)
 
 
 class Manifest(Part):

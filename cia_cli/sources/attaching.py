@@ -11,10 +11,11 @@ from cia_cli.core.weights import Weights
 from cia_cli.data.attached import Attachment, about_sites
 from cia_cli.data.dataset import Dataset
 from cia_cli.runs.reader import Run
-from cia_cli.schema.documents.premises import Caveat
+from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Architecture, Metrics
 from cia_cli.signals.cached import Signals
 from cia_cli.sources import fidelity
+from cia_cli.sources.remembered import has_own_rows
 from cia_cli.sources.run_case import RunCase
 
 
@@ -32,6 +33,7 @@ def attached_case(
     task, members = dataset.task, dataset.records[np.flatnonzero(truth.member)]
     others, stated = dataset.records[dataset.train_size :], profile.records.accuracy
     fit = _fit(signals, rounds[-1].result(), members, others)
+    model: list[Premise] = []
     if stated is not None:
         reported = rounds[-1], stated
     if reported:
@@ -39,11 +41,13 @@ def attached_case(
             here = fit.test_accuracy
         else:
             here = task.measure(signals.fresh_logits(reported[0].result(), others), others.labels)
-        model = fidelity.as_reported(task, here, others, reported[1], stated is not None)
-    if fit is None or reported is None:
+        model = [fidelity.as_reported(task, here, others, reported[1], stated is not None)]
+    # A model that the callback saw is fed rightly, however weak it is.
+    seen = has_own_rows(run, profile)
+    if fit is None or not (reported or seen):
         fit = fidelity.require_some_skill(task, fit, members)
-        model = fidelity.unchecked(task, fit)
-    premises = model, *fidelity.members_fit_worse(fit, dataset, insisted=stated is not None)
+        model = [fidelity.unchecked(task, fit)]
+    premises = *model, *fidelity.members_fit_worse(fit, dataset, seen or stated is not None)
     caveats = [Caveat.of("unknown-clients", text) for text in about_sites(dataset, truth)]
     return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, premises, caveats)
 

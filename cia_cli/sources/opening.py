@@ -20,6 +20,7 @@ from cia_cli.sources.published import with_published
 from cia_cli.sources.recorded import open_recorded
 from cia_cli.sources.run_case import RunCase
 from cia_cli.sources.simulated import open_simulated
+from cia_cli.sources.trained import as_witnessed, settings_for
 from cia_cli.training.augmentation import AUGMENT_FLAG
 
 
@@ -37,6 +38,9 @@ def open_case(
         case = open_simulated(run, run.manifest.simulation, settings, profile)
     elif run.manifest.recording and run.manifest.recording.predictions:
         case = open_predictions(run, run.manifest.recording.predictions, settings)
+    elif run.manifest.recording and (trained := run.manifest.recording.trained):
+        settings = settings_for(run, trained, settings)
+        case = as_witnessed(open_recorded(run, run.manifest.recording, settings), trained)
     else:
         assert run.manifest.recording is not None
         case = with_own_premises(open_recorded(run, run.manifest.recording, settings))

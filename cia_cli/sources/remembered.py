@@ -9,23 +9,24 @@ from pydantic import TypeAdapter
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import user_path, write_atomically
-from cia_cli.base.references import is_on_hub
+from cia_cli.base.references import HUB_PREFIX, is_on_hub
 from cia_cli.base.settings import overridden, validated
 from cia_cli.data.sources import locate
 from cia_cli.models.bases import located
 from cia_cli.models.saved import copy_description, is_adapter
+from cia_cli.runs.fed_rows import MEMBERS, RECORDS, SAVED
 from cia_cli.runs.reader import Run
 from cia_cli.schema.manifest import Recording
 from cia_cli.schema.profile import Profile, StoredProfile, amended, is_training_key
 
-_ATTACHED, _SAVED = "attached.json", "model"
+ATTACHED = "attached.json"
 _OPEN_IF_RECORDED = ("task", "data", "model", "training", "defence", "records")
 
 
 def profile_of(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Profile:
     """With the `settings` applied. A fine-tune is described by a copy of its folder in the run."""
     profile = amended(_remembered(run, recording, settings), settings)
-    model, own = profile.model, (run.folder / _SAVED).resolve()
+    model, own = profile.model, (run.folder / SAVED).resolve()
     changed: dict[str, Any] = {}
     if model.base:
         changed = {"base": located(model.base), "lost_base": None}
@@ -40,17 +41,33 @@ def profile_of(run: Run, recording: Recording, settings: Mapping[str, Any]) -> P
                 "An adapter's base must be a model of transformers, with its config.",
                 "Name it with --base hf:ID or --base FOLDER.",
             )
+        elif recording.trained:
+            changed["name"] = f"{HUB_PREFIX}{own}"
     return profile.model_copy(update={"model": model.model_copy(update=changed)})
 
 
 def remember(run: Run, profile: Profile) -> None:
     kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
     paths = kept["records"].keys() & {"members", "non_members", "canaries"}
-    kept["records"] |= {key: locate(kept["records"][key]) for key in paths} | {"unknown": None}
+    kept["records"] |= {key: _from_anywhere(run, kept["records"][key]) for key in paths}
+    kept["records"]["unknown"] = None
     kept.setdefault("data", {})["encoding"] = profile.data.encoding
     if profile.model.saved:
-        kept["model"]["saved"] = _SAVED
-    write_atomically(run.folder / _ATTACHED, json.dumps(kept, indent=2).encode())
+        kept["model"]["saved"] = SAVED
+    write_atomically(run.folder / ATTACHED, json.dumps(kept, indent=2).encode())
+
+
+def has_own_rows(run: Run, profile: Profile) -> bool:
+    """Whether the members are those that the callback stored."""
+    recording, own = run.manifest.recording, str((run.folder / MEMBERS).resolve())
+    return bool(recording and recording.trained) and profile.records.members == own
+
+
+def _from_anywhere(run: Run, source: str) -> str:
+    """The run's own records are named within it, so that it can be moved."""
+    path = Path(found := locate(source))
+    is_own = path.parent == (run.folder / RECORDS).resolve()
+    return f"{RECORDS}/{path.name}" if is_own else found
 
 
 def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> Profile:
@@ -70,14 +87,16 @@ def _remembered(run: Run, recording: Recording, settings: Mapping[str, Any]) -> 
             raise InputError(
                 f"'{key}' is for training, and this run was recorded.", "Leave it out."
             )
-    path = run.folder / _ATTACHED
+    path = run.folder / ATTACHED
     named: dict[str, Any] = {"model.name": recording.model or "auto"}
     named["data.preprocess"] = recording.preprocess
     anew = "records.members" in settings
-    if path.exists() and (not anew or (run.folder / _SAVED).is_dir()):
+    if path.exists() and (not anew or (run.folder / SAVED).is_dir()):
         stored = _stored(path)
         if not anew:
-            return stored
+            own = {k: v for k, v in stored.records if str(v).startswith(f"{RECORDS}/")}
+            own = {key: str((run.folder / value).resolve()) for key, value in own.items()}
+            return stored.model_copy(update={"records": stored.records.model_copy(update=own)})
         # What a fine-tune's folder said of itself holds for any records.
         named |= {"task": stored.task} | {f"model.{key}": value for key, value in stored.model}
     return validated(Profile, overridden({}, named))

@@ -6,6 +6,7 @@ from typing import Any
 
 from cia_cli.base.version import __version__
 from cia_cli.schema.profile import CODE_KEYS, training_settings
+from cia_cli.sources.remembered import has_own_rows
 from cia_cli.sources.run_case import RunCase
 
 _LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "opacus")
@@ -35,6 +36,8 @@ def settings(case: RunCase) -> dict[str, Any]:
     if style := shown.pop("data.format", None):
         shown |= {f"data.format.{key}": value for key, value in style.items()}
     shown |= {f"records.{key}": value for key, value in profile.records if key != "unknown"}
+    if has_own_rows(case.run, profile):
+        shown["data.preprocess"] = None
     shown["records.canaries"] = profile.records.canaries and Path(profile.records.canaries).name
     return {
         key: Path(value).name if key in (*CODE_KEYS, "model.base") else value

@@ -14,9 +14,11 @@ from cia_cli.data.origins import Origin, member_origins, training_origins
 from cia_cli.data.sources import locate
 from cia_cli.kinds.audit.selection import Selection
 from cia_cli.kinds.membership import rates_for, scored
+from cia_cli.runs.fed_rows import MEMBERS, read_places
 from cia_cli.schema.documents.audit import Findings, Ranking
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
+from cia_cli.sources.remembered import has_own_rows
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.thresholds import p_values
 
@@ -94,6 +96,9 @@ def _origins(case: RunCase) -> list[Origin]:
     """The members are among the first rows of the data set, in the order in which they came."""
     profile, recording = case.profile, case.run.manifest.recording
     source, count = profile.records.members or profile.data.source, case.dataset.train_size
+    if has_own_rows(case.run, profile):
+        places = enumerate(read_places(case.run.folder))
+        return [(n, MEMBERS) if row is None else (row, "train_dataset") for n, row in places]
     if not (recording and recording.predictions):
         return training_origins(locate(source), profile.data, count)
     if Path(recording.predictions.records.members or "").is_absolute():

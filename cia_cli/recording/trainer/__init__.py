@@ -1,0 +1,1 @@
+"""Records a training by transformers' trainer: its rows, its recipe and its release."""
