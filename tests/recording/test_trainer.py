@@ -152,6 +152,14 @@ def test_pushed_checkpoints_count_and_the_records_are_never_pushed(base):
     assert len(read_markers(Path("output-run"))) == len(pushed) == 3
 
 
+def test_padding_on_the_left_to_one_width_is_kept_for_its_positions(base):
+    left = hub_models.tokenizer(pad_token="<unk>", padding_side="left")
+    rows = [left(text, padding="max_length", max_length=14) for text in TEXTS[:96]]
+    trainer_of(language_model(base), rows[:48], rows[48:]).train()
+    assert stored() + stored("non-members") == tokens(rows)
+    assert ("model", "known") in statuses(opened())
+
+
 def test_a_base_that_was_changed_in_memory_leaves_the_model_open(base):
     model = language_model(base)
     model.transformer.h[0].mlp.c_proj.weight.data *= -3
@@ -185,15 +193,11 @@ def test_other_non_members_are_encoded_just_as_the_members_or_refused(base):
 def test_a_text_classifier_keeps_its_labels_when_the_trainer_takes_the_loss(tmp_path):
     folder = hub_models.bert(tmp_path / "bert").removeprefix("hf:")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3)
-    rows = [row | {"label": place % 3} for place, row in enumerate(TRAIN)]
+    rows = [{"text": t, "label": n % 3, **TOKENIZER(t)} for n, t in enumerate(TEXTS[:48])]
     collator = transformers.DataCollatorWithPadding(TOKENIZER)
     trainer_of(model, rows, None, collator, label_smoothing_factor=0.1).train()
-    others = {"text": [f"{text} <end>" for text in TEXTS[48:96]], "label": [0, 1, 2] * 16}
+    others = {"text": TEXTS[48:96], "label": ["LABEL_0", "LABEL_1", "LABEL_2"] * 16}
     pq.write_table(pa.table(others), "others.parquet")
-    # These members' tokens have a word more than their texts.
-    with pytest.raises(InputError, match="cannot be encoded just as the members"):
-        opened(**{"records.non_members": "others.parquet"})
-    pq.write_table(pa.table(others | {"input_ids": tokens(HELD_OUT)}), "others.parquet")
     case = opened(**{"records.non_members": "others.parquet"})
     assert case.dataset.records.labels.tolist() == [0, 1, 2] * 32
     assert ("model", "known") in statuses(case)

@@ -70,7 +70,7 @@ def _texts(row: Record, kind: Kind) -> Iterator[Record]:
     has_mask = MASK in row and row[MASK].shape == tokens.shape
     places = np.flatnonzero(row[MASK]) if has_mask else np.arange(len(tokens))
     # In a packed row, the positions count from 0 again for each record.
-    starts = np.flatnonzero(row[_POSITIONS][places] == 0) if _POSITIONS in row else []
+    starts: Any = np.flatnonzero(row[_POSITIONS][places] == 0) if _POSITIONS in row else []
     for own in filter(len, np.split(places, starts)):
         record = {IDS: tokens[own], MASK: np.ones_like(tokens[own])}
         record |= {_TYPES: row[_TYPES][own]} if _TYPES in row else {}

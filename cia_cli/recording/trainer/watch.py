@@ -38,7 +38,7 @@ class Watch:
     def __init__(self, out: str | Path | None, most: int, earlier: "Watch | None") -> None:
         """An `earlier` one did not end, as when the trainer tries a smaller batch."""
         self.trainer = trainer = _calling_trainer()
-        self.recorder = earlier.recorder if earlier else None
+        self.recorder: release.ReleaseRecorder | None = earlier.recorder if earlier else None
         if earlier:
             earlier._leave()
         self._most, self._first_step = most, trainer.state.global_step
@@ -119,7 +119,7 @@ class Watch:
         sides = sides_of(Reader(trainer, self._kind), fed, last_step, self._most)
         if self._left_padding is not None and len(self._widths) == 1:
             # Each token then trained at one position, on which a model may depend.
-            sides = sides.padded_on_left(*self._widths, self._left_padding)
+            sides = sides.padded_on_left(max(self._widths), self._left_padding)
         sides.store(run)
         said: dict[str, Any] = {"recipe": _recipe_of(trainer, sides.augmented)}
         if sides.members and not _is_sharded(trainer):
