@@ -24,7 +24,7 @@ def unchanged(before: Weights, after: Weights) -> Weights:
 
 
 def half_type(tensor: torch.Tensor) -> torch.dtype | None:
-    """The 16-bit type to which its values were rounded, even if it was widened again."""
+    """The 16-bit type to which the `tensor` was rounded, even if it was widened again."""
     for half in (torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():
         # A few values rule out most tensors at no cost.
         parts = tensor.flatten()[:64], tensor
@@ -37,4 +37,4 @@ def moved_rows(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
     """Which rows of a table changed from `start` to `end`, beyond rounding and weight decay."""
     shrinkage = (start * end).sum(dim=1) / start.square().sum(dim=1).clamp_min(1e-30)
     rounding = torch.finfo(half).eps / 2 if (half := half_type(end)) else _ROUNDING
-    return (end - shrinkage[:, None] * start).norm(dim=1) > rounding * start.norm(dim=1)
+    return torch.gt((end - shrinkage[:, None] * start).norm(dim=1), rounding * start.norm(dim=1))

@@ -87,6 +87,6 @@ def not_covered(findings: Findings) -> Iterator[str]:
             "Only these outputs were attacked. The model itself may give away far more: a forest's "
             "leaves, support vectors and nearest neighbours hold training records."
         )
-        yield "Nothing checks that the non-members' inputs are like the members'."
+        yield "Outputs alone do not show whether the non-members' inputs are like the members'."
     if findings.claim and findings.epsilon is None:
         yield "The claimed epsilon was not tested, for lack of canaries."

@@ -106,4 +106,4 @@ def _solved(times: Callable[[Tensor], Tensor], wanted: Tensor) -> Tensor:
         found, left, before = found + step * direction, left - step * moved, size
         size = dot(left, left)
         direction = left + size / before.clamp_min(TINY) * direction
-    return found * scale
+    return torch.mul(found, scale)

@@ -138,7 +138,9 @@ def _base(case: RunCase, name: str, public: Weights, first: Weights, surely_publ
     trained = case.layout.trained
     if all(public[n].equal(first[n]) for n in trained if n in public):
         public = {n: torch.zeros_like(first[n]) for n in trained if n not in public} | public
-    return Base(_shown(name), held(case.layout.tied(first | public)), surely_public)
+    # An adapter's random half has no effect while its other half is zero.
+    has_new = any(n not in public and ".lora_" not in n for n in trained)
+    return Base(_shown(name), held(case.layout.tied(first | public)), surely_public, has_new)
 
 
 def _shown(name: str) -> str:

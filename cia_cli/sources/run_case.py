@@ -44,6 +44,8 @@ class Base:
     """A whole model. Where a tensor's start is not public, it has the first published value."""
     is_public: bool
     """Whether that is certain. Otherwise the user can vouch that nobody else has it."""
+    has_new_layers: bool = False
+    """Whether such a tensor bears on the outputs, which then show some of the training."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class RunCase(TrainingCase):
     @property
     def signals(self) -> Signals:
         """New ones each time, since they note what an attack reads."""
-        base = self.base and self.base.weights
+        base = self.base.weights if self.base else None
         return Signals(self.architecture, self.runtime, self.run.cache, self.run.scratch, base)
 
     @property
