@@ -99,12 +99,20 @@ class Parts:
     saved: str | None = None
 
     def home(self, kind: str) -> str:
-        return (
-            f"{HUB_PREFIX}{self.saved}" if self.saved and _holds(self.saved, kind) else self.model
-        )
+        return f"{HUB_PREFIX}{self.saved}" if self.is_saved(kind) else self.model
 
-    def load(self, kind: str) -> Any:
-        return from_hub(kind, self.home(kind))
+    def load(self, kind: str, **options: Any) -> Any:
+        return from_hub(kind, self.home(kind), **options)
+
+    def is_saved(self, kind: str) -> bool:
+        """Whether the fine-tune has its own."""
+        return bool(self.saved and _holds(self.saved, kind))
+
+    @property
+    def classes(self) -> list[str]:
+        """As the config names the outputs."""
+        by_place = self.load("AutoConfig").id2label or {}
+        return [str(by_place[place]) for place in sorted(by_place)]
 
     @property
     def takes_pictures(self) -> bool:
@@ -116,8 +124,10 @@ class Parts:
         config = self.load("AutoConfig").get_text_config()
         return max(getattr(config, "max_position_embeddings", None) or 0, 0) or None
 
-    def tokenizer(self) -> Any:
-        tokenizer = self.load("AutoTokenizer")
+    def tokenizer(self, for_words: bool = False) -> Any:
+        """`for_words` that come apart, trainers have RoBERTa's put a space before each."""
+        spaced = for_words and not self.is_saved("AutoTokenizer")
+        tokenizer = self.load("AutoTokenizer", **({"add_prefix_space": True} if spaced else {}))
         if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
             # Given a folder without its files, transformers makes one that knows no word.
             raise InputError(

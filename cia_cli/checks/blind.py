@@ -22,6 +22,7 @@ from torch import nn
 from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.checks.looks import LARGEST_SIDE, looks
 from cia_cli.core.records import IGNORED, MASK, Records
+from cia_cli.data.guards import MAX_CLASSES
 from cia_cli.diffusion.pictures import Picture
 from cia_cli.schema.documents.audit import BlindControl
 from cia_cli.schema.documents.base import Figure
@@ -192,12 +193,20 @@ def _features(inputs: torch.Tensor, mask: torch.Tensor | None) -> list[Floats]:
     return [_topics(texts), present.sum(dim=1, keepdim=True).double().numpy()]
 
 
+def _has_tags(records: Records) -> bool:
+    """A language model's labels are its tokens, which are among the inputs."""
+    labels, tokens = records.labels, records.stored
+    if labels.is_floating_point() or labels.shape != tokens.shape:
+        return False
+    return bool(labels.max() < MAX_CLASSES and (labels != tokens)[labels != IGNORED].any())
+
+
 def _of_labels(records: Records) -> Floats:
     labels = records.labels
     if labels.ndim == 1:
         labels = nn.functional.one_hot(labels)
-    elif labels.ndim == 3:
-        areas = [(labels == each).sum(dim=(1, 2)) for each in labels.unique()]
+    elif labels.ndim == 3 or _has_tags(records):
+        areas = [(labels == each).flatten(1).sum(dim=1) for each in labels.unique()]
         labels = torch.stack(areas, dim=1)
     elif not labels.is_floating_point():
         labels = (labels != IGNORED).sum(dim=1, keepdim=True)

@@ -13,7 +13,10 @@ _records = partial(Option, rich_help_panel="Your own records")
 
 _DATA = "digits, cifar10, cifar100, mnist, fashion-mnist; CSV, Parquet, .npz, a folder; or code."
 _MODEL = "auto, cnn, mlp, face-cnn, gru, unet; torchvision's; timm:NAME; hf:ID; or path.py:factory."
-_TASK = "classification, multi-label, regression, language-model, segmentation or path.py:name."
+_TASK = (
+    "classification, multi-label, regression, segmentation, language-model, encoder-decoder, "
+    "masked-language-model, token-classification or path.py:name."
+)
 
 TRUST = Flag(None, "--trust", "Import the code that the run names.", bool)
 # fmt: off

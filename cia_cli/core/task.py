@@ -36,7 +36,13 @@ class Form:
     continuous: bool = False
     """Those values are quantities in some unit, so the outputs are no logits."""
     generates: bool = False
-    """A record is a text that the model learns to write, so it is its own label."""
+    """A record is a text that the model learns to write, or fill in, so it is its own label."""
+    encodes_prompt: bool = False
+    """An encoder reads the tokens before the first label, and a decoder writes the rest."""
+    fills_gaps: bool = False
+    """The model guesses hidden tokens from those on both sides."""
+    tags: bool = False
+    """A record's label has a class for each of its tokens."""
     masks: bool = False
     """A record's label is a map of classes that has to stay aligned with its picture."""
     costly: bool = False
@@ -49,6 +55,15 @@ class Form:
     """The end of the name of transformers' `AutoModelFor` class, if that is no classifier."""
     picture_network: str | None = None
     """The built-in network for pictures, if the usual ones cannot give such outputs."""
+
+    @property
+    def causal(self) -> bool:
+        """Whether the model takes a text as it is, and continues it."""
+        return self.generates and not (self.encodes_prompt or self.fills_gaps)
+
+    def suits(self, labels: LabelForm) -> bool:
+        """Whether an attack for those `labels` applies. All language models give like outputs."""
+        return FORMS[labels] is self or (FORMS[labels].causal and self.generates)
 
 
 FORMS: dict[LabelForm, Form] = {
@@ -63,6 +78,16 @@ FORMS: dict[LabelForm, Form] = {
         hub_head="SemanticSegmentation",
         picture_network="unet",
     ),
+    "answers": Form(generates=True, encodes_prompt=True, costly=True, hub_head="Seq2SeqLM"),
+    "gaps": Form(generates=True, fills_gaps=True, costly=True, hub_head="MaskedLM"),
+    "tags": Form(
+        exclusive=True,
+        tags=True,
+        costly=True,
+        outputs="tags",
+        guessing="naming the commonest tag",
+        hub_head="TokenClassification",
+    ),
 }
 
 
@@ -74,7 +99,9 @@ class Task(ABC):
 
     labels: ClassVar[LabelForm] = "numbers"
     """`class`: a whole number. `flags`: a row of 0 and 1. `numbers`: a row of numbers.
-    `tokens` and `pixels`: a class for each of those, or -100 where it has no loss."""
+    `tokens` and `pixels`: a class for each of those, or -100 where it has no loss.
+    `answers`, `gaps` and `tags`: the same for each token of an encoder-decoder, a masked language
+    model and a token classifier."""
     standardised: ClassVar[bool] = False
     """Whether a simulated run scales such numbers to mean 0 and variance 1."""
     quality_name: ClassVar[str] = "quality"

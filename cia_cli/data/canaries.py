@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from cia_cli.base.arrays import Ints
@@ -47,6 +48,11 @@ def with_canaries(dataset: Dataset, count: int, seed: int, secrets: Secrets | No
             places[rows] = len(records) + np.arange(count)
             records = (records + secrets.records(secrets.pattern.draw(count, rng)))[places]
         return replace(dataset, records=records)
+    if dataset.task.form.tags:
+        own, classes = labels[torch.from_numpy(rows)], len(dataset.classes)
+        wrong = (own + torch.from_numpy(rng.integers(1, classes, own.shape))) % classes
+        labels[torch.from_numpy(rows)] = wrong.where(own != IGNORED, IGNORED)
+        return replace(dataset, records=replace(dataset.records, labels=labels))
     others = labels[torch.from_numpy(rng.choice(usable, (count, _LABELS_TRIED)))]
     gaps = others - labels[torch.from_numpy(rows)].unsqueeze(1)
     unlike = (gaps != 0).int() if gaps.ndim == 2 else gaps.abs().flatten(2).sum(dim=2)
@@ -86,5 +92,17 @@ def mislabelled(table: Table, label: str, count: int, rng: np.random.Generator) 
     donors = [rng.choice(unlike[cell]) for cell in cells[rows]]
     chosen = table.arrow.take(rows)
     for name, column in columns.items():
-        chosen = chosen.set_column(chosen.column_names.index(name), name, column.take(donors))
+        taken = column.take(donors)
+        if _has_one_for_each_word(table, name):
+            pairs = zip(taken.to_pylist(), chosen[name].to_pylist(), strict=True)
+            taken = pa.array([np.resize(t, len(own)).tolist() for t, own in pairs], column.type)
+        chosen = chosen.set_column(chosen.column_names.index(name), name, taken)
     return chosen
+
+
+def _has_one_for_each_word(table: Table, label: str) -> bool:
+    """Such tags have to stay as many as the words."""
+    lists = (name for name in table.names if pa.types.is_list(table.column(name).type))
+    lengths = {name: pc.list_value_length(table.column(name)) for name in lists}
+    own = lengths.pop(label, None)
+    return own is not None and not own.null_count and any(map(own.equals, lengths.values()))

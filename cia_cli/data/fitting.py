@@ -10,9 +10,12 @@ from cia_cli.base.hub import Parts
 from cia_cli.base.references import is_on_hub, is_reference
 from cia_cli.core.records import IGNORED, MASK, Inputs
 from cia_cli.core.task import Task
+from cia_cli.data.encoders.answers import Answers
 from cia_cli.data.encoders.features import Features, is_measure
+from cia_cli.data.encoders.gaps import Gaps
 from cia_cli.data.encoders.masks import Masks
-from cia_cli.data.encoders.pictures import Pictures, sized_for
+from cia_cli.data.encoders.pictures import Pictures, Transformed, sized_for
+from cia_cli.data.encoders.tags import Tags, Words
 from cia_cli.data.encoders.tensors import Arrays, Preprocessed
 from cia_cli.data.encoders.text import FEWEST_WORDS, Text, is_prose
 from cia_cli.data.encoders.token_rows import IDS, TokenRows
@@ -20,7 +23,7 @@ from cia_cli.data.encoders.tokens import Tokens
 from cia_cli.data.encoding import Encoder, input_columns
 from cia_cli.data.labels import Labels
 from cia_cli.data.table import Table, is_array, is_chat, is_picture, is_string
-from cia_cli.schema.profile import DataOptions, Profile
+from cia_cli.schema.profile import DataOptions, ModelOptions, Profile
 
 _INSTRUCTIONS = (
     (("prompt",), "completion"),
@@ -28,12 +31,20 @@ _INSTRUCTIONS = (
     (("instruction", "context"), "response"),
     (("question",), "answer"),
 )
+_PAIRS = (
+    *((("input",), "target"), (("input",), "output"), (("source",), "target")),
+    *((("text",), "summary"), (("document",), "summary"), (("dialogue",), "summary")),
+)
+_WORDS, _TAGS = ("tokens", "words", "text"), ("ner_tags", "tags", "labels")
+TextEncoder = Tokens | TokenRows | Answers | Words
 
 
 def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions:
     """For a language model, with its inputs and its answer settled. Its label is its text."""
-    options = profile.data
-    if options.format and IDS in table.names and not (options.inputs or options.answer):
+    options, form = profile.data, task.form
+    # Simulations of the other tasks take tokens only if --input names them.
+    finds_tokens = options.format or form.tags or (form.generates and not form.causal)
+    if finds_tokens and IDS in table.names and not (options.inputs or options.answer):
         # transformers' trainers call a classifier's label so.
         renamed = not task.form.generates and options.label not in table.names
         label = "labels" if renamed and "labels" in table.names else options.label
@@ -41,7 +52,7 @@ def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions
     if not task.form.generates:
         if options.answer:
             raise InputError("--answer is for a language model.", "Add --task language-model.")
-        return options
+        return _for_tags(table, options) if form.tags else options
     if options.label != DataOptions().label:
         raise InputError(
             "A language model learns its text, so it takes no --label.",
@@ -50,13 +61,32 @@ def options_for_table(table: Table, profile: Profile, task: Task) -> DataOptions
     inputs, answer = options.inputs, options.answer
     if not inputs:
         chats = [name for name in table.names if is_chat(table.column(name).type)]
-        for prompts, said in _INSTRUCTIONS:
+        usual = _INSTRUCTIONS + _PAIRS * form.encodes_prompt
+        for prompts, said in () if form.fills_gaps else usual:
             if not inputs and {prompts[0], said} <= {*table.names} and answer in (None, said):
                 inputs, answer = [name for name in prompts if name in table.names], said
         inputs = inputs or [name for name in (*chats, "text") if name in table.names][:1]
         inputs = inputs or input_columns(table, options.model_copy(update={"label": answer or ""}))
+    answer = answer or ("labels" if form.encodes_prompt and inputs == [IDS] else None)
+    if form.fills_gaps and answer:
+        raise InputError("A masked language model has no --answer.", "Name its text with --input.")
+    if form.encodes_prompt and not answer:
+        raise InputError(
+            f"An encoder-decoder learns an answer to each input, and {table.where} names none.",
+            "Name the two columns with --input and --answer.",
+        )
     settled = {"inputs": inputs, "answer": answer, "label": answer or inputs[0]}
     return options.model_copy(update=settled)
+
+
+def _for_tags(table: Table, options: DataOptions) -> DataOptions:
+    def first(*names: str) -> str:
+        return next((name for name in names if name in table.names), names[0])
+
+    label = first(options.label, *_TAGS) if options.label == DataOptions().label else options.label
+    if len(inputs := options.inputs or [first(*_WORDS)]) > 1:
+        raise InputError("A token classifier takes one column of words.", "Give --input once.")
+    return options.model_copy(update={"inputs": inputs, "label": label})
 
 
 def encoder_for(
@@ -69,6 +99,11 @@ def encoder_for(
     saved: str | None = None,
 ) -> Encoder:
     generates = task.form.generates
+    if options.preprocess and task.form.encodes_prompt:
+        raise InputError(
+            "An encoder-decoder's records take no --preprocess.",
+            "Give the finished texts, or their tokens in the columns input_ids and labels.",
+        )
     if options.preprocess:
         columns = list(dict.fromkeys([*columns, options.label])) if generates else columns
         kind = table.column(columns[0]).type
@@ -76,7 +111,7 @@ def encoder_for(
         encoder: Encoder = Preprocessed(options.preprocess, columns, alone)
     elif is_on_hub(model):
         encoder = _from_hub(table, columns, options, Parts(model, saved), task)
-    elif generates:
+    elif generates or task.form.tags:
         raise InputError(
             "A language model needs its tokenizer.",
             "Name it with --model hf:ID. For a model of your own, give a --preprocess that "
@@ -89,24 +124,29 @@ def encoder_for(
     return _Prompted(encoder) if generates else encoder
 
 
-def tokens_for(
-    columns: list[str], options: DataOptions, parts: Parts, task: Task
-) -> Tokens | TokenRows:
-    most, generates, context = options.max_tokens, task.form.generates, parts.context
-    if options.format or columns == [IDS]:
+def tokens_for(columns: list[str], options: DataOptions, parts: Parts, task: Task) -> TextEncoder:
+    most, form, context = options.max_tokens, task.form, parts.context
+    if options.format or columns == [IDS] or form.encodes_prompt or form.tags:
         most = min(most, context or most)
+    if form.encodes_prompt:
+        return Answers(parts, columns, str(options.answer), most)
     if columns == [IDS]:
-        return TokenRows(most, parts.padding, generates)
+        return TokenRows(most, parts.padding, form.generates)
+    if form.tags:
+        return Words(parts.tokenizer(for_words=True), columns[0], most)
     tokenizer = parts.tokenizer()
-    return Tokens(tokenizer, columns, most, generates, options.answer, options.format, context)
+    return Tokens(tokenizer, columns, most, form.causal, options.answer, options.format, context)
 
 
 def labels_by_position(
-    table: Table, options: DataOptions, task: Task, encoder: Encoder
+    table: Table, options: DataOptions, task: Task, encoder: Encoder, model: ModelOptions
 ) -> Labels | None:
     """Those of tokens or pixels, if the task has such."""
     if isinstance(encoder, _Prompted):
         return _NextTokens(options.label, ("token",), encoder.whole)
+    if task.form.tags:
+        known = Parts(model.name, model.saved).classes if is_on_hub(model.name) else []
+        return Tags.fit(table, options, encoder, known)
     return Masks.fit(table, options) if task.form.masks else None
 
 
@@ -129,6 +169,8 @@ def _unchanged(table: Table, columns: list[str], options: DataOptions) -> Encode
     kind = table.column(columns[0]).type
     if len(columns) > 1 or not (is_picture(kind) or is_array(kind)):
         return Features.as_they_are(table, columns)
+    if is_picture(kind) and options.transform:
+        return Transformed(columns[0], options.transform, options.size)
     read = Arrays(columns[0], False) if is_array(kind) else Pictures(columns[0], options.size)
 
     def inputs(table: Table) -> torch.Tensor:
@@ -143,7 +185,9 @@ def _from_hub(
 ) -> Encoder:
     kind = table.column(columns[0]).type
     if not parts.takes_pictures:
-        return tokens_for(columns, options, parts, task)
+        plain = tokens_for(columns, options, parts, task)
+        is_masked = task.form.fills_gaps
+        return Gaps(plain, (*parts.tokenizer().all_special_ids,)) if is_masked else plain
     if is_picture(kind):
         # A mask has to be resized with its picture.
         own_size = options.size or task.form.masks

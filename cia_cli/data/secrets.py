@@ -88,9 +88,9 @@ class Secrets:
         options, model = profile.data, profile.model.name
         if options.secret is None:
             return None
-        if not task.form.generates or options.preprocess or not is_on_hub(model):
+        if not task.form.causal or options.preprocess or not is_on_hub(model):
             raise InputError(
-                "--secret is for a language model that comes with its tokenizer.",
+                "--secret is for a causal language model that comes with its tokenizer.",
                 "Use --task language-model and --model hf:ID, without --preprocess.",
             )
         plain = {"answer": None, "format": options.format and TextFormat(end=False)}

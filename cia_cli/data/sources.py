@@ -97,7 +97,7 @@ def _from_tables(parts: list[Table], profile: Profile, task: Task) -> Dataset:
     table = joined([Table(each, train.where) for each in selected])
 
     inputs = encoder_for(table, columns, options, profile.model.name, task, recorded=False)
-    labels = labels_by_position(table, options, task, inputs)
+    labels = labels_by_position(table, options, task, inputs, profile.model)
     labels = labels or fit_labels(table, options, task, scaled=True)
     require_learnable(labels, task)
     has_property = property_flags(table, options.property) if options.property else None

@@ -149,7 +149,7 @@ def _adapt_output(
     output = getattr(output, "logits", output)
     values: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
     form = FORMS[architecture.labels]
-    if form.generates:
+    if form.generates or form.tags:
         return values
     records = len(tree_leaves((given, named))[0])
     values = values.reshape(records, -1) if values.ndim < 2 else values

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import ADAPTER, CONFIG, from_hub, loading, saving_class
+from cia_cli.base.hub import ADAPTER, CONFIG, Parts, from_hub, loading, saving_class
 from cia_cli.base.references import HUB_PREFIX, is_on_hub
 from cia_cli.base.settings import dotted, overridden
 from cia_cli.models.adapters import adapter_config, outputs_in
 from cia_cli.models.bases import held_by, located
-from cia_cli.models.pretrained import TIMM_PREFIX
+from cia_cli.models.pretrained import TIMM_PREFIX, timm_transform
 from cia_cli.models.saved import entries_of, is_adapter, kind_of, read_weights, timm_config
 
 # By the end of the name of transformers' class, or by peft's task type. None is a classifier.
@@ -20,6 +20,12 @@ _TASKS = {
     "CausalLM": "language-model",
     "LMHeadModel": "language-model",
     "ForConditionalGeneration": "language-model",
+    "SEQ_2_SEQ_LM": "encoder-decoder",
+    "MTModel": "encoder-decoder",
+    "EncoderDecoderModel": "encoder-decoder",
+    "MaskedLM": "masked-language-model",
+    "TOKEN_CLS": "token-classification",
+    "TokenClassification": "token-classification",
     "SemanticSegmentation": "segmentation",
     "SEQ_CLS": None,
     "SequenceClassification": None,
@@ -33,11 +39,14 @@ def settings_of(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     """For the folder or the file of weights at `path`, with the user's `given` ones applied."""
     given, path = dotted(overridden({}, given)), path.resolve()
     model, base = str(given.get("model.name", "")), given.get("model.base")
-    if path.is_dir() and (timm := timm_config(path)):
+    if timm := timm_config(path) if path.is_dir() else {}:
         tag = (timm.get("pretrained_cfg") or {}).get("tag")
         model = model or f"{TIMM_PREFIX}{timm['architecture']}" + (f".{tag}" if tag else "")
         labels = timm.get("label_names")
         given = ({"data.classes": labels} if labels else {}) | given | {"model.name": model}
+    if model.startswith(TIMM_PREFIX):
+        transform = timm_transform(model, timm.get("pretrained_cfg") or {})
+        given = dotted({"data": {"transform": transform}}) | given
     if not path.is_dir() or (model and not is_on_hub(model)):
         pretrained = not base and model.startswith((HUB_PREFIX, TIMM_PREFIX))
         return given | (_first_that_loads([model], None) if pretrained else {})
@@ -103,19 +112,32 @@ def _first_that_loads(bases: list[str], kind: str | None) -> dict[str, str]:
 def _task_of(folder: Path, base: str) -> dict[str, str]:
     problem = entries_of(folder / CONFIG).get("problem_type")
     if is_adapter(folder):
-        config = entries_of(folder / ADAPTER)
-        kind = config.get("task_type") or (config.get("auto_mapping") or {}).get("base_model_class")
+        said = entries_of(folder / ADAPTER)
+        kind = said.get("task_type") or (said.get("auto_mapping") or {}).get("base_model_class")
         kind = kind or saving_class(base)
         # transformers trains a head with one output as a regression.
         problem = problem or ("regression" if outputs_in(read_weights(folder)) == 1 else None)
     else:
         kind = kind_of(folder)
+    config = Parts(base, str(folder)).load("AutoConfig")
     for ending, task in _TASKS.items():
         if kind.endswith(ending):
+            if config.is_encoder_decoder and task in ("language-model", "encoder-decoder"):
+                if not _answers_text(config):
+                    break
+                task = "encoder-decoder"
             task = task or _PROBLEMS.get(str(problem))
             return {"task": task} if task else {}
     raise InputError(
         f"{folder} holds a model of the kind {kind}, for which cia has no task.",
-        "Give a causal language model, a classifier or a segmentation model, or name a task of "
-        "your own with --task path.py:name.",
+        "Give a language model (causal, masked or encoder-decoder), a classifier of texts, tokens "
+        "or pictures, or a segmentation model. For another, give --model path.py:factory, --task "
+        "path.py:name and its weights in one file, or audit its outputs with --predictions.",
     )
+
+
+def _answers_text(config: Any) -> bool:
+    """Other encoder-decoders listen to speech, or look at pictures."""
+    from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+
+    return type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING

@@ -31,7 +31,7 @@ def parts_of(architecture: Architecture) -> Parts:
 def kind_for(architecture: Architecture) -> str:
     """The class of transformers that loads it."""
     parts, form = parts_of(architecture), FORMS[architecture.labels]
-    if form.generates and architecture.saved:
+    if form.causal and architecture.saved:
         # A model that also sees pictures has a class for text alone, with other tensors' names.
         config = parts.load("AutoConfig")
         own = str(next(iter(config.architectures or ()), ""))
@@ -63,7 +63,8 @@ def hub_model(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, 
     if new and not may_differ:
         raise InputError(
             f"{name} lacks {len(new)} of a language model's tensors, such as {min(new)}.",
-            "Name a causal language model, such as hf:distilbert/distilgpt2.",
+            "Name one that was trained for this --task, as hf:distilbert/distilgpt2 was for "
+            "language-model.",
         )
     if is_whole and new and pretrained and not pictures:
         _keep_known_tokens(network, hub_weights(kind, name))
@@ -72,6 +73,8 @@ def hub_model(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, 
         _take_pictures(network, architecture)
     else:
         _take_tokens(network, parts)
+    if form.fills_gaps:
+        network.mask_token_id = _mask_token(parts)
     body = set(network.base_model.parameters())
     whole = [
         n for n, t in network.named_parameters() if n in new or not (form.generates or t in body)
@@ -102,6 +105,15 @@ def _keep_known_tokens(network: Any, base: Weights) -> None:
             layer.weight[: len(first)] = first[: len(layer.weight)]
 
 
+def _mask_token(parts: Parts) -> int:
+    if (token := parts.tokenizer().mask_token_id) is None:
+        raise InputError(
+            f"The tokenizer of {parts.model} has no mask token.",
+            "Save the trainer's tokenizer into the model's folder, or choose another --task.",
+        )
+    return int(token)
+
+
 def _take_tokens(network: Any, parts: Parts) -> None:
     text = network.config.get_text_config()
     if hasattr(network, "score") and (parts.saved or getattr(text, "pad_token_id", None) is None):
@@ -112,7 +124,8 @@ def _take_tokens(network: Any, parts: Parts) -> None:
 
 @torch.no_grad()
 def _counts_from_0(network: Any) -> bool:
-    if "position_ids" not in inspect.signature(network.forward).parameters:
+    takes_them = "position_ids" in inspect.signature(network.forward).parameters
+    if network.config.is_encoder_decoder or not takes_them:
         return False
     tokens, positions = torch.arange(4, 8)[None], torch.arange(4)[None]
     return torch.equal(network(tokens).logits, network(tokens, position_ids=positions).logits)
@@ -125,7 +138,8 @@ def _trimmed(
     if MASK not in named:
         return given, named
     width = -(-int(lengths_of(named[MASK]).max()) // _WIDTH_STEP) * _WIDTH_STEP
-    named = {name: tensor[:, :width] for name, tensor in named.items()}
+    # Only an encoder-decoder is handed labels, and those have a width of their own.
+    named = {name: t if name == "labels" else t[:, :width] for name, t in named.items()}
     if with_positions:
         # One row for the whole batch would hide each record's part of the table's gradient.
         positions = torch.arange(named[MASK].shape[1], device=named[MASK].device)
@@ -180,6 +194,14 @@ def timm_weights(model: str) -> Weights:
     overlay = {"file": file, "custom_load": False}
     with users_code(f"Loading {model}", "Name another with --base."):
         return dict(timm.create_model(name, True, pretrained_cfg_overlay=overlay).state_dict())
+
+
+def timm_transform(model: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """How timm prepares pictures, by the pretrained config that was `saved`, or else its own."""
+    import timm
+
+    config = timm.get_pretrained_cfg(_timm_name(model)).to_dict() | saved
+    return dict(timm.data.resolve_data_config(pretrained_cfg=config))
 
 
 def _timm_name(model: str) -> str:

@@ -76,9 +76,7 @@ def classes_as_saved(labels: Table, options: DataOptions, parts: Parts) -> list[
     """The config's names in the records' spelling. Empty if the records do not use them."""
     if options.label not in labels.names:
         return []
-    by_place = parts.load("AutoConfig").id2label or {}
-    names = [str(by_place[place]) for place in sorted(by_place)]
-    cells = labels.column(options.label)
+    names, cells = parts.classes, labels.column(options.label)
     cells = pc.list_flatten(cells) if pa.types.is_list(cells.type) else cells
     used = {plain_label(str(each)) for each in cells.drop_null().to_pylist()}
     spelt = {each.casefold(): each for each in used}

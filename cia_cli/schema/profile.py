@@ -76,6 +76,17 @@ class TextFormat(Options):
     """Whether the end token is appended. A chat template writes its own."""
 
 
+class PictureTransform(Options):
+    """How timm resizes, crops and normalises a picture, in the words of its pretrained config."""
+
+    input_size: tuple[int, int, int]
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_pct: float = Field(gt=0)
+    crop_mode: str
+
+
 class DataOptions(Options, coerce_numbers_to_str=True):
     source: str = "digits"
     label: str = "label"
@@ -99,6 +110,8 @@ class DataOptions(Options, coerce_numbers_to_str=True):
     max_tokens: int = added(256, ge=4, le=32_768)
     format: TextFormat | None = added(None)
     """None is how cia itself trains. Otherwise texts are read as typed, and cut at their end."""
+    transform: PictureTransform | None = added(None)
+    """For the picture files of a model from timm. --weights sets it."""
     secret: str | None = added(None)
     """For a language model: the canaries' pattern, in which # is a digit and * a letter."""
 

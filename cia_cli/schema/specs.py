@@ -24,7 +24,7 @@ hookimpl = pluggy.HookimplMarker("cia")
 """
 
 ViewName = Literal["model", "participant", "aggregate", "server"]
-LabelForm = Literal["class", "flags", "numbers", "tokens", "pixels"]
+LabelForm = Literal["class", "flags", "numbers", "tokens", "pixels", "answers", "gaps", "tags"]
 Mark = Literal["noisy", "sparse", "quantised"]
 Reading = Literal["outputs", "weights", "change"]
 Grant = Literal["own_records", "known_members", "training_recipe"]
@@ -105,7 +105,7 @@ class MembershipAttack(Spec):
     decision: float | None = None
     """The score above which the attack itself says "member", if it has one."""
     labels: LabelForm | None = None
-    """The one form of labels that it is for, if so: `tokens` for a language model."""
+    """The one form of labels that it is for, if so: `tokens` for any language model."""
     reads: Reading = "outputs"
     """With `weights` it needs the model itself, and so does not apply to a table of predictions.
     With `change` it needs `view.published` too, and is told the recipe."""

@@ -49,6 +49,9 @@ def outputs_of(
         _require_known_tokens(network, records, name)
     answer = partial(task_of(network).forward, network)
     with torch.no_grad(), users_code(f"Running {name} on records of shape {shape}", remedy):
+        if form.tags:
+            # The records may have a tag that the model lacks, which is reported as that.
+            batch = replace(batch, labels=batch.labels.clamp_max(0))
         logits = answer(batch)
         if logits.ndim != 2 or len(logits) != len(batch):
             raise ValueError(f"it gave shape {tuple(logits.shape)} for {len(batch)} records")
@@ -57,9 +60,12 @@ def outputs_of(
                 f"{name} answers differently each time, even in evaluation mode.",
                 "Switch off its randomness there, as with dropout(x, training=self.training).",
             )
-        if form.generates:
+        if form.causal:
             _require_causal(network, batch[:1], name)
+        if form.generates:
             return 1
+        if form.tags:
+            return int(called(network, batch).shape[-1])
         if form.masks:
             answer = partial(_by_pixel, network)
             logits = answer(batch)
@@ -99,11 +105,16 @@ def require_sound_task(
 def require_outputs(outputs: int, names: tuple[str, ...], architecture: Architecture) -> None:
     """A classifier may know more classes than the data has."""
     form = FORMS[architecture.labels]
-    if outputs < len(names) or (outputs > len(names) and form.columns):
+    # Names give each tag's place only if none is missing.
+    needs_all = form.columns or (form.tags and not all(map(str.isdecimal, names)))
+    if outputs < len(names) or (outputs > len(names) and needs_all):
+        remedy = "A factory that requires `classes` is told their number."
+        if form.tags:
+            remedy = """Or list the model's tags in order: --set 'data.classes=["O", "B-PER"]'."""
         raise InputError(
             f"{architecture.name} answers with {outputs} {form.outputs}, "
             f"and the data has {len(names)}.",
-            "Check --label and --task. A factory that requires `classes` is told their number.",
+            f"Check --label and --task. {remedy}",
         )
 
 
@@ -126,7 +137,7 @@ def _require_causal(network: nn.Module, record: Records, name: str) -> None:
     if not torch.allclose(answer(record), answer(replace(record, stored=changed)), atol=1e-3):
         raise InputError(
             f"{name} sees the tokens that it is to predict, as masked language models do.",
-            "Name a causal language model, or leave out --task to classify with this one.",
+            "Name a causal language model, or give --task masked-language-model.",
         )
 
 

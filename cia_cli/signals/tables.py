@@ -1,6 +1,6 @@
 """The rows of an embedding that each record reads."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -23,21 +23,29 @@ def rows_read(network: nn.Module, table: str, records: Records, runtime: Runtime
     """Records x positions. A position that gives its row no gradient has NO_ROW."""
     layer: Any = network.get_submodule(table.rpartition(".")[0])
     task, seen, parts = task_of(network), list[Tensor](), []
+    # These tasks hand a record's tokens to the model in several parts, or several times.
+    in_parts = task.form.encodes_prompt or task.form.fills_gaps
+    tables = (each for each in network.modules() if isinstance(each, nn.Embedding))
+    layers = [each for each in tables if each.weight is layer.weight] if in_parts else [layer]
 
     def note(_: nn.Module, given: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
         seen.append([*given, *named.values()][0])
-        raise _ReachedError
+        if not in_parts:
+            raise _ReachedError
 
-    with layer.register_forward_pre_hook(note, with_kwargs=True):
+    with ExitStack() as hooks:
+        for each in layers:
+            hooks.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
         for places, batch in batches(records, runtime.batch_size, runtime):
             with suppress(_ReachedError):
                 task.forward(network, batch)
-            rows = _by_record(seen.pop() if seen else None, batch)
+            rows = _among(seen, batch) if in_parts else _by_record(next(iter(seen), None), batch)
+            seen.clear()
             rows = rows.where(
                 rows != (NO_ROW if layer.padding_idx is None else layer.padding_idx), NO_ROW
             )
             positions = torch.arange(rows.shape[1], device=rows.device)
-            if task.form.generates:
+            if task.form.generates and not task.form.fills_gaps:
                 # The last token that is learnt is only predicted, and so is never read.
                 rows = rows.where(
                     positions < lengths_of(batch.labels != IGNORED)[:, None] - 1, NO_ROW
@@ -50,6 +58,12 @@ def rows_read(network: nn.Module, table: str, records: Records, runtime: Runtime
     return in_order(
         [(at, pad(rows, (0, width - rows.shape[1]), value=NO_ROW)) for at, rows in parts]
     )
+
+
+def _among(seen: list[Tensor], batch: Records) -> Tensor:
+    """A record's own tokens, if the table met them. A decoder may have a table of its own."""
+    met = torch.cat([each.reshape(len(batch), -1) for each in seen] or [batch.stored[:, :0]], dim=1)
+    return batch.stored.where(torch.stack(list(map(torch.isin, batch.stored, met))), NO_ROW)
 
 
 def _by_record(rows: Tensor | None, batch: Records) -> Tensor:

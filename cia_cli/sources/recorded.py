@@ -15,6 +15,7 @@ from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
 from cia_cli.data.attached import Attachment
 from cia_cli.data.dataset import Dataset
+from cia_cli.data.encoders.token_rows import IDS
 from cia_cli.data.encoders.tokens import Tokens
 from cia_cli.data.encoding import Encoding, input_columns
 from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table, tokens_for
@@ -22,12 +23,13 @@ from cia_cli.data.labels import fit_labels, require_classes
 from cia_cli.data.table import text_columns
 from cia_cli.models.architecture import skeleton
 from cia_cli.models.bases import base_weights, is_public
+from cia_cli.models.pretrained import TIMM_PREFIX, timm_transform
 from cia_cli.models.recorded import classes_as_saved, recorded_architecture, recorded_classes
 from cia_cli.models.saved import read_weights
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Architecture, Recording
-from cia_cli.schema.profile import Profile, TextFormat, with_data
+from cia_cli.schema.profile import PictureTransform, Profile, TextFormat, with_data
 from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
 from cia_cli.sources.attaching import attached_case
 from cia_cli.sources.formats import described
@@ -35,7 +37,7 @@ from cia_cli.sources.remembered import profile_of, remember
 from cia_cli.sources.rounds.checked import checked_rounds
 from cia_cli.sources.rounds.statistics import LOCAL_STATISTICS, with_own_statistics
 from cia_cli.sources.run_case import RunCase
-from cia_cli.sources.texts import needed_width, trial_of
+from cia_cli.sources.texts import added_tokens, needed_width, trial_of
 from cia_cli.tasks.catalogue import task_named
 
 
@@ -47,6 +49,11 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
     to_fit = (is_new or "format" in given) and _takes_text(profile)
     if to_fit:
         profile = with_data(profile, format=profile.data.format or TextFormat())
+    is_timm = recording.view == "model" and profile.model.name.startswith(TIMM_PREFIX)
+    if is_new and is_timm and not profile.data.transform:
+        # A finished model of timm's is given other records, without its folder.
+        usual = PictureTransform(**timm_transform(profile.model.name, {}))
+        profile = with_data(profile, transform=usual)
     attachment = _attached(profile, task, to_fit and "max_tokens" not in given)
     (inputs, encoding), weights = _encoded(attachment, task), run.rounds()[-1].result()
     profile, shape = attachment.profile, tuple(inputs.stored.shape[1:])
@@ -64,7 +71,7 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
         encoding = replace(encoding, labels=replace(encoding.labels, names=names))
     require_outputs(outputs, encoding.labels.names, architecture)
     dataset = attachment.dataset(inputs, encoding, task)
-    if task.form.generates and profile.data.format and _takes_text(profile):
+    if task.form.causal and profile.data.format and _takes_text(profile):
         tried = to_fit, "max_tokens" not in given
         attachment, dataset = _as_trained(attachment, dataset, architecture, rounds, *tried)
     require_sound_task(architecture, rounds[-1].result(), dataset.records, runtime)
@@ -80,6 +87,8 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
     case = attached_case(run, attachment, dataset, architecture, rounds, reported)
     remember(run, attachment.profile)
     premises = *case.premises, *_incomplete(run, recording), *faults
+    if _takes_text(profile) and encoding.columns != (IDS,):
+        premises += (*added_tokens(architecture),)
     return replace(case, premises=premises, caveats=[*caveats, *_lost(profile), *case.caveats])
 
 
@@ -101,7 +110,7 @@ def _attached(profile: Profile, task: Task, to_widen: bool) -> Attachment:
         label = profile.data.label if task.form.generates else options.label
         settled = with_data(profile, inputs=columns, answer=options.answer, label=label)
         # Columns of text are read as they were typed, and only now are they all known.
-        if not {*columns} <= text_columns(profile.data):
+        if not {*columns, *filter(None, [options.answer])} <= text_columns(profile.data):
             attachment = Attachment.read(settled)
         profile, options = settled, options.model_copy(update={"inputs": columns})
     if profile.model.saved and not (options.classes or task.form.costly or task.form.continuous):
@@ -122,7 +131,7 @@ def _encoded(attachment: Attachment, task: Task) -> tuple[Records, Encoding]:
         attachment.inputs(encode),
         table if task.form.generates else attachment.labels,
     )
-    if labels := labels_by_position(labelled, options, task, encode):
+    if labels := labels_by_position(labelled, options, task, encode, model):
         inputs = replace(inputs, labels=attachment.labelled_by(labels))
     labels = labels or fit_labels(labelled, options, task, scaled=False)
     return inputs, Encoding(tuple(columns), encode, labels)

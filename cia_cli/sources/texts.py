@@ -1,20 +1,24 @@
 """Settles how the user's texts are fed to a model from the hub that was trained elsewhere."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from cia_cli.base.arrays import Floats
-from cia_cli.base.hub import Parts
+from cia_cli.base.hub import Parts, from_hub
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.data.attached import Attachment
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.encoders.token_rows import TokenRows
 from cia_cli.data.encoders.tokens import Tokens
-from cia_cli.models.architecture import build, initial_weights
+from cia_cli.data.fitting import TextEncoder
+from cia_cli.models.architecture import build, initial_weights, skeleton
+from cia_cli.models.pretrained import parts_of
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals.outputs import logits
 from cia_cli.sources.formats import SAMPLE, Trial
@@ -25,12 +29,29 @@ _MOST_TOKENS = 4096
 _WIDTH_STEP = 32
 
 
-def needed_width(encoder: Tokens | TokenRows, attachment: Attachment, parts: Parts) -> int:
+def needed_width(encoder: TextEncoder, attachment: Attachment, parts: Parts) -> int:
     """As many tokens as the longest record has, within the model's context."""
     most = min(parts.context or _MOST_TOKENS, _MOST_TOKENS)
     wide = replace(encoder, most=most)
     longest = max(len(row["input_ids"]) for side in attachment.sides for row in wide.rows(side))
     return min((longest // _WIDTH_STEP + 1) * _WIDTH_STEP, most)
+
+
+def added_tokens(architecture: Architecture) -> Iterator[Premise]:
+    """The base's tokenizer would cut up the words that the training had tokens of its own for."""
+    parts = parts_of(architecture)
+    if not parts.saved or parts.is_saved("AutoTokenizer"):
+        return
+    network: Any = skeleton(architecture)
+    rows, known = len(network.get_input_embeddings().weight), len(parts.tokenizer())
+    # Many a base has spare rows itself.
+    if known < rows != from_hub("AutoConfig", parts.model).get_text_config().vocab_size:
+        cause = (
+            f"the model's embedding was resized to {rows:,} tokens and saved without a tokenizer, "
+            f"so the records were read with its base's, which knows {known:,}"
+        )
+        remedy = "Save the trainer's tokenizer into the model's folder, and audit that again."
+        yield Premise.of("model", "open", cause, remedy)
 
 
 def trial_of(

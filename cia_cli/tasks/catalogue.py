@@ -8,9 +8,12 @@ from cia_cli.base.errors import unknown_name
 from cia_cli.base.references import is_reference, load_reference, users_code
 from cia_cli.core.task import FORMS, Task
 from cia_cli.models.architecture import TASK_TAG
+from cia_cli.tasks.encoder_decoder import EncoderDecoder
 from cia_cli.tasks.language_model import LanguageModel
+from cia_cli.tasks.masked import MaskedLanguageModel
 from cia_cli.tasks.plain import Classification, MultiLabel, Regression
 from cia_cli.tasks.segmentation import Segmentation
+from cia_cli.tasks.tagging import TokenClassification
 
 TASKS: dict[str, Task] = {
     "classification": Classification(),
@@ -18,6 +21,9 @@ TASKS: dict[str, Task] = {
     "regression": Regression(),
     "language-model": LanguageModel(),
     "segmentation": Segmentation(),
+    "encoder-decoder": EncoderDecoder(),
+    "masked-language-model": MaskedLanguageModel(),
+    "token-classification": TokenClassification(),
 }
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cia_cli.base.arrays import Ints
 from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.task import Task, called
+from cia_cli.schema.specs import LabelForm
 
 _LENGTHS = ("shortest quarter", "second quarter", "third quarter", "longest quarter")
 _USUAL_VOCABULARY, _ROWS_AT_ONCE = 50_000, 16
@@ -24,21 +25,12 @@ class LanguageModel(Task):
     the model's first guess. In a pass that takes gradients, the last two are left at 0.
     """
 
-    labels = "tokens"
+    labels: ClassVar[LabelForm] = "tokens"
     quality_name = "token accuracy"
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:
-        scored = batch.labels[:, 1:] != IGNORED
-        tokens = batch.labels[:, 1:][scored]
-        log_probabilities = _logits_at(network, batch, scored).float().log_softmax(dim=1)
-        values = log_probabilities.new_zeros(len(tokens), 3)
-        values[:, 0] = log_probabilities.gather(1, tokens[:, None])[:, 0]
-        if not torch.is_grad_enabled():
-            parts = (each.split(_ROWS_AT_ONCE) for each in (log_probabilities, tokens))
-            values[:, 1:] = torch.cat([_standing(*part) for part in zip(*parts, strict=True)])
-        outputs = values.new_zeros(*scored.shape, 3)
-        outputs[scored] = values
-        return outputs.flatten(1)
+        labels = batch.labels[:, 1:]
+        return token_outputs(_logits_at(network, batch, labels != IGNORED), labels)
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return -outputs[:, ::3].sum(dim=1) / _counts(labels).clamp_min(1)
@@ -59,6 +51,20 @@ class LanguageModel(Task):
 
     def group_names(self, names: Sequence[str]) -> Sequence[str]:
         return _LENGTHS
+
+
+def token_outputs(logits: Tensor, labels: Tensor) -> Tensor:
+    """The three numbers for each position. `logits` has a row for each of those with a label."""
+    scored = labels != IGNORED
+    tokens, log_probabilities = labels[scored], logits.float().log_softmax(dim=1)
+    values = log_probabilities.new_zeros(len(tokens), 3)
+    values[:, 0] = log_probabilities.gather(1, tokens[:, None])[:, 0]
+    if not torch.is_grad_enabled():
+        parts = (each.split(_ROWS_AT_ONCE) for each in (log_probabilities, tokens))
+        values[:, 1:] = torch.cat([_standing(*part) for part in zip(*parts, strict=True)])
+    outputs = values.new_zeros(*scored.shape, 3)
+    outputs[scored] = values
+    return outputs.flatten(1)
 
 
 def _counts(labels: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A class for each pixel. A record's loss is the mean cross-entropy of its labelled pixels."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from cia_cli.base.arrays import Ints
 from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.task import Task, called
+from cia_cli.schema.specs import LabelForm
 
 _LEAST_LOSS = 1e-12
 
@@ -19,7 +21,7 @@ class Segmentation(Task):
     and truth, and then those in their union.
     """
 
-    labels = "pixels"
+    labels: ClassVar[LabelForm] = "pixels"
     quality_name = "mean IoU"
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:

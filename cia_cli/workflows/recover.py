@@ -116,7 +116,8 @@ def attack_extract(
         if not writes_text(case):
             raise NotApplicableError(
                 "This attack has a model continue a text, and the run's task is another.",
-                "Give a run that was trained or audited with --task language-model.",
+                "Give a run that was trained or audited with --task language-model or "
+                "encoder-decoder.",
             )
         return extraction_document(case)
 

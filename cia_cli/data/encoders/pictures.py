@@ -9,10 +9,11 @@ import torch
 from PIL import Image
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import from_hub
+from cia_cli.base.hub import from_hub, loading
 from cia_cli.data.guards import require_bytes
 from cia_cli.data.images import as_shown
 from cia_cli.data.table import Table
+from cia_cli.schema.profile import PictureTransform
 
 
 @dataclass
@@ -49,6 +50,30 @@ class Pictures:
         if self.fitted:
             return self.fitted(image)
         return image.resize((self.side, self.side)) if self.side else image
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """As timm prepares pictures for one of its models."""
+
+    column: str
+    how: PictureTransform
+    side: int | None
+    """In place of the model's own size."""
+
+    def __call__(self, table: Table) -> torch.Tensor:
+        from timm.data import create_transform
+
+        channels, *sides = self.how.input_size
+        height, width = (self.side, self.side) if self.side else sides
+        shape = len(table), channels, height, width
+        require_bytes(4 * int(np.prod(shape)), f"{len(table):,} pictures of {width}x{height}")
+        with loading("timm's transform", "Correct data.transform, or give a --preprocess."):
+            transform = create_transform(**self.how.model_dump() | {"input_size": shape[1:]})
+            values = torch.empty(shape)
+            for row, (_, image) in enumerate(opened(table, self.column, shown=False)):
+                values[row] = transform(image.convert("L" if channels == 1 else "RGB"))
+        return values
 
 
 def sized_for(model: str) -> Callable[[Image.Image], Image.Image]:

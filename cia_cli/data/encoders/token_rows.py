@@ -32,7 +32,7 @@ class TokenRows:
     def rows(self, table: Table) -> list[Row]:
         wanted = (IDS, *(TOKEN_COLUMNS if self.generates else TOKEN_COLUMNS[:2]))
         columns = {
-            name: _lists(table, name) for name in wanted if name == IDS or name in table.names
+            name: lists_in(table, name) for name in wanted if name == IDS or name in table.names
         }
         rows = []
         for place, cells in enumerate(zip(*columns.values(), strict=True)):
@@ -64,7 +64,7 @@ def padded(rows: Sequence[Row], width: int, padding: int) -> dict[str, torch.Ten
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _lists(table: Table, name: str) -> list[list[int]]:
+def lists_in(table: Table, name: str) -> list[list[int]]:
     cells = table.filled(name)
     kind = cells.type.value_type if is_array(cells.type) else pa.null()
     rows: list[list[int]] = cells.to_pylist()

@@ -105,7 +105,7 @@ class Tokens:
         """A plain text has no spans, since all of it is learnt."""
         end = self.tokenizer.eos_token if style.end else None
         if not self.has_turns(table):
-            for text in _joined([chats.texts_in(table, name) for name in self.columns]):
+            for text in joined_texts(table, self.columns):
                 yield text.removesuffix(end) + end if end and self.format else text, None
             return
         remedy = "Give roles that the model's template takes, or drop that record."
@@ -147,6 +147,10 @@ def _opening(tokenizer: Any) -> list[int]:
     tokens, bare = (tokenizer("a", add_special_tokens=each).input_ids for each in (True, False))
     places = (n for n in range(len(tokens)) if tokens[n : n + len(bare)] == bare)
     return list(tokens[: next(places, 0)])
+
+
+def joined_texts(table: Table, columns: Sequence[str]) -> list[str]:
+    return _joined([chats.texts_in(table, name) for name in columns])
 
 
 def _joined(columns: list[list[str]]) -> list[str]:

@@ -26,8 +26,8 @@ _TRIES, _PROBED = 100, 4
 
 
 def writes_text(case: RunCase) -> bool:
-    """Whether the model continues its input, and its outputs are those of `LanguageModel`."""
-    if not (case.task.form.generates and "weights" in case.offers):
+    """Whether the model writes token by token, and its outputs are those of `LanguageModel`."""
+    if case.task.form.fills_gaps or not (case.task.form.generates and "weights" in case.offers):
         return False
     some = case.records("evaluate")[:1]
     width = case.signals.logits(case.rounds[-1].result(), some).shape[1]
