@@ -39,14 +39,14 @@ def settings_of(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     """For the folder or the file of weights at `path`, with the user's `given` ones applied."""
     given, path = dotted(overridden({}, given)), path.resolve()
     model, base = str(given.get("model.name", "")), given.get("model.base")
-    if timm := timm_config(path) if path.is_dir() else {}:
+    if path.is_dir() and (timm := timm_config(path)):
         tag = (timm.get("pretrained_cfg") or {}).get("tag")
         model = model or f"{TIMM_PREFIX}{timm['architecture']}" + (f".{tag}" if tag else "")
         labels = timm.get("label_names")
         given = ({"data.classes": labels} if labels else {}) | given | {"model.name": model}
-    if model.startswith(TIMM_PREFIX):
-        transform = timm_transform(model, timm.get("pretrained_cfg") or {})
-        given = dotted({"data": {"transform": transform}}) | given
+        if model.startswith(TIMM_PREFIX) and "input_size" in (timm.get("pretrained_cfg") or {}):
+            transform = timm_transform(model, timm["pretrained_cfg"])
+            given = dotted({"data": {"transform": transform}}) | given
     if not path.is_dir() or (model and not is_on_hub(model)):
         pretrained = not base and model.startswith((HUB_PREFIX, TIMM_PREFIX))
         return given | (_first_that_loads([model], None) if pretrained else {})

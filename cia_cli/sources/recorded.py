@@ -51,7 +51,7 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
         profile = with_data(profile, format=profile.data.format or TextFormat())
     is_timm = recording.view == "model" and profile.model.name.startswith(TIMM_PREFIX)
     if is_new and is_timm and not profile.data.transform:
-        # A finished model of timm's is given other records, without its folder.
+        # No folder has said how. A run that keeps its records keeps its pixels too.
         usual = PictureTransform(**timm_transform(profile.model.name, {}))
         profile = with_data(profile, transform=usual)
     attachment = _attached(profile, task, to_fit and "max_tokens" not in given)

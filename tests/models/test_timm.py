@@ -1,10 +1,12 @@
 """`--model timm:NAME`, on one of timm's tiny networks, with weights made here."""
 
 import io
+import json
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
@@ -12,13 +14,13 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from cia_cli import train
+from cia_cli.base.progress import silent
 from cia_cli.data.fitting import encoder_for
 from cia_cli.data.table import Table
 from cia_cli.models import pretrained
-from cia_cli.models.finished import settings_of
 from cia_cli.runs.reader import Run
-from cia_cli.schema.profile import DataOptions, load_profile
-from cia_cli.tasks.catalogue import task_named
+from cia_cli.sources.fine_tune import open_weights
+from cia_cli.sources.opening import open_case
 
 SHORT = {"federation.rounds": 1, "federation.clients": 2, "training.local_epochs": 1}
 
@@ -49,27 +51,38 @@ def test_other_names_are_refused(cia, name, words):
 
 
 @pytest.mark.parametrize("as_folder", [True, False])
-def test_picture_files_are_prepared_as_timm_prepares_them(as_folder):
-    model = timm.create_model(name := "test_resnet.r160_in1k")
-    given = {} if as_folder else {"model.name": f"timm:{name}"}
-    if as_folder:
-        model.pretrained_cfg |= {"input_size": (3, 24, 24), "mean": (0.1, 0.2, 0.3)}
-        timm.models.save_for_hf(model, "tuned", safe_serialization=True)
-    said = settings_of(Path("tuned"), given | {"model.base": "base.safetensors"})
-    options = load_profile("digits", said).data
-    pixels = np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)
-    (picture := Image.fromarray(pixels)).save(file := io.BytesIO(), "PNG")
-    table = Table(pa.table({"image": [file.getvalue()], "array": [[0.5, 2.0]]}), "here")
+def test_picture_files_are_prepared_as_timm_prepares_them(as_folder, monkeypatch):
+    monkeypatch.setattr("cia_cli.sources.fidelity.require_some_skill", lambda task, fit, _: fit)
+    monkeypatch.setattr("cia_cli.sources.fidelity.members_fit_worse", lambda *_, **__: ())
+    monkeypatch.setattr(pretrained, "_download", lambda config: "absent.safetensors")
+    model = timm.create_model(name := "test_resnet.r160_in1k", num_classes=2)
+    model.pretrained_cfg |= {"input_size": (3, 32, 32)} | (
+        {"mean": (0.1,) * 3} if as_folder else {}
+    )
+    timm.models.save_for_hf(model, "tuned", safe_serialization=True)
+    rows = []
+    for pixels in np.random.default_rng(0).integers(256, size=(80, 20, 28, 3), dtype=np.uint8):
+        (picture := Image.fromarray(pixels)).save(file := io.BytesIO(), "PNG")
+        rows.append({"image": file.getvalue(), "label": len(rows) % 2})
+    given = {} if as_folder else {"model.name": f"timm:{name}", "data.size": 32}
+    for side, part in (("members", rows[:30]), ("non_members", rows[30:])):
+        pq.write_table(pa.Table.from_pylist(part), f"{side}.parquet")
+        given[f"records.{side}"] = f"{side}.parquet"
+    case = open_weights(
+        "tuned" if as_folder else "tuned/model.safetensors", None, "run", given, silent
+    )
 
-    def encoded(column, options):
-        task = task_named(None)
-        return encoder_for(table, [column], options, said["model.name"], task, True)(table)[0]
-
-    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    assert encoded("image", options).equal(theirs(picture))
-    assert encoded("array", options).tolist() == [0.5, 2.0]
-    # A run that was stored without the setting keeps its pixels.
-    assert encoded("image", DataOptions()).equal(torch.tensor(pixels).permute(2, 0, 1) / 255)
+    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture)
+    assert case.dataset.records.inputs[-1].equal(theirs)
+    arrays = Table(pa.table({"x": [[0.5, 2.0]]}), "arrays")
+    encode = encoder_for(arrays, ["x"], case.profile.data, f"timm:{name}", case.task, True)
+    assert encode(arrays).tolist() == [[0.5, 2.0]]
+    assert open_case("run", None, {}, silent).dataset.records.inputs[-1].equal(theirs)
+    # As a run has it that was stored before there was such a setting.
+    stored = json.loads(Path("run/attached.json").read_text())
+    del stored["data"]["transform"]
+    Path("run/attached.json").write_text(json.dumps(stored))
+    assert open_case("run", None, {}, silent).dataset.records.inputs.min() >= 0
 
 
 def test_a_table_is_refused(cia, data):

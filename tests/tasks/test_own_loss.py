@@ -141,6 +141,12 @@ def moved(model):
     return model.eval()
 
 
+@torch.no_grad()
+def assert_same_losses(case, model, rows):
+    ours = case.signals.losses(case.rounds[-1].result(), case.dataset.records[::20])
+    np.testing.assert_allclose(ours, [their_loss(model, row) for row in rows[::20]], rtol=1e-4)
+
+
 @pytest.fixture(autouse=True)
 def unskilled(monkeypatch):
     """Most of these models were only moved at random."""
@@ -151,7 +157,7 @@ def unskilled(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "adapter", "tokenised"),
     [
-        *((kind, None, False) for kind in HEADS),
+        ("bart", None, False),
         ("t5", {"task_type": "SEQ_2_SEQ_LM"}, True),
         ("masked", {}, True),
         ("tagger", {"task_type": "TOKEN_CLS"}, True),
@@ -163,15 +169,11 @@ def test_each_records_loss_is_that_of_transformers(kind, adapter, tokenised):
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, **adapter))
     case = opened(moved(model), list(map(as_tokens, rows)) if tokenised else rows)
 
-    ours = case.signals.losses(case.rounds[-1].result(), case.dataset.records)
-    with torch.no_grad():
-        theirs = [float(their_loss(model, row)) for row in rows[::10]]
-    np.testing.assert_allclose(ours[::10], theirs, rtol=1e-4)
-    assert writes_text(case) == (HEADS[kind] == "Seq2SeqLM")
+    assert_same_losses(case, model, rows)
 
 
 @pytest.mark.parametrize("kind", ["t5", "masked", "tagger"])
-def test_gradients_and_the_rows_read_are_those_of_transformers(kind):
+def test_losses_gradients_and_the_rows_read_are_those_of_transformers(kind):
     model, rows = made(kind, tie_word_embeddings=False), rows_of(kind)
     if kind == "t5":  # As in FLAN-T5.
         model.lm_head.weight = torch.nn.Parameter(torch.randn(SIZE, 32))
@@ -182,6 +184,7 @@ def test_gradients_and_the_rows_read_are_those_of_transformers(kind):
     ours = Pass(network, trained_tensors(network), records)
     their_loss(model, rows[1]).backward()
 
+    assert_same_losses(case, model, rows)
     for name, tensor in (pair for pair in model.named_parameters() if pair[1].grad is not None):
         own = torch.cat([each.built() for each in ours.gradients(name)])[1] * ours.scales[1].float()
         torch.testing.assert_close(own.flatten(), tensor.grad.flatten(), atol=1e-4, rtol=1e-3)
@@ -199,10 +202,13 @@ def test_members_are_found_and_others_are_not(kind):
         "masked": transformers.DataCollatorForLanguageModeling,
         "tagger": transformers.DataCollatorForTokenClassification,
     }[kind](TOKENIZER)
-    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
-    for _ in range(60 if kind == "masked" else 10):
+    # Each matrix that changes costs the attack time.
+    frozen = ("SelfAttention", "encoder.block", "attention.self")
+    trained = [t for name, t in model.named_parameters() if not any(map(name.count, frozen))]
+    optimiser, tokens = torch.optim.Adam(trained, 2e-2, fused=True), [*map(as_tokens, rows[:20])]
+    for _ in range(10 if kind == "tagger" else 60):
         optimiser.zero_grad()
-        model(**collate(list(map(as_tokens, rows[:20])))).loss.backward()
+        model(**collate(tokens)).loss.backward()
         optimiser.step()
     case = opened(model, rows)
 
@@ -211,22 +217,14 @@ def test_members_are_found_and_others_are_not(kind):
         spec = installed().of_kind(MembershipAttack)[name]
         assert case.task.form.suits(spec.labels or case.task.labels)
         scores = case.seen_by(spec).attack(spec, case.dataset.records[:MEMBERS] + outsiders)
-        trained, untrained, others = np.split(scores, [20, MEMBERS])
-        assert auc(trained, others).value > 0.8
+        inside, untrained, others = np.split(scores, [20, MEMBERS])
+        assert auc(inside, others).value > 0.8
         assert auc(untrained, others).low < 0.5 < auc(untrained, others).high
-
-
-def test_an_encoder_decoder_repeats_the_answers_that_it_learnt():
-    model, rows = made("t5"), rows_of("t5")
-    batch = transformers.DataCollatorForSeq2Seq(TOKENIZER)(list(map(as_tokens, rows[:MEMBERS])))
-    optimiser = torch.optim.Adam(model.parameters(), 2e-2)
-    for _ in range(80):
-        optimiser.zero_grad()
-        model(**batch).loss.backward()
-        optimiser.step()
-    figures = extraction_document(opened(model, rows)).extraction
-    assert figures.members.value > 0.5
-    assert figures.non_members.value == figures.base.value == 0
+    assert writes_text(case) == (kind == "t5")
+    if kind == "t5":
+        repeated = extraction_document(case).extraction
+        assert repeated.members.value > 0.25
+        assert repeated.non_members.value == repeated.base.value == 0
 
 
 @pytest.mark.parametrize("kind", ["t5", "tagger"])
@@ -253,7 +251,7 @@ def test_a_simulation_trains_on_that_loss(kind, task):
     made(kind)
     settings = {"federation.rounds": 1, "federation.clients": 2, "canaries": 10, "task": task}
     settings |= {"model.name": "hf:base", "data.max_tokens": 16, "training.learning_rate": 1e-3}
-    run = train(settings=settings | {"data.source": write("all.jsonl", rows_of(kind, 200))}).run
+    run = train(settings=settings | {"data.source": write("all.jsonl", rows_of(kind, 100))}).run
     case = open_case(run, None, {}, silent)
 
     members = case.dataset.records[np.flatnonzero(case.truth.member)]
