@@ -176,7 +176,7 @@ class Membership(ScoringKind[MembershipAttack]):
                 f"{spec.name} is for a fine-tune whose base or checkpoints are published.",
                 "Name those with --base or --checkpoints.",
             )
-        if spec.labels and FORMS[spec.labels] is not case.task.form:
+        if spec.labels and not case.task.form.suits(spec.labels):
             what = "language models" if FORMS[spec.labels].generates else f"labels of {spec.labels}"
             raise NotApplicableError(
                 f"{spec.name} is for {what}.", "Choose another attack. `cia plugins` lists them."
