@@ -73,3 +73,29 @@ def vit(folder):
         size={"height": 16, "width": 16}, image_mean=[0.3] * 3
     )
     return _saved(folder, transformers.ViTForImageClassification, config, processor)
+
+
+def epochs_of(model, losses, rate, count, epochs):
+    """Trains, and yields after each epoch. Weight decay moves every row of an embedding."""
+    torch.manual_seed(0)
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
+    for _ in range(epochs):
+        for rows in torch.randperm(count).split(20):
+            optimiser.zero_grad()
+            losses(rows).backward()
+            optimiser.step()
+        yield
+
+
+def fine_tune(model, table, rate, epochs=2):
+    """As a classifier if the table has labels, and else as a language model."""
+    words, records = tokenizer(pad_token="<unk>"), table.to_pylist()
+
+    def losses(rows):
+        fed = words([records[n]["text"] for n in rows], padding=True, return_tensors="pt")
+        if "label" in table.column_names:
+            return model(**fed, labels=torch.tensor([records[n]["label"] for n in rows])).loss
+        return model(**fed, labels=fed.input_ids.masked_fill(fed.attention_mask == 0, -100)).loss
+
+    list(epochs_of(model.eval(), losses, rate, len(records), epochs))
+    return model

@@ -1,12 +1,15 @@
 """Runs the commands of the README, which include two examples, and the code of the API's page."""
 
+import json
 import re
 import runpy
 import shlex
 import sys
 from pathlib import Path
 
+import peft
 import pytest
+import transformers
 
 from cia_cli.schema.documents.audit import AuditDocument
 from tests import hub_models
@@ -33,6 +36,15 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
+def save_an_adapter(base):
+    texts = hub_models.texts(200, 1).drop_columns("label")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    hub_models.fine_tune(model, texts[:40], 0.01, epochs=12).save_pretrained("my-adapter")
+    for name, part in (("train", texts[:40]), ("held-out", texts[40:])):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, part.to_pylist())))
+
+
 def tpr(audit):
     return audit.server.strongest.rates[0].tpr.value
 
@@ -42,6 +54,7 @@ def test_the_readmes_commands(cia, monkeypatch):
     save(hub_models.texts(120), Path("tweets.parquet"))
     text = "".join(blocks("README.md", "sh"))
     lines = text.replace("hf:distilbert/distilgpt2", hub_models.gpt(Path("gpt"))).splitlines()
+    save_an_adapter("gpt")
     commands = [words for line in lines if (words := shlex.split(line, comments=True))]
     said = {}
     for program, *arguments in (each for each in commands if each not in NOT_RUN):
@@ -54,6 +67,10 @@ def test_the_readmes_commands(cia, monkeypatch):
             said[arguments[0]] = runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
 
     assert said["audit --model"]["quality"] == "token accuracy"
+    assert said["attack extract"]["run"] == said["audit --model"]["run"]
+    released = AuditDocument(**said["audit --weights"])
+    (change,) = (each for each in released.widest.tried if each.method == "weight-change")
+    assert (released.verdict, change.auc.low > 0.7) == ("leak", True)
     digits = AuditDocument(**said["audit"])
     assert (digits.verdict, digits.warnings) == ("leak", [])
     assert [each.name for each in digits.skipped] == ["prediction"]
@@ -67,6 +84,7 @@ def test_the_readmes_commands(cia, monkeypatch):
         *("Ash", "Birch", "Cedar", "Elm")
     }
     assert (clinics.server.strongest.auc.low > 0.98, tpr(clinics) > 0.85) == (True, True)
+    assert len(Path("top.csv").read_text().splitlines()) == clinics.rows_trained + 1
     assert "Birch" in Path(clinics.report).read_text("utf-8")
     assert said["examples/plain_loop.py"]["audit"].server.strongest.auc.low > 0.7
 

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import torch
 from sklearn.metrics import auc, roc_curve
 
-from benchmarks.fine_tunes import training
+from benchmarks.fine_tunes import own_loss, training
 from benchmarks.peers import run_peer
 from benchmarks.tables import decimal, percent, print_table
 from cia_cli import audit
@@ -27,7 +27,7 @@ SETTINGS = {
     "classifier": training.classifier,
     "pictures": training.pictures,
     "chat": training.chat,
-}
+} | {name: partial(own_loss.train, name) for name in own_loss.MODELS}
 FOR_MEMAUDIT = 500
 
 

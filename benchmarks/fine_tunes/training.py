@@ -30,6 +30,11 @@ def write(work: Path, rows: list[dict], members: int, non_members: int = NON_MEM
         pq.write_table(pa.Table.from_pylist(rows[start:end]), work / f"{name}.parquet")
 
 
+def name_base(work: Path, name: str) -> None:
+    """In the model card, as transformers' trainer does."""
+    (work / "model" / "README.md").write_text(f"---\nbase_model: {name}\n---\n")
+
+
 def fit(model, batches, steps: int, rate: float, decay: bool = True) -> None:
     trained = [each for each in model.parameters() if each.requires_grad]
     optimiser = torch.optim.AdamW(trained, rate, weight_decay=0 if decay else 0.01, fused=True)
@@ -96,7 +101,7 @@ def classifier(data: Path, work: Path, seed: int) -> None:
     fit(model, map(loss, batches), len(batches), 5e-5)
     model.save_pretrained(work / "model")
     tokenizer.save_pretrained(work / "model")
-    (work / "model" / "README.md").write_text(f"---\nbase_model: {name}\n---\n")
+    name_base(work, name)
 
 
 def pictures(data: Path, work: Path, seed: int) -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cia_cli.data.predictions import _member_flags
-from cia_cli.data.table import _ALSO_IN_A_FOLDER, _IN_A_FOLDER, joined, read_parts
+from cia_cli.data.predictions import member_flags
+from cia_cli.data.table import joined, read_parts, tables_in
 from cia_cli.schema.profile import DataOptions, Profile
 
 Origin = tuple[int, str]
@@ -16,7 +16,7 @@ def training_origins(source: str, options: DataOptions, count: int) -> list[Orig
     """Of the `count` rows of a source's training part. A picture is a file of its own."""
     if not (path := Path(source)).is_dir():
         return [(row, _shown(path.name)) for row in range(count)]
-    if files := _tables_in(path, "train"):
+    if files := tables_in(path, "train"):
         return _rows_of(files, options)
     inside = "train/" if (path / "train").is_dir() else ""
     names = read_parts(source, options)[0].column("image").combine_chunks().field("path")
@@ -29,18 +29,9 @@ def member_origins(source: str, profile: Profile) -> list[Origin]:
     """Of the members in a table of predictions, where they stand among the non-members."""
     table = joined(read_parts(source, profile.data, "--predictions"))
     every = training_origins(source, profile.data, len(table))
-    every += _rows_of(_tables_in(Path(source), "test"), profile.data)
-    return [every[row] for row in np.flatnonzero(_member_flags(table, profile.predictions.member))]
-
-
-def _tables_in(folder: Path, part: str) -> list[Path]:
-    """The files that `read_parts` joins into that part."""
-    if not folder.is_dir():
-        return []
-    has_folders = any(each.is_dir() and each.name[0] != "." for each in folder.iterdir())
-    suffixes = _IN_A_FOLDER + (() if has_folders else _ALSO_IN_A_FOLDER)
-    used = next((each for each in suffixes if any(folder.glob(f"train*{each}"))), None)
-    return sorted(folder.glob(f"{part}*{used}")) if used else []
+    if Path(source).is_dir():
+        every += _rows_of(tables_in(Path(source), "test"), profile.data)
+    return [every[row] for row in np.flatnonzero(member_flags(table, profile.predictions.member))]
 
 
 def _rows_of(files: list[Path], options: DataOptions) -> list[Origin]:

@@ -39,7 +39,7 @@ class Predictions:
 
     @classmethod
     def read(cls, table: Table, profile: Profile, task: Task) -> "Predictions":
-        member, options = _member_flags(table, profile.predictions.member), profile.data
+        member, options = member_flags(table, profile.predictions.member), profile.data
         jobs = {profile.predictions.member, options.client_column, options.group_column}
         jobs |= set(label_columns(options.label, table.names))
         free = [name for name in table.names if name not in jobs]
@@ -84,7 +84,7 @@ def has_labels(table: Table, options: DataOptions) -> bool:
     return options.label in table.names and table.column(options.label).null_count < len(table)
 
 
-def _member_flags(table: Table, column: str) -> Flags:
+def member_flags(table: Table, column: str) -> Flags:
     flag = "--set predictions.member=COLUMN"
     cells = np.array([plain_label(cell).strip().casefold() for cell in table.texts(column, flag)])
     if (odd := ~np.isin(cells, _MEMBER + _OTHER)).any():

@@ -199,13 +199,19 @@ def _file_parts(path: Path, options: DataOptions) -> list[pa.Table]:
     return [read(path, options.label, names, text_columns(options))]
 
 
-def _folder_parts(folder: Path, options: DataOptions) -> list[list[pa.Table]]:
+def tables_in(folder: Path, part: str) -> list[Path]:
+    """The files that are joined into the `part` train or test. A folder of pictures has none."""
     # Beside folders of pictures, a train.jsonl only describes them.
     has_folders = any(each.is_dir() and each.name[0] != "." for each in folder.iterdir())
-    for suffix in _IN_A_FOLDER + (() if has_folders else _ALSO_IN_A_FOLDER):
-        train, test = (sorted(folder.glob(f"{part}*{suffix}")) for part in ("train", "test"))
-        if train:
-            return [[_file_parts(file, options)[0] for file in part] for part in (train, test)]
+    suffixes = _IN_A_FOLDER + (() if has_folders else _ALSO_IN_A_FOLDER)
+    used = next((each for each in suffixes if any(folder.glob(f"train*{each}"))), None)
+    return sorted(folder.glob(f"{part}*{used}")) if used else []
+
+
+def _folder_parts(folder: Path, options: DataOptions) -> list[list[pa.Table]]:
+    if train := tables_in(folder, "train"):
+        parts = train, tables_in(folder, "test")
+        return [[_file_parts(file, options)[0] for file in part] for part in parts]
     if not (folder / "train").is_dir():
         return [[read_pictures(folder)]]
     present = [folder / name for name in ("train", "test", "val") if (folder / name).is_dir()]

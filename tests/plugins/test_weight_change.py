@@ -26,18 +26,6 @@ NO_SKILL = {"records.accuracy": 0.005}
 """Nobody can predict random words."""
 
 
-def steps(model, losses, rate, count, epochs=2):
-    """Yields after each epoch. Weight decay moves every row of an embedding."""
-    torch.manual_seed(0)
-    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
-    for _ in range(epochs):
-        for rows in torch.randperm(count).split(20):
-            optimiser.zero_grad()
-            losses(rows).backward()
-            optimiser.step()
-        yield
-
-
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     """A base, and three light epochs from it, of which the last is the release."""
@@ -49,7 +37,7 @@ def tuned(tmp_path_factory):
     def losses(rows):
         return torch.nn.functional.cross_entropy(model(x[rows]), y[rows])
 
-    for epoch, _ in enumerate(steps(model, losses, 1e-4, len(y), 3), 8):
+    for epoch, _ in enumerate(hub_models.epochs_of(model, losses, 1e-4, len(y), 3), 8):
         save_model(model, folder / f"epochs/epoch-{epoch}.safetensors")
     save_model(model, folder / "release.safetensors")
     return folder
@@ -141,26 +129,12 @@ def test_a_pass_allows_for_an_attacker_with_more_records_of_its_own(tuned):
     assert not any("records of its own" in each.cause for each in private.unmet("model"))
 
 
-def fine_tune(model, folder, rate, classifies=False, cut=None, texts=TEXTS):
-    words = hub_models.tokenizer(pad_token="<unk>")
-    labels, rows = torch.tensor(texts["label"].to_pylist()), texts["text"].to_pylist()
-
-    def losses(batch):
-        options = {"truncation": bool(cut), "max_length": cut, "return_tensors": "pt"}
-        fed = words([rows[n] for n in batch], padding=True, **options)
-        tokens = fed.input_ids.masked_fill(fed.attention_mask == 0, -100)
-        return model(**fed, labels=labels[batch] if classifies else tokens).loss
-
-    list(steps(model.eval(), losses, rate, 60))
-    for name, part in (
-        ("in", texts[:60]),
-        ("strangers", hub_models.texts(100, 1)),
-        ("out", texts[60:]),
-    ):
-        pq.write_table(
-            part if classifies else part.drop_columns("label"), folder / f"{name}.parquet"
-        )
-    return model
+def fine_tune(model, folder, rate, classifies=False):
+    sides = {"in": TEXTS[:60], "strangers": hub_models.texts(100, 1), "out": TEXTS[60:]}
+    for name, side in sides.items():
+        sides[name] = side if classifies else side.drop_columns("label")
+        pq.write_table(sides[name], folder / f"{name}.parquet")
+    return hub_models.fine_tune(model, sides["in"], rate)
 
 
 def audited_folder(folder, weights, members="in", **more):

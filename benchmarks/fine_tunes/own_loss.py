@@ -1,23 +1,12 @@
-"""Fine-tunes an encoder-decoder, a masked model or a tagger on tweets, and audits its folder.
+"""Short fine-tunes on tweets of an encoder-decoder, a masked model and a tagger."""
 
-python -m benchmarks.own_loss MODEL --data DATA --work DIR [--untrained] [--only ATTACK]
-
-DATA holds airline-tweets.parquet. A model that is already in DIR is used again.
-"""
-
-import argparse
-import tempfile
-import time
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 import transformers
 
-from benchmarks.fine_tunes.training import fit, order, tweets
-from benchmarks.tables import decimal, percent, print_table
-from cia_cli import audit
+from benchmarks.fine_tunes.training import fit, name_base, order, tweets
 
 MEMBERS, NON_MEMBERS, WORDS, BATCH, EPOCHS = 200, 400, 10, 16, 3
 MODELS = {
@@ -47,9 +36,8 @@ def tokens(row: dict, tokenizer, config) -> dict:
     return {**found, "labels": [-100 if w in (None, last) else tags[w] for w, last in pairs]}
 
 
-def train(setting: str, data: Path, work: Path) -> None:
-    torch.manual_seed(1)
-    starts = dict.fromkeys(tuple(row["text"].split()[:WORDS]) for row in tweets(data, 1))
+def train(setting: str, data: Path, work: Path, seed: int) -> None:
+    starts = dict.fromkeys(tuple(row["text"].split()[:WORDS]) for row in tweets(data, seed))
     rows = [record(setting, list(words)) for words in starts if len(words) == WORDS]
     sides = rows[:MEMBERS], rows[MEMBERS : MEMBERS + NON_MEMBERS], rows[-MEMBERS:]
     for name, side in zip(("members", "non-members", "neither"), sides, strict=True):
@@ -69,42 +57,4 @@ def train(setting: str, data: Path, work: Path) -> None:
     fit(model, (model(**collate([fed[n] for n in step])).loss for step in steps), len(steps), rate)
     model.save_pretrained(work / "model")
     tokenizer.save_pretrained(work / "model")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--untrained", action="store_true", help="members that never trained")
-    parser.add_argument("--only", action="append", help="by default, loss and weight-change")
-    given = parser.parse_args()
-    work = given.work.absolute() / given.model
-    if not (work / "model").exists():
-        work.mkdir(parents=True, exist_ok=True)
-        train(given.model, given.data, work)
-    with tempfile.TemporaryDirectory(dir=work) as folder:
-        began = time.process_time()
-        result = audit(
-            weights=work / "model",
-            members=work / f"{'neither' if given.untrained else 'members'}.parquet",
-            non_members=work / "non-members.parquet",
-            settings={"model.base": f"hf:{MODELS[given.model][0]}"},
-            only=given.only or ["loss", "weight-change"],
-            out=Path(folder, "run"),
-        )
-    holder = result.adversary("model")
-    rows = [
-        (t.method, decimal(dict(t.auc)), *(percent(r.tpr and dict(r.tpr)) for r in t.rates[:2]))
-        for t in holder.tried
-    ]
-    print_table(
-        ("Attack", "AUC", *(f"TPR at {r.fpr_target:.1%}" for r in holder.strongest.rates[:2])), rows
-    )
-    print(f"{holder.verdict}; control: {holder.control.outcome}; {holder.counts}")
-    print(*result.warnings, result.extraction, sep="\n")
-    print(f"The audit took {time.process_time() - began:.0f} processor seconds.")
-
-
-if __name__ == "__main__":
-    main()
+    name_base(work, name)
