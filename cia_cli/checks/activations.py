@@ -79,4 +79,5 @@ def wrong_model(inspection: Inspection) -> Iterator[Premise]:
             f"The members' loss falls from {loss:.3g} to {lower:.3g}. Give the --model that "
             "trained, since the attacks follow its gradients, and the members that trained it."
         )
-        yield Premise.of("model", "failed", cause, remedy)
+        # A light fine-tune has not yet made the weights suit its task, so a swap can do better.
+        yield Premise.of("model", "open" if case.base else "failed", cause, remedy)

@@ -31,6 +31,10 @@ def public_base(inspection: Inspection) -> Iterator[Premise]:
         return
     checkpoints = f", by {len(case.checkpoints) - 1:,} checkpoint(s)," * bool(case.checkpoints)
     yield _view("shown", f"the change from {case.base.name}{checkpoints} is this adversary's too")
+    if any("lora_B" in name for name in case.base.new):
+        cause = "both halves of the adapter began at random, which hides part of its change"
+        remedy = "Merge it with merge_and_unload(), and audit that against the base."
+        yield Premise.of("power", "open", cause, remedy, adversaries=("model",))
     # Noise moves every row and harms the fit, and a simulation's base is beyond doubt.
     if not (case.plan or case.declared_defences):
         yield from _doubts(case, case.base)
@@ -58,7 +62,7 @@ def _doubts(case: RunCase, base: Base) -> Iterator[Premise]:
         cause = f"every row of the embedding differs from {base.name}'s, even unused tokens'"
         remedy = f"{_NAME_IT} It may be another version of that model."
         yield Premise.of("model", "open", cause, remedy, adversaries=("model",))
-    if not base.has_new_layers:
+    if not base.new:
         rows = case.rows("evaluate", "calibrate")
         if case.chance_of(-case.signals.losses(start, case.dataset.records[rows]), rows) < _LEVEL:
             cause = f"{base.name} already knows the members, so the training began earlier"

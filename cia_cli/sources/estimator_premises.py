@@ -13,6 +13,9 @@ from cia_cli.sources.clones import Clones, NotCloned
 
 # Where scikit-learn keeps training records: in neighbours, kernels and imputers.
 _STORES = {"_fit_X", "support_vectors_", "X_train_", "X_fit_", "X_", "component_indices_"}
+# A word that one member alone has gives that member away.
+_STORES |= {"vocabulary_"}
+_METHODS = ("fit", "predict", "predict_proba")
 # Of the gap to clones of other records. Rounding stays below it, and a few other members do not.
 _SAME = 1e-4
 
@@ -28,13 +31,15 @@ def stored_records(estimator: Any) -> Iterator[Premise]:
             waiting += part
         elif isinstance(part, dict):
             waiting += part.values()
-        elif hasattr(part, "fit") and not isinstance(part, type):
+        elif any(hasattr(part, name) for name in _METHODS) and not isinstance(part, type):
             held = getattr(part, "__dict__", {})
             if any(held.get(name) is not None for name in _STORES):
                 found.add(type(part).__name__)
             waiting += held.values()
     if found:
-        cause = f"{listed(sorted(found))} stores training records, for whoever gets it to read"
+        cause = (
+            f"{listed(sorted(found))} stores training records or their words, for anyone to read"
+        )
         remedy = (
             "Release a model of another kind. If only its outputs are released, audit a table of "
             "them with --predictions."

@@ -12,7 +12,7 @@ from cia_cli.base.files import user_path
 from cia_cli.base.hub import ADAPTER, CONFIG
 from cia_cli.base.progress import Listener, Note
 from cia_cli.models.finished import settings_of
-from cia_cli.models.saved import read_weights
+from cia_cli.models.saved import is_adapter, read_weights
 from cia_cli.schema.manifest import Recording
 from cia_cli.sources.opening import open_new
 from cia_cli.sources.published import require_fitting_base
@@ -33,6 +33,12 @@ def open_weights(
 ) -> RunCase:
     path = user_path(weights)
     earlier = _checkpoints(path, None if checkpoints is None else user_path(checkpoints))
+    for each in (each for each in earlier if is_adapter(each) != is_adapter(path)):
+        raise InputError(
+            f"Of the checkpoint {each} and the release, only one is an adapter.",
+            f"Audit the checkpoints apart, with --weights {earlier[-1]} --checkpoints "
+            f"{each.parent}. To audit the release, move them out of its folder.",
+        )
     said, source = settings_of(path, settings), f"the weights in {path.name}"
     if earlier:
         source += f", with {len(earlier):,} checkpoint(s)"

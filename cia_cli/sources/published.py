@@ -1,5 +1,6 @@
 """What the holder of a model has besides: the base that it began from, and its checkpoints."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ _KEPT: dict[Role, int] = {"evaluate": 700, "calibrate": 1200}
 _NEAR = 0.5
 # In a random matrix of these sizes, no direction is a fifth stronger than after a shuffle.
 _NARROWEST, _SIDE, _STRONGER = 32, 256, 1.2
+_RANDOM_HALF = re.compile("lora_A|lora_embedding_B")
 
 
 class _UnfitError(Exception):
@@ -134,13 +136,8 @@ def _as_published(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
 
 
 def _base(case: RunCase, name: str, public: Weights, first: Weights, surely_public: bool) -> Base:
-    """Where only new layers trained, their small random start is taken for zero."""
-    trained = case.layout.trained
-    if all(public[n].equal(first[n]) for n in trained if n in public):
-        public = {n: torch.zeros_like(first[n]) for n in trained if n not in public} | public
-    # An adapter's random half has no effect while its other half is zero.
-    has_new = any(n not in public and ".lora_" not in n for n in trained)
-    return Base(_shown(name), held(case.layout.tied(first | public)), surely_public, has_new)
+    new = tuple(n for n in case.layout.trained if n not in public and not _RANDOM_HALF.search(n))
+    return Base(_shown(name), held(case.layout.tied(first | public)), surely_public, new)
 
 
 def _shown(name: str) -> str:

@@ -44,8 +44,8 @@ class Base:
     """A whole model. Where a tensor's start is not public, it has the first published value."""
     is_public: bool
     """Whether that is certain. Otherwise the user can vouch that nobody else has it."""
-    has_new_layers: bool = False
-    """Whether such a tensor bears on the outputs, which then show some of the training."""
+    new: tuple[str, ...] = ()
+    """Those tensors, less an adapter's random half, which has no effect while the other is zero."""
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class RunCase(TrainingCase):
         models = [*([self.base.weights] if self.base else []), *(self.checkpoints or [final])]
         published = (Round(n + 1, *pair, (), ()) for n, pair in enumerate(pairwise(models)))
         held = None if own is None else self.dataset.select(own)
-        return View(name, final, seen, held, tuple(published))
+        return View(name, final, seen, held, tuple(published), self.base.new if self.base else ())
 
     def grants(self, spec: Spec) -> Grants:
         grants = super().grants(spec)

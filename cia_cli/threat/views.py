@@ -27,6 +27,8 @@ class View:
 
     A tensor whose start is not public, such as a new head, does not change in the first.
     """
+    new: tuple[str, ...] = ()
+    """The names of such tensors, but for a LoRA's A."""
 
     @property
     def rounds(self) -> tuple[Round, ...]:

@@ -10,8 +10,9 @@
 It needs no known member.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from . import ChangeOptions
 from .embedding_rows import log_ratios
 from .evidence import SIZE_POWER, standardised
 from .search import Loader, Weights, without_decay
+from .starts import changes
 from .views import Views, mirrored, views_of
 
 _FEWEST_OWN, _NULL_SHARE, _MOST_IN_NULL = 10, 0.2, 200
@@ -54,59 +56,76 @@ def score(context: AttackContext, candidates: Records, options: ChangeOptions) -
         )
     cut = min(int(_NULL_SHARE * len(own)), _MOST_IN_NULL)
     records, own = candidates + own[:cut], own[cut:]
-    null, views = np.arange(len(records)) >= len(candidates), _views(context, own, options)
-    groups = np.array_split(np.arange(len(rounds)), min(len(rounds), _MOST_GRADIENT_POINTS))
-    by_round = [
-        _of_rounds(context, rounds[group[0] : group[-1] + 1], records, null, own, views)
-        for group in context.track(groups, "Matching gradients with the change", len(groups))
-    ]
-    scores = _over_rounds(np.hstack(by_round), null)
+    null = np.arange(len(records)) >= len(candidates)
+    search = _Search(context, records, null, own, _views(context, own, options))
+    found = (search.scores(*change) for change in changes(rounds, context.view.new))
+    if not (telling := [each for each in found if each.any()]):
+        raise NotApplicableError(
+            "Nothing that the attack can read differs from the base.",
+            "Check that --weights is the trained model.",
+        )
+    scores = np.max(telling, axis=0)
     scores = _by_length(scores, records, null) if context.task.form.generates else scores
-    start, end = rounds[0].start(), rounds[-1].result()
     # Times a member's mean, a z-score is a log ratio too.
-    ratios = log_ratios(context, start, end, candidates, own)
+    ratios = log_ratios(context, rounds[0].start(), rounds[-1].result(), candidates, own)
     return np.asarray(scores[~null] + ratios / _Z_OF_A_HIT)
 
 
-def _of_rounds(
-    context: AttackContext,
-    rounds: Sequence[Round],
-    records: Records,
-    null: Flags,
-    own: Records,
-    views: Views,
-) -> Floats:
-    """Records x rounds, from the gradients halfway through these rounds."""
-    start, end, table = rounds[0].start(), rounds[-1].result(), context.signals.embedding
-    ends = [_as_from(start, each) for each in rounds]
-    sizes = context.signals.matrix_sizes(start, ends, own, _SHARE)
-    tensors = _worth_reading(sizes, start, table)
-    if not tensors:
-        return np.zeros((len(records), len(rounds)))
-    readings = _readings(context, {name: sizes[name] for name in tensors if name != table})
-    how = Matching(
-        own=own,
-        tensors=tensors,
-        metrics=tuple(metric for reading in readings for metric in reading),
-        views=views,
-        deflated=True,
-        taken_at=lambda: {name: _halfway(start[name], end[name]) for name in start},
-    )
-    whole = replace(rounds[0], result=rounds[-1].result)
-    matches, errors = context.signals.matches(whole, ends, records, how)
-    z, is_table = standardised(matches, null), np.array([name == table for name in tensors])
-    weights = np.array([sizes[name] for name in tensors]) ** SIZE_POWER * ~is_table
-    by_metric = standardised(np.einsum("nvmtr,t->nvmr", z, weights), null)
-    ends_of = np.cumsum([len(reading) for reading in readings])[:-1]
-    by_reading = np.stack([each.sum(axis=2) for each in np.split(by_metric, ends_of, axis=2)], 2)
-    of_table = how.metrics.index(_FOR_TABLES) if _FOR_TABLES in how.metrics else 0
-    in_table = z[:, :, of_table, is_table].sum(axis=2)
-    z = standardised(by_reading, null) + _TABLE_WEIGHT * in_table[:, :, None]
-    shares = errors / np.linalg.norm(errors, axis=1, keepdims=True)
-    guesses = [np.einsum("nv,nvmr->nmr", shares, z)]
-    guesses += [z[:, 0]] * (len(views) > 1 and not context.recipe.declared)
-    # Each is a guess at how the model trained, and the right one shows a member best.
-    return np.asarray(standardised(np.concatenate(guesses, axis=1), null).max(axis=1))
+@dataclass(frozen=True)
+class _Search:
+    context: AttackContext
+    records: Records
+    null: Flags
+    """Marks those of the `records` that are the attacker's own."""
+    own: Records
+    """Its others, which whiten and deflate."""
+    views: Views
+
+    def scores(self, rounds: Sequence[Round], is_noisy: bool) -> Floats:
+        groups = np.array_split(np.arange(len(rounds)), min(len(rounds), _MOST_GRADIENT_POINTS))
+        readings = partial(_readings, rounds, is_noisy or bool(self.context.recipe.defences.uses))
+        by_round = [
+            self._by_round(rounds[group[0] : group[-1] + 1], readings)
+            for group in self.context.track(
+                groups, "Matching gradients with the change", len(groups)
+            )
+        ]
+        return _over_rounds(np.hstack(by_round), self.null)
+
+    def _by_round(
+        self, rounds: Sequence[Round], choose: Callable[[dict[str, int]], list[list[str]]]
+    ) -> Floats:
+        """Records x rounds, from the gradients halfway through these rounds."""
+        signals, null = self.context.signals, self.null
+        start, end, table = rounds[0].start(), rounds[-1].result(), signals.embedding
+        tall = {n: t for n, t in start.items() if n != table and t.ndim and len(t) >= _TALLEST}
+        ends = [_as_from(start, each, tall) for each in rounds]
+        sizes = signals.matrix_sizes(start, ends, self.own, _SHARE)
+        if not (sizes := {name: n for name, n in sizes.items() if start[name].ndim > 1} or sizes):
+            return np.zeros((len(self.records), len(rounds)))
+        readings = choose({name: size for name, size in sizes.items() if name != table})
+        how = Matching(
+            own=self.own,
+            tensors=tuple(sizes),
+            metrics=tuple(metric for reading in readings for metric in reading),
+            views=self.views,
+            deflated=True,
+            taken_at=lambda: {name: _halfway(start[name], end[name]) for name in start},
+        )
+        whole = replace(rounds[0], result=rounds[-1].result)
+        matches, errors = signals.matches(whole, ends, self.records, how)
+        z, is_table = standardised(matches, null), np.array([name == table for name in sizes])
+        weights = np.array(list(sizes.values())) ** SIZE_POWER * ~is_table
+        by_metric = standardised(np.einsum("nvmtr,t->nvmr", z, weights), null)
+        parts = np.split(by_metric, np.cumsum([len(each) for each in readings])[:-1], axis=2)
+        by_reading = standardised(np.stack([part.sum(axis=2) for part in parts], axis=2), null)
+        of_table = how.metrics.index(_FOR_TABLES) if _FOR_TABLES in how.metrics else 0
+        z = by_reading + _TABLE_WEIGHT * z[:, :, of_table, is_table].sum(axis=2)[:, :, None]
+        shares = errors / np.linalg.norm(errors, axis=1, keepdims=True)
+        guesses = [np.einsum("nv,nvmr->nmr", shares, z)]
+        guesses += [z[:, 0]] * (len(self.views) > 1 and not self.context.recipe.declared)
+        # Each is a guess at how the model trained, and the right one shows a member best.
+        return np.asarray(standardised(np.concatenate(guesses, axis=1), null).max(axis=1))
 
 
 def _over_rounds(z: Floats, null: Flags) -> Floats:
@@ -126,23 +145,17 @@ def _by_length(z: Floats, texts: Records, null: Flags) -> Floats:
     return np.asarray(np.maximum(z, trace * z + _Z_OF_A_HIT * (1 - trace**2) / 2))
 
 
-def _worth_reading(sizes: dict[str, int], model: Weights, table: str | None) -> tuple[str, ...]:
-    tensors = [name for name in sizes if name == table or len(model[name]) < _TALLEST]
-    return tuple(name for name in tensors if model[name].ndim > 1) or tuple(tensors)
-
-
-def _readings(context: AttackContext, sizes: dict[str, int]) -> list[list[str]]:
+def _readings(rounds: Sequence[Round], is_noisy: bool, sizes: dict[str, int]) -> list[list[str]]:
     """For each way in which the change may have come about: the metrics to sum over."""
-    rounds, largest = context.view.published, max(sizes, key=sizes.__getitem__, default=None)
-    if largest is None:
+    if (largest := max(sizes, key=sizes.__getitem__, default=None)) is None:
         return [["own"]]
     start, end = rounds[0].start()[largest], rounds[-1].result()[largest]
-    recipe, is_rounded = context.recipe, bool(half_type(end))
+    is_rounded = bool(half_type(end))
     if not start.any():  # An adapter's change has too few columns to fit a metric on.
-        return [["own-half-adam", *["banded"] * bool(recipe.defences.uses)]]
+        return [["own-half-adam", *["banded"] * is_noisy]]
     # The third allows for noise. On a small model it costs nothing.
-    is_noisy = is_rounded or recipe.defences.uses or sum(sizes.values()) < _SMALL
-    whole = ["own", "pooled-adam", *["banded-adam"] * bool(is_noisy)]
+    is_noisy |= is_rounded or sum(sizes.values()) < _SMALL
+    whole = ["own", "pooled-adam", *["banded-adam"] * is_noisy]
     sample = torch.atleast_2d(start - end).flatten(1)[:_SAMPLED_SIDE, :_SAMPLED_SIDE]
     strengths = torch.linalg.svdvals(sample)
     # Rounding hides whether an adapter was merged.
@@ -157,16 +170,14 @@ def _views(context: AttackContext, own: Records, options: ChangeOptions) -> View
     return {"as it is": replace, "mirrored": mirrored}
 
 
-def _as_from(start: Weights, round: Round) -> Loader:
+def _as_from(start: Weights, round: Round, left_out: Weights) -> Loader:
     """The model to which that round's change would have led from `start`."""
 
     def load() -> Weights:
         before = round.start()
         after = without_decay(before, round.result)()
-        return {
-            n: after[n] + (start[n] - before[n]) if t.is_floating_point() else t
-            for n, t in after.items()
-        }
+        floats = (name for name in after if after[name].is_floating_point())
+        return after | {n: after[n] + (start[n] - before[n]) for n in floats} | left_out
 
     return load
 

@@ -116,6 +116,28 @@ def test_a_base_that_does_not_fit_is_refused(tuned, base, cause):
     assert not Path("run").exists()
 
 
+def normed():
+    return torch.nn.Sequential(
+        *dense(width=800)[:2], torch.nn.LayerNorm(800), torch.nn.Linear(800, 10)
+    )
+
+
+def test_a_new_head_is_read_though_a_little_of_the_base_trained_too():
+    torch.manual_seed(0)
+    model, x, y = normed(), torch.tensor(X[:100]), torch.tensor(Y[:100])
+    save_file({n: t.clone() for n, t in model[:3].state_dict().items()}, "base.safetensors")
+    model[0].requires_grad_(False)
+
+    def losses(rows):
+        return torch.nn.functional.cross_entropy(model(x[rows]), y[rows])
+
+    list(hub_models.epochs_of(model, losses, 0.01, 100, 1))
+    given = sources.weights(model, normed, X[:700], Y[:700], 100)
+    assert (
+        trial(cia_cli.audit(**given, base="base.safetensors", only="weight-change")).auc.low > 0.8
+    )
+
+
 def test_a_pass_allows_for_an_attacker_with_more_records_of_its_own(tuned):
     def with_few(members, limit):
         how = {"vouch": "model,members", "fail_above": {"model.auc": limit}}
@@ -162,6 +184,36 @@ def adapted(tmp_path_factory):
 @pytest.mark.parametrize("saved", ["adapter", "merged", "rounded"])
 def test_an_adapter_is_read_however_it_is_saved(adapted, saved):
     assert trial(audited_folder(adapted, saved, settings=NO_SKILL)).auc.low > 0.85
+
+
+@pytest.mark.parametrize(
+    "options", [{"init_lora_weights": "pissa"}, {"modules_to_save": ["lm_head"]}], ids=str
+)
+def test_neither_a_converted_start_nor_a_large_head_hides_an_adapter(adapted, options, monkeypatch):
+    monkeypatch.setattr("cia_plugins.updates.weight_change._TALLEST", 200)
+    monkeypatch.setattr("cia_plugins.updates.weight_change._SHARE", 0.5)
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(adapted / "base")
+    lora = peft.LoraConfig(target_modules=["attn.c_proj"], fan_in_fan_out=True, r=16, **options)
+    model = peft.get_peft_model(base, lora)
+    model.peft_config["default"].init_lora_weights = True
+    model.save_pretrained("start")
+    model.peft_config["default"].init_lora_weights = options.get("init_lora_weights", True)
+    start = "start" if "init_lora_weights" in options else None
+    model = hub_models.fine_tune(model, TEXTS[:60].drop_columns("label"), 1e-3)
+    model.save_pretrained("model", path_initial_model_for_weight_conversion=start)
+    assert trial(audited_folder(adapted, Path("model").resolve(), settings=NO_SKILL)).auc.low > 0.8
+
+
+def test_an_adapters_checkpoints_count_and_are_not_mixed_with_a_merged_release(adapted):
+    for release in ("adapter", "merged"):
+        shutil.copytree(adapted / release, release)
+        shutil.copytree(adapted / "adapter", f"{release}/checkpoint-6")
+    result = audited_folder(adapted, Path("adapter").resolve(), settings=NO_SKILL)
+    assert "1 checkpoint" in result.settings["recorded from"]
+    assert trial(result).auc.low > 0.85
+    with pytest.raises(InputError, match="checkpoint-6 and the release"):
+        audited_folder(adapted, Path("merged").resolve())
 
 
 def test_an_adapter_is_at_chance_on_strangers_and_no_vouching_hides_its_change(adapted):

@@ -19,6 +19,7 @@ from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeRegressor
 
 from cia_cli import InputError, audit
@@ -27,6 +28,7 @@ from cia_cli.kinds.base import scores_of
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import MembershipAttack
 from cia_cli.sources.estimator import open_estimator
+from cia_cli.sources.estimator_premises import stored_records
 from cia_cli.sources.opening import open_case
 from cia_cli.stats.intervals import auc
 from tests.samples import failed, save
@@ -194,6 +196,9 @@ def test_inputs_that_were_never_checked_or_miss_their_scaling_leave_a_premise_op
 def test_a_model_that_stores_its_records_passes_no_gate():
     model = fitted(make_pipeline(StandardScaler(), KNeighborsClassifier(50)))
     assert opened(model, **sides()).premises[0].words.startswith("KNeighborsClassifier stores")
+    (inside,) = stored_records(fitted(CalibratedClassifierCV(SVC(), cv=2)))
+    (words,) = stored_records(make_pipeline(CountVectorizer()).fit(["my own words"]))
+    assert (inside.cause.split()[0], words.cause.split()[0]) == ("SVC", "CountVectorizer")
 
 
 class Bare:
