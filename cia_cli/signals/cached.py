@@ -59,11 +59,10 @@ class Signals:
         """A fine-tune's public base. Failing that, the model as its own code makes it."""
         return self._base() if self._base else initial_weights(self._architecture, 0, self._runtime)
 
-    @property
+    @cached_property
     def embedding(self) -> str | None:
         """The name of the largest table of words that is trained, unless it is the head too."""
-        layout = Layout.of(self._architecture)
-        return None if layout.embedding in layout.aliases.values() else layout.embedding
+        return tables.untied(skeleton(self._architecture), Layout.of(self._architecture).embedding)
 
     def rows_read(self, model: Weights, records: Records) -> Ints:
         """Records x positions: the rows of that `embedding` that get a gradient, or else -1."""

@@ -18,6 +18,15 @@ class _ReachedError(Exception):
     """Ends a forward pass at the table."""
 
 
+def untied(network: nn.Module, table: str | None) -> str | None:
+    """That `table`, unless a layer of another kind shares it."""
+    tensor = table and network.get_parameter(table)
+    sharing = (
+        m for m in network.modules() if any(t is tensor for t in m.parameters(recurse=False))
+    )
+    return table if all(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in sharing) else None
+
+
 @torch.no_grad()
 def rows_read(network: nn.Module, table: str, records: Records, runtime: Runtime) -> Tensor:
     """Records x positions. A position that gives its row no gradient has NO_ROW."""

@@ -88,7 +88,7 @@ def test_a_start_that_was_trained_before_may_be_a_public_base(rounds):
 
     for played, expected in ((rounds, False), (Loop(tuned, rounds=1).play(), True)):
         audit = Loop().audit(written(played, f"run-{expected}"), only="loss")
-        assert ("may be public" in why_open(audit, "model", "view")) == expected
+        assert ("weight-change" in why_open(audit, "model", "power")) == expected
 
 
 @pytest.mark.parametrize(

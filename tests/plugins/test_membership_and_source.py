@@ -14,8 +14,8 @@ from cia_cli.sources.opening import open_case
 from tests.samples import MEMORISING, noisy_table, save
 
 SPECS = [spec for spec in installed().specs if spec.kind in ("membership", "source")]
-# Those for language models and for tables of predictions have tests of their own.
-SPECS = [s for s in SPECS if s.kind == "source" or not s.labels]
+# Those for language models and for fine-tunes have tests of their own.
+SPECS = [s for s in SPECS if s.kind == "source" or not (s.labels or s.reads == "change")]
 MEMBERSHIP = sorted(spec.name for spec in SPECS if spec.kind == "membership")
 SOURCE = sorted(installed().of_kind(SourceAttack))
 

@@ -111,7 +111,7 @@ def test_the_search_finds_the_likeliest_of_all_strings(gpt):
         (["--secret", "pin pin pin ####", "--canaries", 10], "Raise data.max_tokens"),
         (
             ["--secret", PIN, "--canaries", 10, "--task", "classification"],
-            "is for a language model",
+            "is for a causal language model",
         ),
     ],
 )

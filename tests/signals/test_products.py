@@ -79,7 +79,7 @@ def test_a_metric_gives_the_products_of_whitened_matrices(block, monkeypatch):
 
     # A metric leaves the mean variance out.
     left, right = (
-        inverse_root(rows / rows.square().mean().sqrt(), 1e-2, block) for rows in (errors, inputs)
+        inverse_root(rows / rows.square().mean().sqrt(), 2e-3, block) for rows in (errors, inputs)
     )
     expected = ((left @ updates @ right) * (left @ gradient @ right)).sum(dim=(1, 2))
     torch.testing.assert_close(measured, expected, rtol=1e-3, atol=1e-2)

@@ -75,7 +75,8 @@ def test_an_honest_model_passes_at_once_and_again_from_its_run(cia):
     }
     model = LogisticRegression().fit(*given["members"])
     first = audit(estimator=model, **given, settings=FEW, fail_above={"model.tpr": 0.1})
-    assert (first.gate[0].outcome, statuses(first.premises)["members"]) == ("within", "known")
+    assert (first.gate[0].outcome, first.unmet("model")) == ("within", []), first.gate[0].reason
+    assert statuses(first.premises)["members"] == "known"
     again = cia.json("audit", first.run, "--fail-above", "model.tpr=0.1")
     assert again["premises"] == first.model_dump(mode="json")["premises"]
     assert again["gate"] == first.model_dump(mode="json")["gate"]
