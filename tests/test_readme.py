@@ -26,8 +26,9 @@ FEWER = {"shadows.count": 2} | {
 # The same commands, with less of what only takes time.
 SHORTER = {
     "audit": ["--rounds", 6, "--skip", "prediction", *flags(FEWER)],
+    "audit --model": ["--rounds", 1, "--set", "attack.participant=0"],
     "audit --data": ["--rounds", 6, "--set", "attack.participant=Ash"],
-    "attack property": ["--rounds", 120],
+    "attack property": ["--model", "narrow", "--rounds", 120],
     "attack reconstruct": ["--set", "reconstruction.inversion.iterations=20"],
 }
 
