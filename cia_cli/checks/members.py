@@ -24,12 +24,13 @@ def members_trained(inspection: Inspection) -> Iterator[Premise]:
     if any((each.name, each.status) == ("members", "known") for each in inspection.case.premises):
         return
     trials = (trial for adversary in findings.adversaries for trial in adversary.tried)
-    if not (telling := [trial.title for trial in trials if beats_chance(findings, trial)]):
+    if not (telling := [trial for trial in trials if beats_chance(findings, trial)]):
         cause = "no attack finds the members, so a private model cannot be told from a wrong file"
         yield Premise.of("members", "open", cause)
         return
     least = max(map(_least_trained, inspection.assessments[-1].membership))
-    yield Premise.of("members", "shown", f"the attack {telling[-1]} finds them beyond chance")
+    best = max(telling, key=lambda trial: trial.auc.value)
+    yield Premise.of("members", "shown", f"the attack {best.title} finds them beyond chance")
     for adversary in inspection.tested:
         for limit in inspection.limits_on(adversary.name):
             seen = (limit.upper_end(adversary) or 0) - limit.chance

@@ -28,8 +28,8 @@ def enough_own_records(inspection: Inspection) -> Iterator[Premise]:
         most = max((_grown(t, limit, (ENOUGH_OWN / own) ** _GROWTH) for t in trials), default=0)
         if most > limit.value:
             cause = (
-                f"the attacker had only {own:,} records of its own, and with {ENOUGH_OWN:,} "
-                f"{limit.name} could reach {most:.2f}"
+                f"the attacker had only {own:,} records of its own, and {limit.name} "
+                f"could reach {most:.2f} with {ENOUGH_OWN:,}"
             )
             yield Premise.of("power", "open", cause, remedy, adversaries=("model",))
 

@@ -29,8 +29,8 @@ def public_base(inspection: Inspection) -> Iterator[Premise]:
             cause += ". Whoever has the base can read what the training changed"
             yield _view("open", cause, _NAME_IT, vouch="no-base")
         return
-    checkpoints = f", by {len(case.checkpoints) - 1:,} checkpoint(s)," * bool(case.checkpoints)
-    yield _view("shown", f"the change from {case.base.name}{checkpoints} is this adversary's too")
+    checkpoints = f" and {len(case.checkpoints) - 1:,} checkpoint(s)" * bool(case.checkpoints)
+    yield _view("shown", f"the attacks were also given the base, {case.base.name}{checkpoints}")
     if any("lora_B" in name for name in case.base.new):
         cause = "both halves of the adapter began at random, which hides part of its change"
         remedy = "Merge it with merge_and_unload(), and audit that against the base."

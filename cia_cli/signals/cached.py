@@ -23,7 +23,7 @@ from cia_cli.signals.whitening import OwnMoments
 from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
-_VERSION = 2
+_VERSION = 3
 
 _Signal = Callable[[nn.Module, Records, Runtime], Tensor]
 

@@ -37,7 +37,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         "cost": "high",
     }
     trajectory: dict[str, Any] = {
-        "version": "2",
+        "version": "3",
         "paper": f"After {_FEDMIA}",
         "options": TrajectoryOptions,
         "grants": ("own_records", "known_members"),
