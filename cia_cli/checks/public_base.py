@@ -62,7 +62,7 @@ def _doubts(case: RunCase, base: Base) -> Iterator[Premise]:
         cause = f"every row of the embedding differs from {base.name}'s, even unused tokens'"
         remedy = f"{_NAME_IT} It may be another version of that model."
         yield Premise.of("model", "open", cause, remedy, adversaries=("model",))
-    if not base.new:
+    if base.is_exact:
         rows = case.rows("evaluate", "calibrate")
         if case.chance_of(-case.signals.losses(start, case.dataset.records[rows]), rows) < _LEVEL:
             cause = f"{base.name} already knows the members, so the training began earlier"

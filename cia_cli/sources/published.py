@@ -95,7 +95,14 @@ def _base_of(case: RunCase) -> Base | None:
 
 def _always_made(case: RunCase) -> Weights:
     """What the model's own code makes the same each time, as it does with weights that it loads."""
-    return unchanged(*(initial_weights(case.architecture, seed, case.runtime) for seed in (0, 1)))
+    one, other = (initial_weights(case.architecture, seed, case.runtime) for seed in (0, 1))
+    same = unchanged(one, other)
+    # An embedding is loaded but for the rows of added tokens.
+    for name in (name for name in one if name not in same and one[name].ndim == 2):
+        rows = int((one[name] == other[name]).all(dim=1).cumprod(0).sum())
+        if rows > len(one[name]) / 2:
+            same[name] = one[name][:rows]
+    return same
 
 
 def _near(name: str, base: Weights, first: Weights, case: RunCase) -> Weights:
@@ -110,10 +117,11 @@ def _near(name: str, base: Weights, first: Weights, case: RunCase) -> Weights:
             "those that both have lie near it"
         )
     new = {n.rpartition(".")[0] for n in base if first[n].ndim > 1 and n not in near}
-    public = {
-        n: _as_published(t, first[n]) for n, t in alike.items() if n.rpartition(".")[0] not in new
-    }
-    if all(n in public and public[n].equal(first[n]) for n in case.layout.trained):
+    public = {n: t for n, t in alike.items() if n.rpartition(".")[0] not in new}
+    if all(
+        n in public and _as_published(public[n], first[n]).equal(first[n])
+        for n in case.layout.trained
+    ):
         cause = f"the base {_shown(name)} is the fine-tune itself, or one of its checkpoints"
         raise _UnfitError(cause)
     return public
@@ -137,7 +145,9 @@ def _as_published(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
 
 def _base(case: RunCase, name: str, public: Weights, first: Weights, surely_public: bool) -> Base:
     new = tuple(n for n in case.layout.trained if n not in public and not _RANDOM_HALF.search(n))
-    return Base(_shown(name), held(case.layout.tied(first | public)), surely_public, new)
+    whole = first | {n: _as_published(t, first[n]) for n, t in public.items()}
+    is_exact = not new and all(t.shape == first[n].shape for n, t in public.items())
+    return Base(_shown(name), held(case.layout.tied(whole)), surely_public, new, is_exact)
 
 
 def _shown(name: str) -> str:

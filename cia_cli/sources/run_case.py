@@ -46,6 +46,8 @@ class Base:
     """Whether that is certain. Otherwise the user can vouch that nobody else has it."""
     new: tuple[str, ...] = ()
     """Those tensors, less an adapter's random half, which has no effect while the other is zero."""
+    is_exact: bool = True
+    """Whether its outputs owe nothing to the training, as those of new layers or rows do."""
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ def without_decay(start: Weights, load: Loader) -> Loader:
     before, after = (torch.cat([_some(model[name]) for name in names]) for model in (start, end))
     change = before - after
     # The records move most weights little, and either way, so the median sees only the decay.
-    shrinkage = float((change / before).nanmedian())
+    shrinkage = float((change / before)[before != 0].nanmedian())
     if not shrinkage * before.norm() > _LEAST_DECAY * change.norm():
         return load
     return lambda: {n: w + shrinkage * start[n] if n in moved else w for n, w in load().items()}

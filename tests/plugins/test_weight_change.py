@@ -187,9 +187,15 @@ def test_an_adapter_is_read_however_it_is_saved(adapted, saved):
 
 
 @pytest.mark.parametrize(
-    "options", [{"init_lora_weights": "pissa"}, {"modules_to_save": ["lm_head"]}], ids=str
+    "options",
+    [
+        {"init_lora_weights": "pissa"},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [5, 6]},
+    ],
+    ids=str,
 )
-def test_neither_a_converted_start_nor_a_large_head_hides_an_adapter(adapted, options, monkeypatch):
+def test_an_adapter_is_read_whatever_its_start_or_else_trained(adapted, options, monkeypatch):
     monkeypatch.setattr("cia_plugins.updates.weight_change._TALLEST", 200)
     monkeypatch.setattr("cia_plugins.updates.weight_change._SHARE", 0.5)
     torch.manual_seed(0)
