@@ -146,8 +146,8 @@ class Runtime:
     @property
     def _has_bfloat16(self) -> bool:
         if self.device.type == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-        return not self.accelerated and bool(torch.cpu._is_avx512_bf16_supported())
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        return not self.accelerated and torch.cpu._is_avx512_bf16_supported()
 
     @property
     def _has_workers(self) -> bool:

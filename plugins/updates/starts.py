@@ -50,7 +50,7 @@ def _as_plain_lora(model: Weights) -> Weights:
     ]
     if not (shares and torch.stack(shares).median() < _CANCELLING):
         return {}
-    plain = {}
+    plain: Weights = {}
     for (of_a, of_b), (a, b) in pairs.items():
         if len(a) <= a.shape[1]:
             directions, mix = torch.linalg.qr(a.T)
