@@ -11,6 +11,7 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 from cia_cli import train
+from cia_cli.base.references import trust
 from cia_cli.commands.main import app
 from cia_cli.runs import noise_secret
 from cia_cli.schema.registry import installed
@@ -62,6 +63,12 @@ def _temporary_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("CIA_RUNS", raising=False)
     monkeypatch.setenv("CIA_DATA", str(tmp_path / "downloads"))
+
+
+@pytest.fixture(autouse=True)
+def _own_plugins(monkeypatch):
+    """A plugin that one test names must not stay loaded for the next."""
+    monkeypatch.setattr(trust, "plugins", trust.plugins)
 
 
 @pytest.fixture(autouse=True)

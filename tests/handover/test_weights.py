@@ -105,10 +105,7 @@ def test_records_from_elsewhere_are_not_judged_and_members_among_like_ones_are(m
     assert (like.unlike, 25 <= like.flagged <= 33) == (0, True)
 
 
-def test_the_example_plugin_brings_a_source_and_a_check(cia, monkeypatch):
-    from cia_cli.base.references import trust
-
-    monkeypatch.setattr(trust, "plugins", trust.plugins)
+def test_the_example_plugin_brings_a_source_and_a_check(cia):
     loop, folder = Loop(data=(X, Y), rounds=2), Path("published")
     rounds = loop.play()
     folder.mkdir()
