@@ -12,7 +12,7 @@ from cia_cli.sources.case import reads_change
 from cia_cli.sources.published import ENOUGH_OWN
 from cia_cli.verdict.limits import Limit
 
-# A member's z-score grows as this power of the own records. No benchmark shows a faster growth.
+# A member's z-score grows as this power of the own records. The benchmark's LoRA shows 0.26.
 _GROWTH = 0.3
 
 
