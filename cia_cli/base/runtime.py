@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
+import psutil
 import torch
 from accelerate import PartialState
 
 from cia_cli.base.errors import InputError
+from cia_cli.base.memory import free_memory
 from cia_cli.base.parallel import forks
 from cia_cli.base.settings import RuntimeOptions
 
@@ -21,6 +23,9 @@ _UNSUPPORTED = ("no kernel image is available", "is not compatible with devices"
 # The CPU generator's saved state has 24 bytes of counters, and then its 624 words in 8 bytes each.
 _TWISTER_WORDS = slice(3, 3 + 624)
 _LARGE = 10**7
+# A processor gains nothing by more records at once, and a GPU is idle with so few.
+_BATCH_ON_CPU, _BATCH_ON_GPU = 128, 4096
+_MOST_OF_THE_FREE = 0.85
 
 
 def process_state() -> PartialState:
@@ -55,6 +60,17 @@ def _require_supported(device: torch.device) -> None:
         ) from error
 
 
+def _memory_of(device: torch.device) -> tuple[int, int]:
+    """The bytes that this process uses on it, and those that it could get besides."""
+    if device.type == "cuda":
+        used, held = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+        return used, torch.cuda.mem_get_info(device)[0] + held - used
+    if device.type == "mps":
+        used = torch.mps.current_allocated_memory()
+        return used, min(torch.mps.recommended_max_memory() - used, free_memory())
+    return psutil.Process().memory_info().rss, free_memory()
+
+
 def _seed_in_full(secret: bytes, seed_torch: Callable[[int], object]) -> None:
     """Fills the generators' whole states.
 
@@ -77,7 +93,7 @@ def _seed_in_full(secret: bytes, seed_torch: Callable[[int], object]) -> None:
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
-    batch_size: int
+    batch_size: int | None
     options: RuntimeOptions = field(default_factory=RuntimeOptions)
 
     @classmethod
@@ -94,6 +110,27 @@ class Runtime:
     @property
     def accelerated(self) -> bool:
         return self.device.type != "cpu"
+
+    @property
+    def largest_batch(self) -> int:
+        return self.batch_size or (_BATCH_ON_GPU if self.accelerated else _BATCH_ON_CPU)
+
+    @property
+    def room(self) -> int:
+        """The bytes of `runtime.memory_gb` that are not in use now."""
+        used, free = _memory_of(self.device)
+        asked = self.options.memory_gb
+        return max(int(min(asked * 1e9 - used, free) if asked else _MOST_OF_THE_FREE * free), 0)
+
+    def fitting(self, each: int, most: int) -> int:
+        """How many things of `each` bytes to take at once: `most`, halved until they fit.
+
+        They get half of the room, since an allocator cannot use all that it holds.
+        """
+        room = self.room // 2
+        while most > 1 and most * each > room:
+            most //= 2
+        return most
 
     @property
     def half_dtype(self) -> torch.dtype:

@@ -16,9 +16,15 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+def added(default: Any, **limits: Any) -> Any:
+    """A field that is left out of dumps at its default, so that older hashes and caches hold."""
+    return Field(default, exclude_if=lambda value: value == default, **limits)
+
+
 class RuntimeOptions(Options):
     device: Literal["auto", "cpu"] = Field("auto", description="auto takes a GPU if there is one")
-    batch_size: int = Field(128, ge=1, description="records, and updates, scored at once")
+    memory_gb: float | None = added(None, gt=0, description="on the device; most of what is free")
+    batch_size: int | None = Field(None, ge=1, description="the most records scored at once")
     trainer: Literal["auto", "plain", "stacked"] = Field("auto", description="auto is plain")
     stack: int = Field(100, ge=1, description="the most models that are stacked at once")
     workers: int | None = Field(None, ge=0, description="one-thread processes on a CPU; 0: none")
@@ -93,8 +99,3 @@ def validated(model: type[OptionsT], values: Mapping[str, Any], prefix: str = ""
         raise InputError(f"'{key}' is not set.", f"Give it with --set {key}=VALUE.")
     reason = problem["msg"].removeprefix("Value error, ")
     raise InputError(f"'{key}' cannot be {problem['input']!r}.", f"{reason}.")
-
-
-def added(default: Any, **limits: Any) -> Any:
-    """A field that is left out of dumps at its default, so that older hashes and caches hold."""
-    return Field(default, exclude_if=lambda value: value == default, **limits)

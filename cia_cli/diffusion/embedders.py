@@ -10,10 +10,11 @@ from huggingface_hub import hf_hub_download
 from torch.nn import functional
 from torchvision.transforms.functional import normalize
 
+from cia_cli.base.batching import Batcher
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import digest
 from cia_cli.base.runtime import Runtime
-from cia_cli.diffusion.batching import Batcher
+from cia_cli.diffusion.batching import picture_batcher
 from cia_cli.diffusion.hub import complete_model, loading
 from cia_cli.diffusion.options import EmbedderName
 from cia_cli.diffusion.weights import weights_digest
@@ -52,7 +53,7 @@ class Embedder:
 
 
 def load_embedder(name: EmbedderName, runtime: Runtime) -> Embedder:
-    batcher = Batcher(min(_BATCH, runtime.batch_size))
+    batcher = picture_batcher(min(_BATCH, runtime.largest_batch))
     if name == "pixels":
         return Embedder(name, digest(name), _centred_pixels, None, batcher)
     remedy = (

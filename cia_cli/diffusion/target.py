@@ -12,7 +12,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.weights import Weights
-from cia_cli.diffusion.batching import Batcher, on_device
+from cia_cli.diffusion.batching import on_device, picture_batcher
 from cia_cli.diffusion.prompts import Conditioning, Prompter
 from cia_cli.diffusion.weights import is_lora, weights_digest
 
@@ -51,7 +51,9 @@ class Target:
         self.takes_text = hasattr(self.pipeline, "text_encoder")
         # Out of main memory a process is killed rather than told, so there is no second try.
         side = _SMALL_SIDE if self.runtime.accelerated else max(self.resolution, _SMALL_SIDE)
-        self.batcher = Batcher(max(1, self.runtime.batch_size * _SMALL_SIDE**2 // side**2))
+        self.batcher = picture_batcher(
+            max(1, self.runtime.largest_batch * _SMALL_SIDE**2 // side**2)
+        )
         self._alpha_bars: torch.Tensor = self.scheduler.alphas_cumprod.to(self.runtime.device)
         self.timesteps = len(self._alpha_bars)
         self.prediction: str = self.scheduler.config.prediction_type

@@ -30,7 +30,7 @@ def gradient_norms(network: nn.Module, records: Records, runtime: Runtime) -> Te
     layers: dict[str, list[str]] = {}
     for name in tensors:
         layers.setdefault(name.rpartition(".")[0], []).append(name)
-    size = probe(network, tensors, records, runtime).batch_size(runtime.batch_size)
+    size = probe(network, tensors, records, runtime).batch_size(runtime.largest_batch)
     for rows, batch in batches(records, size, runtime):
         forward = Pass(network, tensors, batch)
         squares = torch.stack([_squares(forward, names) for names in layers.values()], dim=1)

@@ -45,7 +45,7 @@ def in_order(parts: list[tuple[Rows, torch.Tensor]]) -> torch.Tensor:
 @torch.no_grad()
 def logits(network: nn.Module, records: Records, runtime: Runtime) -> torch.Tensor:
     """Records x outputs, in float64 on the CPU."""
-    task, each = task_of(network), batches(records, runtime.batch_size, runtime)
+    task, each = task_of(network), batches(records, runtime.largest_batch, runtime)
     return in_order([(rows, task.forward(network, batch).cpu()) for rows, batch in each]).double()
 
 

@@ -124,7 +124,7 @@ class Passes:
 
     def over(self, records: Records, probed: Pass) -> Iterator[tuple[Rows, Pass | KeptPass]]:
         """For the tensors that were `probed`. They come with their rows, in any order."""
-        size = probed.batch_size(self.runtime.batch_size)
+        size = probed.batch_size(self.runtime.largest_batch)
         if self._scratch is None:
             for rows, batch in batches(records, size, self.runtime):
                 yield rows, Pass(self.network, probed.tensors, batch)

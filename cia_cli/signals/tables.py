@@ -45,7 +45,7 @@ def rows_read(network: nn.Module, table: str, records: Records, runtime: Runtime
     with ExitStack() as hooks:
         for each in layers:
             hooks.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
-        for places, batch in batches(records, runtime.batch_size, runtime):
+        for places, batch in batches(records, runtime.largest_batch, runtime):
             with suppress(_ReachedError):
                 task.forward(network, batch)
             rows = _among(seen, batch) if in_parts else _by_record(next(iter(seen), None), batch)

@@ -101,7 +101,7 @@ class _Stack:
         self._network.eval()
         places = [torch.arange(min(len(job.records), PROBE_SIZE)) for job in self._jobs]
         rows = pad_sequence(places, batch_first=True, padding_value=_PADDING)
-        parts = rows.to(self._runtime.device).split(self._runtime.batch_size, dim=1)
+        parts = rows.to(self._runtime.device).split(self._runtime.largest_batch, dim=1)
         sums, counts = zip(*map(self._losses, parts), strict=True)
         return torch.stack(sums).sum(dim=0) / torch.stack(counts).sum(dim=0)
 

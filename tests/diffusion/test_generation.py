@@ -7,7 +7,7 @@ from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionS
 
 from cia_cli.base.errors import CiaError
 from cia_cli.base.runtime import Runtime
-from cia_cli.diffusion.batching import Batcher
+from cia_cli.diffusion.batching import picture_batcher
 from cia_cli.diffusion.prompts import TEMPLATE, TOKEN
 from cia_cli.t2i import generate, invert
 from tests.diffusion import small
@@ -94,9 +94,9 @@ def test_running_out_of_memory_shrinks_the_batch_and_changes_nothing():
 
 def test_memory_that_holds_no_row_is_a_message_and_other_faults_are_not_hidden():
     with pytest.raises(CiaError, match="Memory ran out"):
-        Batcher(4).map("work", 4, lambda rows: torch.empty(2**50))
+        picture_batcher(4).map("work", 4, lambda rows: torch.empty(2**50))
     with pytest.raises(RuntimeError, match="size"):
-        Batcher(4).map("work", 4, lambda rows: torch.ones(2) + torch.ones(3))
+        picture_batcher(4).map("work", 4, lambda rows: torch.ones(2) + torch.ones(3))
 
 
 def test_half_precision_is_for_sampling_and_inversion_alone():

@@ -117,7 +117,7 @@ def _trained(case: RunCase, jobs: list[Job]) -> list[Weights] | None:
         network = build(case.architecture, model, case.runtime)
         # BatchNorm's running statistics lag behind so short a training.
         network.train(case.layout.has_statistics)
-        batch = jobs[0].records[: case.runtime.batch_size]
+        batch = jobs[0].records[: case.runtime.largest_batch]
         with case.runtime.seeded(0):
             return outputs.mean_loss(network, batch, case.runtime)
 
