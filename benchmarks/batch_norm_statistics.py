@@ -16,7 +16,8 @@ from cia_cli.base.progress import silent
 from cia_cli.core.records import Records
 from cia_cli.models.architecture import build
 from cia_cli.signals.moments import Covariance
-from cia_cli.signals.own_moments import fix_statistics
+from cia_cli.signals.own_moments import fix_statistics, live_statistics
+from cia_cli.signals.viewed import Viewed
 from cia_cli.sources.opening import open_case
 from cia_cli.stats.intervals import auc, share
 from cia_cli.stats.thresholds import Threshold
@@ -42,7 +43,8 @@ def main(run: str) -> None:
     records, total = case.dataset.records[rows] + own, 0
     for round in case.rounds:
         network = build(case.architecture, round.start(), case.runtime)
-        fix_statistics(network, own[-128:], [round.result()])
+        live = live_statistics(network, round.start(), [round.result()])
+        fix_statistics(network, live, Viewed.in_all(own[-128:]), case.runtime)
         by_client = {update.client: update.load() for update in round.updates}
         for name, means in mean_activations(network, records).items():
             centred = means - means[-RECORDS:].mean(dim=0)

@@ -1,83 +1,146 @@
-"""Times the products of gradients and updates against a loop over records, and their memory.
+"""Times the products of records' gradients with updates against Opacus and `torch.func.vmap`.
 
-The paper's CNN on random 32x32 pictures: neither figure depends on the values.
+    python -m benchmarks.gradient_products [resnet18 distilgpt2 cnn] [--updates N]
 
-    python -m benchmarks.gradient_products
+Each gives the cosine of every record's gradient with every update, over all the parameters. The
+weights and the records are random, since no time depends on their values. The peers take the
+batch size that suits them best, and the same fast matrix products as cia.
 """
 
-import tempfile
+import argparse
+import copy
 import time
-from concurrent.futures import ProcessPoolExecutor
+import warnings
+from collections.abc import Callable
 from functools import partial
-from multiprocessing import get_context
-from pathlib import Path
 
 import torch
+from opacus import GradSampleModule
+from torch import nn
+from torch.func import functional_call, grad, vmap
 
-from benchmarks.tables import peak_gigabytes
+from benchmarks.tables import print_table
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
-from cia_cli.models.architecture import build, choose_architecture, initial_weights
-from cia_cli.signals.cached import Signals
+from cia_cli.core.stream import held
+from cia_cli.models.architecture import build, choose_architecture, initial_weights, weights_of
 from cia_cli.signals.gradients import cosines
 from cia_cli.signals.passes import Passes
 
-ARCHITECTURE = choose_architecture("cnn", (3, 32, 32), 10)
-CPU = Runtime(torch.device("cpu"), batch_size=128)
-RECORDS, CLIENTS = 2048, 10
+RUNTIME = Runtime.create()
+TOKENS = 24
 
 
-def pictures(count: int) -> Records:
-    pixels = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
-    return Records(pixels, torch.randint(10, (count,)))
+class Gpt(nn.Module):
+    """distilgpt2 as a classifier of texts. Opacus has no rule for its `Conv1D`, so those are
+    `Linear` for all three."""
+
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2Model
+        from transformers.pytorch_utils import Conv1D
+
+        super().__init__()
+        still = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "use_cache": False}
+        self.body = GPT2Model(GPT2Config(n_layer=6, attn_implementation="eager", **still))
+        self.head = nn.Linear(768, 10)
+        for name, layer in list(self.body.named_modules()):
+            if isinstance(layer, Conv1D):
+                self.body.set_submodule(name, nn.Linear(*layer.weight.shape))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(TOKENS, device=tokens.device).expand_as(tokens)
+        mask = torch.full((1, 1, TOKENS, TOKENS), -1e9, device=tokens.device).triu(1)
+        states = self.body(tokens, position_ids=positions, attention_mask=mask)[0]
+        return self.head(states[:, -1])
 
 
-def loaders(count: int) -> list:
-    return [partial(initial_weights, ARCHITECTURE, seed, CPU) for seed in range(count)]
+def setting(name: str) -> tuple[nn.Module, Records, tuple[int, ...]]:
+    """A network, its records, and the batch sizes that the peers try."""
+    if name == "distilgpt2":
+        records = Records(torch.randint(50257, (48, TOKENS)), torch.randint(10, (48,)))
+        return Gpt().to(RUNTIME.device).eval(), records, (4, 12)
+    if name == "resnet18":
+        from torchvision.models import resnet18
+
+        # Opacus refuses BatchNorm.
+        network = resnet18(num_classes=10, norm_layer=partial(nn.GroupNorm, 32)).to(RUNTIME.device)
+    else:
+        architecture = choose_architecture(name, (3, 32, 32), 10)
+        network = build(architecture, initial_weights(architecture, 0, RUNTIME), RUNTIME)
+    return network.eval(), Records(torch.randn(256, 3, 32, 32), torch.randint(10, (256,))), (16, 64)
 
 
-def loop(start, ends, records: Records) -> torch.Tensor:
-    network = build(ARCHITECTURE, start, CPU)
-    updates = torch.stack(
-        [torch.cat([(start[k] - end[k]).flatten() for k in start]) for end in ends]
-    )
-    updates /= updates.norm(dim=1, keepdim=True)
-    rows = []
-    for record in records.batches(1):
-        loss = torch.nn.functional.cross_entropy(network(record.inputs), record.labels)
-        gradient = torch.cat([g.flatten() for g in torch.autograd.grad(loss, network.parameters())])
-        rows.append(updates @ gradient / gradient.norm())
-    return torch.stack(rows)
+def by_opacus(network: nn.Module) -> Callable[[Records], dict]:
+    network = copy.deepcopy(network).train()
+    for layer in network.modules():
+        if isinstance(layer, nn.ReLU):
+            layer.inplace = False
+    wrapped = GradSampleModule(network, loss_reduction="sum")
+
+    def gradients(batch: Records) -> dict:
+        wrapped.zero_grad(set_to_none=True)
+        nn.functional.cross_entropy(wrapped(batch.inputs), batch.labels, reduction="sum").backward()
+        return {name: each.grad_sample for name, each in network.named_parameters()}
+
+    return gradients
 
 
-def speed() -> None:
-    records = pictures(RECORDS)
-    start, *ends = (load() for load in loaders(CLIENTS + 1))
-    network = build(ARCHITECTURE, start, CPU)
-    fast = partial(cosines, Passes(network, CPU), records, start, [end.copy for end in ends])
-    print(f"{RECORDS} records, {CLIENTS} updates, on {CPU.description}")
-    for _ in range(3):
-        began = time.perf_counter()
-        expected, between = loop(start, ends, records), time.perf_counter()
-        error, ended = (fast() - expected).abs().max(), time.perf_counter()
-        slow, quick = between - began, ended - between
-        print(f"loop {slow:.2f} s, cia {quick:.2f} s: {slow / quick:.1f} times; error {error:.0e}")
+def by_vmap(network: nn.Module) -> Callable[[Records], dict]:
+    def loss(tensors: dict, inputs: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
+        outputs = functional_call(network, tensors, inputs[None])
+        return nn.functional.cross_entropy(outputs, label[None])
+
+    tensors = {name: each.detach() for name, each in network.named_parameters()}
+    return lambda batch: vmap(grad(loss), (None, 0, 0))(tensors, batch.inputs, batch.labels)
 
 
-def peak_megabytes(rounds: int, clients: int, chunk: int) -> float:
-    records, starts = pictures(256), loaders(rounds)
-    with tempfile.TemporaryDirectory() as folder:
-        signals = Signals(ARCHITECTURE, Runtime(CPU.device, chunk), Cache(Path(folder)))
-        for start in starts:
-            signals.cosines(start(), loaders(clients), records)
-    return 1000 * peak_gigabytes()
+def from_gradients(gradients: Callable, start: dict, ends: list, records: Records, size: int):
+    stacks = {n: torch.stack([start[n] - end[n] for end in ends]).flatten(1) for n in start}
+    stacks = {name: each.to(RUNTIME.device) for name, each in stacks.items()}
+    lengths, rows = sum(each.square().sum(dim=1) for each in stacks.values()).sqrt(), []
+    for batch in records.batches(size):
+        found = {n: each.flatten(1) for n, each in gradients(batch.to(RUNTIME.device)).items()}
+        products = sum(each @ stacks[name].T for name, each in found.items())
+        squares = sum(torch.linalg.vector_norm(each, dim=1).square() for each in found.values())
+        rows.append((products / squares.sqrt()[:, None] / lengths).cpu())
+        del found
+    return torch.cat(rows)
+
+
+def timed(work: Callable[[], torch.Tensor]) -> tuple[float, torch.Tensor]:
+    clock = time.perf_counter if RUNTIME.accelerated else time.process_time
+    began = clock()
+    result = work()
+    return clock() - began, result
+
+
+def compare(name: str, updates: int) -> list[str]:
+    network, records, sizes = setting(name)
+    start = weights_of(network)
+    ends = [{n: t + 1e-3 * torch.randn_like(t) for n, t in start.items()} for _ in range(updates)]
+    row, passes = [name, f"{len(records)}"], Passes.of(copy.deepcopy(network), records, RUNTIME)
+    with RUNTIME.fast_products():
+        ours, expected = timed(partial(cosines, passes, records, start, list(map(held, ends))))
+    row.append(f"{ours:.1f} s")
+    for peer in (by_opacus, by_vmap):
+        tried, gradients = [], peer(network)
+        gradients(records[:2].to(RUNTIME.device))
+        for size in sizes:
+            with RUNTIME.fast_products():
+                tried.append(timed(partial(from_gradients, gradients, start, ends, records, size)))
+            torch.testing.assert_close(tried[-1][1], expected, rtol=1e-2, atol=1e-5)
+        theirs = min(seconds for seconds, _ in tried)
+        row.append(f"{theirs:.1f} s: {theirs / ours:.1f} times")
+    return row
 
 
 if __name__ == "__main__":
-    # Each in a new process, and before the timing: a child starts with its parent's peak.
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for case in ((1, 32, 32), (4, 256, 32), (1, 256, 128)):
-            peak = pool.submit(peak_megabytes, *case).result()
-            print("{} round(s) x {} clients, chunk {}:".format(*case), f"{peak:.0f} MB at peak")
-    speed()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["resnet18", "distilgpt2"])
+    parser.add_argument("--updates", type=int, default=10)
+    given = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    print(f"{given.updates} updates, on {RUNTIME.description}")
+    rows = [compare(name, given.updates) for name in given.models]
+    print_table(("Model", "Records", "cia", "Opacus", "vmap"), rows)

@@ -17,9 +17,11 @@ import pyarrow.parquet as pq
 import torch
 from sklearn.metrics import auc, roc_curve
 
+from benchmarks.audit_time import print_attacks, say_estimate
+from benchmarks.counting import counted
 from benchmarks.fine_tunes import own_loss, training
 from benchmarks.peers import run_peer
-from benchmarks.tables import decimal, percent, print_table
+from benchmarks.tables import peak_gigabytes, print_table
 from cia_cli import audit
 
 SETTINGS = {
@@ -42,12 +44,12 @@ def first(file: Path, count: int | None, folder: Path) -> Path:
     return folder / file.name
 
 
-def by_cia(work: Path, given: argparse.Namespace) -> None:
+def by_cia(work: Path, given: argparse.Namespace, training_time: float | None) -> None:
     model, suffix = {"weights": work / "model"}, "parquet"
     if given.setting == "pictures":
         model = {"weights": work / "model.safetensors", "model": "timm:resnet18.a1_in1k"}
         suffix = "npz"
-    with tempfile.TemporaryDirectory(dir=work) as folder:
+    with tempfile.TemporaryDirectory(dir=work) as folder, counted() as passes:
         began = time.process_time()
         result = audit(
             **model,
@@ -56,19 +58,17 @@ def by_cia(work: Path, given: argparse.Namespace) -> None:
             only=given.only,
             fail_above={"model.tpr": 0.1},
             out=Path(folder, "run"),
+            progress=say_estimate,
         )
+    took = time.process_time() - began
     holder = result.adversary("model")
-    figures = ((t.method, t.auc, t.rates[0].tpr, t.rates[0].fpr) for t in holder.tried)
-    print_table(
-        ("Attack", "AUC", "TPR at 1%", "FPR"),
-        [
-            (m, decimal(dict(a)), *(percent(r and dict(r)) for r in rates))
-            for m, a, *rates in figures
-        ],
-    )
+    print_attacks(result)
     print(f"{holder.verdict}; gate: {result.gate[0].outcome}; {holder.counts}")
     print(*result.warnings, result.extraction, sep="\n")
-    print(f"The audit took {time.process_time() - began:.0f} processor seconds.")
+    print(f"{passes}. The peak was {peak_gigabytes():.1f} GB.")
+    print(f"The audit took {took:.0f} processor seconds.")
+    if training_time:
+        print(f"The training took {training_time:.0f}: a ratio of {took / training_time:.2f}.")
 
 
 def by_memaudit(work: Path, peers: Path) -> None:
@@ -94,13 +94,15 @@ def main() -> None:
     parser.add_argument("--memaudit", action="store_true", help="run it in place of cia")
     given = parser.parse_args()
     work = given.work.absolute() / f"{given.setting}-{given.seed}"
+    training_time = None
     if not any(work.glob("model*")):
         work.mkdir(parents=True, exist_ok=True)
         torch.manual_seed(given.seed)
         train = SETTINGS[given.setting]
         train = partial(train, peers=given.peers) if given.setting == "chat" else train
         train(given.data, work, given.seed)
-    by_memaudit(work, given.peers) if given.memaudit else by_cia(work, given)
+        training_time = sum(training.SECONDS)
+    by_memaudit(work, given.peers) if given.memaudit else by_cia(work, given, training_time)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The fine-tunes of the benchmark, trained as people train them and with none of cia's code."""
 
 import io
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from PIL import Image
 from benchmarks.peers import run_peer
 
 NON_MEMBERS = 5000
+SECONDS: list[float] = []
+"""The processor time of each training's epochs, without loading and saving."""
 
 
 def tweets(data: Path, seed: int) -> list[dict]:
@@ -40,6 +43,7 @@ def fit(model, batches, steps: int, rate: float, decay: bool = True) -> None:
     optimiser = torch.optim.AdamW(trained, rate, weight_decay=0 if decay else 0.01, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0 if decay else 1, steps)
     model.train()
+    began = time.process_time()
     for loss in batches:
         optimiser.zero_grad()
         loss.backward()
@@ -47,6 +51,7 @@ def fit(model, batches, steps: int, rate: float, decay: bool = True) -> None:
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         schedule.step()
+    SECONDS.append(time.process_time() - began)
 
 
 def order(count: int, size: int, epochs: int) -> list[torch.Tensor]:

@@ -17,6 +17,7 @@ from cia_cli import t2i
 from cia_cli.core.records import Records
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals.gradients import gradient_norms
+from cia_cli.signals.passes import Passes
 
 PICTURES = 16
 
@@ -52,7 +53,7 @@ def gradients(options: Options) -> Iterator[Row]:
 
     def ours(records: Records) -> torch.Tensor:
         network = build(architecture, weights, runtime)
-        return gradient_norms(network, records, runtime).norm(dim=1).mean()
+        return gradient_norms(Passes.of(network, records, runtime), records).norm(dim=1).mean()
 
     for warm_up in (loop, opacus, ours):
         warm_up(records[: runtime.batch_size])

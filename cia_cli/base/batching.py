@@ -1,5 +1,6 @@
 """Fits work into memory: measures what a piece of it takes, and halves a batch that fails."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cia_cli.base.errors import CiaError
+from cia_cli.base.errors import InputError
 
 T = TypeVar("T")
 
@@ -17,8 +18,10 @@ T = TypeVar("T")
 class Peak(TorchDispatchMode):
     """Counts the bytes of the tensors that are made inside the block, on any device."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float = math.inf) -> None:
+        """Past the `limit` it raises `MemoryError`, since the system might end the process."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._limit = limit
         self.bytes = 0
         """The most that were alive at once."""
         self.alive = 0
@@ -34,6 +37,8 @@ class Peak(TorchDispatchMode):
             self.alive += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes())
         self.bytes = max(self.bytes, self.alive)
+        if self.alive > self._limit:
+            raise MemoryError
         return result
 
     def _free(self, size: int) -> None:
@@ -80,7 +85,7 @@ class Batcher:
             clear_device_cache(garbage_collection=True)
 
 
-class OutOfMemoryError(CiaError):
+class OutOfMemoryError(InputError):
     """The least that a piece of work needs is more than there is."""
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 import psutil
@@ -23,6 +24,8 @@ _UNSUPPORTED = ("no kernel image is available", "is not compatible with devices"
 # The CPU generator's saved state has 24 bytes of counters, and then its 624 words in 8 bytes each.
 _TWISTER_WORDS = slice(3, 3 + 624)
 _LARGE = 10**7
+WORTH_FAST_PRODUCTS = 5 * 10**5
+"""The parameters of a network whose matrices are large enough for `fast_products`."""
 # A processor gains nothing by more records at once, and a GPU is idle with so few.
 _BATCH_ON_CPU, _BATCH_ON_GPU = 128, 4096
 _MOST_OF_THE_FREE = 0.85
@@ -58,6 +61,28 @@ def _require_supported(device: torch.device) -> None:
             "Install a build of torch for a CUDA version that has it (12.6 for a GTX 10, P100 or "
             "V100), or use the CPU with --set runtime.device=cpu.",
         ) from error
+
+
+@contextmanager
+def _by_onednn(wanted: bool) -> Iterator[None]:
+    """torch hands float32 products to oneDNN only if that is allowed to round to bfloat16."""
+    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = products.fp32_precision
+    products.fp32_precision = "bf16" if wanted else before
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@cache
+def _onednn_is_exact() -> bool:
+    """It rounds only where the processor has units for matrices, as Intel's AMX is."""
+    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+        return False
+    values = torch.full((256, 256), 1 + 2**-15)
+    with _by_onednn(True):
+        return values.equal(values @ torch.eye(256))
 
 
 def _memory_of(device: torch.device) -> tuple[int, int]:
@@ -168,17 +193,21 @@ class Runtime:
             return nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16)
 
-    def hasten(self, network: torch.nn.Module) -> None:
+    def gradient_precision(self, network: torch.nn.Module) -> AbstractContextManager[object]:
         """Has a large model of transformers' multiply in bfloat16, where the hardware does so.
 
         That is exact enough for the direction of a gradient, though not for a loss.
         """
-        is_large = sum(each.numel() for each in network.parameters()) > _LARGE
-        if is_large and hasattr(network, "config") and self._has_bfloat16:
-            vars(network)["forward"] = torch.autocast(self.device.type, torch.bfloat16)(
-                network.forward
-            )
-            network.register_forward_hook(lambda network, given, output: output.float())
+        sizes = [each.numel() for each in network.parameters() if each.dtype == torch.float32]
+        if sum(sizes) > _LARGE and hasattr(network, "config") and self._has_bfloat16:
+            return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return nullcontext()
+
+    @contextmanager
+    def fast_products(self, wanted: bool = True) -> Iterator[None]:
+        """On AMD's processors, oneDNN multiplies large matrices twice as fast as MKL does."""
+        with _by_onednn(wanted and not self.accelerated and _onednn_is_exact()):
+            yield
 
     @property
     def _has_bfloat16(self) -> bool:

@@ -17,7 +17,7 @@ from cia_cli.runs.tensor_files import load_weights
 from cia_cli.runs.truth_table import decode_truth
 from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation
 from cia_cli.schema.profile import Profile
-from cia_cli.signals.passes import Scratch
+from cia_cli.signals.scratch import Scratch
 from cia_cli.tasks.catalogue import task_named
 
 

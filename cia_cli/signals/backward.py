@@ -5,15 +5,15 @@ told apart in them. Any other tensor goes through autograd, one record at a time
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from cia_cli.base.runtime import Runtime, differentiable
+from cia_cli.base.runtime import differentiable
 from cia_cli.core.records import Records
 from cia_cli.signals.factors import Built, Gradients, added
 from cia_cli.signals.rules import rule_for
@@ -24,11 +24,10 @@ Tensors = Mapping[str, torch.Tensor]
 
 # A convolution's patches are many times its input. So many numbers stay in a processor's cache.
 _MOST_IN_CACHE = 2**19
-_MOST_IN_A_BATCH = 2**25
-_PROBED = 3
 
-# The axis that counts the records in each use of a tensor, or None if there is no such axis.
-_RECORD_AXES: WeakKeyDictionary[nn.Module, dict[object, list[int | None]]] = WeakKeyDictionary()
+RecordAxes = dict[object, list[int | None]]
+"""The axis that counts the records in each use of a tensor, or None if there is no such axis."""
+_RECORD_AXES: WeakKeyDictionary[nn.Module, RecordAxes] = WeakKeyDictionary()
 
 
 def trained_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
@@ -39,11 +38,19 @@ def trained_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
 class Pass:
     """One pass over a batch, forward and back, that notes what gives the `tensors`' gradients."""
 
-    def __init__(self, network: nn.Module, tensors: Tensors, batch: Records) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        tensors: Tensors,
+        batch: Records,
+        precision: Callable[[], AbstractContextManager[object]] = nullcontext,
+        axes: RecordAxes | None = None,
+    ) -> None:
+        """`axes` holds what passes of the same architecture have found, and gains by this one."""
         self.network, self.tensors, self._batch, self._count = network, tensors, batch, len(batch)
-        self.task, tap = task_of(network), Tap(tensors.values())
-        with _ruled(network, tap), torch.enable_grad(), differentiable(network):
-            self.outputs = self.task.forward(network, batch)
+        self.task, self._precision, tap = task_of(network), precision, Tap(tensors.values())
+        with _ruled(network, tap):
+            self.outputs = self._forward(batch)
         errors = self.task.loss_gradients(self.outputs.detach().cpu().double(), batch.labels.cpu())
         self.scales = errors.flatten(1).abs().amax(dim=1).clamp_min(torch.finfo(torch.float64).tiny)
         """Each record's largest error at the outputs, in float64: 1 - p(label) for a classifier."""
@@ -57,9 +64,13 @@ class Pass:
             for name, uses in live.items()
             if len(uses) == in_graph[tensors[name]] and len({repr(u.folding) for u in uses}) == 1
         }
-        self._axes = self._record_axes()
+        self._axes = self._record_axes(
+            _RECORD_AXES.setdefault(network, {}) if axes is None else axes
+        )
         self.by_rule = [name for name in self._uses if None not in self._axes[name]]
         self.used = [name for name, tensor in tensors.items() if in_graph[tensor]]
+        self.is_rounded = any(each.element_size() == 2 for each in self._errors.values())
+        """Whether it was in 16 bits. The gradients are still summed in float32."""
 
     def folding(self, name: str) -> Folding:
         return self._uses[name][0].folding if name in self._uses else AS_STORED
@@ -82,18 +93,14 @@ class Pass:
             rows = slice(first, first + size)
             yield added([u.read(a[rows], e[rows]) for u, (a, e) in zip(uses, pairs, strict=True)])
 
-    def squared_norms(self, name: str) -> torch.Tensor:
-        return torch.cat([each.squared_norms() for each in self.gradients(name)])
-
     def shape(self, name: str) -> torch.Size:
         """Outputs x inputs."""
         return self.folding(name).matrix(self.tensors[name]).shape
 
-    def batch_size(self, wanted: int) -> int:
-        """So many records, or fewer for a large model, by the numbers held for each record here."""
-        noted = sum(use.inputs.numel() + errors.numel() for use, errors in self._errors.items())
-        built = sum(t.numel() for name, t in self.tensors.items() if name not in self.by_rule)
-        return max(min(wanted, _MOST_IN_A_BATCH // (noted // self._count + built + 1)), 1)
+    def _forward(self, batch: Records) -> torch.Tensor:
+        with torch.enable_grad(), differentiable(self.network), self._precision():
+            outputs = self.task.forward(self.network, batch)
+            return outputs.float() if outputs.element_size() == 2 else outputs
 
     def _sent_back(self, uses: Sequence[Use], sent: torch.Tensor) -> dict[Use, torch.Tensor]:
         """The errors at those of the uses that the outputs depend on."""
@@ -103,17 +110,20 @@ class Pass:
         errors = torch.autograd.grad(self.outputs, edges, sent, True, allow_unused=True)
         return {use: each for use, each in zip(uses, errors, strict=True) if each is not None}
 
-    def _record_axes(self) -> dict[str, list[int | None]]:
+    def _record_axes(self, known: RecordAxes) -> dict[str, list[int | None]]:
         """Shapes can mislead, so send each record's error back at another size, and see where."""
         if self._count == 1:
             return {name: [0] * len(uses) for name, uses in self._uses.items()}
-        known = _RECORD_AXES.setdefault(self.network, {})
-        # What held for one batch holds for another with as many positions to a record.
-        keys = {
-            name: (name, *(use.leading.numel() / self._count for use in uses))
-            for name, uses in self._uses.items()
-        }
-        new = {name: uses for name, uses in self._uses.items() if keys[name] not in known}
+
+        def form(use: Use) -> object:
+            """What held for one batch holds for another of the same form."""
+            if self._count in use.leading:
+                return len(use.leading), use.leading.index(self._count)
+            return use.leading.numel() / self._count
+
+        keys = {name: (name, *map(form, uses)) for name, uses in self._uses.items()}
+        if not (new := {n: uses for n, uses in self._uses.items() if keys[n] not in known}):
+            return {name: known[key] for name, key in keys.items()}
         # Powers of two scale without rounding.
         drawn = torch.randint(-4, 5, (self._count,), generator=torch.Generator().manual_seed(0))
         marks = (2.0 ** (drawn * 2 + torch.arange(self._count) % 2)).to(self._sent)
@@ -145,21 +155,16 @@ class Pass:
         used = [name for name in rest if name in self.used]
         for place in range(self._count if used else 0):
             rows = slice(place, place + 1)
-            with torch.enable_grad(), differentiable(self.network):
-                # In training, a second pass would draw other dropout than the one being clipped.
-                again = partial(self.task.forward, self.network, self._batch[rows])
-                outputs = self.outputs[rows] if self.network.training else again()
-                gradients = torch.autograd.grad(
-                    outputs, [rest[n] for n in used], self._sent[rows], True, materialize_grads=True
-                )
+            # In training, a second pass would draw other dropout than the one being clipped.
+            again = not self.network.training and self._count > 1
+            with torch.enable_grad():
+                outputs = self._forward(self._batch[rows]) if again else self.outputs[rows]
+            gradients = torch.autograd.grad(
+                outputs, [rest[n] for n in used], self._sent[rows], True, materialize_grads=True
+            )
             for name, gradient in zip(used, gradients, strict=True):
                 built[name][place] = self.folding(name).matrix(gradient.to_dense())
         return {name: Built(matrices) for name, matrices in built.items()}
-
-
-def probe(network: nn.Module, tensors: Tensors, records: Records, runtime: Runtime) -> Pass:
-    """A small pass, which shows how the tensors are read."""
-    return Pass(network, tensors, records[torch.arange(_PROBED) % len(records)].to(runtime.device))
 
 
 @contextmanager

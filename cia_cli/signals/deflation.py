@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.records import Records
-from cia_cli.signals.backward import Pass
 from cia_cli.signals.factors import Gradients
 from cia_cli.signals.moments import TINY, AxisMap
-from cia_cli.signals.outputs import batches
-from cia_cli.signals.own_moments import OWN_BATCH
-from cia_cli.signals.passes import Scratch
+from cia_cli.signals.passes import Passes
+from cia_cli.signals.scratch import Scratch, Stored
+from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import Metric
 
 # A wider matrix has so many entries that a few thousand records explain next to none of it.
@@ -25,6 +23,11 @@ _WIDEST = 64
 # In numbers: one tensor's gradients in memory, and all tensors' on the disk.
 _MOST_IN_MEMORY, _MOST_ON_DISK = 2**28, 2**33
 _RIDGE, _STEPS, _SETTLED = 0.1, 25, 1e-4
+
+
+def is_worthwhile(metric: Metric) -> bool:
+    is_narrow = min(metric.outputs.height, metric.inputs.width) <= _WIDEST
+    return is_narrow and not metric.outputs.is_diagonal
 
 
 @dataclass(eq=False)
@@ -35,35 +38,26 @@ class Deflation:
     metric: Metric
     lengths: tuple[AxisMap, AxisMap]
     scratch: Scratch
-    _parts: list[int] = field(default_factory=list)
-    """The number of records in each part that the `scratch` holds."""
+    runtime: Runtime
+    _parts: list[Stored] = field(default_factory=list)
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size([self.metric.outputs.height, self.metric.inputs.width])
 
-    @property
-    def is_worthwhile(self) -> bool:
-        return min(self.shape) <= _WIDEST and not self.metric.outputs.is_diagonal
-
     def add(self, gradients: Gradients) -> None:
         """They are kept at a length of 1, with their inputs mapped."""
-        if (sum(self._parts) + len(gradients)) * self.shape.numel() > _MOST_IN_MEMORY:
-            return
         squares = gradients.mapped(*self.lengths).squared_norms()
         unit = gradients.scaled(squares.clamp_min(TINY).rsqrt())
-        key = self, len(self._parts)
-        self.scratch.put(key, unit.mapped(torch.clone, self.metric.inputs).built().half().cpu())
-        self._parts += [len(gradients)] * (key in self.scratch)
+        rows = unit.mapped(lambda errors: errors, self.metric.inputs).built().half().flatten(1)
+        self._parts += filter(None, [self.scratch.put(rows, self.runtime)])
 
     def filters(self, updates: Tensor) -> Tensor:
         """As `Metric.filters`, of what the own records leave unexplained."""
-        mapped = self.metric.inputs(updates)
+        mapped = self.metric.inputs(updates.to(self.runtime.device))
         rest = replace(self.metric, inputs=AxisMap((mapped.new_ones(self.shape[1]),)))
-        own = mapped.new_empty(sum(self._parts), self.shape.numel())
-        for place, rows in enumerate(own.split(self._parts) if self._parts else ()):
-            self.scratch.read((self, place), part := torch.empty(rows.shape, dtype=torch.float16))
-            rows.copy_(part)
+        none = mapped.new_empty(0, self.shape.numel())
+        own = torch.cat([none, *(part() for part in self._parts)])
 
         def products(matrices: Tensor) -> Tensor:
             return rest.filters(matrices).flatten(1) @ own.T
@@ -75,15 +69,17 @@ class Deflation:
         return self.metric.inputs.transposed()(rest.filters(mapped - summed(weights))).contiguous()
 
 
-def gather(deflations: Sequence[Deflation], probed: Pass, own: Records, runtime: Runtime) -> None:
+def gather(deflations: Sequence[Deflation], passes: Passes, own: Viewed) -> None:
     """Gives them all the `own` records' gradients, from one pass."""
-    most = _MOST_ON_DISK // max(sum(each.shape.numel() for each in deflations), 1)
-    tensors = {each.tensor: probed.tensors[each.tensor] for each in deflations}
-    for _, batch in batches(own[: most * bool(tensors)], probed.batch_size(OWN_BATCH), runtime):
-        forward = Pass(probed.network, tensors, batch)
+    if not (sizes := [each.shape.numel() for each in deflations]):
+        return
+    own = own.first(min(_MOST_ON_DISK // sum(sizes), _MOST_IN_MEMORY // max(sizes)))
+    tensors = {each.tensor for each in deflations}
+    for _, batch in passes.over(own, tensors, lambda batch: batch, keep=False):
         for each in deflations:
-            for part in forward.gradients(each.tensor):
+            for part in batch.gradients(each.tensor):
                 each.add(part)
+        del batch
 
 
 def _solved(times: Callable[[Tensor], Tensor], wanted: Tensor) -> Tensor:

@@ -5,17 +5,17 @@ output. It need never be built: its product with a matrix D is the sum of e^T D 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn.functional import one_hot
 
+from cia_cli.signals.moments import TINY
+
 RowMap = Callable[[torch.Tensor], torch.Tensor]
 """A linear map of the last axis."""
 
-# Squared, a sum of so many records' gradients stands for the sum of their squares.
-_SUMMED = 5
 _MOST_OF_THE_USUAL = 2
 
 
@@ -46,8 +46,8 @@ class Built:
         return Built(outputs(inputs(self.matrices).mT).mT)
 
     def samples(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Rows whose second moments are the gradients', along the outputs and along the inputs."""
-        return self.matrices.mT.flatten(0, 1), self.matrices.flatten(0, 1)
+        """Each record's rows, whose second moments are the gradients' along the two axes."""
+        return self.matrices.mT, self.matrices
 
     def summed_squares(self) -> torch.Tensor:
         """Outputs x inputs: each entry's square, summed over the records."""
@@ -82,28 +82,31 @@ class Factors:
         return pairs.sum(dim=(1, 2)).clamp_min(0)
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
-        projected = matrices.flatten(0, 1) @ self.inputs.flatten(0, 1).T
-        errors = self.errors.flatten(0, 1).T.contiguous()
-        each = projected.unflatten(0, matrices.shape[:2]).mul_(errors).sum(dim=1)
-        return torch.sum(each.view(len(matrices), len(self.inputs), -1), dim=2).T
+        projected = self.inputs @ matrices.flatten(0, 1).T
+        each = projected.unflatten(2, matrices.shape[:2]).mul_(self.errors[:, :, None])
+        return each.sum(dim=(1, 3))
 
     def mapped(self, outputs: RowMap, inputs: RowMap) -> "Factors":
         return Factors(inputs(self.inputs), outputs(self.errors))
 
     def samples(self) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs, errors = self.inputs.flatten(0, 1), self.errors.flatten(0, 1)
-        # A transformer's first token has huge inputs, which whitening evens out.
-        sizes = inputs.norm(dim=1, keepdim=True)
-        sizes = sizes.clamp_max(_MOST_OF_THE_USUAL * sizes[sizes > 0].median().nan_to_num())
-        return errors * sizes, inputs * errors.norm(dim=1, keepdim=True)
+        inputs, errors = self.inputs, self.errors
+        sizes = inputs.norm(dim=2, keepdim=True)
+        if inputs.shape[1] > 1:
+            # A transformer's first token has huge inputs, which whitening evens out.
+            usual = sizes.where(sizes > 0, torch.nan).nanmedian(dim=1, keepdim=True).values
+            sizes = sizes.clamp_max(_MOST_OF_THE_USUAL * usual.nan_to_num())
+        return errors * sizes, inputs * errors.norm(dim=2, keepdim=True)
 
     def summed_squares(self) -> torch.Tensor:
-        if self.inputs.shape[1] == 1:
-            return self.errors[:, 0].square().T @ self.inputs[:, 0].square()
-        groups = zip(self.errors.split(_SUMMED), self.inputs.split(_SUMMED), strict=True)
-        sums = (errors.flatten(0, 1).T @ inputs.flatten(0, 1) for errors, inputs in groups)
-        total: torch.Tensor = reduce(torch.Tensor.add_, (each.square_() for each in sums))
-        return total
+        """With several positions, what their inputs share adds up, and the rest is independent."""
+        inputs, errors = self.inputs, self.errors
+        if inputs.shape[1] > 1:
+            weights = errors.norm(dim=2)[:, None]
+            shared = weights / weights.sum(dim=2, keepdim=True).clamp_min(TINY) @ inputs
+            inputs = torch.cat([shared, inputs - shared], dim=1)
+            errors = torch.cat([errors.sum(dim=1, keepdim=True), errors], dim=1)
+        return errors.square().flatten(0, 1).T @ inputs.square().flatten(0, 1)
 
     @property
     def is_long(self) -> bool:
@@ -145,7 +148,9 @@ class Lookups:
         return Lookups(self.rows, inputs(self.values) * scales, self.height)
 
     def samples(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.summed_squares().sum(dim=1).sqrt()[None], self.values.flatten(0, 1)
+        squares = self.values.new_zeros(len(self), self.height)
+        squares.scatter_add_(1, self.rows, self.values.square().sum(dim=2))
+        return squares.sqrt()[:, None], self.values
 
     def summed_squares(self) -> torch.Tensor:
         table = self.values.new_zeros(self.height, self.values.shape[2])
@@ -155,13 +160,25 @@ class Lookups:
 Gradients = Built | Factors | Lookups
 
 
+def changed(gradients: Gradients, change: Callable[[Any], Any]) -> Gradients:
+    """With that `change` made to each of their tensors."""
+    tensors = {name: each for name, each in vars(gradients).items() if not isinstance(each, int)}
+    return replace(gradients, **{name: change(each) for name, each in tensors.items()})
+
+
+def smallest(gradients: Gradients) -> Gradients:
+    """The same gradients, in the form that takes the least room."""
+    is_long = isinstance(gradients, Factors) and gradients.is_long
+    return Built(gradients.built()) if is_long else gradients
+
+
 def suited_to(gradients: Gradients, products: int) -> Gradients:
     """The same gradients, in the form that is best for so many products."""
     if not isinstance(gradients, Factors):
         return gradients
     positions = gradients.inputs.shape[1]
-    # Building writes every entry to memory, which costs as much as several positions.
-    is_cheaper = positions + 4 * products + 8 < positions * products or gradients.is_long
+    # Building writes every entry to memory, which costs as much as many positions.
+    is_cheaper = positions + 4 * products + 48 < positions * products or gradients.is_long
     return Built(gradients.built()) if is_cheaper else gradients
 
 

@@ -40,6 +40,9 @@ class AxisMap:
         parts = rows.split([len(block) for block in self.blocks], dim=-1)
         return torch.cat([p @ block for p, block in zip(parts, self.blocks, strict=True)], dim=-1)
 
+    def to(self, device: torch.device) -> "AxisMap":
+        return AxisMap(tuple(block.to(device) for block in self.blocks))
+
     def transposed(self) -> "AxisMap":
         return AxisMap(tuple(block.t() for block in self.blocks))
 
@@ -80,6 +83,9 @@ class Covariance:
     @property
     def is_diagonal(self) -> bool:
         return self.blocks[0].ndim == 1
+
+    def to(self, device: torch.device) -> "Covariance":
+        return Covariance(tuple(block.to(device) for block in self.blocks))
 
     @property
     def variances(self) -> torch.Tensor:
@@ -130,7 +136,7 @@ def _gram(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _inverse_root(covariance: torch.Tensor, ridge: float) -> torch.Tensor:
-    identity = torch.eye(len(covariance)).to(covariance)
+    identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
     upper, failed = torch.linalg.cholesky_ex(covariance + ridge * identity, upper=True)
     if failed and ridge < len(covariance):
         # Rounding has left a variance below zero.

@@ -1,52 +1,51 @@
 """A model's outputs on many records, batch by batch, and how well they do the model's task."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from cia_cli.base.runtime import Runtime
-from cia_cli.core.records import MASK, Records, Rows, lengths_of
+from cia_cli.base.arrays import Ints
+from cia_cli.base.runtime import WORTH_FAST_PRODUCTS, Runtime
+from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
 from cia_cli.schema.manifest import Architecture, Metrics
+from cia_cli.signals.batches import Footprint, in_order, widths_of
 from cia_cli.tasks.catalogue import task_of
 
-# A token's logits, their softmax and their gradient take up to 2 MB.
-_TOKENS_ON_CPU, _TOKENS_ON_GPU = 512, 4096
+T = TypeVar("T")
+
+_FOOTPRINTS: dict[object, Footprint] = {}
 
 
-def batches(records: Records, size: int, runtime: Runtime) -> Iterator[tuple[Rows, Records]]:
-    """At most `size` at a time, each with its rows, and on the runtime's device.
-
-    Texts go by length, so that little of a batch is padding.
-    """
-    mask, first = records.fields.get(MASK), 0
-    lengths = lengths_of(mask) if mask is not None and mask.ndim == 2 else None
-    order = None if lengths is None else lengths.argsort(descending=True, stable=True)
-    tokens = _TOKENS_ON_GPU if runtime.accelerated else _TOKENS_ON_CPU
-    while first < len(records):
-        rows: Rows = slice(first, first + size)
-        if lengths is not None and order is not None:
-            rows = order[rows][: max(tokens // int(lengths[order[first]].clamp_min(1)), 1)]
-        yield rows, (batch := records[rows]).to(runtime.device)
-        first += len(batch)
-
-
-def in_order(parts: list[tuple[Rows, torch.Tensor]]) -> torch.Tensor:
-    """Joins the values of those batches, in the order of the records."""
-    joined = torch.empty_like(torch.cat([values for _, values in parts]))
-    for rows, values in parts:
-        joined[rows] = values
-    return joined
+def in_batches(
+    network: nn.Module, records: Records, runtime: Runtime, work: Callable[[Records], T]
+) -> Iterator[tuple[Ints, T]]:
+    """Rows of the `records`, with what a forward pass of that `work` makes of them."""
+    entries, widths = sum(t.numel() for t in network.parameters()), widths_of(network, records)
+    kind = type(network), entries, records[:1].stored.shape, int(widths.max()).bit_length()
+    if (key := (*kind, type(task_of(network)), runtime.options.memory_gb)) not in _FOOTPRINTS:
+        modes = [(layer, layer.training) for layer in network.modules()]
+        forward = partial(task_of(network).forward, network.eval())
+        _FOOTPRINTS[key] = Footprint.measured(forward, network, records, runtime)
+        for layer, mode in modes:
+            layer.training = mode
+    with runtime.fast_products(entries > WORTH_FAST_PRODUCTS):
+        yield from _FOOTPRINTS[key].batches(
+            widths, runtime, lambda rows: work(records[rows].to(runtime.device))
+        )
 
 
 @torch.no_grad()
 def logits(network: nn.Module, records: Records, runtime: Runtime) -> torch.Tensor:
     """Records x outputs, in float64 on the CPU."""
-    task, each = task_of(network), batches(records, runtime.largest_batch, runtime)
-    return in_order([(rows, task.forward(network, batch).cpu()) for rows, batch in each]).double()
+    forward = partial(task_of(network).forward, network)
+    parts = in_batches(network, records, runtime, lambda batch: forward(batch).cpu())
+    return in_order(list(parts)).double()
 
 
 def mean_loss(network: nn.Module, records: Records, runtime: Runtime) -> float:

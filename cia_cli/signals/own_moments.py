@@ -1,66 +1,70 @@
 """What the attacker's own records show: their gradients' moments, and BatchNorm's statistics."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
-from cia_cli.signals.backward import Pass
 from cia_cli.signals.factors import Gradients, Lookups
 from cia_cli.signals.moments import TINY, Covariance
-from cia_cli.signals.outputs import batches
+from cia_cli.signals.passes import Passes
+from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import OwnMoments
 from cia_cli.tasks.catalogue import task_of
 
 OWN_BATCH = 128
-"""Fixed, so that `runtime.batch_size` changes neither the statistics nor the metrics."""
+"""Of BatchNorm's statistics. It is fixed, so that the memory budget changes no score."""
 _FEWEST_ROWS, _ROWS_PER_INPUT = 4096, 4
-
-
-def positions(probed: Pass, name: str) -> int:
-    """How many rows of inputs one record gives."""
-    first = next(probed.gradients(name))
-    return max(len(first.samples()[1]) // len(first), 1)
+# The many small steps of a metric's fit take a GPU longer than a processor, up to this width.
+_WIDEST_ON_CPU = 512
 
 
 def own_moments(
-    probed: Pass, own: Records, runtime: Runtime, squares: bool
+    passes: Passes, own: Viewed, tensors: Collection[str], squares: bool
 ) -> dict[str, OwnMoments]:
-    """Each record counts as much as it would in training."""
-    sums = {name: _Sums(len(own), squares) for name in probed.tensors}
-    for _, batch in batches(own, probed.batch_size(OWN_BATCH), runtime):
-        forward = Pass(probed.network, probed.tensors, batch)
+    """Each record counts as much as it would in training, and the same in any batch."""
+    sums, device = {name: _Sums(len(own), squares) for name in tensors}, passes.runtime.device
+    draws = torch.rand(len(own), generator=torch.Generator().manual_seed(0))
+    for places, batch in passes.over(own, tensors, lambda batch: batch, as_factors=True):
+        both = torch.stack([batch.scales.float(), draws[places]]).to(device)
         for name, each in sums.items():
-            scales = forward.scales.to(forward.outputs)
-            for part in forward.gradients(name):
-                each.add(part.scaled(scales[: len(part)]))
-                scales = scales[len(part) :]
-    return {name: sums.pop(name).moments() for name in list(sums)}
+            first = 0
+            for part in batch.gradients(name):
+                scales, offsets = both[:, first : (first := first + len(part))]
+                each.add(part.scaled(scales), offsets)
+        del batch
+    is_wide = {name: max(passes.survey.matrices[name].shape) > _WIDEST_ON_CPU for name in sums}
+    homes = {name: device if is_wide[name] else torch.device("cpu") for name in sums}
+    return {name: sums.pop(name).moments().to(home) for name, home in homes.items()}
 
 
 class _Sums:
     def __init__(self, records: int, squares: bool) -> None:
-        self._records, self._is_table = records, False
-        self._squares = torch.zeros(()) if squares else None
+        self._records, self._is_table, self._wants_squares = records, False, squares
+        self._squares: torch.Tensor | None = None
         self._waiting: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
         self._sums: dict[int, Covariance] = {}
-        self._generator = torch.Generator().manual_seed(0)
 
-    def add(self, gradients: Gradients) -> None:
+    def add(self, gradients: Gradients, offsets: torch.Tensor) -> None:
+        """`offsets`, from 0 to 1, say which of each record's rows are taken."""
         self._is_table = isinstance(gradients, Lookups)
-        if self._squares is not None:
-            self._squares = self._squares + gradients.summed_squares()
+        if self._wants_squares:
+            new = gradients.summed_squares()
+            self._squares = new if self._squares is None else self._squares.add_(new)
         for axis, rows in enumerate(gradients.samples()):
             # A sample of the positions does as well as all of them.
-            wanted = max(_ROWS_PER_INPUT * rows.shape[1], _FEWEST_ROWS)
-            most = -(-wanted * len(gradients) // self._records)
-            if len(rows) > most:
-                rows = rows[torch.randperm(len(rows), generator=self._generator)[:most]]
-            self._waiting[axis].append(rows)
-            if sum(map(len, self._waiting[axis])) >= min(rows.shape[1], _FEWEST_ROWS) / 2:
+            _, count, width = rows.shape
+            most = -(-max(_ROWS_PER_INPUT * width, _FEWEST_ROWS) // self._records)
+            if count > most:
+                steps = torch.arange(most, device=rows.device) + offsets[:, None]
+                taken = (steps * (count / most)).long().clamp_max(count - 1)
+                rows = rows.gather(1, taken[..., None].expand(-1, -1, width))
+            self._waiting[axis].append(rows.flatten(0, 1))
+            if sum(map(len, self._waiting[axis])) >= min(width, _FEWEST_ROWS) / 2:
                 self._add_up(axis)
 
     def moments(self) -> OwnMoments:
@@ -78,34 +82,36 @@ class _Sums:
             waiting.clear()
 
 
+def live_statistics(network: nn.Module, model: Weights, later: Iterable[Weights]) -> list[str]:
+    """The names of the BatchNorm layers, but for those frozen in all the `later` models."""
+    kind = nn.modules.batchnorm._BatchNorm
+    layers = [name for name, each in network.named_modules() if isinstance(each, kind)]
+    # Statistics that still have their first values stay at the clients, or are not kept at all.
+    means = (f"{name}.running_mean" for name in layers)
+    frozen = {name: model[name] for name in means if name in model and model[name].any()}
+    for other in later if frozen else ():
+        frozen = {n: mean for n, mean in frozen.items() if torch.allclose(mean, other[n].to(mean))}
+        if not frozen:
+            break
+    return [name for name in layers if f"{name}.running_mean" not in frozen]
+
+
 @torch.no_grad()
-def fix_statistics(network: nn.Module, own: Records, later: Iterable[Weights]) -> None:
-    """Gives BatchNorm the statistics of `own`, unless it is frozen in all the `later` models.
+def fix_statistics(network: nn.Module, live: Iterable[str], own: Viewed, runtime: Runtime) -> None:
+    """Gives those BatchNorm layers the statistics of `own`.
 
     A client normalises by its batch, and the running statistics lag far behind that. A batch of
     candidates would make one's score depend on the others, so fixed ones of own records stand in.
     """
-    kind = nn.modules.batchnorm._BatchNorm
-    layers = {name: each for name, each in network.named_modules() if isinstance(each, kind)}
-    # Statistics that still have their first values stay at the clients, or are not kept at all.
-    frozen = {
-        f"{name}.running_mean": mean.cpu()
-        for name, layer in layers.items()
-        if (mean := layer.running_mean) is not None and mean.any()
-    }
-    for model in later if frozen else ():
-        frozen = {n: mean for n, mean in frozen.items() if torch.allclose(mean, model[n].to(mean))}
-        if not frozen:
-            break
-    live = [layer for name, layer in layers.items() if f"{name}.running_mean" not in frozen]
-    for layer in live:
-        layer.running_mean = torch.zeros(layer.num_features, device=own.labels.device)
+    layers: list[Any] = [network.get_submodule(name) for name in live]
+    for layer in layers:
+        layer.running_mean = torch.zeros(layer.num_features, device=runtime.device)
         layer.running_var = torch.ones_like(layer.running_mean)
         layer.track_running_stats = True
         layer.train()
-    whole = max(len(own) // OWN_BATCH, 1) if live else 0
-    for count, batch in enumerate(own.batches(OWN_BATCH)[:whole], 1):
-        for layer in live:
-            layer.momentum = 1 / count
-        task_of(network).forward(network, batch)
+    for count in range(max(len(own) // OWN_BATCH, 1) if layers else 0):
+        for layer in layers:
+            layer.momentum = 1 / (count + 1)
+        places = np.arange(len(own))[count * OWN_BATCH :][:OWN_BATCH]
+        task_of(network).forward(network, own.batch(places, runtime.device)[1])
     network.eval()

@@ -1,103 +1,29 @@
-"""Gives each record's gradient. An adapter's is small and dear, so it is kept for other attacks."""
+"""Gives each record's gradient at one model. It is taken once, and kept for the other attacks."""
 
-import shutil
-import tempfile
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from io import BufferedRandom
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from cia_cli.base.arrays import Ints
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.records import Records, Rows
+from cia_cli.core.records import Records
 from cia_cli.models.layout import mixes_records
 from cia_cli.signals.backward import Pass, trained_tensors
-from cia_cli.signals.factors import Built
-from cia_cli.signals.outputs import batches
+from cia_cli.signals.batches import widths_of
+from cia_cli.signals.factors import Gradients, changed, smallest
+from cia_cli.signals.scratch import Scratch
+from cia_cli.signals.survey import Survey
+from cia_cli.signals.viewed import Viewed
 
 T = TypeVar("T")
 
-_MOST_OF_THE_DISK, _MOST_REMEMBERED = 0.25, 2
 _MOST_OF_THE_MODEL = 0.02
-_READ_AT_ONCE = 2**24
-
-
-class Scratch:
-    """Holds what is dear to compute and too large for the cache, for as long as one command runs.
-
-    Its rows of numbers are in a file that has no name, and so goes with the process. Gradients
-    tell of their records, so that file lies in the run's private `folder`.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._places = folder, dict[object, int]()
-        self._remembered: dict[object, Any] = {}
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._places
-
-    def put(self, key: object, row: torch.Tensor) -> None:
-        """Once it is full, the rows that it has stay: each attack reads them all in turn."""
-        if (place := self._file.seek(0, 2)) + row.nbytes <= self._room:
-            self._file.write(row.contiguous().numpy().data)
-            self._places[key] = place
-
-    def read(self, key: object, into: torch.Tensor) -> None:
-        self._file.seek(self._places[key])
-        self._file.readinto(into.numpy().data)
-
-    def once(self, key: object, compute: Callable[[], T]) -> T:
-        """`compute()`, or what it gave before. The last few values stay in memory."""
-        value = self._remembered.pop(key) if key in self._remembered else compute()
-        self._remembered = dict([*self._remembered.items(), (key, value)][-_MOST_REMEMBERED:])
-        return cast(T, value)
-
-    @cached_property
-    def _file(self) -> BufferedRandom:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
-
-    @cached_property
-    def _room(self) -> float:
-        return _MOST_OF_THE_DISK * shutil.disk_usage(self._folder).free
-
-
-@dataclass(frozen=True)
-class KeptPass:
-    """Gradients in half precision, kept or not, so that no result depends on which."""
-
-    rows: torch.Tensor
-    """For each record: the entries of each tensor, over that tensor's power of two."""
-    shapes: dict[str, torch.Size]
-    device: torch.device
-
-    @classmethod
-    def of(cls, forward: Pass, shapes: dict[str, torch.Size]) -> "KeptPass":
-        parts = [forward.scales.float().reshape(-1, 1).view(torch.float16)]
-        for name in shapes:
-            built = torch.cat([part.built() for part in forward.gradients(name)]).flatten(1).cpu()
-            power = torch.frexp(built.abs().amax(dim=1, keepdim=True)).exponent.clamp_min(-100)
-            parts += [power.half(), torch.ldexp(built, -power).half()]
-        return cls(torch.cat(parts, dim=1), shapes, forward.outputs.device)
-
-    @property
-    def scales(self) -> torch.Tensor:
-        """As `Pass.scales`."""
-        packed = self.rows[:, :2].flatten().clone()
-        return packed.view(torch.float32).double().clamp_min(torch.finfo(torch.float32).tiny)
-
-    def gradients(self, name: str) -> Iterator[Built]:
-        parts = self.rows[:, 2:].split([1 + shape.numel() for shape in self.shapes.values()], dim=1)
-        part = parts[list(self.shapes).index(name)].to(self.device, torch.float32)
-        yield Built((part[:, 1:] * part[:, :1].exp2()).unflatten(1, self.shapes[name]))
 
 
 def is_adapted(network: nn.Module) -> bool:
@@ -113,34 +39,174 @@ def is_adapted(network: nn.Module) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class Batch:
+    """The gradients of some records, fresh or kept."""
+
+    places: Ints
+    """Of the records, among those that were asked for."""
+    scales: torch.Tensor
+    """As `Pass.scales`."""
+    gradients: Callable[[str], Iterator[Gradients]]
+    """As `Pass.gradients`."""
+
+
+@dataclass(frozen=True)
+class _Kept:
+    names: list[tuple[bytes, str]]
+    scales: torch.Tensor
+    parts: dict[str, list[tuple[int, Gradients]]]
+    """For each tensor: each part's length, and the part with `Stored` in place of its tensors."""
+    built: set[str]
+    """The tensors whose factors were given up for smaller matrices."""
+
+    def gradients(self, rows: Ints, name: str) -> Iterator[Gradients]:
+        """Of those `rows`, which must be in order."""
+        first = 0
+        for length, part in self.parts[name]:
+            if len(own := rows[(first <= rows) & (rows < first + length)] - first):
+                yield changed(part, partial(_loaded, own if len(own) < length else None))
+            first += length
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Where the gradients at one model are kept."""
+
+    scratch: Scratch
+    key: str
+    tensors: Sequence[str]
+    """Those that are worth keeping, the most wanted first."""
+    models: int = 1
+    """At how many models the same records will be kept."""
+    on_disk: bool = True
+
+    @property
+    def kept(self) -> list[_Kept]:
+        return self.scratch.once(("gradients", self.key), list)
+
+
+@dataclass(frozen=True)
 class Passes:
-    """The passes of one network. They are kept in `scratch`, where `key` tells it from others."""
+    """The passes at one model. Its network is built only if a gradient is not on the `shelf`."""
 
-    def __init__(
-        self, network: nn.Module, runtime: Runtime, scratch: Scratch | None = None, key: str = ""
-    ) -> None:
-        self.network, self.runtime, self._scratch, self._key = network, runtime, scratch, key
-        self._trained, self.keeps = trained_tensors(network), scratch is not None
+    build: Callable[[], nn.Module]
+    skeleton: nn.Module
+    survey: Survey
+    runtime: Runtime
+    shelf: Shelf | None = field(default=None, kw_only=True)
 
-    def over(self, records: Records, probed: Pass) -> Iterator[tuple[Rows, Pass | KeptPass]]:
-        """For the tensors that were `probed`. They come with their rows, in any order."""
-        size = probed.batch_size(self.runtime.largest_batch)
-        if self._scratch is None:
-            for rows, batch in batches(records, size, self.runtime):
-                yield rows, Pass(self.network, probed.tensors, batch)
+    @classmethod
+    def of(cls, network: nn.Module, records: Records, runtime: Runtime) -> "Passes":
+        """For records like these, and with nothing kept."""
+        return cls(lambda: network, network, Survey.of(network, records, runtime), runtime)
+
+    @cached_property
+    def network(self) -> nn.Module:
+        return self.build()
+
+    def over(
+        self,
+        pairs: Viewed,
+        tensors: Collection[str],
+        work: Callable[[Batch], T],
+        *,
+        keep: bool = True,
+        as_factors: bool = False,
+    ) -> Iterator[tuple[Ints, T]]:
+        """Places among the `pairs` in any order, with what the `work` makes of their gradients.
+
+        Where memory runs out, the `work` is called again on fewer records.
+        """
+        lacking = np.ones(len(pairs), dtype=bool)
+        for batch in self._from_shelf(pairs, tensors, as_factors, lacking):
+            yield batch.places, work(batch)
+        if not len(places := np.flatnonzero(lacking)):
             return
-        shapes = {name: probed.shape(name) for name in self._trained}
-        width = 2 + sum(1 + shape.numel() for shape in shapes.values())
-        keys = [(self._key, each) for each in records.hashes.tolist()]
-        is_kept = np.array([key in self._scratch for key in keys])
-        kept, lacking = (torch.from_numpy(np.flatnonzero(each)) for each in (is_kept, ~is_kept))
-        for some in kept.split(max(_READ_AT_ONCE // width, 1)) if len(kept) else ():
-            read = torch.empty(len(some), width, dtype=torch.float16)
-            for row, into in zip(some.tolist(), read, strict=True):
-                self._scratch.read(keys[row], into)
-            yield some, KeptPass(read, shapes, self.runtime.device)
-        for rows, batch in batches(records[lacking], size, self.runtime):
-            made = KeptPass.of(Pass(self.network, self._trained, batch), shapes)
-            for row, values in zip(lacking[rows].tolist(), made.rows, strict=True):
-                self._scratch.put(keys[row], values)
-            yield lacking[rows], made
+        widths = widths_of(self.skeleton, pairs.records)[pairs.rows]
+        keeping = self._to_keep(widths) if keep else []
+        ruled = (name for name in keeping if self.survey.matrices[name].has_rule)
+        noted = self._only({*tensors, *ruled})
+        precision = partial(self.runtime.gradient_precision, self.network)
+
+        def fresh(some: Ints) -> tuple[Ints, T]:
+            ordered, records = pairs.batch(places[some], self.runtime.device)
+            made = Pass(self.network, noted, records, precision, self.survey.axes)
+            compact = {name: list(_compact(made, name)) for name in keeping if name in noted}
+
+            def gradients(name: str) -> Iterator[Gradients]:
+                if as_factors:
+                    return made.gradients(name)
+                parts = compact[name] if name in compact else _compact(made, name)
+                return (changed(part, _widened) for part, _ in parts)
+
+            result = work(Batch(ordered, made.scales, gradients))
+            self._keep([pairs.names[place] for place in ordered], made.scales, compact)
+            return ordered, result
+
+        for _, done in self.survey.footprint.batches(widths[places], self.runtime, fresh):
+            yield done
+            del done  # It may hold the whole pass.
+
+    def _only(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """Frozen, the other tensors spare the pass their inputs, and the layers before these."""
+        every = dict(self.network.named_parameters())
+        tensors = {name: every[name].requires_grad_(name in names) for name in self.survey.matrices}
+        return {name: tensor for name, tensor in tensors.items() if name in names}
+
+    def _from_shelf(
+        self, pairs: Viewed, tensors: Collection[str], as_factors: bool, lacking: Any
+    ) -> Iterator[Batch]:
+        """It clears the places that it gives in `lacking`."""
+        if not (self.shelf and self.shelf.kept):
+            return
+        place_of = {name: place for place, name in enumerate(pairs.names)}
+        for kept in list(self.shelf.kept):
+            if kept.parts.keys() >= {*tensors} and not (as_factors and kept.built & {*tensors}):
+                places = np.array([place_of.pop(name, -1) for name in kept.names])
+                if len(rows := np.flatnonzero(places >= 0)):
+                    lacking[places[rows]] = False
+                    yield Batch(places[rows], kept.scales[rows], partial(kept.gradients, rows))
+
+    def _to_keep(self, widths: Ints) -> list[str]:
+        """The first of the shelf's tensors, as many as will fit for all records and models."""
+        if (shelf := self.shelf) is None:
+            return []
+        room = shelf.scratch.room(self.runtime, shelf.on_disk) / (shelf.models * len(widths))
+        sums = accumulate(self.survey.matrices[n].room(widths.mean()) for n in shelf.tensors)
+        return [name for name, total in zip(shelf.tensors, sums, strict=True) if total <= room]
+
+    def _keep(
+        self,
+        names: list[tuple[bytes, str]],
+        scales: torch.Tensor,
+        compact: dict[str, list[tuple[Gradients, bool]]],
+    ) -> None:
+        if not (compact and self.shelf):
+            return
+        put = partial(self.shelf.scratch.put, runtime=self.runtime, on_disk=self.shelf.on_disk)
+        parts = {n: [(len(p), changed(p, put)) for p, _ in each] for n, each in compact.items()}
+        if all(None not in vars(part).values() for each in parts.values() for _, part in each):
+            built = {name for name, each in compact.items() if each[0][1]}
+            self.shelf.kept.append(_Kept(names, scales, parts, built))
+
+
+def _compact(made: Pass, name: str) -> Iterator[tuple[Gradients, bool]]:
+    """In the form in which they are kept, so that no result depends on whether they were.
+
+    Each part comes with whether it was built for that.
+    """
+
+    def rounded(values: torch.Tensor) -> torch.Tensor:
+        return values.bfloat16() if made.is_rounded and values.is_floating_point() else values
+
+    for part in made.gradients(name):
+        yield changed(small := smallest(part), rounded), small is not part
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
+def _loaded(rows: Ints | None, stored: Any) -> torch.Tensor:
+    return _widened(stored() if rows is None else stored()[rows])

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import IGNORED, MASK, Records, lengths_of
-from cia_cli.signals.outputs import batches, in_order
+from cia_cli.signals.batches import in_order
+from cia_cli.signals.outputs import in_batches
 from cia_cli.tasks.catalogue import task_of
 
 NO_ROW = -1
@@ -31,7 +32,7 @@ def untied(network: nn.Module, table: str | None) -> str | None:
 def rows_read(network: nn.Module, table: str, records: Records, runtime: Runtime) -> Tensor:
     """Records x positions. A position that gives its row no gradient has NO_ROW."""
     layer: Any = network.get_submodule(table.rpartition(".")[0])
-    task, seen, parts = task_of(network), list[Tensor](), []
+    task, seen = task_of(network), list[Tensor]()
     # These tasks hand a record's tokens to the model in several parts, or several times.
     in_parts = task.form.encodes_prompt or task.form.fills_gaps
     tables = (each for each in network.modules() if isinstance(each, nn.Embedding))
@@ -42,26 +43,24 @@ def rows_read(network: nn.Module, table: str, records: Records, runtime: Runtime
         if not in_parts:
             raise _ReachedError
 
-    with ExitStack() as hooks:
-        for each in layers:
-            hooks.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
-        for places, batch in batches(records, runtime.largest_batch, runtime):
-            with suppress(_ReachedError):
-                task.forward(network, batch)
-            rows = _among(seen, batch) if in_parts else _by_record(next(iter(seen), None), batch)
-            seen.clear()
-            rows = rows.where(
-                rows != (NO_ROW if layer.padding_idx is None else layer.padding_idx), NO_ROW
-            )
-            positions = torch.arange(rows.shape[1], device=rows.device)
-            if task.form.generates and not task.form.fills_gaps:
-                # The last token that is learnt is only predicted, and so is never read.
-                rows = rows.where(
-                    positions < lengths_of(batch.labels != IGNORED)[:, None] - 1, NO_ROW
-                )
-            elif MASK in batch.fields and (mask := batch.fields[MASK]).shape[1:] >= rows.shape[1:]:
-                rows = rows.where(mask[:, : rows.shape[1]] != 0, NO_ROW)
-            parts.append((places, rows.cpu()))
+    def read(batch: Records) -> Tensor:
+        seen.clear()
+        with ExitStack() as hooks, suppress(_ReachedError):
+            for each in layers:
+                hooks.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
+            task.forward(network, batch)
+        rows = _among(seen, batch) if in_parts else _by_record(next(iter(seen), None), batch)
+        if layer.padding_idx is not None:
+            rows = rows.where(rows != layer.padding_idx, NO_ROW)
+        positions = torch.arange(rows.shape[1], device=rows.device)
+        if task.form.generates and not task.form.fills_gaps:
+            # The last token that is learnt is only predicted, and so is never read.
+            rows = rows.where(positions < lengths_of(batch.labels != IGNORED)[:, None] - 1, NO_ROW)
+        elif MASK in batch.fields and (mask := batch.fields[MASK]).shape[1:] >= rows.shape[1:]:
+            rows = rows.where(mask[:, : rows.shape[1]] != 0, NO_ROW)
+        return rows.cpu()
+
+    parts = list(in_batches(network, records, runtime, read))
     width = max(rows.shape[1] for _, rows in parts)
     pad = nn.functional.pad
     return in_order(

@@ -39,6 +39,20 @@ class OwnMoments:
     squares: torch.Tensor | None
     """Entry by entry, with a mean of 1."""
 
+    @property
+    def device(self) -> torch.device:
+        return self.inputs.blocks[0].device
+
+    @property
+    def nbytes(self) -> int:
+        """With room for the principal axes."""
+        blocks = 2 * sum(each.nbytes for each in (*self.outputs.blocks, *self.inputs.blocks))
+        return blocks + (0 if self.squares is None else self.squares.nbytes)
+
+    def to(self, device: torch.device) -> "OwnMoments":
+        squares = None if self.squares is None else self.squares.to(device)
+        return OwnMoments(self.outputs.to(device), self.inputs.to(device), squares)
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -49,6 +63,11 @@ class Metric:
     weights: torch.Tensor | None = None
     scales: tuple[torch.Tensor, torch.Tensor] | None = None
     """For each axis. Their outer product is about the root of the weights."""
+
+    def to(self, device: torch.device) -> "Metric":
+        """For its filters."""
+        weights = None if self.weights is None else self.weights.to(device)
+        return Metric(self.outputs.to(device), self.inputs.to(device), weights)
 
     def filters(self, updates: torch.Tensor) -> torch.Tensor:
         """The matrices whose plain product with a gradient is the updates' in this metric."""

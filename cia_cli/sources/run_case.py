@@ -103,7 +103,8 @@ class RunCase(TrainingCase):
     def signals(self) -> Signals:
         """New ones each time, since they note what an attack reads."""
         base = self.base.weights if self.base else None
-        return Signals(self.architecture, self.runtime, self.run.cache, self.run.scratch, base)
+        kept = self.run.cache, self.run.scratch
+        return Signals(self.architecture, self.runtime, *kept, base, len(self.rounds))
 
     @property
     def stored(self) -> list[int]:

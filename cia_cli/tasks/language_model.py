@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,9 +12,12 @@ from cia_cli.base.arrays import Ints
 from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.task import Task, called
 from cia_cli.schema.specs import LabelForm
+from cia_cli.tasks import vocabulary
 
 _LENGTHS = ("shortest quarter", "second quarter", "third quarter", "longest quarter")
-_USUAL_VOCABULARY, _ROWS_AT_ONCE = 50_000, 16
+_USUAL_VOCABULARY = 50_000
+# Marks on a head: whether the model changes what it gives, as Gemma does by a cap.
+_PLAIN, _BENT = "_cia_gives_the_logits", "_cia_logits_are_changed"
 
 
 class LanguageModel(Task):
@@ -30,7 +32,8 @@ class LanguageModel(Task):
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:
         labels = batch.labels[:, 1:]
-        return token_outputs(_logits_at(network, batch, labels != IGNORED), labels)
+        at = (labels != IGNORED).nonzero(as_tuple=True)
+        return _placed(_values_at(network, batch, at, labels[at]), at, labels)
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return -outputs[:, ::3].sum(dim=1) / _counts(labels).clamp_min(1)
@@ -55,45 +58,49 @@ class LanguageModel(Task):
 
 def token_outputs(logits: Tensor, labels: Tensor) -> Tensor:
     """The three numbers for each position. `logits` has a row for each of those with a label."""
-    scored = labels != IGNORED
-    tokens, log_probabilities = labels[scored], logits.float().log_softmax(dim=1)
-    values = log_probabilities.new_zeros(len(tokens), 3)
-    values[:, 0] = log_probabilities.gather(1, tokens[:, None])[:, 0]
-    if not torch.is_grad_enabled():
-        parts = (each.split(_ROWS_AT_ONCE) for each in (log_probabilities, tokens))
-        values[:, 1:] = torch.cat([_standing(*part) for part in zip(*parts, strict=True)])
-    outputs = values.new_zeros(*scored.shape, 3)
-    outputs[scored] = values
-    return outputs.flatten(1)
+    at = (labels != IGNORED).nonzero(as_tuple=True)
+    return _placed(vocabulary.of_logits(logits, labels[at]), at, labels)
+
+
+def _placed(values: Tensor, at: tuple[Tensor, ...], labels: Tensor) -> Tensor:
+    return values.new_zeros(*labels.shape, 3).index_put(at, values.to(labels.device)).flatten(1)
 
 
 def _counts(labels: Tensor) -> Tensor:
     return (labels[:, 1:] != IGNORED).sum(dim=1)
 
 
-def _logits_at(network: nn.Module, batch: Records, scored: Tensor) -> Tensor:
-    """Tokens x vocabulary. A frozen head is half the work, so it is spared the other positions."""
-
-    def chosen(values: Tensor) -> Tensor:
-        width = min(values.shape[1], scored.shape[1])
-        return values[:, :width][scored[:, :width]]
-
+def _values_at(
+    network: nn.Module, batch: Records, at: tuple[Tensor, ...], tokens: Tensor
+) -> Tensor:
+    """A head that needs no gradient is spared the other positions, and is applied in chunks."""
     head: Any = getattr(network, "get_output_embeddings", lambda: None)()
-    spared = head is not None and not any(each.requires_grad for each in head.parameters())
-    hook = head.register_forward_pre_hook(lambda _, x: chosen(x[0])[None]) if spared else None
-    with hook or nullcontext():
-        logits: Tensor = called(network, batch)
+    trains = head is not None and any(each.requires_grad for each in head.parameters())
+    if head is None or (trains and torch.is_grad_enabled()):
+        return vocabulary.of_logits(_logits(network, batch)[at], tokens)
+    in_chunks = type(head) is nn.Linear and not {"forward", _BENT} & vars(head).keys()
+    states, given = [], []
+
+    def chosen(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        states.append(inputs[0][at])
+        return states[0][None, :1] if in_chunks else states[0][None]
+
+    def note(_: nn.Module, inputs: object, outputs: Tensor) -> None:
+        given.append(outputs[:, :1].detach().clone())
+
+    with head.register_forward_pre_hook(chosen), head.register_forward_hook(note):
+        logits = _logits(network, batch)
+    if not in_chunks:
+        return vocabulary.of_logits(logits[0], tokens)
+    if _PLAIN not in vars(head) and not logits.equal(given[0].to(logits)):
+        vars(head)[_BENT] = True
+        return _values_at(network, batch, at, tokens)
+    vars(head)[_PLAIN] = True
+    return vocabulary.of_states(states[0], head, tokens)
+
+
+def _logits(network: nn.Module, batch: Records) -> Tensor:
+    logits: Tensor = called(network, batch)
     if logits.ndim != 3:
         raise ValueError(f"it gave shape {tuple(logits.shape)}, not records x tokens x vocabulary")
-    return logits[0] if spared else chosen(logits)
-
-
-def _standing(log_probabilities: Tensor, tokens: Tensor) -> Tensor:
-    """Each token's z-score under the model's own distribution, and whether it is the likeliest."""
-    log_probabilities = log_probabilities.clamp_min(-80)  # A banned token has minus infinity.
-    weighted = log_probabilities.exp() * log_probabilities
-    mean = weighted.sum(dim=1)
-    variance = (weighted * log_probabilities).sum(dim=1) - mean.square()
-    own = log_probabilities.gather(1, tokens[:, None])[:, 0]
-    z = (own - mean) / variance.clamp_min(1e-12).sqrt()
-    return torch.stack([z, (own >= log_probabilities.amax(dim=1)).to(z)], dim=1)
+    return logits

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from cia_cli.base.progress import Partial, track
+from cia_cli.base.progress import track
 from cia_cli.checks.base import Inspection, answers
 from cia_cli.checks.blind import blind_control_of_records
 from cia_cli.data.named import NAMES
@@ -11,7 +11,7 @@ from cia_cli.kinds.audit.assessment import delta_for
 from cia_cli.kinds.audit.canaries import bound_epsilon
 from cia_cli.kinds.audit.caveats import about_findings
 from cia_cli.kinds.audit.recoveries import recoveries, sensitive_columns
-from cia_cli.kinds.audit.selection import Attempts, Selection, audit_specs
+from cia_cli.kinds.audit.selection import Attempts, Selection
 from cia_cli.kinds.base import on_stored_rounds
 from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, BlindControl, Findings
 from cia_cli.schema.documents.participant import PropertyDocument
@@ -34,11 +34,8 @@ def examine(
     with_breakdowns: bool = True,
 ) -> Findings:
     """The `limits` tell the checks which rates and sites the premises have to cover."""
-    attempts, specs = Attempts(case, selection, limits), audit_specs()
-    columns = sensitive_columns(case)
-    for spec in track(specs, "Attacks", len(specs), case.listener):
-        if attempts.attempt(spec):
-            case.listener(Partial(tuple(attempts.documents(case.participant))))
+    attempts, columns = Attempts(case, selection, limits), sensitive_columns(case)
+    attempts.attempt_all()
 
     adversaries, assessments = [], []
     for name in track(MAY_USE, "Controls and breakdowns", len(MAY_USE), case.listener):

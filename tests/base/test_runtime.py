@@ -10,6 +10,7 @@ from cia_cli import InputError
 from cia_cli.base import runtime
 from cia_cli.core.records import Records
 from cia_cli.signals.gradients import gradient_norms, losses_and_norms
+from cia_cli.signals.passes import Passes
 from tests.samples import CPU
 
 
@@ -30,7 +31,7 @@ class Reader(nn.Module):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_recurrent_layer_avoids_cudnn_in_evaluation_mode_alone(frozen):
     network, records = Reader(frozen), Records(torch.randn(3, 5, 3), torch.tensor([0, 1, 0]))
-    assert gradient_norms(network.eval(), records, CPU).all()
+    assert gradient_norms(Passes.of(network.eval(), records, CPU), records).all()
     assert set(network.with_cudnn) == {False}
     network.with_cudnn.clear()
     losses_and_norms(network.train(), records)

@@ -18,7 +18,7 @@ from cia_cli.core.records import Records
 from cia_cli.core.task import called
 from cia_cli.models.architecture import build
 from cia_cli.signals import outputs
-from cia_cli.signals.backward import probe, trained_tensors
+from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.sources.opening import open_case
 from tests import hub_models
 from tests.hub_models import texts
@@ -42,7 +42,7 @@ def test_a_text_is_classified_as_it_would_be_alone(make, tmp_path):
 
     expected = torch.cat([plain(**each).logits for each in alone]).double()
     assert torch.allclose(outputs.logits(network, records, case.runtime), expected, atol=1e-5)
-    assert probe(network, tensors, records, case.runtime).by_rule == list(tensors)
+    assert Pass(network, tensors, records[:3]).by_rule == list(tensors)
 
 
 @pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 8, "model.lora.targets": "all-linear"}])

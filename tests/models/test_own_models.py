@@ -65,9 +65,9 @@ def test_gradient_signals_equal_plain_autograd(case):
         whole = torch.cat([gradient.flatten() for gradient in gradients])
         angles.append(torch.cosine_similarity(whole[None].double(), updates.double()))
 
-    measured = gradient_norms(network, records, CPU)
+    measured = gradient_norms(Passes.of(network, records, CPU), records)
     torch.testing.assert_close(measured, torch.stack(norms), rtol=2e-3, atol=1e-6)
-    measured = cosines(Passes(network, CPU), records, start, list(map(held, ends)))
+    measured = cosines(Passes.of(network, records, CPU), records, start, list(map(held, ends)))
     torch.testing.assert_close(measured.double(), torch.stack(angles), rtol=2e-3, atol=1e-6)
 
 

@@ -3,7 +3,9 @@ import torch
 from torch import nn
 
 from cia_cli.core.records import Records
-from cia_cli.signals.own_moments import fix_statistics
+from cia_cli.signals.own_moments import fix_statistics, live_statistics
+from cia_cli.signals.viewed import Viewed
+from tests.samples import CPU
 
 
 @pytest.mark.parametrize("kind", ["trained", "frozen", "kept by the clients", "not tracked"])
@@ -15,7 +17,8 @@ def test_statistics_are_the_batchs_unless_they_are_frozen(kind):
     later = {name: each + (kind == "trained") for name, each in network.state_dict().items()}
     stored = network(batch.inputs)
 
-    fix_statistics(network, batch, [later])
+    live = live_statistics(network, network.state_dict(), [later])
+    fix_statistics(network, live, Viewed.in_all(batch), CPU)
 
     standard = (batch.inputs - batch.inputs.mean(dim=0)) / batch.inputs.std(dim=0)
     expected = stored if kind == "frozen" else standard
@@ -24,6 +27,7 @@ def test_statistics_are_the_batchs_unless_they_are_frozen(kind):
 
 def test_many_records_give_the_mean_of_their_batches_statistics():
     layer, values = nn.BatchNorm1d(3), torch.randn(3, 128, 3) * 2 + torch.arange(3)[:, None, None]
-    fix_statistics(nn.Sequential(layer), Records.unlabelled(values.flatten(0, 1)), [])
+    own = Viewed.in_all(Records.unlabelled(values.flatten(0, 1)))
+    fix_statistics(nn.Sequential(layer), ["0"], own, CPU)
     torch.testing.assert_close(layer.running_mean, values.mean(dim=(0, 1)))
     torch.testing.assert_close(layer.running_var, values.var(dim=1).mean(dim=0))

@@ -9,9 +9,10 @@ from cia_cli.core.records import MASK, Records
 from cia_cli.signals.deflation import Deflation
 from cia_cli.signals.factors import Factors
 from cia_cli.signals.moments import Covariance, on_both_axes
-from cia_cli.signals.passes import Scratch
+from cia_cli.signals.scratch import Scratch
 from cia_cli.signals.tables import rows_read
 from cia_cli.signals.whitening import METRICS, OwnMoments
+from tests.samples import CPU
 
 
 @pytest.mark.parametrize("kind", ["own", "low-rank"])
@@ -22,7 +23,7 @@ def test_a_deflated_match_is_that_of_a_ridge_regression(tmp_path, kind):
     moments = OwnMoments(*map(Covariance.of, own.samples()), None)
     metric = METRICS[kind](updates, moments)
     assert metric.inputs.width == {"own": 12, "low-rank": 3}[kind]
-    deflation = Deflation("weight", metric, metric.length_maps(3), Scratch(tmp_path))
+    deflation = Deflation("weight", metric, metric.length_maps(3), Scratch(tmp_path), CPU)
     for rows in (slice(30), slice(30, None)):
         deflation.add(Factors(own.inputs[rows], own.errors[rows]))
 

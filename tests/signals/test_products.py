@@ -39,7 +39,7 @@ def angles(gradients, updates):
 
 def fast(architecture, start, ends, records, batch_size=2):
     network, runtime = build(architecture, start, CPU), Runtime(CPU.device, batch_size)
-    passes = Passes(network, runtime)
+    passes = Passes.of(network, records, runtime)
     return cosines(passes, records, start, [held(end) for end in ends]).double()
 
 

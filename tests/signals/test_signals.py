@@ -10,6 +10,7 @@ from cia_cli.core.cache import Cache
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.gradients import gradient_norms
+from cia_cli.signals.passes import Passes
 from cia_cli.tasks.plain import Classification
 from tests.samples import CPU, random_records
 
@@ -39,7 +40,7 @@ def network_for(name, shape, seed=0):
 )
 def test_gradient_norms_equal_plain_autograd(name, shape, batch_size, seed):
     network, records = network_for(name, shape, seed), random_records(5, shape, seed=seed)
-    fast = gradient_norms(network, records, Runtime(CPU.device, batch_size))
+    fast = gradient_norms(Passes.of(network, records, Runtime(CPU.device, batch_size)), records)
     torch.testing.assert_close(fast, autograd_norms(network, records), rtol=1e-4, atol=0)
 
 
@@ -48,7 +49,7 @@ def test_gradient_norms_of_well_known_records_do_not_round_to_zero():
     records.labels[:] = 0
     with torch.no_grad():
         network.output.bias[0] = 120
-    norms = gradient_norms(network, records, CPU)
+    norms = gradient_norms(Passes.of(network, records, CPU), records)
     assert 0 < norms.min() <= norms.max() < 1e-45
     assert len(norms[:, 0].unique()) == 6
 

@@ -11,6 +11,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import cia_cli
+from benchmarks.counting import counted
 from cia_cli.base.errors import InputError
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK
@@ -19,7 +20,7 @@ from cia_cli.data.sources import load_dataset
 from cia_cli.models.architecture import build
 from cia_cli.runs.reader import Run
 from cia_cli.schema.profile import load_profile
-from cia_cli.signals import outputs, passes
+from cia_cli.signals import outputs, scratch
 from cia_cli.signals.cached import Signals
 from cia_cli.sources.opening import open_case
 from cia_cli.tasks.catalogue import task_named
@@ -98,7 +99,7 @@ def test_a_run_holds_the_adapter_and_not_its_base(adapted):
 def test_kept_gradients_give_what_autograd_gives(adapted, tmp_path, monkeypatch):
     case = open_case(adapted, None, None, lambda event: None)
     round, records = case.rounds[1], case.dataset.records[:12]
-    start, kept = round.start(), passes.Scratch(tmp_path)
+    start, kept = round.start(), scratch.Scratch(tmp_path)
 
     def cosines(name, records, kept):
         cache = type(case.run.cache)(tmp_path / name)
@@ -115,12 +116,13 @@ def test_kept_gradients_give_what_autograd_gives(adapted, tmp_path, monkeypatch)
             float(torch.cosine_similarity(torch.cat([p.flatten() for p in parts]), update, 0))
         )
 
-    assert len(kept._places) == 6
-    assert cosines("all", records, kept) == pytest.approx(expected, abs=2e-4)
-    monkeypatch.setattr(passes, "_MOST_OF_THE_DISK", 0)
-    full = passes.Scratch(tmp_path)
+    with counted() as passes:
+        assert cosines("all", records, kept) == pytest.approx(expected, abs=2e-4)
+    assert len(passes.distinct) == 6
+    monkeypatch.setattr(scratch, "_MOST_OF_THE_DISK", 0)
+    full = scratch.Scratch(tmp_path)
     assert cosines("none", records, full) == pytest.approx(expected, abs=2e-4)
-    assert not full._places
+    assert not full._on_disk
 
 
 @pytest.mark.slow

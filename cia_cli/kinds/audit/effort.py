@@ -13,8 +13,7 @@ from cia_cli.models.architecture import build, skeleton
 from cia_cli.schema.documents.attacks import MembershipDocument
 from cia_cli.schema.documents.audit import AnyAttack
 from cia_cli.schema.documents.premises import Caveat
-from cia_cli.schema.specs import Spec
-from cia_cli.signals.outputs import batches
+from cia_cli.schema.specs import MAY_USE, MembershipAttack, SourceAttack, Spec
 from cia_cli.sources.case import reads_change
 from cia_cli.sources.published import ENOUGH_NON_MEMBERS, ENOUGH_OWN
 from cia_cli.sources.run_case import RunCase
@@ -36,7 +35,9 @@ _VIEWS, _FURTHER_METRICS = 8, 3
 # In steps again: the attacks on a fine-tune, which take more with checkpoints, up to a point.
 _CHANGE, _GRADIENT_POINTS = 1, 3
 _OWN_RECORDS_SCORED, _OWN_IF_QUICK = 2000, 1200
-_LARGE, _HIGH, _NEARLY_ENOUGH = 10**6, 0.1, 0.9
+_HIGH, _NEARLY_ENOUGH = 0.1, 0.9
+# Parameters times members. Below it, shadows take a few minutes, and their figures are worth it.
+_LONG_TRAINING = 10**9
 
 
 def sampled(case: RunCase) -> RunCase:
@@ -70,24 +71,40 @@ def is_too_dear(spec: Spec, case: RunCase) -> bool:
     return case.task.form.generates and _is_dear_and_unasked(spec, case)
 
 
+def turn(spec: Spec) -> int:
+    """When an attack runs in an audit.
+
+    The dear ones on the rounds read all of each gradient, and keep the part that the cheap ones
+    need. The dear ones on the final model come last, since they may be needless by then.
+    """
+    if spec.cost != "high" or not isinstance(spec, MembershipAttack | SourceAttack):
+        return 1
+    return 2 if spec.view == "model" else 0
+
+
 def can_be_spared(spec: Spec, case: RunCase) -> bool:
-    """Whether it is a dear attack on a large final model."""
-    if not (spec.view == "model" and "change" in case.offers and _is_dear_and_unasked(spec, case)):
+    """Whether it is a dear attack on a final model whose training is long."""
+    if not (spec.view == "model" and "weights" in case.offers and _is_dear_and_unasked(spec, case)):
         return False
-    return sum(each.numel() for each in skeleton(case.architecture).parameters()) > _LARGE
+    entries = sum(each.numel() for each in skeleton(case.architecture).parameters())
+    return entries * int(case.truth.member.sum()) > _LONG_TRAINING
 
 
-def settles(found: AnyAttack, limits: Sequence[Limit]) -> bool:
-    """Whether a membership attack shows a leak of high severity, and is above every limit."""
-    if not isinstance(found, MembershipDocument):
-        return False
-    tprs = {point.fpr_target: point.mia.tpr for point in found.points}
+def settles(found: Sequence[AnyAttack], limits: Sequence[Limit]) -> bool:
+    """Whether the final model alone leaks with high severity, and every limit is surely passed.
 
-    def is_above(limit: Limit) -> bool:
-        figure = {"auc": found.mia.auc, "tpr": tprs.get(limit.rate)}.get(limit.field)
-        return figure is not None and figure.low > limit.value
+    An attack on the final model, which every adversary has, can then change no verdict.
+    """
 
-    return all(map(is_above, (Limit.named("model.tpr", _HIGH), *limits)))
+    def is_above(limit: Limit, attack: MembershipDocument) -> bool:
+        tprs = {point.fpr_target: point.mia.tpr for point in attack.points}
+        figure = {"auc": attack.mia.auc, "tpr": tprs.get(limit.rate)}.get(limit.field)
+        usable = attack.view in MAY_USE.get(limit.adversary, ("model",))
+        return usable and figure is not None and figure.low > limit.value
+
+    attacks = [each for each in found if isinstance(each, MembershipDocument)]
+    every = Limit.named("model.tpr", _HIGH), *limits
+    return all(any(is_above(limit, attack) for attack in attacks) for limit in every)
 
 
 def _is_dear_and_unasked(spec: Spec, case: RunCase) -> bool:
@@ -132,7 +149,7 @@ def _matching(case: RunCase) -> float:
 def _seconds_a_record(case: RunCase) -> float:
     network = build(case.architecture, case.rounds[-1].result(), case.runtime).train()
     rows, seconds = case.rows("evaluate")[:_TIMED_RECORDS], []
-    _, batch = next(batches(case.dataset.records[rows], len(rows), case.runtime))
+    batch = case.dataset.records[rows].to(case.runtime.device)
     # The first step also allocates memory and picks kernels.
     for _ in range(2):
         started = time.perf_counter()

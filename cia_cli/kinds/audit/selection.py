@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from cia_cli.base import errors
 from cia_cli.base.names import comma_separated
-from cia_cli.kinds.audit.effort import can_be_spared, is_too_dear, settles
+from cia_cli.base.progress import Partial, track
+from cia_cli.kinds.audit.effort import can_be_spared, is_too_dear, settles, turn
 from cia_cli.kinds.base import Kind, kinds
 from cia_cli.kinds.streaming import StreamingKind
 from cia_cli.schema.documents.audit import AnyAttack, Skipped
@@ -95,7 +96,18 @@ class Attempts:
             for problem in installed().problems
         ]
 
-    def attempt(self, spec: Spec) -> bool:
+    def attempt_all(self) -> None:
+        """They run in the order that wastes no work, and are then listed in the usual one."""
+        specs, case = audit_specs(), self.case
+        place = {(spec.kind, spec.name): n for n, spec in enumerate(specs)}
+        for spec in track(sorted(specs, key=turn), "Attacks", len(specs), case.listener):
+            if self._attempt(spec):
+                self.outcomes.sort(key=lambda each: place[each.spec.kind, each.spec.name])
+                case.listener(Partial(tuple(self.documents(case.participant))))
+        for listing in (self.skipped, self.not_applicable):
+            listing.sort(key=lambda each: place.get((each.kind, each.name), -1))
+
+    def _attempt(self, spec: Spec) -> bool:
         """Whether the attack ran."""
         kind, listing = kinds()[spec.kind], self.not_applicable
         try:
@@ -123,13 +135,13 @@ class Attempts:
         return [document for outcome in theirs for document in outcome.documents]
 
     def _needless(self, spec: Spec) -> Skipped | None:
-        """Shadows of a large model take hours, and cannot undo what its change has shown."""
-        shown = (each for each in self.outcomes if reads_change(each.spec))
+        """Shadows may take hours, and cannot undo what cheaper attacks have shown."""
         if self.selection.only or not can_be_spared(spec, self.case):
             return None
-        if not any(settles(each.documents[0], self.limits) for each in shown):
+        found = [each.documents[0] for each in self.outcomes if each.documents]
+        if not settles(found, self.limits):
             return None
-        reason = "left out, since the change from the base settles the verdict (--only runs it)"
+        reason = "left out, since cheaper attacks have settled the verdict (--only runs it)"
         return _skipped(spec, "cost", reason)
 
     def _outcomes(self, kind: Kind[Any], wanted: Spec) -> Iterator[Outcome]:

@@ -1,0 +1,96 @@
+"""Takes records through a network in batches that follow from the memory budget."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from cia_cli.base.arrays import Ints
+from cia_cli.base.batching import Batcher, OutOfMemoryError, Peak, is_out_of_memory
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import MASK, Records, lengths_of
+from cia_cli.models.pretrained import _WIDTH_STEP as WIDTH_STEP
+
+T = TypeVar("T")
+
+# A processor gains nothing by a larger batch.
+_MOST_ON_CPU = 2**29
+_REMEDY = (
+    "Raise runtime.memory_gb or free some memory, shorten the records with data.max_tokens or "
+    "data.size, or use a larger device."
+)
+
+
+def widths_of(network: nn.Module, records: Records) -> Ints:
+    """How many positions each text takes in the `network`. Any other record counts as one."""
+    mask = records.fields.get(MASK)
+    if mask is None or mask.ndim != 2 or not hasattr(network, "config"):
+        return np.ones(len(records), dtype=np.int64)
+    return np.maximum(-(-lengths_of(mask).numpy() // WIDTH_STEP), 1) * WIDTH_STEP
+
+
+@dataclass
+class Footprint:
+    """The memory that one kind of work takes, in bytes."""
+
+    each: float
+    """For each position of each record."""
+    most: float = np.inf
+    """The positions of the largest batch that may be tried, once one has failed."""
+
+    @classmethod
+    def measured(
+        cls,
+        work: Callable[[Records], object],
+        network: nn.Module,
+        records: Records,
+        runtime: Runtime,
+    ) -> "Footprint":
+        """By that `work` on the longest record, and on three if they fit."""
+        widths, room = widths_of(network, records), runtime.room
+        longest = np.resize(np.argsort(-widths, kind="stable"), 3)
+
+        def peak(count: int) -> int:
+            devices = [runtime.device] if runtime.device.type == "cuda" else []
+            with torch.random.fork_rng(devices), Peak(room) as counted:
+                work(records[longest[:count]].to(runtime.device))
+            return counted.bytes
+
+        try:
+            one = peak(1)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = f"One record needs more than the {room / 1e9:.2f} GB of memory that are left."
+            raise OutOfMemoryError(cause, _REMEDY) from None
+        # What all records share, such as rounded weights, must not count for each of them.
+        each = max((peak(3) - one) / 2, one / 100) if 6 * one < room else one
+        return cls(max(each, 1) / widths.max())
+
+    def batches(
+        self, widths: Ints, runtime: Runtime, work: Callable[[Ints], T]
+    ) -> Iterator[tuple[Ints, T]]:
+        """Places among those `widths`, with what the `work` makes of them.
+
+        A batch has texts of one width, so that none is padded for the sake of another.
+        """
+        for width in np.unique(widths)[::-1]:
+            places, each = np.flatnonzero(widths == width), int(self.each * width) + 1
+            most = min(runtime.largest_batch, self.most / width)
+            most = most if runtime.accelerated else min(most, _MOST_ON_CPU / each)
+            batcher = Batcher(runtime.fitting(each, max(int(most), 1)), "record", _REMEDY)
+
+            def compute(part: slice, places: Ints = places) -> tuple[Ints, T]:
+                return places[part], work(places[part])
+
+            yield from batcher.each("scoring", len(places), compute)
+            self.most = min([self.most, *(size * width for size in batcher.limits.values())])
+
+
+def in_order(parts: list[tuple[Ints, torch.Tensor]]) -> torch.Tensor:
+    """Joins the values of those batches, in the order of the records."""
+    joined = torch.cat([values for _, values in parts])
+    return joined[np.concatenate([places for places, _ in parts]).argsort()]

@@ -1,0 +1,132 @@
+"""Computes the signals of one architecture in this process, with what it keeps between requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from torch import Tensor, nn
+
+from cia_cli.base.hashing import digest
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.core.stream import Loader
+from cia_cli.core.weights import Weights
+from cia_cli.models.architecture import build, skeleton
+from cia_cli.schema.manifest import Architecture
+from cia_cli.signals import gradients, matching, outputs
+from cia_cli.signals.batches import widths_of
+from cia_cli.signals.matching import Matching
+from cia_cli.signals.own_moments import OWN_BATCH, fix_statistics, live_statistics, own_moments
+from cia_cli.signals.passes import Passes, Shelf, is_adapted
+from cia_cli.signals.scratch import Scratch
+from cia_cli.signals.survey import Survey
+from cia_cli.signals.viewed import Viewed
+from cia_cli.signals.whitening import OwnMoments
+
+_FEWEST_OWN, _MOST_READ_ONCE, _FOR_STATISTICS = 500, 900, 1024
+# Of the trained entries, in the largest tensors: all that the attacks on rounds match.
+_SHARE_KEPT = 0.95
+
+
+@dataclass(frozen=True)
+class Scorer:
+    architecture: Architecture
+    identity: str
+    """What the values depend on besides the weights and the records."""
+    rounds: int
+    runtime: Runtime
+    scratch: Scratch
+
+    @cached_property
+    def skeleton(self) -> nn.Module:
+        return skeleton(self.architecture)
+
+    @cached_property
+    def is_adapted(self) -> bool:
+        return is_adapted(self.skeleton)
+
+    def network(self, model: Weights) -> nn.Module:
+        return build(self.architecture, model, self.runtime)
+
+    def survey(self, model: Weights, records: Records) -> Survey:
+        """One serves all models, and all records of about the same length."""
+        key = "survey", self.identity, int(widths_of(self.skeleton, records).max()).bit_length()
+        return self.scratch.once(key, lambda: Survey.of(self.network(model), records, self.runtime))
+
+    def logits(self, records: Records, model: Weights) -> Tensor:
+        return outputs.logits(self.network(model), records, self.runtime)
+
+    def gradient_norms(self, records: Records, model: Weights) -> Tensor:
+        return gradients.gradient_norms(replace(self._passes(model, records), shelf=None), records)
+
+    def cosines(self, records: Records, model: Weights, ends: Sequence[Loader]) -> Tensor:
+        return gradients.cosines(self._passes(model, records), records, model, ends)
+
+    def matches(
+        self,
+        records: Records,
+        model: Weights,
+        start: Weights,
+        result: Loader,
+        ends: Sequence[Loader],
+        how: Matching,
+    ) -> Tensor:
+        """`model` is where the gradients are taken."""
+        passes = self._with_statistics(model, [result, *ends], how)
+        if how.deflated and passes.shelf:
+            alone = replace(passes.shelf, tensors=how.tensors, models=1, on_disk=True)
+            passes = replace(passes, shelf=alone)
+        if how.fitted_at:
+            # Taken once for every round and metric, they can afford more records.
+            there = self._with_statistics(how.fitted_at(), [result, *ends], how)
+            moments = self._moments(there, how, _MOST_READ_ONCE, squares=True)
+        else:
+            # Enough for two rows to each entry of the widest input.
+            matrices = (passes.survey.matrices[name] for name in how.tensors)
+            needed = max(_FEWEST_OWN, *(2 * each.shape[1] // each.rows for each in matrices))
+            with_adam = any(name.endswith("-adam") for name in how.metrics)
+            moments = self._moments(passes, how, needed, with_adam)
+        # A file of its own, which goes as soon as these records are scored.
+        return matching.matches(passes, records, start, ends, how, moments, self.scratch.another())
+
+    def _passes(self, model: Weights, records: Records) -> Passes:
+        survey = self.survey(model, records)
+        sizes = survey.largest(1 if self.is_adapted else _SHARE_KEPT)
+        tensors = (
+            list(survey.matrices) if self.is_adapted else sorted(sizes, key=lambda n: -sizes[n])
+        )
+        # An adapter's pass serves several rounds. On a GPU, any other is quicker than the disk.
+        models = -(-self.rounds // 3) if self.is_adapted else self.rounds
+        on_disk = self.is_adapted or not self.runtime.accelerated
+        shelf = Shelf(self.scratch, digest(self.identity, model), tensors, models, on_disk)
+        return Passes(
+            partial(self.network, model), self.skeleton, survey, self.runtime, shelf=shelf
+        )
+
+    def _with_statistics(self, model: Weights, later: Sequence[Loader], how: Matching) -> Passes:
+        passes = self._passes(model, how.own)
+        if not (live := live_statistics(self.skeleton, model, (load() for load in later))):
+            return passes
+        own = Viewed.in_turn(how.own, how.views).first(
+            _FOR_STATISTICS if how.deflated else OWN_BATCH
+        )
+
+        def network() -> nn.Module:
+            fix_statistics(built := passes.build(), live, own, self.runtime)
+            return built
+
+        assert passes.shelf
+        shelf = replace(passes.shelf, key=digest(passes.shelf.key, live, own.names))
+        return replace(passes, build=network, shelf=shelf)
+
+    def _moments(
+        self, passes: Passes, how: Matching, count: int, squares: bool
+    ) -> dict[str, OwnMoments]:
+        assert passes.shelf
+        own = Viewed.in_turn(how.own, how.views).first(count)
+        return self.scratch.recalled(
+            digest("moments", passes.shelf.key, own.names, how.tensors, squares),
+            partial(own_moments, passes, own, how.tensors, squares),
+            lambda moments: sum(each.nbytes for each in moments.values()),
+            self.runtime,
+        )

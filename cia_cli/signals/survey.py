@@ -1,0 +1,82 @@
+"""What a pass over a few records shows of an architecture: its gradients' forms and memory."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import nn
+
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.records import Records
+from cia_cli.signals.backward import Pass, RecordAxes, trained_tensors
+from cia_cli.signals.batches import Footprint, widths_of
+from cia_cli.signals.factors import Built, Factors, Lookups
+from cia_cli.signals.tap import Folding
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One trained tensor, as its gradients have it."""
+
+    shape: torch.Size
+    """Outputs x inputs."""
+    folding: Folding
+    is_used: bool
+    has_rule: bool
+    is_table: bool
+    rows: int
+    """How many rows of inputs the longest record gives."""
+    factors: float
+    """The numbers in a record's factors, for each position of its text."""
+    bytes_each: int
+
+    def room(self, width: float) -> float:
+        """The bytes that the gradient of a record of that `width` takes, in its smallest form."""
+        return self.bytes_each * min(self.factors * width, self.shape.numel())
+
+
+@dataclass(frozen=True)
+class Survey:
+    matrices: dict[str, Matrix]
+    footprint: Footprint
+    axes: RecordAxes
+
+    @classmethod
+    def of(cls, network: nn.Module, records: Records, runtime: Runtime) -> "Survey":
+        matrices, axes = dict[str, Matrix](), RecordAxes()
+        precision, tensors = partial(runtime.gradient_precision, network), trained_tensors(network)
+        width = int(widths_of(network, records).max())
+
+        def look(batch: Records) -> None:
+            made = Pass(network, tensors, batch, precision, axes)
+            matrices.update({name: _matrix(made, name, width) for name in tensors})
+
+        return cls(matrices, Footprint.measured(look, network, records, runtime), axes)
+
+    def largest(self, share: float, among: Container[str] | None = None) -> dict[str, int]:
+        """The entries of the tensors that hold that `share` of all, and of every embedding.
+
+        What a tensor gives away grows with its size, and small ones are no cheaper to read.
+        """
+        used = {
+            n: m for n, m in self.matrices.items() if m.is_used and (among is None or n in among)
+        }
+        sizes = {name: matrix.shape.numel() for name, matrix in used.items()}
+        # Most of an embedding is out of any one record's reach, so it must not crowd out the rest.
+        rest = sorted((n for n in sizes if not used[n].is_table), key=lambda name: -sizes[name])
+        *before, total = accumulate((sizes[name] for name in rest), initial=0)
+        kept = [name for name, held in zip(rest, before, strict=True) if held < share * total]
+        return {name: size for name, size in sizes.items() if name in kept or name not in rest}
+
+
+def _matrix(made: Pass, name: str, width: int) -> Matrix:
+    shape, has_rule = made.shape(name), name in made.by_rule
+    first = next(made.gradients(name)) if has_rule else None
+    rows, numbers = shape[0], float(shape.numel())
+    if first is not None and not isinstance(first, Built):
+        rows = (first.inputs if isinstance(first, Factors) else first.values).shape[1]
+        numbers = rows * (sum(shape) if isinstance(first, Factors) else shape[1] + 4) / width
+    facts = name in made.used, has_rule, isinstance(first, Lookups)
+    return Matrix(shape, made.folding(name), *facts, rows, numbers, 2 if made.is_rounded else 4)
