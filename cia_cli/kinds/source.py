@@ -7,7 +7,7 @@ import numpy as np
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import NotApplicableError
 from cia_cli.core.truth import Truth
-from cia_cli.kinds.base import BUILT_IN, ScoringKind, common_fields
+from cia_cli.kinds.base import BUILT_IN, CANDIDATES, ScoringKind, common_fields, scores_by_row
 from cia_cli.schema.documents.attacks import SourceDocument, SourceFigures
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import SourceAttack, Spec
@@ -55,6 +55,10 @@ class Source(ScoringKind[SourceAttack]):
         scores = case.attack(spec, case.dataset.records[rows], last_round)
         clients = case.view(spec.view, last_round or case.run.last_round).clients
         return checked(spec, scores, (len(rows), len(clients)))
+
+    def call(self, case: RunCase, spec: SourceAttack) -> Floats:
+        """It sets no threshold, so the calibration records are spared."""
+        return scores_by_row(case, spec, *(role for role in CANDIDATES if role != "calibrate"))
 
     def judge(self, case: RunCase, spec: SourceAttack, answer: Floats) -> list[SourceDocument]:
         rows = case.rows("evaluate", member=True)

@@ -1,13 +1,14 @@
 """Computes the signals of one architecture in this process, with what it keeps between requests."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from torch import Tensor, nn
 
 from cia_cli.base.hashing import digest
-from cia_cli.base.runtime import Runtime
+from cia_cli.base.runtime import WORTH_FAST_PRODUCTS, Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
@@ -47,6 +48,10 @@ class Scorer:
 
     def network(self, model: Weights) -> nn.Module:
         return build(self.architecture, model, self.runtime)
+
+    def fast_products(self) -> AbstractContextManager[None]:
+        entries = sum(each.numel() for each in self.skeleton.parameters())
+        return self.runtime.fast_products(entries > WORTH_FAST_PRODUCTS)
 
     def survey(self, model: Weights, records: Records) -> Survey:
         """One serves all models, and all records of about the same length."""

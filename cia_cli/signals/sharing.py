@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from cia_cli.base.parallel import team
-from cia_cli.base.runtime import WORTH_FAST_PRODUCTS, Runtime
+from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import held
 from cia_cli.signals.batches import in_order
@@ -55,8 +55,7 @@ def _scratch() -> Scratch:
 
 
 def _here(scorer: Scorer, signal: Signal, records: Records, given: dict[str, Any]) -> Tensor:
-    entries = sum(each.numel() for each in scorer.skeleton.parameters())
-    with scorer.runtime.fast_products(entries > WORTH_FAST_PRODUCTS):
+    with scorer.fast_products():
         return signal(scorer, records, **given)
 
 

@@ -22,6 +22,7 @@ from cia_cli.schema.profile import FederationOptions
 from cia_cli.schema.specs import Reading, Spec, ViewName
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.checks import voids_privacy
+from cia_cli.signals.scorer import Scorer
 from cia_cli.sources.case import TrainingCase, reads_change
 from cia_cli.sources.rounds.received import as_received
 from cia_cli.threat.adversary import Grants
@@ -105,6 +106,12 @@ class RunCase(TrainingCase):
         base = self.base.weights if self.base else None
         kept = self.run.cache, self.run.scratch
         return Signals(self.architecture, self.runtime, *kept, base, len(self.rounds))
+
+    @property
+    def scorer(self) -> Scorer:
+        """What computes those signals, without the cache."""
+        about = self.architecture, self.signals.identity, len(self.rounds)
+        return Scorer(*about, self.runtime, self.run.scratch)
 
     @property
     def stored(self) -> list[int]:

@@ -13,7 +13,8 @@ from cia_cli.base.references import trusting
 from cia_cli.core.stream import Round
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.train import train_watched
-from cia_cli.kinds.audit.effort import estimate, sampled
+from cia_cli.kinds.audit.effort import sampled
+from cia_cli.kinds.audit.estimate import estimate
 from cia_cli.kinds.audit.recoveries import sensitive_columns
 from cia_cli.kinds.audit.selection import Selection
 from cia_cli.kinds.streaming import while_training
@@ -149,9 +150,8 @@ def audit(
             require_fitting_base(case)
         case = as_vouched(case, vouched)
         specs = [spec for spec in selection.chosen if not selection.excludes(spec, case)]
-        if quick:
-            case = sampled(case)
-        elif wait := estimate(case, specs):
+        case = sampled(case) if quick else case
+        if wait := estimate(case, specs):
             progress(Note(wait))
         findings = examine(case, selection, limits, vouched)
     if findings.unknown:

@@ -1,23 +1,16 @@
-"""How long an audit will take, and `--quick`, which makes it short."""
+"""What an audit spends its time on: which attacks are worth it, their order, and `--quick`."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
-from cia_cli.base.progress import roughly
 from cia_cli.core.truth import Role
-from cia_cli.kinds.base import CANDIDATES
-from cia_cli.models.architecture import build, skeleton
+from cia_cli.models.architecture import skeleton
 from cia_cli.schema.documents.attacks import MembershipDocument
 from cia_cli.schema.documents.audit import AnyAttack
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.specs import MAY_USE, MembershipAttack, SourceAttack, Spec
-from cia_cli.sources.case import reads_change
 from cia_cli.sources.published import ENOUGH_NON_MEMBERS, ENOUGH_OWN
 from cia_cli.sources.run_case import RunCase
-from cia_cli.training.trainer import batch_loss
 from cia_cli.verdict.limits import Limit
 
 _SAMPLE: dict[tuple[Role, bool], int] = {
@@ -27,14 +20,7 @@ _SAMPLE: dict[tuple[Role, bool], int] = {
     ("select", True): 100,
     ("select", False): 100,
 }
-_TIMED_RECORDS, _WORTH_SAYING = 32, 120
-# In steps of training on one record: a forward pass, and matching its gradient with updates.
-_FORWARD, _MATCHING = 0.3, 1.5
-# In such matchings: an attack under augmentation, and where its first metric finds little.
-_VIEWS, _FURTHER_METRICS = 8, 3
-# In steps again: the attacks on a fine-tune, which take more with checkpoints, up to a point.
-_CHANGE, _GRADIENT_POINTS = 1, 3
-_OWN_RECORDS_SCORED, _OWN_IF_QUICK = 2000, 1200
+_OWN_IF_QUICK = 1200
 _HIGH, _NEARLY_ENOUGH = 0.1, 0.9
 # Parameters times members. Below it, shadows take a few minutes, and their figures are worth it.
 _LONG_TRAINING = 10**9
@@ -110,51 +96,3 @@ def settles(found: Sequence[AnyAttack], limits: Sequence[Limit]) -> bool:
 def _is_dear_and_unasked(spec: Spec, case: RunCase) -> bool:
     asked_for = "training_recipe" in spec.granted and case.profile.shadows.count is not None
     return spec.cost == "high" and not asked_for
-
-
-def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
-    """From a timed step of training. None where the wait is short."""
-    if "weights" not in case.offers:
-        return None
-    possible = [spec for spec in specs if case.obstacle(spec.view) is None]
-    matching = (s for s in possible if s.view != "model" and s.kind == "membership")
-    on_rounds = sum(len(case.cases_for(spec)) for spec in matching)
-    scored = len(case.rows(*CANDIDATES)) + min(len(case.rows("fit")), _OWN_RECORDS_SCORED)
-    step = _seconds_a_record(case)
-    # An adapter's gradients are taken once for all attacks, and matching them costs little.
-    passes = min(on_rounds, 1) if case.architecture.has_adapter else _matching(case) * on_rounds
-    attacks = step * scored * passes * len(case.rounds)
-    if "change" in case.offers and any(map(reads_change, possible)):
-        attacks += step * scored * _CHANGE * min(max(len(case.checkpoints), 1), _GRADIENT_POINTS)
-    shadows = 0.0
-    for spec in [spec for spec in possible if "training_recipe" in spec.granted][:1]:
-        if trainer := case.grants(spec).shadows:
-            training = len(trainer.lacking()) * trainer.size * trainer.imitation.epochs
-            shadows = step * (training + trainer.count * scored * _FORWARD)
-    if attacks + shadows < _WORTH_SAYING:
-        return None
-    words = f"Estimated time: about {roughly(attacks)} for the attacks, less where they are cached"
-    words += f", and up to {roughly(shadows)} for shadow models" if shadows else ""
-    words += " if those find little" if shadows and "change" in case.offers else ""
-    return f"{words}. --quick takes much less."
-
-
-def _matching(case: RunCase) -> float:
-    recipe = case.recipe
-    passes = 1 if recipe.options.augment == "none" else _VIEWS
-    is_plain = recipe.declared and not recipe.defences.uses
-    return _MATCHING * (passes + (0 if is_plain else _FURTHER_METRICS))
-
-
-def _seconds_a_record(case: RunCase) -> float:
-    network = build(case.architecture, case.rounds[-1].result(), case.runtime).train()
-    rows, seconds = case.rows("evaluate")[:_TIMED_RECORDS], []
-    batch = case.dataset.records[rows].to(case.runtime.device)
-    # The first step also allocates memory and picks kernels.
-    for _ in range(2):
-        started = time.perf_counter()
-        with case.runtime.seeded(0), torch.enable_grad():
-            batch_loss(network, batch).backward()
-        next(network.parameters()).sum().item()  # Waits for the device.
-        seconds.append(time.perf_counter() - started)
-    return min(seconds) / len(batch)

@@ -1,13 +1,15 @@
 """A rehearsal: stand-in clients train on non-members, and an attack looks for those."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from cia_cli.base.arrays import Floats, Ints
+from cia_cli.base.hashing import digest
 from cia_cli.core.stream import Round, Update, held
 from cia_cli.core.truth import NOBODY, Truth
-from cia_cli.core.weights import Weights, is_finite
+from cia_cli.core.weights import Weights, is_finite, size_in_bytes
 from cia_cli.federation.protocol import weighted_mean
 from cia_cli.kinds.base import scores_of
 from cia_cli.models.architecture import build
@@ -57,7 +59,15 @@ def rehearsed_scores(
     holdings = [case.dataset.records[members[place::clients]] for place in range(clients)]
     epochs, safeguards = options.local_epochs, defences.safeguards
     jobs = [Job(start, each, options, epochs, 0, None, safeguards) for each in holdings]
-    if (models := _trained(case, jobs)) is None:
+    # Each adversary's control rehearses the same round.
+    key = digest("rehearsal", start, [r.fingerprint for r in holdings], options, defences.uses)
+    models = case.run.scratch.recalled(
+        key,
+        partial(_trained, case, jobs),
+        lambda models: sum(map(size_in_bytes, models or ())),
+        case.runtime,
+    )
+    if models is None:
         return None
     with case.runtime.seeded(0):
         models = [defences.send(start, model, case.layout.trained) for model in models]
@@ -117,7 +127,7 @@ def _trained(case: RunCase, jobs: list[Job]) -> list[Weights] | None:
         network = build(case.architecture, model, case.runtime)
         # BatchNorm's running statistics lag behind so short a training.
         network.train(case.layout.has_statistics)
-        batch = jobs[0].records[: case.runtime.largest_batch]
+        batch = jobs[0].records
         with case.runtime.seeded(0):
             return outputs.mean_loss(network, batch, case.runtime)
 
