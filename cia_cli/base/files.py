@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from filelock import FileLock, Timeout
 
-from cia_cli.base.errors import InputError
+from cia_cli.base.errors import InputError, is_full_disk
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -47,10 +48,32 @@ def write_atomically(path: Path, content: bytes) -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
+def is_writable(folder: Path, name: str | None = None) -> bool:
+    """Whether any file, or the one of that `name`, can be made or replaced in that folder.
+
+    The folder need not exist yet. It is tried, since a mode says nothing of a read-only disk.
+    """
+    try:
+        tempfile.TemporaryFile(dir=(nearest := _nearest(folder))).close()
+        status = nearest.stat()
+        if nearest != folder.absolute() or not status.st_mode & stat.S_ISVTX:
+            return True
+        # In a sticky folder, a file can be replaced only by its owner or the folder's.
+        owners = {each.lstat().st_uid for each in nearest.iterdir() if name in (None, each.name)}
+        return status.st_uid == os.geteuid() or owners <= {os.geteuid()}
+    except OSError as error:
+        return is_full_disk(error)
+
+
+def _nearest(path: Path) -> Path:
+    """That path, or else the last on the way to it that exists."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
 def replaceable_file(path: str | Path, flag: str, kind: str, opening: str) -> Path:
     """Checks an output's path before the work. Only a file with that `opening` is overwritten."""
     path = user_path(path)
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+    if not (path.parent.is_dir() and is_writable(path.parent, path.name)):
         raise InputError(
             f"The folder of {flag} {path} does not exist, or cannot be written to.",
             "Make it, or give another path.",
@@ -106,8 +129,7 @@ def require_unused(folder: Path, remedy: str) -> None:
 
 def require_disk(folder: Path, needed: int, remedy: str) -> None:
     """Refuses to start writing `needed` bytes under `folder` if they would not fit."""
-    folder = folder.absolute()
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    folder, free = folder.absolute(), shutil.disk_usage(_nearest(folder)).free
     if needed > free:
         raise InputError(
             f"Too little disk: {folder} needs {needed / 1e6:,.0f} MB "
@@ -118,6 +140,8 @@ def require_disk(folder: Path, needed: int, remedy: str) -> None:
 
 def sole_writer(folder: Path) -> AbstractContextManager[object]:
     """Holds the folder's lock for a `with` block. The system releases it if the process dies."""
+    if not is_writable(folder):
+        raise InputError(f"Cannot write to the folder {folder}.", "Go on with a copy of it.")
     try:
         return FileLock(folder / LOCK, blocking=False).acquire()
     except Timeout as error:

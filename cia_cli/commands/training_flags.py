@@ -42,7 +42,7 @@ TRAINING = (
     Flag("defence", "--defence NAME", "Train with a defence. Repeatable.", list[str], _training),
     Flag("seed", "--seed N", "Decides the split, the training, and noise that is otherwise secret.",
          int, _training),
-    Flag(None, "--out DIR", "The run folder.", Path, _training),
+    Flag(None, "--out DIR", "A new run's folder, or one for a run's results.", Path, _training),
     Flag(None, "--resume", "Go on with --out, or the newest unfinished run.", bool, _training),
     TRUST,
 )

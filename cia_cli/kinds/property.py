@@ -17,6 +17,7 @@ from cia_cli.kinds.base import BUILT_IN, common_fields
 from cia_cli.kinds.property_figures import PropertyJudge
 from cia_cli.kinds.streaming import Conclusions, Report, StreamingKind, while_training
 from cia_cli.runs.manifest import metrics_by_round
+from cia_cli.runs.outputs import CONTROL
 from cia_cli.schema.documents.audit import AnyAttack
 from cia_cli.schema.documents.participant import Control, PropertyDocument
 from cia_cli.schema.profile import RecordsOptions
@@ -28,7 +29,6 @@ from cia_cli.stats.intervals import auc
 from cia_cli.threat.observers import ObserverContext, PropertyContext
 from cia_cli.threat.runner import checked
 
-_CONTROL = "control"
 _LONGEST_WARM_UP = 100
 
 
@@ -114,8 +114,8 @@ def property_document(
 
 
 def _control_of(case: RunCase, spec: PropertyAttack, report: Report | None) -> RunCase:
-    """It lies inside the run, so that deleting the run deletes it too."""
-    folder = case.run.folder / _CONTROL
+    """It lies with the run's results: as a rule in the run, so that the two are deleted at once."""
+    folder = case.run.output / CONTROL
     never = case.profile.scenario.model_copy(update={"share": 0.0, "present": []})
     profile = case.profile.model_copy(update={"scenario": never, "records": RecordsOptions()})
     case.listener(Note("The control: the same training, with a target that lacks the property"))

@@ -1,7 +1,7 @@
 """Kinds whose attacks are a participant's `Observer` of every round.
 
 A run of thousands of rounds stores few of them. So an attack observes while the run is trained, and
-its conclusions go into the run's cache. Failing that, the training is played again from its seed.
+its conclusions are stored in the run. Failing that, the training is played again from its seed.
 """
 
 from abc import abstractmethod
@@ -25,6 +25,7 @@ from cia_cli.federation.simulation import play
 from cia_cli.federation.train import Watch
 from cia_cli.kinds.base import BUILT_IN, CANDIDATES, Kind, SpecT, kinds
 from cia_cli.runs.manifest import metrics_by_round
+from cia_cli.runs.reader import OBSERVED, Run
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.manifest import Metrics, RoundMarker
@@ -108,7 +109,8 @@ class StreamingKind(Kind[SpecT]):
             exact = digest(result) == digest(final)
             return feed.tensors | ({} if exact else {"inexact": torch.ones(1)})
 
-        tensors = run.cache.get_or_compute(self.key(case, spec, final), replayed)
+        if (tensors := _stored(run, key := self.key(case, spec, final))) is None:
+            run.observed.put(key, tensors := replayed())
         if "inexact" in tensors and _INEXACT not in case.caveats:
             case.caveats.append(_INEXACT)
         return Conclusions(tensors)
@@ -119,7 +121,7 @@ class StreamingKind(Kind[SpecT]):
             return spec
         final = case.rounds[-1].result()
         versions = (replace(spec, version=str(n)) for n in range(int(spec.version), 0, -1))
-        held = next((s for s in versions if case.run.cache.get(self.key(case, s, final))), None)
+        held = next((s for s in versions if _stored(case.run, self.key(case, s, final))), None)
         if held and held.version != spec.version:
             text = (
                 f"The figures of {spec.name} are those that its version {held.version} stored, and "
@@ -135,6 +137,11 @@ class StreamingKind(Kind[SpecT]):
         situation = case.participant, seed, self.warm_up(case), numbers
         candidates = case.records(*CANDIDATES).fingerprint
         return _VERSION, attack, final, scenario, server_rules(case), candidates, situation
+
+
+def _stored(run: Run, key: object) -> Tensors | None:
+    """Runs of earlier releases have their conclusions in the cache."""
+    return (run.observed if key in run.observed else run.cache).get(key)
 
 
 def _must_train_again(case: RunCase) -> bool:
@@ -216,7 +223,7 @@ def while_training(specs: Sequence[Spec], report: Report | None = None) -> Watch
                     continue
                 if round.number == len(plan.schedule):
                     key = feed.kind.key(feed.case, feed.spec, round.result())
-                    Cache(writer.folder / "cache").put(key, feed.tensors)
+                    Cache(writer.folder / OBSERVED).put(key, feed.tensors)
 
         return watcher
 

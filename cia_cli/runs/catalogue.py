@@ -54,11 +54,11 @@ def find_run(run: str | Path | None, listener: Listener) -> Path:
 
 
 def require_run_or_training(
-    run: str | Path | None, profile: str | Path | None, out: str | Path | None, resume: bool
+    run: str | Path | None, profile: str | Path | None, resume: bool
 ) -> None:
-    if run is not None and (profile or out or resume):
+    if run is not None and (profile or resume):
         raise InputError(
-            "--profile, --out and --resume are for training, and a run is given.",
+            "--profile and --resume are for training, and a run is given.",
             "Leave out either them or the run.",
         )
     if run == "":

@@ -25,11 +25,12 @@ def new_secret() -> bytes:
 
 
 def read_secret(folder: Path) -> bytes | None:
-    """None if the file has been removed."""
-    path = folder / SECRET_FILE
-    if not path.exists():
+    """None if the file has been removed, or if its owner keeps it from this user."""
+    try:
+        secret = (path := folder / SECRET_FILE).read_bytes()
+    except (FileNotFoundError, PermissionError):
         return None
-    if len(secret := path.read_bytes()) != _BYTES:
+    if len(secret) != _BYTES:
         raise InputError(
             f"{path} is damaged: it has {len(secret):,} bytes in place of {_BYTES}.",
             "Restore it from a copy, or delete it: the run can be audited without it.",
@@ -40,6 +41,6 @@ def read_secret(folder: Path) -> bytes | None:
 def needs_secret(folder: Path) -> NotApplicableError:
     return NotApplicableError(
         f"The training of {folder} cannot be resumed or played again: its noise was drawn from "
-        f"the file {SECRET_FILE}, which has been removed.",
+        f"the file {SECRET_FILE}, which has been removed or may not be read.",
         "Put that file back, or train a new run.",
     )

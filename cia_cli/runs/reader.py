@@ -5,20 +5,24 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from cia_cli.base.errors import InputError
+from cia_cli.base.files import is_writable
 from cia_cli.base.references import is_reference, load_reference
 from cia_cli.core.cache import Cache
 from cia_cli.core.stream import Round, Update, clients_of
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.sources import load_dataset
+from cia_cli.runs.cache_limit import cache_gb_of, remember_cache_gb
 from cia_cli.runs.manifest import last_number, read_manifest, read_markers, require_sound
-from cia_cli.runs.stored import damaged, fetch, require_all_rounds, resume_command
+from cia_cli.runs.stored import damaged, fetch, require_all_rounds, require_readable, resume_command
 from cia_cli.runs.tensor_files import load_weights
 from cia_cli.runs.truth_table import decode_truth
 from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation
 from cia_cli.schema.profile import Profile
 from cia_cli.signals.passes import Scratch
 from cia_cli.tasks.catalogue import task_named
+
+OBSERVED = "observed"
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,12 @@ class Run:
     folder: Path
     manifest: Manifest
     markers: tuple[RoundMarker, ...]
+    cache_gb: float
+    output: Path
+    """Where its reports and plots go."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Run":
+    def open(cls, folder: Path, cache_gb: float | None = None, output: Path | None = None) -> "Run":
         manifest = read_manifest(folder)
         require_sound(folder, manifest)
         markers = read_markers(folder)
@@ -48,7 +55,10 @@ class Run:
         # A recording cannot be resumed, so what it has is all there will be.
         last = manifest.rounds or last_number(markers)
         require_all_rounds(folder, last, markers)
-        return cls(folder, manifest, tuple(marker for marker in markers if marker.number <= last))
+        stored = tuple(marker for marker in markers if marker.number <= last)
+        require_readable(folder, stored)
+        cache_gb = cache_gb_of(folder, manifest) if cache_gb is None else cache_gb
+        return cls(folder, manifest, stored, cache_gb, output or folder)
 
     @property
     def last_round(self) -> int:
@@ -63,9 +73,23 @@ class Run:
         stored = (sum(bool(update.file) for update in marker.updates) for marker in self.markers)
         return sum(stored) == sum(len(marker.participants) for marker in self.markers)
 
-    @property
+    @cached_property
+    def is_writable(self) -> bool:
+        return is_writable(self.folder)
+
+    @cached_property
     def cache(self) -> Cache:
-        return Cache(self.folder / "cache")
+        return Cache(self.folder / "cache", self.cache_gb * 1e9)
+
+    @cached_property
+    def observed(self) -> Cache:
+        """What attacks concluded as they watched the training. None of it is ever evicted."""
+        return Cache(self.folder / OBSERVED)
+
+    def bound_cache(self) -> None:
+        """Makes the limit hold, now and for later commands."""
+        remember_cache_gb(self.folder, self.manifest, self.cache_gb)
+        self.cache.trim()
 
     @cached_property
     def scratch(self) -> Scratch:

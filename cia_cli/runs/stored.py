@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from cia_cli.base.errors import InputError
@@ -41,6 +42,16 @@ def require_all_rounds(folder: Path, rounds: int, markers: list[RoundMarker]) ->
     for marker in markers:
         for file in marker.files():
             _require_whole(folder, file)
+
+
+def require_readable(folder: Path, markers: Sequence[RoundMarker]) -> None:
+    """Otherwise a file of someone else's would end an audit when an attack came to read it."""
+    for path in {folder / file.path for marker in markers for file in marker.files()}:
+        try:
+            path.open("rb").close()
+        except PermissionError as error:
+            remedy = "Ask the run's owner to let you read all of it."
+            raise InputError(f"You may not read {path}.", remedy) from error
 
 
 def _require_whole(folder: Path, file: StoredFile) -> None:

@@ -21,7 +21,8 @@ TRAINING_KEYS = (
     *("seed", "task", "data", "split", "model", "federation"),
     *("training", "scenario", "defence", "storage", "canaries"),
 )
-"""What decides the content of a run. The other keys can change after training."""
+"""What decides the content of a run. Other keys, and `CACHE_KEY`, can change after training."""
+CACHE_KEY = "storage.cache_gb"
 _MAIN_KEYS = (
     *("seed", "data.source", "data.label", "data.client_column", "split.", "model.name"),
     *("federation.clients", "federation.partition", "federation.alpha", "federation.fraction"),
@@ -208,6 +209,8 @@ class ScenarioOptions(Options):
 class StorageOptions(Options):
     keep_updates: Kept = "all"
     keep_rounds: KeptRounds = "auto"
+    cache_gb: float = added(1.0, ge=0)
+    """The most that the run's cache keeps for later commands."""
 
 
 class RecordsOptions(Options, coerce_numbers_to_str=True):
@@ -353,7 +356,14 @@ def encoded_like(stored: Profile, profile: Profile) -> Profile:
 
 
 def is_training_key(key: str) -> bool:
-    return key.split(".")[0] in TRAINING_KEYS
+    return key.split(".")[0] in TRAINING_KEYS and key != CACHE_KEY
+
+
+def cache_gb_given(settings: Mapping[str, Any], profile: Profile | None = None) -> float | None:
+    """None if neither sets it. A run then keeps the limit that it has."""
+    given = {key: value for key, value in dotted(settings).items() if key == CACHE_KEY}
+    storage = amended(Profile(), given).storage if given else (profile or Profile()).storage
+    return storage.cache_gb if "cache_gb" in storage.model_fields_set else None
 
 
 def movable_keys(stored: Profile) -> set[str]:
@@ -389,7 +399,7 @@ def _by_key(profile: Profile) -> dict[str, Any]:
             settings |= {f"{name}.{key}": value for key, value in section.items()}
         else:
             settings[name] = section
-    return settings
+    return {key: value for key, value in settings.items() if is_training_key(key)}
 
 
 def _with_seeded_noise(given: dict[str, Any]) -> dict[str, Any]:

@@ -24,13 +24,13 @@ from cia_cli.runs.stored import store
 from cia_cli.schema.documents.base import Part
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import StoredFile
-from cia_cli.schema.profile import DataOptions, Profile, amended
+from cia_cli.schema.profile import CACHE_KEY, DataOptions, Profile, amended
 from cia_cli.sources.predictions_case import PredictionsCase
 
 OUTPUTS, _FACTS = "estimator.parquet", "estimator.json"
 LABEL, SITE, PERSON, COPY = "label", "site", "person", "copy"
 """Columns of the stored table. The last two hold numbers that say nothing but who is alike."""
-OPEN_LATER = ("attack.seed", "membership.", "custom.", "runtime.")
+OPEN_LATER = ("attack.seed", "membership.", "custom.", "runtime.", CACHE_KEY)
 _OF_TABLES = ("no-references", "rounded-outputs")
 _AGAIN = "Audit the estimator again from Python."
 

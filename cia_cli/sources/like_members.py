@@ -41,7 +41,7 @@ _REMEDY = (
 
 
 def like_members(run: Run, members: Table, profile: Profile) -> Path:
-    """Writes `--non-members` into the run in that form, and gives the file."""
+    """Writes `--non-members` in that form, into the run if it can, and gives the file."""
     fed = [name for name in members.names if name in (IDS, PIXELS, *TOKEN_COLUMNS)]
     source, remedy = str(profile.records.non_members), _REMEDY.format(", ".join(fed))
     if Path(source).resolve().parent == (run.folder / RECORDS).resolve():
@@ -64,7 +64,8 @@ def like_members(run: Run, members: Table, profile: Profile) -> Path:
             "difference between the two would pass for a leak, or hide one.",
             remedy,
         )
-    path = run.folder.resolve() / RECORDS / f"given-{digest(Path(source).name)[:8]}.parquet"
+    folder = run.folder / RECORDS if run.is_writable else run.cache.folder
+    path = folder.resolve() / f"given-{digest(Path(source).name)[:8]}.parquet"
     write_rows(path, pa.table(columns))
     return path
 

@@ -12,8 +12,15 @@ from cia_cli.data.attached import with_further
 from cia_cli.federation.train import run_named
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.manifest import read_manifest
+from cia_cli.runs.outputs import output_folder
 from cia_cli.runs.reader import Run
-from cia_cli.schema.profile import Profile, is_training_key, load_profile, movable_keys
+from cia_cli.schema.profile import (
+    Profile,
+    cache_gb_given,
+    is_training_key,
+    load_profile,
+    movable_keys,
+)
 from cia_cli.sources.custom import with_own_premises
 from cia_cli.sources.predictions import open_predictions
 from cia_cli.sources.published import with_published
@@ -30,10 +37,13 @@ def open_case(
     settings: Mapping[str, Any] | None,
     listener: Listener,
     profile: Profile | None = None,
+    output: Path | None = None,
 ) -> RunCase:
     """A `profile` replaces the run's own. It must describe the same training."""
-    run = Run.open(find_run(name, listener))
     settings = {**(settings or {}), **({} if data is None else {"data.source": str(data)})}
+    run = Run.open(find_run(name, listener), cache_gb_given(settings, profile), output)
+    if not run.is_writable:
+        listener(Note("The run is read-only, so it will not remember this command's settings."))
     if run.manifest.simulation:
         case = open_simulated(run, run.manifest.simulation, settings, profile)
     elif run.manifest.recording and run.manifest.recording.predictions:
@@ -51,7 +61,16 @@ def open_case(
         listener(Note(note))
     case = replace(case, dataset=dataset, truth=truth, listener=listener)
     _ = case.participant  # A name that is no client's is refused before any work.
+    run.bound_cache()
     return with_published(case)
+
+
+def open_for_output(
+    name: str | Path, out: str | Path | None, settings: Mapping[str, Any], listener: Listener
+) -> RunCase:
+    """For a command that leaves a report or plots, which go to the case's `run.output`."""
+    output = output_folder(folder := find_run(name, listener), out, listener)
+    return open_case(folder, None, settings, listener, output=output)
 
 
 def open_new(folder: Path, settings: Mapping[str, Any], listener: Listener) -> RunCase:

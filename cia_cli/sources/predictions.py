@@ -18,7 +18,7 @@ from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Architecture, Metrics, Recording
-from cia_cli.schema.profile import Profile, RecordsOptions, amended
+from cia_cli.schema.profile import CACHE_KEY, Profile, RecordsOptions, amended
 from cia_cli.sources import prediction_slips as slips
 from cia_cli.sources.estimator_case import OUTPUTS, reopened
 from cia_cli.sources.predictions_case import PredictionsCase
@@ -32,7 +32,7 @@ _KNOWN = (
 )
 _OPEN = (
     *("task", "data.label", "data.classes", "data.client_column", "data.group_column"),
-    *("predictions.", "attack.seed", "membership.", "custom.", "runtime."),
+    *("predictions.", "attack.seed", "membership.", "custom.", "runtime.", CACHE_KEY),
 )
 
 

@@ -47,6 +47,8 @@ def profile_of(run: Run, recording: Recording, settings: Mapping[str, Any]) -> P
 
 
 def remember(run: Run, profile: Profile) -> None:
+    if not run.is_writable:
+        return
     kept = profile.model_dump(mode="json", include=set(_OPEN_IF_RECORDED), exclude_defaults=True)
     paths = kept["records"].keys() & {"members", "non_members", "canaries"}
     kept["records"] |= {key: _from_anywhere(run, kept["records"][key]) for key in paths}

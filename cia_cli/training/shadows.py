@@ -1,5 +1,6 @@
 """Shadow models: trained like the target on the attacker's records, so their members are known."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,16 +9,17 @@ import numpy as np
 import torch
 
 from cia_cli.base.arrays import Ints
-from cia_cli.base.errors import DivergenceError, InputError, NotApplicableError
+from cia_cli.base.errors import DivergenceError, NotApplicableError
 from cia_cli.base.files import require_disk
 from cia_cli.base.hashing import derive_rng, derive_seed, digest
+from cia_cli.base.memory import free_memory
 from cia_cli.base.progress import relay, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.core.records import Records
 from cia_cli.core.task import FORMS
 from cia_cli.core.weights import Weights, is_finite, size_in_bytes
-from cia_cli.models.architecture import OUTPUT_UNITS, build, identity_of, initial_weights
+from cia_cli.models.architecture import OUTPUT_UNITS, build, identity_of, initial_weights, skeleton
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import FederationOptions
 from cia_cli.signals import outputs
@@ -28,6 +30,8 @@ from cia_cli.training.trainer import train_many
 # Raise it when shadow training changes, so that cached models are not used.
 _VERSION = 2
 _LEAST_SHARE_LEFT_OUT = 0.1
+# Until it is stored, a shadow takes its start, its result, and the copy that a worker sends.
+_COPIES = 3
 
 
 def shadow_size(members: int, pool: int) -> int:
@@ -71,15 +75,13 @@ class ShadowTrainer:
     federate: Callable[..., Weights] | None = None
 
     def __iter__(self) -> Iterator[Shadow]:
-        """Yields the shadows one at a time. Each is cached as soon as it is trained."""
-        if numbers := self.lacking():
+        """Yields the shadows one at a time. The cache holds each from the moment it is trained."""
+        if numbers := [n for n in range(self.count) if not self.cache.hold(self._key(n))]:
             self._train(numbers)
         for number in track(range(self.count), "Reading shadow models", self.count, relay):
-            if (model := self.cache.get(self._key(number))) is None:
-                raise InputError(
-                    f"The cache {self.cache.folder} was changed during the attack.",
-                    "Run the command again.",
-                )
+            model = self.cache.get(self._key(number))
+            assert model is not None
+            model |= {n: t.clone() for n, t in self.imitation.frozen.items() if n not in model}
             yield Shadow(model, *self._rows(number))
 
     @property
@@ -88,20 +90,21 @@ class ShadowTrainer:
 
     def lacking(self) -> list[int]:
         """The numbers of the shadows that are not in the cache."""
-        return [n for n in range(self.count) if self.cache.get(self._key(n)) is None]
+        return [n for n in range(self.count) if self._key(n) not in self.cache]
 
     def _train(self, numbers: list[int]) -> None:
+        whole = size_in_bytes(skeleton(self.architecture).state_dict())
+        needed = len(numbers) * (whole - size_in_bytes(self.imitation.frozen))
         require_disk(
             self.cache.folder,
-            len(numbers) * size_in_bytes(self._job(numbers[0]).start),
-            "Free some space, or train fewer shadow models with --set shadows.count=N.",
+            int(needed + min(needed, self.cache.limit)),
+            "Free some space, train fewer shadow models with --set shadows.count=N, or keep none "
+            "for later commands with --set storage.cache_gb=0.",
         )
-        jobs, like = map(self._job, numbers), self.imitation
-        models = train_many(self.architecture, jobs, self.runtime)
-        if like.federation and self.federate:
-            models = (self.federate(like, self.architecture, job, self.runtime) for job in jobs)
-        pairs = zip(numbers, models, strict=True)
-        for number, model in track(pairs, "Training shadow models", len(numbers), relay):
+        pairs = zip(numbers, self._trained(numbers, whole), strict=True)
+        tracked = track(pairs, "Training shadow models", len(numbers), relay)
+        began = time.perf_counter()
+        for done, (number, model) in enumerate(tracked, start=1):
             if not is_finite(model):
                 raise DivergenceError(
                     f"Shadow model {number + 1} diverged.",
@@ -110,7 +113,27 @@ class ShadowTrainer:
                 )
             in_units = model | ({} if self._units is None else {OUTPUT_UNITS: self._units})
             self._require_learnt(number, in_units)
-            self.cache.put(self._key(number), in_units)
+            seconds = (time.perf_counter() - began) / done
+            self.cache.put(self._key(number), self._without_frozen(in_units), seconds)
+
+    def _trained(self, numbers: list[int], size: int) -> Iterator[Weights]:
+        """No more jobs are drawn at once than the budget holds, for models of that `size`."""
+        like, each = self.imitation, _COPIES * size
+        if like.federation and self.federate:
+            for job in map(self._job, numbers):
+                yield self.federate(like, self.architecture, job, self.runtime)
+            return
+        # Weights wait in the host's memory, also where they train on a GPU.
+        on_host = max(free_memory() // 2 // each, 1)
+        most = self.runtime.fitting(each, min(len(numbers), on_host))
+        for first in range(0, len(numbers), most):
+            jobs = map(self._job, numbers[first : first + most])
+            yield from train_many(self.architecture, jobs, self.runtime)
+
+    def _without_frozen(self, model: Weights) -> Weights:
+        """The target holds those tensors already, and they may be nearly all of the model."""
+        frozen = self.imitation.frozen
+        return {n: t for n, t in model.items() if not (n in frozen and torch.equal(t, frozen[n]))}
 
     def _require_learnt(self, number: int, model: Weights) -> None:
         """A guessed recipe may not suit the data, and such shadows would find nothing."""

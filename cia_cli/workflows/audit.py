@@ -25,7 +25,7 @@ from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.custom import run_of_source, source_of
 from cia_cli.sources.estimator import open_estimator
 from cia_cli.sources.fine_tune import open_weights
-from cia_cli.sources.opening import open_after_training, open_case, open_new
+from cia_cli.sources.opening import open_after_training, open_for_output, open_new
 from cia_cli.sources.predictions import run_of_predictions
 from cia_cli.sources.published import as_vouched, require_fitting_base
 from cia_cli.verdict.gate import judge
@@ -77,7 +77,8 @@ def audit(
         profile: A shipped profile's name, or the path of a TOML file, to train by.
         settings: Overrides by dotted key, as --set gives them. With a run, data.source says where
             its data has moved to.
-        out: The new run's folder. None is a new one under the runs folder.
+        out: The new run's folder. None is a new one under the runs folder. With a `run`, it is a
+            folder for the report, which otherwise goes into the run.
         resume: Whether to go on with `out`, or with the newest unfinished run.
         only: The attacks to run, by name. None given: all.
         skip: The attacks to leave out.
@@ -114,7 +115,7 @@ def audit(
     selection = Selection.named(only, skip, quick)
     limits = [Limit.named(name, value) for name, value in (fail_above or {}).items()]
     vouched, source = checked_facts(vouch), source_of(run) if run else None
-    require_run_or_training(run, profile, None if source else out, resume)
+    require_run_or_training(run, profile, resume)
     models: dict[str, object] = {"a run": run, "--weights": weights, "--predictions": predictions}
     models |= {"an estimator": estimator, "a training": profile or resume or None}
     given = [name for name, each in models.items() if each is not None]
@@ -138,7 +139,7 @@ def audit(
             elif run and source:
                 case = open_new(run_of_source(source, run, out), settings, progress)
             elif run is not None:
-                case = open_case(run, None, settings, progress)
+                case = open_for_output(run, out, settings, progress)
             else:
                 watch = partial(_watch, selection)
                 trained = train_watched(profile, settings, out, resume, progress, watch)
@@ -155,7 +156,7 @@ def audit(
             progress(Note(wait))
         findings = examine(case, selection, limits, vouched)
     if findings.unknown:
-        path = Path(scores or case.run.folder / _P_VALUES)
+        path = Path(scores or case.run.output / _P_VALUES)
         # Recovered labels are private, and a run gets passed around.
         write_atomically(path, unknown.p_value_csv(findings.unknown, with_labels=bool(scores)))
         written = findings.unknown.model_copy(update={"file": str(path)})
@@ -163,7 +164,7 @@ def audit(
     document = AuditDocument(
         **dict(findings),
         run=str(case.run.folder),
-        report=str(case.run.folder / REPORT),
+        report=str(case.run.output / REPORT),
         created=datetime.now(UTC),
         gate=[judge(limit, findings) for limit in limits],
         severity=severity(findings),
@@ -171,7 +172,7 @@ def audit(
         settings=provenance.settings(case),
         versions=provenance.versions(case),
     )
-    document = store_audit(case.run.folder, document)
+    document = store_audit(case.run.output, document)
     if ranking is None:
         return document
     # It comes last, so that the audit is kept if this fails.

@@ -33,7 +33,7 @@ from cia_cli.schema.manifest import Metrics
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import EmbeddingAttack, PropertyAttack, Spec
 from cia_cli.sources.case import TrainingCase
-from cia_cli.sources.opening import open_after_training, open_case
+from cia_cli.sources.opening import open_after_training, open_case, open_for_output
 from cia_cli.sources.run_case import RunCase
 from cia_cli.tasks.catalogue import task_of
 from cia_cli.workflows.attack import score_path, write_scores
@@ -63,7 +63,8 @@ def attack_property(
         run: The run to attack. None trains one as `train` does, by default on digits.
         profile: A shipped profile's name, or the path of a TOML file, to train by.
         settings: Overrides by dotted key, as --set gives them.
-        out: The new run's folder. None is a new one under the runs folder.
+        out: The new run's folder. None is a new one under the runs folder. With a `run`, it is a
+            folder for the plots and the control.
         resume: Whether to go on with `out`, or with the newest unfinished run.
         control: Whether to train once more, with a target that never has the property.
         tsne: Whether to draw each layer's features too.
@@ -87,7 +88,7 @@ def attack_property(
     with trusting(trust):
         case = _staged(spec, run, profile, settings, out, resume, progress, report)
         document = property_document(case, spec, control, report)
-        folder = case.run.folder
+        folder = case.run.output
         plots = {folder / "property-scores.png": score_over_time(document.property, "png")}
         if tsne:
             progress(Note("Mapping each layer's features with t-SNE"))
@@ -154,8 +155,12 @@ def _staged(
     report: Report,
 ) -> RunCase:
     """The default profile bears the name of the attack's kind."""
-    require_run_or_training(run, profile, out, resume)
+    require_run_or_training(run, profile, resume)
+    if run is not None and isinstance(spec, PropertyAttack):
+        return open_for_output(run, out, settings, progress).seen_by(spec)
     if run is not None:
+        if out is not None:
+            raise InputError("This attack on a run writes nothing to --out.", "Leave it out.")
         return open_case(run, None, settings, progress).seen_by(spec)
     goes_on = resume and (out is None or (find_run(out, silent) / MANIFEST).exists())
     name = profile or (None if goes_on else spec.kind)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cia_cli.base.errors import NotApplicableError
-from cia_cli.base.files import require_unused, user_path
+from cia_cli.base.errors import InputError, NotApplicableError
+from cia_cli.base.files import is_writable, require_unused, user_path
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.references import trusting
 from cia_cli.data.variants import Variants
@@ -156,7 +156,7 @@ def attack_reconstruct(
         RECONSTRUCTION.require(case, spec)
         found = RECONSTRUCTION.call(case, spec, None if client is None else str(client), round)
         (document,) = RECONSTRUCTION.judge(case, spec, found)
-    if document.malicious:
+    if document.malicious and case.run.is_writable:
         mark_tampered(case.run.folder, document.model_dump_json(indent=2))
     sheet = folder and reconstruction_sheet(folder, case, found)
     return document.model_copy(update={"sheet": sheet})
@@ -164,9 +164,12 @@ def attack_reconstruct(
 
 def _sheet_folder(save: str | Path | None) -> Path | None:
     """Checked before the work, so that none is lost."""
-    if save is not None:
-        require_unused(user_path(save), "Choose another --save.")
-    return None if save is None else user_path(save)
+    if save is None:
+        return None
+    require_unused(folder := user_path(save), remedy := "Choose another --save.")
+    if not is_writable(folder):
+        raise InputError(f"Cannot write to the folder {folder}.", remedy)
+    return folder
 
 
 def _with_model(case: RunCase) -> RunCase:

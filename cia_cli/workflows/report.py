@@ -1,6 +1,7 @@
 """A run's latest audit on disk, and `cia report`, which writes its page again."""
 
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from cia_cli.base.errors import InputError
@@ -9,6 +10,7 @@ from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.reports.page import OPENING, render
 from cia_cli.runs.catalogue import find_run
 from cia_cli.runs.manifest import read_manifest, write_json
+from cia_cli.runs.outputs import output_folder, outputs_elsewhere
 from cia_cli.schema.documents.audit import AuditDocument
 
 AUDIT = "audit.json"
@@ -47,13 +49,18 @@ def read_audit(folder: Path, prefix: str = "") -> AuditDocument:
 
 
 def latest_audit(folder: Path, trust: bool, progress: Listener) -> AuditDocument:
-    if not (folder / AUDIT).exists():
+    places = folder, outputs_elsewhere(folder)
+    if not any((place / AUDIT).exists() for place in places):
         from cia_cli.workflows.audit import audit
 
         progress(Note(f"{folder} has not been audited yet, so that comes first."))
         audit(folder, trust=trust, progress=progress)
-    prefixes = ["", *[_PARTIAL] * (folder / f"{_PARTIAL}{AUDIT}").exists()]
-    return max((read_audit(folder, prefix) for prefix in prefixes), key=lambda each: each.created)
+    stored = (
+        read_audit(place, prefix)
+        for place, prefix in product(places, ("", _PARTIAL))
+        if (place / f"{prefix}{AUDIT}").exists()
+    )
+    return max(stored, key=lambda each: each.created)
 
 
 def report(
@@ -79,7 +86,7 @@ def report(
     path = out and replaceable_file(out, "--out", "a report", OPENING)
     document = latest_audit(folder, trust, progress)
     is_beside = Path(document.report).name == f"{_PARTIAL}{REPORT}"
-    path = Path(path or folder / f"{_PARTIAL * is_beside}{REPORT}")
+    path = Path(path or output_folder(folder, None, progress) / f"{_PARTIAL * is_beside}{REPORT}")
     document = document.model_copy(update={"run": str(folder), "report": str(path)})
     write_atomically(path, render(document).encode())
     return document

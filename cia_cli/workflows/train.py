@@ -7,7 +7,9 @@ from typing import Any
 from cia_cli.base.progress import Listener, silent
 from cia_cli.base.references import trusting
 from cia_cli.federation.train import train_watched
+from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.training import TrainingDocument
+from cia_cli.schema.profile import cache_gb_given
 
 
 def train(
@@ -33,4 +35,7 @@ def train(
         train("digits", settings={"federation.clients": 5}).run
     """
     with trusting(trust):
-        return train_watched(profile, settings or {}, out, resume, progress)
+        document = train_watched(profile, settings or {}, out, resume, progress)
+    if resume and (cache_gb := cache_gb_given(settings or {})) is not None:
+        Run.open(Path(document.run), cache_gb).bound_cache()
+    return document

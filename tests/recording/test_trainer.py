@@ -21,6 +21,7 @@ from cia_cli.runs.manifest import read_manifest, read_markers
 from cia_cli.sources.opening import open_case
 from cia_cli.trainer import RecordingCallback
 from tests import hub_models
+from tests.permissions import read_only
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fine_tune.py"
 TOKENIZER = hub_models.tokenizer(pad_token="<unk>")
@@ -183,7 +184,10 @@ def test_other_non_members_are_encoded_just_as_the_members_or_refused(base):
         given(input_ids=[row[:-1] for row in tokens(HELD_OUT)])
     with pytest.raises(InputError, match="cannot be encoded just as the members"):
         given(body=TEXTS[48:96])
+    with read_only(Path("run")):
+        unremembered = given(text=TEXTS[48:96]).dataset.fingerprint
     case = given(text=TEXTS[48:96])
+    assert case.dataset.fingerprint == unremembered
     rows = case.dataset.records[48:].stored.tolist()
     assert [[token for token in row if token] for row in rows] == tokens(HELD_OUT)
     assert case.base is None

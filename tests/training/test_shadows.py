@@ -7,6 +7,7 @@ from cia_cli import train
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.progress import Step, relaying_to, silent
 from cia_cli.core.cache import Cache
+from cia_cli.core.weights import size_in_bytes
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.plugin import MembershipAttack
 from cia_cli.schema.profile import TrainingOptions
@@ -14,6 +15,7 @@ from cia_cli.schema.registry import installed
 from cia_cli.signals import outputs
 from cia_cli.sources.opening import open_case
 from cia_cli.tasks.plain import Classification
+from cia_cli.training import shadows
 from cia_cli.training.recipe import Recipe
 from cia_cli.training.shadows import Imitation, ShadowTrainer
 from tests.samples import CPU, QUICK, flags, random_records
@@ -60,6 +62,41 @@ def test_shadows_are_trained_once_and_a_larger_count_adds_to_them(trainer, event
     assert (len(set(first)), trained(events)) == (2, 2)
     assert models(replace(trainer, count=3))[:2] == first
     assert trained(events) == 3
+
+
+def test_shadows_that_the_cache_has_no_room_for_are_still_trained_once(trainer, events):
+    trainer = replace(trainer, cache=Cache(trainer.cache.folder, 0))
+    assert trainer.lacking() == [0, 1]
+    assert models(trainer) == models(replace(trainer))
+    assert (trained(events), trainer.lacking()) == (2, [])
+    assert not any(trainer.cache.folder.iterdir())
+
+
+def test_what_is_frozen_is_not_stored_with_each_shadow(trainer):
+    architecture = trainer.architecture.model_copy(update={"train_only": ("output",)})
+    start = initial_weights(architecture, 5, CPU)
+    frozen = {name: tensor for name, tensor in start.items() if not name.startswith("output")}
+    like = replace(LIKE, frozen=frozen, epochs=1)
+    (shadow,) = replace(trainer, architecture=architecture, imitation=like, count=1)
+    assert shadow.model.keys() == start.keys()
+    assert all(torch.equal(shadow.model[name], frozen[name]) for name in frozen)
+    (file,) = trainer.cache.folder.iterdir()
+    assert file.stat().st_size < size_in_bytes(start) / 20
+
+
+def test_no_more_shadows_are_begun_at_once_than_the_budget_holds(trainer, monkeypatch):
+    trainer, drawn = replace(trainer, count=4, imitation=replace(LIKE, epochs=1)), []
+    expected = models(trainer)
+
+    def train_many(architecture, jobs, runtime, real=shadows.train_many):
+        drawn.append(len(jobs := list(jobs)))
+        return real(architecture, jobs, runtime)
+
+    size = size_in_bytes(initial_weights(trainer.architecture, 0, CPU))
+    monkeypatch.setattr(shadows, "train_many", train_many)
+    monkeypatch.setattr(type(CPU), "room", 13 * size)
+    assert models(replace(trainer, cache=Cache(trainer.cache.folder / "other"))) == expected
+    assert drawn == [2, 2]
 
 
 @pytest.mark.parametrize(

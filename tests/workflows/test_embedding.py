@@ -94,7 +94,7 @@ def test_it_is_at_chance_on_texts_that_nobody_trained_on(small, tmp_path):
 
 def test_live_stored_and_replayed_rounds_give_the_same_figures(small):
     live = attack_embedding(settings=small | {"storage.keep_rounds": 2})
-    shutil.rmtree(Path(live.run, "cache"))
+    shutil.rmtree(Path(live.run, "observed"))
     notes = []
     assert attack_embedding(run=live.run, progress=notes.append) == live
     assert "played again" in str(notes)

@@ -156,7 +156,7 @@ def test_score_follows_a_schedule_and_is_plotted(cia, small):
 def test_replayed_rounds_give_the_live_figures(small):
     settings = {"scenario.active": 0.5, "defence.dropout": {}, "federation.rounds": 20}
     live = attack_property(settings=small | settings)
-    shutil.rmtree(Path(live.run, "cache"))
+    shutil.rmtree(Path(live.run, "observed"))
     assert attack_property(run=live.run) == live
 
 

@@ -1,0 +1,24 @@
+"""`storage.cache_gb`. A run remembers it, or the next command would evict what it had room for."""
+
+from pathlib import Path
+
+from cia_cli.base.files import is_writable, write_atomically
+from cia_cli.schema.manifest import Manifest
+from cia_cli.schema.profile import Profile, StorageOptions
+
+_FILE = "storage.json"
+
+
+def cache_gb_of(run: Path, manifest: Manifest) -> float:
+    """The limit that was given last."""
+    try:
+        return StorageOptions.model_validate_json((run / _FILE).read_bytes()).cache_gb
+    except (OSError, ValueError):
+        made_with = manifest.simulation and manifest.simulation.profile
+        made_with = made_with or (manifest.recording and manifest.recording.predictions)
+        return (made_with or Profile()).storage.cache_gb
+
+
+def remember_cache_gb(run: Path, manifest: Manifest, cache_gb: float) -> None:
+    if cache_gb != cache_gb_of(run, manifest) and is_writable(run):
+        write_atomically(run / _FILE, f'{{"cache_gb": {cache_gb}}}'.encode())
