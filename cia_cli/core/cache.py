@@ -71,7 +71,7 @@ class Cache:
     def put(self, key: object, tensors: Tensors, seconds: float = USUAL_SECONDS) -> None:
         """The `seconds` that it took to make decide what stays when the folder is full."""
         self._held.put(digest(key), tensors)
-        if (size := _size(tensors)) > self.limit or not self._is_writable:
+        if _size(tensors) > self.limit or not self._is_writable:
             return
         entry = {**tensors, "__checksum__": _checksum(tensors)}
         content = serialised(entry, {SECONDS: str(seconds)})
@@ -80,8 +80,7 @@ class Cache:
             with suppress(FileNotFoundError, PermissionError):
                 self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
                 write_atomically(self._path(key), content)
-            if size > _SMALL:
-                self.trim()  # Another command may have taken the same room meanwhile.
+            self._room.count(len(content))
 
     def get_or_compute(self, key: object, compute: Callable[[], Tensors]) -> Tensors:
         if (entry := self.get(key)) is None:

@@ -30,12 +30,13 @@ class Room:
 
     def admits(self, size: int, seconds: float) -> bool:
         """Whether a new entry may be written. Entries that are worth less make way for it."""
-        if size > self.limit:
-            return False
-        if size > self._unseen:
-            return self.trim(size, seconds / size)
+        return size <= self.limit and (size <= self._unseen or self.trim(size, seconds / size))
+
+    def count(self, size: int) -> None:
+        """For an entry that was written. Another command may have taken the same room meanwhile."""
         self._unseen -= size
-        return True
+        if self._unseen < 0:
+            self.trim()
 
     def trim(self, incoming: int = 0, worth: float = math.inf) -> bool:
         """Removes entries below that `worth`, if the rest and `incoming` bytes can then fit."""
@@ -66,14 +67,16 @@ class Room:
 def _worth(path: Path, status: os.stat_result) -> float:
     """The seconds that a byte of it saves. That fades while the entry is not used."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        # For torch it is opened twice, and another command may remove it in between.
+        with safetensors.safe_open(path, "np") as file:
             said, names = (file.metadata() or {}).get(SECONDS), file.keys()
         # Runs of earlier releases keep here what an attack observed during their training.
         if said is None and "rounds" in names:
             return math.inf
         return float(said or USUAL_SECONDS) / status.st_size / (1 + _idle(status) / _HOUR)
     except OSError:
-        return math.inf  # It is someone else's, and may be such an observation.
+        # If it is still there, it is someone else's, and may be such an observation.
+        return math.inf if path.exists() else 0
     except (ValueError, safetensors.SafetensorError):
         return 0
 

@@ -14,8 +14,8 @@ def cache_gb_of(run: Path, manifest: Manifest) -> float:
     try:
         return StorageOptions.model_validate_json((run / _FILE).read_bytes()).cache_gb
     except (OSError, ValueError):
-        made_with = manifest.simulation and manifest.simulation.profile
-        made_with = made_with or (manifest.recording and manifest.recording.predictions)
+        of_table = manifest.recording.predictions if manifest.recording else None
+        made_with = manifest.simulation.profile if manifest.simulation else of_table
         return (made_with or Profile()).storage.cache_gb
 
 

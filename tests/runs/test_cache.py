@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -145,6 +146,21 @@ def test_commands_that_take_turns_stay_within_one_limit(tmp_path):
         caches[number % 3].put(number, numbers(1 + number % 7), number + 1)
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 200_000
     assert len(stored(tmp_path, range(90))) > 40
+
+
+def test_commands_that_evict_each_others_entries_get_their_values(tmp_path):
+    records = random_records(100, (1, 8, 8))
+
+    def command(seed):
+        rng, cache = np.random.default_rng(seed), Cache(tmp_path, 50_000)
+        for key in rng.integers(6, size=10).tolist():
+            some = records[rng.integers(100, size=30)]
+            values = cache.by_record(key, some, lambda lacking, key=key: key * lacking.inputs)
+            assert torch.equal(values, key * some.inputs)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(command, range(12)))
+    assert 0 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 50_000
 
 
 def test_only_entries_and_what_a_crash_left_are_removed(tmp_path):
