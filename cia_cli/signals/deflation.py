@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from cia_cli.base.runtime import Runtime
+from cia_cli.core.holding import Stored
 from cia_cli.signals.factors import Gradients
 from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.passes import Passes
-from cia_cli.signals.scratch import Scratch, Stored
+from cia_cli.signals.scratch import Scratch
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import Metric
 
@@ -22,7 +23,7 @@ from cia_cli.signals.whitening import Metric
 _WIDEST = 64
 # In numbers: one tensor's gradients in memory, and all tensors' on the disk.
 _MOST_IN_MEMORY, _MOST_ON_DISK = 2**28, 2**33
-_RIDGE, _STEPS, _SETTLED = 0.1, 25, 1e-4
+_RIDGE, _STEPS, _SETTLED = 0.1, 200, 1e-4
 
 
 def is_worthwhile(metric: Metric) -> bool:

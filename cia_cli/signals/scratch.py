@@ -1,23 +1,19 @@
 """What is dear to compute and too large for the cache, held for as long as one command runs."""
 
-import shutil
 import tempfile
-import weakref
 from collections.abc import Callable
-from functools import cached_property, partial
-from io import BufferedRandom
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 
 from cia_cli.base.runtime import Runtime
+from cia_cli.core.holding import Holding, Stored
 
 T = TypeVar("T")
-Stored = Callable[[], torch.Tensor]
-"""Gives a tensor back, on the device that it came from."""
 
-_MOST_OF_THE_DISK, _MOST_ON_DISK = 0.25, 16 * 10**9
+_MOST_ON_DISK = 16 * 10**9
 _MOST_OF_THE_DEVICE = 0.25
 _MOST_OF_THE_MEMORY, _MOST_REMEMBERED = 0.1, 2**29
 
@@ -29,7 +25,7 @@ class Scratch:
     """
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder, self._on_device, self._on_disk, self._in_memory = folder, 0, 0, 0
+        self._folder, self._on_device, self._in_memory = folder, 0, 0
         self._remembered: dict[object, Any] = {}
         self._latest: dict[object, Any] = {}
 
@@ -49,11 +45,10 @@ class Scratch:
             # A view would keep the whole of what it is a part of.
             own = tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
             return lambda: own
-        if not on_disk or self._on_disk + tensor.nbytes > self._room_on_disk:
+        if not on_disk or self._file.size + tensor.nbytes > self._room_on_disk:
             return None
-        place, self._on_disk = self._file.seek(self._on_disk), self._on_disk + tensor.nbytes
-        self._file.write(_bytes_of(tensor.cpu().contiguous()))
-        return partial(self._read, place, tensor.shape, tensor.dtype, tensor.device)
+        read, device = self._file.store(tensor), tensor.device
+        return lambda: read().to(device)
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """`compute()`, or what it gave before. For values that take little memory."""
@@ -76,29 +71,10 @@ class Scratch:
             self._latest = {key: value}
         return value
 
-    def _read(
-        self, place: int, shape: torch.Size, dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
-        self._file.seek(place)
-        self._file.readinto(_bytes_of(tensor := torch.empty(shape, dtype=dtype)))
-        return tensor.to(device)
-
     @cached_property
-    def _file(self) -> BufferedRandom:
-        file = tempfile.TemporaryFile(dir=self._place)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
+    def _file(self) -> Holding:
+        return Holding(self._folder or Path(tempfile.gettempdir()))
 
-    @cached_property
-    def _place(self) -> Path:
-        folder = self._folder or Path(tempfile.gettempdir())
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder
-
-    @cached_property
+    @property
     def _room_on_disk(self) -> float:
-        return min(_MOST_OF_THE_DISK * shutil.disk_usage(self._place).free, _MOST_ON_DISK)
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+        return min(self._file.room, _MOST_ON_DISK)

@@ -119,10 +119,10 @@ def test_kept_gradients_give_what_autograd_gives(adapted, tmp_path, monkeypatch)
     with counted() as passes:
         assert cosines("all", records, kept) == pytest.approx(expected, abs=2e-4)
     assert len(passes.distinct) == 6
-    monkeypatch.setattr(scratch, "_MOST_OF_THE_DISK", 0)
+    monkeypatch.setattr(scratch, "_MOST_ON_DISK", 0)
     full = scratch.Scratch(tmp_path)
     assert cosines("none", records, full) == pytest.approx(expected, abs=2e-4)
-    assert not full._on_disk
+    assert not full._file.size
 
 
 @pytest.mark.slow

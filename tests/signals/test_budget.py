@@ -1,0 +1,127 @@
+"""Every batch follows from the memory budget, and no score depends on its batch."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from cia_cli.base.batching import OutOfMemoryError, Peak
+from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache
+from cia_cli.core.records import MASK, Records
+from cia_cli.core.stream import Round, held
+from cia_cli.models.architecture import build, choose_architecture, initial_weights
+from cia_cli.signals import backward, outputs, scratch
+from cia_cli.signals.batches import Footprint, widths_of
+from cia_cli.signals.cached import Signals
+from cia_cli.signals.gradients import gradient_norms
+from cia_cli.signals.matching import Matching
+from cia_cli.signals.passes import Passes
+from tests.samples import random_records
+
+CPU, SHAPE = Runtime(torch.device("cpu"), 128), (1, 8, 8)
+CNN = choose_architecture("cnn", SHAPE, 4)
+weights = partial(initial_weights, CNN, runtime=CPU)
+
+
+def leave(monkeypatch, room):
+    monkeypatch.setattr(Runtime, "room", property(lambda runtime: room))
+
+
+def test_the_peak_counts_what_is_alive_at_once_and_no_view():
+    given = torch.zeros(1000)
+    with Peak() as peak:
+        for _ in range(3):
+            (given.view(10, -1) + 1).square()
+    assert (peak.bytes, peak.alive) == (8000, 0)
+
+
+def test_the_room_is_the_budget_less_what_is_in_use():
+    def room(gigabytes):
+        return replace(CPU, options=CPU.options.model_copy(update={"memory_gb": gigabytes})).room
+
+    assert room(0.01) == 0
+    assert CPU.room < room(10**6) < 10**15
+    runtime = replace(CPU, options=CPU.options.model_copy(update={"memory_gb": 0.01}))
+    assert (runtime.fitting(100, 64), CPU.fitting(100, 64)) == (1, 64)
+
+
+@pytest.mark.parametrize("signal", ["outputs", "gradients"])
+def test_the_work_stays_within_the_room_and_gives_the_same(signal, monkeypatch):
+    network, records = build(CNN, weights(0), CPU), random_records(128, SHAPE)
+
+    passes = Passes.of(network, records, CPU)
+
+    def measured():
+        with Peak() as peak:
+            if signal == "outputs":
+                return outputs.logits(network, records, CPU), peak.bytes
+            return gradient_norms(passes, records), peak.bytes
+
+    expected, ample = measured()
+    leave(monkeypatch, ample // 3)
+    found, peak = measured()
+    assert peak <= ample // 3
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_batch_that_runs_out_is_halved_for_good(monkeypatch):
+    network, records = build(CNN, weights(0), CPU), random_records(40, SHAPE)
+    passes, sizes, forward = Passes.of(network, records, CPU), [], backward.Pass._forward
+    expected = gradient_norms(passes, records)
+
+    def small(self, batch):
+        sizes.append(len(batch))
+        if len(batch) > 12:
+            raise torch.OutOfMemoryError
+        return forward(self, batch)
+
+    monkeypatch.setattr(backward.Pass, "_forward", small)
+    for _ in range(2):
+        torch.testing.assert_close(gradient_norms(passes, records), expected, rtol=1e-4, atol=0)
+    assert sizes == [40, 20, *[10] * 8]
+
+
+def test_a_record_that_cannot_fit_is_refused_with_what_would_help(monkeypatch):
+    leave(monkeypatch, 1000)
+    with pytest.raises(OutOfMemoryError, match=r"One record needs more.*runtime\.memory_gb"):
+        Passes.of(build(CNN, weights(0), CPU), random_records(4, SHAPE), CPU)
+
+
+def test_a_batch_holds_texts_of_one_width():
+    mask = (torch.arange(24) < torch.tensor([3, 24, 4, 9, 22, 12])[:, None]).long()
+    network = torch.nn.Identity()
+    network.config = None
+    widths = widths_of(network, Records(mask, mask, {MASK: mask}))
+    batches = [rows.tolist() for rows, _ in Footprint(1).batches(widths, CPU, len)]
+    assert batches == [[1, 4], [3, 5], [0, 2]]
+
+
+@pytest.mark.parametrize("deflated", [False, True])
+def test_a_match_depends_neither_on_its_batch_nor_on_what_is_kept(deflated, tmp_path, monkeypatch):
+    start, ends = weights(0), [held(weights(seed)) for seed in (1, 2)]
+    round, records = Round(1, held(start), ends[0], (), ()), random_records(9, SHAPE, seed=1)
+    views = {"as it is": replace, "mirrored": lambda b: replace(b, stored=b.stored.flip(-1))}
+    names = [name for name in start if name.endswith("weight")]
+    how = Matching(
+        own=random_records(70, SHAPE),
+        tensors=(*names[:2], names[-1]),
+        metrics=("own", "pooled-adam"),
+        views=views,
+        deflated=deflated,
+    )
+
+    def matches(name, size, *requests):
+        signals = Signals(CNN, Runtime(CPU.device, size), Cache(tmp_path / name))
+        return [signals.matches(round, ends, each, how)[0] for each in requests][-1]
+
+    expected = matches("whole", 128, records)
+    assert expected.shape == (9, 2, 2, 3, 2)
+    found = [matches("parts", 5, records[6:], records[:2], records)]
+    if not deflated:
+        monkeypatch.setattr(scratch, "_MOST_ON_DISK", 0)
+        found.append(matches("unkept", 128, records))
+    for each in found:
+        np.testing.assert_allclose(each, expected, atol=2e-3 * expected.std())
