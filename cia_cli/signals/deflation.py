@@ -5,7 +5,8 @@ update is regressed on the own records' gradients, and a record is matched with 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.holding import Stored
 from cia_cli.signals.factors import Gradients
-from cia_cli.signals.moments import TINY, AxisMap
+from cia_cli.signals.moments import TINY, AxisMap, on_both_axes
 from cia_cli.signals.passes import Passes
 from cia_cli.signals.scratch import Scratch
 from cia_cli.signals.viewed import Viewed
@@ -46,17 +47,30 @@ class Deflation:
     def shape(self) -> torch.Size:
         return torch.Size([self.metric.outputs.height, self.metric.inputs.width])
 
+    @cached_property
+    def _steps(self) -> tuple[Metric, Metric]:
+        """The metric as two: the maps that are made before the gradients are kept, and the rest.
+
+        A wide map of the outputs would be dear. A narrow one would magnify their rounding.
+        """
+        metric = self.metric
+        same = [AxisMap((torch.ones(n, device=self.runtime.device),)) for n in self.shape]
+        is_narrow = self.shape[0] <= _WIDEST
+        first, then = (metric.outputs, same[0]) if is_narrow else (same[0], metric.outputs)
+        return Metric(first, metric.inputs), Metric(then, same[1], metric.weights)
+
     def add(self, gradients: Gradients) -> None:
-        """They are kept at a length of 1, with their inputs mapped."""
+        """They are kept at a length of 1."""
         squares = gradients.mapped(*self.lengths).squared_norms()
         unit = gradients.scaled(squares.clamp_min(TINY).rsqrt())
-        rows = unit.mapped(lambda errors: errors, self.metric.inputs).built().half().flatten(1)
+        first, _ = self._steps
+        rows = unit.mapped(first.outputs, first.inputs).built().half().flatten(1)
         self._parts += filter(None, [self.scratch.put(rows, self.runtime)])
 
     def filters(self, updates: Tensor) -> Tensor:
         """As `Metric.filters`, of what the own records leave unexplained."""
-        mapped = self.metric.inputs(updates.to(self.runtime.device))
-        rest = replace(self.metric, inputs=AxisMap((mapped.new_ones(self.shape[1]),)))
+        first, rest = self._steps
+        mapped = on_both_axes(first.outputs, first.inputs, updates.to(self.runtime.device))
         none = mapped.new_empty(0, self.shape.numel())
         own = torch.cat([none, *(part() for part in self._parts)])
 
@@ -67,7 +81,8 @@ class Deflation:
             return (weights @ own).view(mapped.shape)
 
         weights = _solved(lambda w: products(summed(w)) + _RIDGE * w, products(mapped))
-        return self.metric.inputs.transposed()(rest.filters(mapped - summed(weights))).contiguous()
+        back = first.outputs.transposed(), first.inputs.transposed()
+        return on_both_axes(*back, rest.filters(mapped - summed(weights))).contiguous()
 
 
 def gather(deflations: Sequence[Deflation], passes: Passes, own: Viewed) -> None:
