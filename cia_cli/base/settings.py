@@ -25,7 +25,7 @@ class RuntimeOptions(Options):
     device: Literal["auto", "cpu"] = Field("auto", description="auto takes a GPU if there is one")
     memory_gb: float | None = added(None, gt=0, description="on the device; most of what is free")
     batch_size: int | None = Field(None, ge=1, description="the most records scored at once")
-    trainer: Literal["auto", "plain", "stacked"] = Field("auto", description="auto is plain")
+    trainer: Literal["auto", "plain", "stacked"] = Field("auto", description="auto stacks on a GPU")
     stack: int = Field(100, ge=1, description="the most models that are stacked at once")
     workers: int | None = Field(None, ge=0, description="one-thread processes on a CPU; 0: none")
     bfloat16: bool = Field(False, description="train with it, which moves the figures a little")

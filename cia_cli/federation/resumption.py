@@ -9,7 +9,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note
 from cia_cli.data.sources import locate
 from cia_cli.federation.plan import Plan
-from cia_cli.federation.simulation import require_room, simulate
+from cia_cli.federation.simulation import require_memory, require_room, simulate
 from cia_cli.runs.manifest import last_number, read_manifest, require_sound
 from cia_cli.runs.noise_secret import RemovedSecret, needs_secret, new_secret, read_secret
 from cia_cli.runs.reader import Run, training_data
@@ -59,6 +59,7 @@ def resume_run(
         listener(Note(f"Resuming {folder}, which has {done} of {len(plan.schedule)} rounds"))
         if done < len(plan.schedule):
             plan.require_secret()
+            require_memory(plan, listener)
             _warn_about_platform(manifest, plan, listener)
             writer.discard_later_rounds()
         return simulate(plan, writer, listener)
@@ -125,9 +126,9 @@ def _warn_about_platform(manifest: Manifest, plan: Plan, listener: Listener) -> 
     assert manifest.simulation is not None
     before = f"{manifest.simulation.hardware} with torch {manifest.libraries['torch']}"
     now = f"{plan.runtime.description} with torch {version('torch')}"
+    inexact = "the weights may not be exactly those of an uninterrupted run."
     if before != now:
-        said = (
-            f"The run was started on {before} and goes on on {now}. Rounding differs, so the "
-            "weights will not be exactly those of an uninterrupted run."
-        )
-        listener(Note(said))
+        moved = f"The run was started on {before} and goes on on {now}."
+        listener(Note(f"{moved} Rounding differs, so {inexact}"))
+    elif plan.runtime.accelerated:
+        listener(Note(f"A GPU's rounding can differ from one training to the next, so {inexact}"))

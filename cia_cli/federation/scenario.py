@@ -20,7 +20,7 @@ from cia_cli.data.dataset import Dataset
 from cia_cli.federation.batches import Pool, sample
 from cia_cli.schema.profile import Profile, TrainingOptions
 from cia_cli.training.defences import Learner
-from cia_cli.training.trainer import batch_loss
+from cia_cli.training.steps import batch_loss
 
 ATTACKER, TARGET = 0, 1
 _FEWEST = 10

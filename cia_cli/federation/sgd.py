@@ -5,7 +5,8 @@ sum. Momentum is the server's. Defences act on a gradient times the learning rat
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ from cia_cli.core.stream import Update, held
 from cia_cli.core.weights import Weights
 from cia_cli.federation.protocol import Federation, Work, weighted_mean
 from cia_cli.models.architecture import build
-from cia_cli.training.trainer import batch_loss
+from cia_cli.training.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,9 @@ class SynchronisedSgd(Federation):
     ) -> tuple[Weights, Weights]:
         """The gradient of each trainable tensor, and the buffers as that batch leaves them."""
         network = self._at(model)
-        network.zero_grad()
+        steps = self._steps_for(network, client, batch)
         with self.runtime.seeded(self.local_seed(number, client)):
-            batch = self.recipe.augmented(batch.to(self.runtime.device))
-            if learner := self.learner(client):
-                learner.backward(network, batch)
-            else:
-                batch_loss(network, batch).backward()
+            steps.backward(self.recipe.augmented(batch.to(self.runtime.device)))
             for safeguard in self.defences.safeguards:
                 safeguard.adjust_gradients(network)
         gradient = {
@@ -80,6 +77,21 @@ class SynchronisedSgd(Federation):
         buffers = {name: each.to("cpu", copy=True) for name, each in sent}
         self._loaded = None if buffers else model
         return {name: each.contiguous() for name, each in gradient.items()}, buffers
+
+    def _steps_for(self, network: nn.Module, client: str, batch: Records) -> Steps:
+        """Made anew only for a larger batch than any before, since that may measure memory."""
+        options, learner = self.recipe.options, self.learner(client)
+        steps = self._steps.get(key := client if learner else None)
+        if steps is None or steps.batch_size < min(len(batch), options.batch_size):
+            # Attacks read these gradients themselves, so they stay in float32.
+            exact = self.runtime.options.model_copy(update={"bfloat16": False})
+            runtime = replace(self.runtime, options=exact)
+            steps = self._steps[key] = Steps(network, batch, options, runtime, learner)
+        return steps
+
+    @cached_property
+    def _steps(self) -> dict[str | None, Steps]:
+        return {}
 
     def _at(self, model: Weights) -> nn.Module:
         if self._network is None:

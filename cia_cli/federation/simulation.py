@@ -13,6 +13,7 @@ from cia_cli.core.weights import is_finite
 from cia_cli.data.caveats import about_data
 from cia_cli.federation.caveats import about_model, about_training
 from cia_cli.federation.plan import Plan
+from cia_cli.models.architecture import build
 from cia_cli.models.layout import Layout
 from cia_cli.runs.manifest import last_number, metrics_by_round
 from cia_cli.runs.noise_secret import SECRET_FILE
@@ -23,6 +24,7 @@ from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents import training
 from cia_cli.schema.manifest import Metrics
 from cia_cli.signals.outputs import measure_fit
+from cia_cli.training.steps import Steps
 
 # A model this many times worse than one whose outputs are all 0 has blown up.
 _DIVERGED_LOSS_RATIO = 100
@@ -98,6 +100,24 @@ def require_room(plan: Plan, folder: Path, rounds_done: int) -> None:
             "Free some space. A new run can also go to another disk with --out, or keep only "
             "each client's last update with --set storage.keep_updates=1.",
         )
+
+
+def require_memory(plan: Plan, listener: Listener) -> None:
+    """Refuses a training whose least step does not fit, and says if batches will be split."""
+    client = max(plan.holdings, key=lambda client: len(plan.holdings[client]))
+    records, learner = (
+        plan.dataset.records[plan.holdings[client]],
+        plan.defences.learners.get(client),
+    )
+    network, runtime = build(plan.architecture, plan.start, plan.runtime), plan.runtime
+    steps = Steps(network, records, plan.profile.training, runtime, learner, runtime.room)
+    if steps.part:
+        said = (
+            f"A batch of {steps.batch_size} does not fit in memory, so its gradient is summed over "
+            f"parts of about {steps.part}. Their size follows the free memory and changes rounding "
+            "and dropout, so a repeated or resumed training may not give exactly the same weights."
+        )
+        listener(Note(said))
 
 
 def _results(writer: RunWriter) -> list[training.RoundResult]:

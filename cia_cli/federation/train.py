@@ -13,7 +13,7 @@ from cia_cli.data.labels import require_classes
 from cia_cli.data.sources import load_dataset, locate
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import resume_run
-from cia_cli.federation.simulation import require_room, simulate
+from cia_cli.federation.simulation import require_memory, require_room, simulate
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
 from cia_cli.runs.manifest import MANIFEST, read_manifest
 from cia_cli.runs.noise_secret import new_secret
@@ -122,6 +122,7 @@ def _start(
             "Use GroupNorm or LayerNorm, track_running_stats=False, and no max_norm.",
         )
     require_room(plan, out or runs_root(), rounds_done=0)
+    require_memory(plan, listener)
     manifest = new_manifest(
         architecture=plan.architecture,
         defences=plan.defences.uses,

@@ -39,6 +39,12 @@ class Learner:
     """Fills in the network's gradients."""
     guarantee: Guarantee | None = None
     """What this gives the client's records over its whole workload."""
+    accumulate: Callable[[nn.Module, Records], None] | None = None
+    """Adds the share of some of a batch's records to the gradients, and remembers nothing.
+
+    If it is given, a batch that does not fit in memory goes through it in parts. `backward` is
+    then called with no records, and must finish the gradients that it finds.
+    """
 
 
 class Safeguard:

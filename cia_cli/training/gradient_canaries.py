@@ -31,15 +31,15 @@ def observed_gradients(learner: Learner, runtime: Runtime) -> tuple[Floats, Floa
     """What the learner's steps give along a direction with a canary, and along one without."""
     network = nn.Linear(2 * _AT_ONCE, 1, bias=False).to(runtime.device)
     vars(network)[TASK_TAG] = _Chosen()
-    seen = []
-    for _ in range(_STEPS):
-        order = torch.randperm(2 * _AT_ONCE)
-        inputs = _LENGTH * torch.eye(2 * _AT_ONCE)[order[:_AT_ONCE]]
+    orders = torch.stack([torch.randperm(2 * _AT_ONCE) for _ in range(_STEPS)])
+    every = Records(_LENGTH * torch.eye(2 * _AT_ONCE), torch.zeros(2 * _AT_ONCE, 1))
+    every, seen = every.to(runtime.device), []
+    for rows in orders[:, :_AT_ONCE].to(runtime.device):
         network.zero_grad()
-        learner.backward(network, Records(inputs, torch.zeros(_AT_ONCE, 1)).to(runtime.device))
+        learner.backward(network, every[rows])
         assert network.weight.grad is not None
-        seen.append(network.weight.grad[0].cpu().double()[order].numpy())
-    present, absent = np.hsplit(np.stack(seen), 2)
+        seen.append(network.weight.grad[0].clone())
+    present, absent = np.hsplit(torch.stack(seen).cpu().double().gather(1, orders).numpy(), 2)
     return present.ravel(), absent.ravel()
 
 

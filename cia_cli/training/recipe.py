@@ -1,11 +1,12 @@
 """The recipe: all that a client does. Clients, shadow models and rehearsals are jobs by it."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import cast
 
 import torch
-from torch import nn, optim
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from cia_cli.base.hashing import derive_rng
@@ -51,13 +52,31 @@ class Recipe:
         return self.options, self.rounds, self.defences.uses, code
 
 
-def optimiser_for(network: nn.Module, options: TrainingOptions, runtime: Runtime) -> Optimizer:
+def optimiser_for(
+    tensors: Iterable[Tensor], options: TrainingOptions, runtime: Runtime
+) -> Optimizer:
     kind = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW}[options.optimiser]
     given = {"momentum": options.momentum} if options.optimiser == "sgd" else {}
     given |= {} if options.weight_decay is None else {"weight_decay": options.weight_decay}
     # On a GPU, torch's default already steps all the tensors together.
     fused = None if runtime.accelerated else True
-    return cast(Optimizer, kind(network.parameters(), options.learning_rate, fused=fused, **given))
+    return cast(Optimizer, kind(tensors, options.learning_rate, fused=fused, **given))
+
+
+def proximal_pull(tensors: Iterable[Tensor], options: TrainingOptions) -> Callable[[], None]:
+    """FedProx (Li et al., arXiv 1812.06127) adds mu/2 |w - start|^2 to the loss.
+
+    The function that is returned adds the gradient of that. `start` is the `tensors` as they are.
+    """
+    starts = {t: t.detach().clone() for t in tensors if options.proximal and t.requires_grad}
+
+    @torch.no_grad()
+    def pull() -> None:
+        if gradients := {each: each.grad for each in starts if each.grad is not None}:
+            distances = torch._foreach_sub(list(gradients), [starts[each] for each in gradients])
+            torch._foreach_add_(list(gradients.values()), distances, alpha=options.proximal)
+
+    return pull
 
 
 @dataclass(frozen=True)
@@ -77,6 +96,10 @@ class Job:
     """Whether its learner remembers something, so that it must train in this process."""
     noise_seed: int | bytes | None = field(default=None, repr=False)
     """Seeds the global generators in place of `seed`, which still decides the records' order."""
+
+    @property
+    def global_seed(self) -> int | bytes:
+        return self.seed if self.noise_seed is None else self.noise_seed
 
     def order(self, epoch: int) -> torch.Tensor:
         rng = derive_rng(self.seed, "order", epoch)

@@ -42,10 +42,13 @@ class DpSgd(Safeguard):
         def batches() -> list[torch.Tensor]:
             return [(torch.rand(size) < 1 / steps).nonzero()[:, 0] for _ in range(steps)]
 
+        def accumulate(network: nn.Module, part: Records) -> None:
+            losses, norms = losses_and_norms(network, part)
+            (losses * (clip / norms).clamp(max=1)).sum().backward()
+
         def backward(network: nn.Module, batch: Records) -> None:
             if len(batch):
-                losses, norms = losses_and_norms(network, batch)
-                (losses * (clip / norms).clamp(max=1)).sum().backward()
+                accumulate(network, batch)
             for parameter in (each for each in network.parameters() if each.requires_grad):
                 noised = noise * clip * torch.randn_like(parameter)
                 if parameter.grad is not None:
@@ -53,7 +56,7 @@ class DpSgd(Safeguard):
                 # The expected size of a batch: the actual one depends on the records.
                 parameter.grad = noised / (size / steps)
 
-        return Learner(batches, backward, guarantee)
+        return Learner(batches, backward, guarantee, accumulate)
 
 
 @cache

@@ -30,7 +30,7 @@ from cia_cli.sources.fine_tune import open_weights
 from cia_cli.sources.opening import open_case
 from cia_cli.stats.intervals import auc
 from cia_cli.tasks.masked import TURNS
-from cia_cli.training.trainer import batch_loss
+from cia_cli.training.steps import batch_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 MEMBERS, SIZE = 40, 66
