@@ -14,7 +14,7 @@ from cia_cli.base.batching import Batcher
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import digest
 from cia_cli.base.runtime import Runtime
-from cia_cli.diffusion.batching import picture_batcher
+from cia_cli.diffusion.batching import PictureBatcher
 from cia_cli.diffusion.hub import complete_model, loading
 from cia_cli.diffusion.options import EmbedderName
 from cia_cli.diffusion.weights import weights_digest
@@ -23,7 +23,7 @@ CLIP = "timm/vit_base_patch32_clip_224.openai"
 DINOV2 = "facebook/dinov2-small"
 _ALTERNATIVES = {"clip": f"--embedder dinov2 ({DINOV2})", "dinov2": f"--embedder clip ({CLIP})"}
 _DINOV2_INPUT = {"size": 224, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_PIXELS_SIDE = 32
+_PIXELS_SIDE, _NETWORKS_SIDE = 32, 224
 _BATCH = 32
 
 
@@ -53,7 +53,8 @@ class Embedder:
 
 
 def load_embedder(name: EmbedderName, runtime: Runtime) -> Embedder:
-    batcher = picture_batcher(min(_BATCH, runtime.largest_batch))
+    side = _PIXELS_SIDE if name == "pixels" else _NETWORKS_SIDE
+    batcher = PictureBatcher(min(_BATCH, runtime.largest_batch), side, runtime)
     if name == "pixels":
         return Embedder(name, digest(name), _centred_pixels, None, batcher)
     remedy = (
@@ -92,7 +93,10 @@ def _dinov2(runtime: Runtime, batcher: Batcher) -> Embedder:
 
 def _centred_pixels(pixels: torch.Tensor) -> torch.Tensor:
     """Less each colour's mean, or any two pictures of one hue would pass for copies."""
-    small = functional.adaptive_avg_pool2d(pixels, _PIXELS_SIDE)
+    # Apple's GPUs pool only by whole factors.
+    uneven = any(side % _PIXELS_SIDE for side in pixels.shape[2:])
+    small = functional.adaptive_avg_pool2d(pixels.cpu() if uneven else pixels, _PIXELS_SIDE)
+    small = small.to(pixels.device)
     return (small - small.mean(dim=(2, 3), keepdim=True)).flatten(1)
 
 

@@ -116,7 +116,9 @@ def load_reference(
         weights = _differing(target, base, shadow, options)
     else:
         weights = target.before_lora if base == model else _differing(target, base, None, options)
-        weights = weights | (load_file(shadow) if shadow else {})
+        ours, tuned = plain_weights(target.pipeline), load_file(shadow) if shadow else {}
+        # Beside the target's own, or each pass would move them again.
+        weights = weights | {n: each.to(ours.get(n, each).device) for n, each in tuned.items()}
     reference = Reference(target, weights)
     if next(reference.changes(), None) is None:
         raise InputError(f"{shadow or base} has the very weights of the model.", _REMEDY)

@@ -12,7 +12,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.weights import Weights
-from cia_cli.diffusion.batching import on_device, picture_batcher
+from cia_cli.diffusion.batching import PictureBatcher, on_device
 from cia_cli.diffusion.prompts import Conditioning, Prompter
 from cia_cli.diffusion.weights import is_lora, weights_digest
 
@@ -49,11 +49,10 @@ class Target:
 
     def __post_init__(self) -> None:
         self.takes_text = hasattr(self.pipeline, "text_encoder")
-        # Out of main memory a process is killed rather than told, so there is no second try.
+        # A processor gains nothing by several large pictures at once.
         side = _SMALL_SIDE if self.runtime.accelerated else max(self.resolution, _SMALL_SIDE)
-        self.batcher = picture_batcher(
-            max(1, self.runtime.largest_batch * _SMALL_SIDE**2 // side**2)
-        )
+        most = max(1, self.runtime.largest_batch * _SMALL_SIDE**2 // side**2)
+        self.batcher = PictureBatcher(most, self.resolution, self.runtime)
         self._alpha_bars: torch.Tensor = self.scheduler.alphas_cumprod.to(self.runtime.device)
         self.timesteps = len(self._alpha_bars)
         self.prediction: str = self.scheduler.config.prediction_type

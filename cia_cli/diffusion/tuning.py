@@ -9,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from pydantic import Field
+from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from cia_cli.base.errors import InputError
@@ -30,22 +31,25 @@ class TuningOptions(Options):
     learning_rate: float = Field(1e-4, gt=0, description="AdamW's")
 
 
-def training_loss(
-    denoiser: Any, scheduler: Any, latents: torch.Tensor, conditioning: Conditioning
-) -> torch.Tensor:
-    """At a random time and noise for each picture."""
+def training_draws(scheduler: Any, latents: Tensor) -> tuple[Tensor, Tensor]:
+    """A random time and noise for each picture."""
     times = torch.randint(len(scheduler.betas), (len(latents),), device=latents.device)
-    noise = torch.randn_like(latents)
+    return times, torch.randn_like(latents)
+
+
+def training_loss(
+    denoiser: Any, scheduler: Any, latents: Tensor, times: Tensor, noise: Tensor, text: Conditioning
+) -> Tensor:
     velocity = scheduler.get_velocity(latents, noise, times)
     wanted = {"epsilon": noise, "v_prediction": velocity, "sample": latents}
-    output = denoiser(scheduler.add_noise(latents, noise, times), times, **conditioning).sample
+    output = denoiser(scheduler.add_noise(latents, noise, times), times, **text).sample
     return mse_loss(output.float(), wanted[scheduler.config.prediction_type])
 
 
 def fine_tune(
     denoiser: Any,
     target: Target,
-    pixels: torch.Tensor,
+    pixels: Tensor,
     captions: Sequence[str],
     options: TuningOptions,
     seed: int,
@@ -63,17 +67,40 @@ def fine_tune(
     for epoch in track(epochs, "Fine-tuning, epoch", len(epochs), progress):
         with runtime.seeded(derive_seed(seed, f"fine-tuning epoch {epoch}")):
             for rows in torch.randperm(len(latents)).split(options.batch_size):
-                with torch.no_grad():
-                    given = target.conditioning([captions[row] for row in rows.tolist()])
-                with torch.enable_grad(), runtime.training_precision():
-                    loss = training_loss(denoiser, target.scheduler, latents[rows], given)
-                if not loss.isfinite():
-                    raise InputError("The fine-tuning diverged.", "Lower its learning_rate.")
                 optimiser.zero_grad()
-                loss.backward()
+                said = [captions[row] for row in rows.tolist()]
+                if not _backward(denoiser, trained, target, latents[rows], said).isfinite():
+                    raise InputError("The fine-tuning diverged.", "Lower its learning_rate.")
                 torch.nn.utils.clip_grad_norm_(trained, 1)
                 optimiser.step()
         yield epoch
+
+
+def _backward(
+    denoiser: Any, trained: Sequence[Tensor], target: Target, latents: Tensor, captions: list[str]
+) -> Tensor:
+    """Gives the batch's loss and fills in its gradient, in as many parts as the memory asks for."""
+    whole = latents, *training_draws(target.scheduler, latents)
+
+    def of_part(rows: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
+        with torch.no_grad():
+            text = target.conditioning(captions[rows])
+        part, times, noise = (each[rows] for each in whole)
+        with torch.enable_grad():
+            with target.runtime.training_precision():
+                loss = training_loss(denoiser, target.scheduler, part, times, noise, text)
+            loss = loss * (len(part) / len(latents))
+        return loss.detach(), torch.autograd.grad(loss, trained, allow_unused=True)
+
+    total = latents.new_zeros(())
+    for loss, gradients in target.batcher.each("fine-tuning", len(latents), of_part):
+        total += loss
+        for tensor, gradient in zip(trained, gradients, strict=True):
+            if gradient is not None:
+                # The fused optimiser needs each gradient laid out as its tensor is.
+                before = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+                tensor.grad = before.add_(gradient)
+    return total
 
 
 def trained_shadow(

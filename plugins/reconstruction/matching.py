@@ -58,8 +58,8 @@ class GradientMatch:
                 rows = _shrinking(inputs(update).T, _LEAST_OF_ROWS)
                 self._maps[name], update = [inputs, rows], rows(inputs(update).T).T
             self._updates[name] = update
-        length = sum(each.square().sum() for each in self._updates.values()) ** 0.5
-        self._updates = {name: each / max(length, 1e-30) for name, each in self._updates.items()}
+        length = max(sum(each.square().sum() for each in self._updates.values()) ** 0.5, 1e-30)
+        self._updates = {name: each / length for name, each in self._updates.items()}
 
     def cosine(self, guesses: Records, weights: Tensor) -> Tensor:
         self._uses.clear()

@@ -42,8 +42,9 @@ def _errors(
         noises = target.noise(options.pairs, context.seed, f"reference at {t}")
         for noise in (*noises, *-noises):
             predicted = target.predict_noise(target.add_noise(latents, noise, t), t, captions)
-            draws.append((predicted - noise).flatten(1).double())
-    return torch.stack(draws, dim=1)
+            draws.append((predicted - noise).flatten(1))
+    # Small differences of these are taken next, and Apple's GPUs have no float64.
+    return torch.stack(draws, dim=1).cpu().double()
 
 
 def weight_change(

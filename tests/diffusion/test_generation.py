@@ -7,10 +7,11 @@ from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionS
 
 from cia_cli.base.errors import CiaError
 from cia_cli.base.runtime import Runtime
-from cia_cli.diffusion.batching import picture_batcher
+from cia_cli.diffusion.batching import PictureBatcher
 from cia_cli.diffusion.prompts import TEMPLATE, TOKEN
 from cia_cli.t2i import generate, invert
 from tests.diffusion import small
+from tests.samples import CPU
 
 KINDS = ["sd1", "sd2", "xl"]
 
@@ -94,9 +95,9 @@ def test_running_out_of_memory_shrinks_the_batch_and_changes_nothing():
 
 def test_memory_that_holds_no_row_is_a_message_and_other_faults_are_not_hidden():
     with pytest.raises(CiaError, match="Memory ran out"):
-        picture_batcher(4).map("work", 4, lambda rows: torch.empty(2**50))
+        PictureBatcher(4, 32, CPU).map("work", 4, lambda rows: torch.empty(2**50))
     with pytest.raises(RuntimeError, match="size"):
-        picture_batcher(4).map("work", 4, lambda rows: torch.ones(2) + torch.ones(3))
+        PictureBatcher(4, 32, CPU).map("work", 4, lambda rows: torch.ones(2) + torch.ones(3))
 
 
 def test_half_precision_is_for_sampling_and_inversion_alone():
@@ -133,3 +134,20 @@ def test_the_safety_checker_blacks_out_what_is_shown_and_not_what_is_scored(tmp_
     assert checked.screened(pictures).max() == 0 < plain.screened(pictures).max()
     checked.pipeline.safety_checker.concept_embeds_weights.fill_(2)
     assert torch.equal(checked.screened(pictures), pictures)
+
+
+def test_batches_follow_the_budget_and_a_picture_that_exceeds_it_is_stopped(monkeypatch):
+    def sizes(bytes_each):
+        def work(rows):
+            return len(torch.zeros(rows.stop - rows.start, bytes_each, dtype=torch.uint8))
+
+        return list(PictureBatcher(8, 512, CPU).each("work", 7, work))
+
+    monkeypatch.setattr(Runtime, "room", 10**12)
+    assert sizes(10) == [7]
+    monkeypatch.setattr(Runtime, "room", 10**6)
+    monkeypatch.setattr("cia_cli.base.ceiling._LEAST_ROOM", 0)
+    assert sizes(10) == [1, 6]
+    assert sizes(2 * 10**5) == [1, 2, 2, 2]
+    with pytest.raises(CiaError, match=r"one picture .*runtime\.memory_gb"):
+        sizes(2 * 10**6)

@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch.nn.functional import mse_loss
 
 from cia_cli.base.progress import Listener, track
-from cia_cli.diffusion.tuning import training_loss
+from cia_cli.diffusion.tuning import training_draws, training_loss
 
 SIDE = 32
 # As in Stable Diffusion, a token holds far fewer numbers than a latent: it can recall a picture
@@ -124,7 +124,8 @@ def train_denoiser(
         rows = torch.randint(len(latents), (_BATCH,))
         dropped = torch.rand(_BATCH, 1, 1, device=pixels.device) < _CAPTIONS_DROPPED
         prompt = {"encoder_hidden_states": torch.where(dropped, empty[rows], prompts[rows])}
-        return training_loss(pipeline.unet, scheduler, latents[rows], prompt)
+        drawn = training_draws(scheduler, batch := latents[rows])
+        return training_loss(pipeline.unet, scheduler, batch, *drawn, prompt)
 
     _fit(pipeline.unet, loss, steps, "Training the denoiser", progress)
 
