@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from cia_cli.base.errors import DivergenceError
+from cia_cli.base.batching import OutOfMemoryError
+from cia_cli.base.errors import DivergenceError, InputError
 from cia_cli.base.files import require_disk, write_atomically
 from cia_cli.base.progress import Listener, Note, Partial, Step, silent
 from cia_cli.core.stream import Round
@@ -110,7 +111,10 @@ def require_memory(plan: Plan, listener: Listener) -> None:
         plan.defences.learners.get(client),
     )
     network, runtime = build(plan.architecture, plan.start, plan.runtime), plan.runtime
-    steps = Steps(network, records, plan.profile.training, runtime, learner, runtime.room)
+    try:
+        steps = Steps(network, records, plan.profile.training, runtime, learner, runtime.room)
+    except OutOfMemoryError as error:
+        raise InputError(error.cause, error.remedy) from error
     if steps.part:
         said = (
             f"A batch of {steps.batch_size} does not fit in memory, so its gradient is summed over "

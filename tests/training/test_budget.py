@@ -197,10 +197,10 @@ def test_records_that_do_not_fit_go_to_the_device_by_the_batch(leave, monkeypatc
         assert max(moved) == most
 
 
-def test_a_training_that_cannot_fit_leaves_no_run(cia, data):
-    result = cia("fl", "train", "--data", data, "--out", "run", "--set", "runtime.memory_gb=0.01")
-    assert result.exit_code == 1
-    assert "runtime.memory_gb" in result.stderr
+def test_a_training_that_cannot_fit_leaves_no_run(cia, data, leave):
+    leave(200_000)
+    said = cia.refusal("fl", "train", "--data", data, "--model", "narrow", "--out", "run")
+    assert "Training on even one record" in said
     assert not Path("run").exists()
 
 
