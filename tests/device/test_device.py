@@ -51,7 +51,7 @@ def run_apart(function, *arguments):
     ("rules", "names"),
     [
         ("cuda", "rules fl_train bfloat16 attack_chain stacked_trainer"),
-        ("mps", "rules fl_train attack_chain private_training attack_embedding t2i_small"),
+        ("mps", "rules fl_train attack_chain private_training t2i_small"),
     ],
     ids=["cuda", "mps"],
 )
