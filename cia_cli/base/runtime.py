@@ -29,6 +29,8 @@ WORTH_FAST_PRODUCTS = 5 * 10**5
 # A processor gains nothing by more records at once, and a GPU is idle with so few.
 _BATCH_ON_CPU, _BATCH_ON_GPU = 128, 4096
 _MOST_OF_THE_FREE = 0.85
+# A process keeps about so much of what it has freed, and uses it again.
+_LEAST_ROOM = 2**26
 
 
 def process_state() -> PartialState:
@@ -147,12 +149,25 @@ class Runtime:
         asked = self.options.memory_gb
         return max(int(min(asked * 1e9 - used, free) if asked else _MOST_OF_THE_FREE * free), 0)
 
+    @property
+    def room_to_go_on(self) -> int:
+        """The same for work that is under way, which always has enough for a small model."""
+        return max(self.room, _LEAST_ROOM)
+
+    def require_room(self) -> None:
+        if self.options.memory_gb and not self.room:
+            raise InputError(
+                f"runtime.memory_gb is {self.options.memory_gb:g}, and the libraries, the model "
+                f"and the records already take {_memory_of(self.device)[0] / 1e9:.2f} GB.",
+                "Raise it, or leave it unset.",
+            )
+
     def fitting(self, each: int, most: int) -> int:
         """How many things of `each` bytes to take at once: `most`, halved until they fit.
 
         They get half of the room, since an allocator cannot use all that it holds.
         """
-        room = self.room // 2
+        room = self.room_to_go_on // 2
         while most > 1 and most * each > room:
             most //= 2
         return most
@@ -228,7 +243,7 @@ class Runtime:
         states = random.getstate(), np.random.get_state()
         # For each kind of device that is not in use, torch.manual_seed formats a stack trace.
         seed_torch = (torch if self.accelerated else torch.default_generator).manual_seed
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+        with torch.random.fork_rng([self.device] * self.accelerated, device_type=self.device.type):
             if isinstance(seed, bytes):
                 _seed_in_full(seed, seed_torch)
             else:

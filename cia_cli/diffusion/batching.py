@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cia_cli.base.batching import Batcher
-from cia_cli.base.ceiling import Ceiling, room_to_go_on
+from cia_cli.base.batching import Batcher, Peak
 from cia_cli.base.runtime import Runtime
 
 T = TypeVar("T")
@@ -28,16 +27,16 @@ class PictureBatcher(Batcher):
         self._measured: set[str] = set()
 
     def each(self, work: str, rows: int, compute: Callable[[slice], T]) -> Iterator[T]:
-        room, most = room_to_go_on(self._runtime), self.limits.get(work, self.start)
+        room, most = self._runtime.room_to_go_on, self.limits.get(work, self.start)
         if work in self._measured or min(rows, most) * self._guess <= room // 2:
             return super().each(work, rows, compute)
 
         def measuring(part: slice) -> T:
             if work in self._measured:
                 return compute(part)
-            with Ceiling(room) as ceiling:
+            with Peak(room) as peak:
                 result = compute(part)
-            self.limits[work] = self._runtime.fitting(ceiling.bytes, most)
+            self.limits[work] = self._runtime.fitting(peak.bytes, most)
             self._measured.add(work)
             return result
 

@@ -50,12 +50,11 @@ class Footprint:
         runtime: Runtime,
     ) -> "Footprint":
         """By that `work` on the longest record, and on three if they fit."""
-        widths, room = widths_of(network, records), runtime.room
+        widths, room = widths_of(network, records), runtime.room_to_go_on
         longest = np.resize(np.argsort(-widths, kind="stable"), 3)
 
         def peak(count: int) -> int:
-            devices = [runtime.device] if runtime.device.type == "cuda" else []
-            with torch.random.fork_rng(devices), Peak(room) as counted:
+            with runtime.seeded(0), Peak(room) as counted:
                 work(records[longest[:count]].to(runtime.device))
             return counted.bytes
 

@@ -11,7 +11,7 @@ from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.task import Task, called
 from cia_cli.schema.specs import LabelForm
 
-_LEAST_LOSS = 1e-12
+_LEAST_LOSS, _AT_ONCE = 1e-12, 2**24
 
 
 class Segmentation(Task):
@@ -63,5 +63,10 @@ class Segmentation(Task):
 def _areas(maps: Tensor, classes: int | None = None) -> Tensor:
     """Records x classes: the number of pixels."""
     bins = (classes or int(maps.max()) + 1) + 1
-    rows = ((each.flatten().clamp_min(-1) + 1).bincount(minlength=bins)[1:] for each in maps)
-    return torch.stack(list(rows)).float()
+
+    def counted(some: Tensor) -> Tensor:
+        places = some.flatten(1).long().clamp(-1, bins - 1) + 1
+        counts = torch.zeros(len(some), bins + 1, dtype=torch.int32, device=some.device)
+        return counts.scatter_add_(1, places, counts.new_ones(1, 1).expand_as(places))[:, 1:bins]
+
+    return torch.cat(list(map(counted, maps.split(max(_AT_ONCE // maps[0].numel(), 1))))).float()

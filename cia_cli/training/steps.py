@@ -6,8 +6,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
 
-from cia_cli.base.batching import OutOfMemoryError, is_out_of_memory
-from cia_cli.base.ceiling import Ceiling, room_to_go_on
+from cia_cli.base.batching import OutOfMemoryError, Peak, is_out_of_memory
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK, Records, lengths_of
 from cia_cli.schema.profile import TrainingOptions
@@ -52,7 +51,7 @@ class Steps:
     ) -> None:
         self._network, self._runtime, self._learner = network.train(), runtime, learner
         self._records, self.batch_size = records, min(options.batch_size, len(records)) or 1
-        self._room = room_to_go_on(runtime) if room is None else room
+        self._room = runtime.room_to_go_on if room is None else room
         self._trained = [each for each in network.parameters() if each.requires_grad]
         # The gradients, the optimiser's averages and its step, and the start that FedProx keeps.
         copies = (3 if options.optimiser == "sgd" else 4) + bool(options.proximal)
@@ -155,7 +154,7 @@ class Steps:
             batch = _longest(self._records, count).to(self._runtime.device)
             for each in self._trained:
                 each.grad = torch.zeros_like(each)
-            with self._runtime.seeded(0), torch.enable_grad(), Ceiling(limit) as ceiling:
+            with self._runtime.seeded(0), torch.enable_grad(), Peak(limit) as peak:
                 self._add(batch, 1)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -165,7 +164,7 @@ class Steps:
             self._network.zero_grad()
             for layer, own in buffers.items():
                 layer._buffers.update(own)
-        return int(ceiling.bytes)
+        return int(peak.bytes)
 
     def _too_much(self) -> OutOfMemoryError:
         memory = f"the {self._room / 1e9:.2g} GB of memory that are left"

@@ -8,7 +8,6 @@ from itertools import islice
 import torch
 from torch import nn
 
-from cia_cli.base.ceiling import room_to_go_on
 from cia_cli.base.memory import free_memory
 from cia_cli.base.parallel import forks, team
 from cia_cli.base.runtime import Runtime
@@ -21,7 +20,6 @@ from cia_cli.training.augmentation import augmented
 from cia_cli.training.recipe import PROBE_SIZE, Job, optimiser_for, proximal_pull
 from cia_cli.training.stacked import train_stacked
 from cia_cli.training.steps import Steps, size_of
-from cia_cli.training.steps import batch_loss as batch_loss
 
 _JOBS_PER_WORKER = 16
 # Bytes of weights times records seen: about a second's training, which repays a fork.
@@ -55,7 +53,7 @@ def _stacks(runtime: Runtime) -> bool:
 def _at_once(job: Job, runtime: Runtime) -> int:
     """How many such jobs to take. Main memory holds the start and the result of each."""
     wanted = runtime.options.stack if _stacks(runtime) else _JOBS_PER_WORKER * runtime.workers
-    room = _SHARE * (free_memory() if runtime.accelerated else room_to_go_on(runtime))
+    room = _SHARE * (free_memory() if runtime.accelerated else runtime.room_to_go_on)
     fitting = int(room // max(2 * size_in_bytes(job.start), 1))
     return max(min(wanted * team.size(), fitting), team.size())
 
@@ -89,7 +87,7 @@ def _workers_that_fit(
     """
     job = max(jobs, key=lambda job: len(job.records))
     network = build(architecture, job.start, runtime)
-    room = room_to_go_on(runtime)
+    room = runtime.room_to_go_on
     steps = Steps(network, job.records, job.options, runtime, job.learner, room)
     # A worker also holds its network, its result, and the bytes in which it sends that.
     return steps.side_by_side(most, besides=3 * size_in_bytes(job.start)), room

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from cia_cli.base.batching import OutOfMemoryError, Peak
+from cia_cli.base.errors import InputError
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.cache import Cache
 from cia_cli.core.records import MASK, Records
@@ -27,7 +28,7 @@ weights = partial(initial_weights, CNN, runtime=CPU)
 
 
 def leave(monkeypatch, room):
-    monkeypatch.setattr(Runtime, "room", property(lambda runtime: room))
+    monkeypatch.setattr(Runtime, "room_to_go_on", property(lambda runtime: room))
 
 
 def test_the_peak_counts_what_is_alive_at_once_and_no_view():
@@ -45,7 +46,9 @@ def test_the_room_is_the_budget_less_what_is_in_use():
     assert room(0.01) == 0
     assert CPU.room < room(10**6) < 10**15
     runtime = replace(CPU, options=CPU.options.model_copy(update={"memory_gb": 0.01}))
-    assert (runtime.fitting(100, 64), CPU.fitting(100, 64)) == (1, 64)
+    assert (runtime.fitting(10**7, 16), CPU.fitting(10**7, 16)) == (2, 16)
+    with pytest.raises(InputError, match="already take"):
+        runtime.require_room()
 
 
 @pytest.mark.parametrize("signal", ["outputs", "gradients"])

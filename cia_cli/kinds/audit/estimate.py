@@ -27,6 +27,7 @@ _STEP, _STEP_IF_ROUNDED = 1.2, 3
 
 def estimate(case: RunCase, specs: Sequence[Spec]) -> str | None:
     """None where the wait is short. A record that does not fit the memory is refused here."""
+    case.runtime.require_room()
     possible = [s for s in specs if case.obstacle(s.view) is None and _applies(s, case)]
     if "weights" not in case.offers or not any(map(_takes_gradients, possible)):
         return None
