@@ -146,7 +146,7 @@ def test_batches_follow_the_budget_and_a_picture_that_exceeds_it_is_stopped(monk
     monkeypatch.setattr(Runtime, "room", 10**12)
     assert sizes(10) == [7]
     monkeypatch.setattr(Runtime, "room", 10**6)
-    monkeypatch.setattr("cia_cli.base.ceiling._LEAST_ROOM", 0)
+    monkeypatch.setattr("cia_cli.base.runtime._LEAST_ROOM", 0)
     assert sizes(10) == [1, 6]
     assert sizes(2 * 10**5) == [1, 2, 2, 2]
     with pytest.raises(CiaError, match=r"one picture .*runtime\.memory_gb"):

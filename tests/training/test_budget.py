@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from cia_cli import CiaError, train
-from cia_cli.base import ceiling
 from cia_cli.base.batching import Peak
 from cia_cli.base.progress import Note
 from cia_cli.base.runtime import Runtime
@@ -47,7 +46,7 @@ def _no_collections(monkeypatch):
 @pytest.fixture
 def leave(monkeypatch):
     """Sets the bytes that the budget has left."""
-    monkeypatch.setattr(ceiling, "_LEAST_ROOM", 0)
+    monkeypatch.setattr("cia_cli.base.runtime._LEAST_ROOM", 0)
     return lambda room: monkeypatch.setattr(Runtime, "room", room)
 
 
