@@ -8,14 +8,21 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
+from cia_cli.base.streamed import Streamed, blocks
+
 
 def digest(*parts: object) -> str:
     """A SHA-256 over tensors, arrays, bytes, options, JSON values and containers of them."""
     hasher = hashlib.sha256()
     for chunk in _chunks(parts):
         # The length keeps ("ab", "c") apart from ("a", "bc").
-        hasher.update(len(chunk).to_bytes(8, "little"))
-        hasher.update(chunk)
+        if isinstance(chunk, Streamed):
+            hasher.update(chunk.nbytes.to_bytes(8, "little"))
+            for block in blocks(chunk):
+                hasher.update(_bytes_of(block))
+        else:
+            hasher.update(len(chunk).to_bytes(8, "little"))
+            hasher.update(chunk)
     return hasher.hexdigest()
 
 
@@ -35,10 +42,14 @@ def derive_rng(seed: int, purpose: str, *keys: object) -> np.random.Generator:
     return np.random.default_rng(derive_seed(seed, purpose, *keys))
 
 
-def _chunks(part: object) -> Iterator[bytes | memoryview]:
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _chunks(part: object) -> Iterator[bytes | memoryview | Streamed]:
     if isinstance(part, torch.Tensor):
         yield f"tensor {part.dtype} {tuple(part.shape)}".encode()
-        yield part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+        yield part if isinstance(part, Streamed) else _bytes_of(part)
     elif isinstance(part, np.ndarray):
         yield from _chunks(torch.from_numpy(part.copy()))
     elif isinstance(part, BaseModel):

@@ -20,6 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from cia_cli.base.arrays import Flags, Floats, Ints
+from cia_cli.base.streamed import blocks, mapped
 from cia_cli.checks.looks import LARGEST_SIDE, looks
 from cia_cli.core.records import IGNORED, MASK, Records
 from cia_cli.data.guards import MAX_CLASSES
@@ -160,8 +161,10 @@ def _of_records(records: Records) -> list[Floats]:
 
 
 def _of_inputs(records: Records) -> list[Floats]:
-    inputs = records.inputs, *(each for name, each in records.fields.items() if name != MASK)
-    return [group for each in inputs for group in _features(each, records.fields.get(MASK))]
+    others = (each for name, each in records.fields.items() if name != MASK)
+    mask, stored = records.fields.get(MASK), records.stored
+    inputs = mapped(stored, lambda some: Records.unlabelled(some).inputs), *others
+    return [group for each in inputs for group in _features(each, mask)]
 
 
 def _typical_of_class(features: Floats, labels: torch.Tensor) -> list[Floats]:
@@ -184,7 +187,8 @@ def _typical_of_class(features: Floats, labels: torch.Tensor) -> list[Floats]:
 
 def _features(inputs: torch.Tensor, mask: torch.Tensor | None) -> list[Floats]:
     if inputs.ndim == 4 and min(inputs.shape[2:]) > 4 and inputs.is_floating_point():
-        return [np.stack(group) for group in zip(*map(looks, inputs), strict=True)]
+        described = (looks(picture) for block in blocks(inputs) for picture in block)
+        return [np.stack(group) for group in zip(*described, strict=True)]
     values = inputs.reshape(len(inputs), -1)
     if inputs.is_floating_point():
         return [values.double().numpy()]

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from scipy import stats
-from torch import Tensor
+from torch import Tensor, nn
 
 from cia_cli.base.arrays import Flags, Ints
+from cia_cli.base.streamed import blocks
 from cia_cli.checks.base import Inspection, check
 from cia_cli.schema.documents.audit import RATES
 from cia_cli.schema.documents.premises import Premise, Status
@@ -18,6 +19,8 @@ _MOST_MEMBERS, _MOST_OTHERS, _WIDTH, _WORD_BINS, _BLOCK = 20_000, 4000, 128, 102
 # Of the usual distance from one member to the next: rounded by an export, or compressed again.
 _NEAR = (0.03, 0.3)
 _LEVEL = 0.005
+# Random axes for more pixels than these would take much memory, and their moments two more passes.
+_LARGE_PICTURE = 3 * 64 * 64
 # A twin is ten times nearer than the 16th neighbour, though it differs in many of its inputs.
 _NEIGHBOURS, _FAR_NEARER, _MANY_INPUTS = 16, 0.1, 8
 _REMEDY = (
@@ -53,11 +56,14 @@ def near_copies(inspection: Inspection) -> Iterator[Premise]:
     if not len(outsiders := outsiders[:_MOST_OTHERS]):
         return
     stored = dataset.records.stored
-    points = _points(stored, np.concatenate([members, outsiders]))
+    rows, shape = np.concatenate([members, outsiders]), dataset.records.shape
+    is_large = len(shape) == 3 and stored.dtype != torch.int64 and np.prod(shape) > _LARGE_PICTURE
+    points = _sketched(dataset.records[rows].stored) if is_large else _points(stored, rows)
     inside, outside = points[: len(members)], points[len(members) :]
     across, places = _nearest(outside, inside)
-    pairs = zip(outsiders, members[places[:, 0].numpy()], strict=True)
-    count = _twins(across, torch.tensor([(stored[a] != stored[b]).sum() for a, b in pairs]))
+    near = (across[:, 0] < _FAR_NEARER * across[:, -1]).numpy()
+    pairs = zip(outsiders[near], members[places[:, 0].numpy()][near], strict=True)
+    count = _twins([int((stored[a] != stored[b]).sum()) for a, b in pairs], len(outsiders))
     excess = 0
     if case.is_attached or dataset.train_size < len(dataset.records):
         excess = _excess(across[:, 0], _nearest(inside[:_MOST_OTHERS], inside)[0][:, 1])
@@ -79,22 +85,33 @@ def _more_often(first: Flags, second: Flags) -> bool:
     return bool(stats.fisher_exact(table, alternative="greater").pvalue < _LEVEL)
 
 
-def _twins(across: Tensor, differing: Tensor) -> int:
+def _twins(differing: list[int], among: int) -> int:
     """Copies made before the split leave no excess, but stand out from their neighbourhood.
 
+    `differing` counts, for each record that does so, the inputs in which it is unlike its nearest.
     Rows of a table often agree in all but a few inputs, and by chance nearly in those.
     """
-    twin = (across[:, 0] < _FAR_NEARER * across[:, -1]) & (differing >= _MANY_INPUTS)
-    count = int(twin.sum())
-    return count if proportion(count, len(twin)).low >= RATES[0] / 2 else 0
+    count = sum(each >= _MANY_INPUTS for each in differing)
+    return count if proportion(count, among).low >= RATES[0] / 2 else 0
+
+
+def _sketched(pictures: Tensor) -> Tensor:
+    """Sums of pixels with random signs. They keep distances as random axes do, in one pass."""
+    size, generator = pictures.shape[1:].numel(), torch.Generator().manual_seed(0)
+    signs = torch.randint(2, (size,), generator=generator) * 2.0 - 1
+    signed = (
+        nn.functional.pad(b.flatten(1) * signs, (0, -size % _WIDTH)) for b in blocks(pictures)
+    )
+    points = torch.cat([each.view(len(each), -1, _WIDTH).sum(dim=1) for each in signed])
+    return points - points.mean(dim=0)
 
 
 def _points(stored: Tensor, rows: Ints) -> Tensor:
-    """In blocks, since large pictures would not fit as floats."""
-    blocks = torch.from_numpy(rows).split(_BLOCK)
+    """In blocks, since many pictures would not fit as floats."""
+    parts = torch.from_numpy(rows).split(_BLOCK)
 
     def values() -> Iterator[Tensor]:
-        for part in (stored[block].reshape(len(block), -1) for block in blocks):
+        for part in (stored[block].reshape(len(block), -1) for block in parts):
             if stored.dtype == torch.int64:
                 yield torch.zeros(len(part), _WORD_BINS).scatter_(1, part % _WORD_BINS, 1.0)
             else:

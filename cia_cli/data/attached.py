@@ -16,6 +16,7 @@ from cia_cli.core.truth import NOBODY, Truth
 from cia_cli.data.canaries import FILES
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoder, Encoding
+from cia_cli.data.guards import within_budget
 from cia_cli.data.labels import label_columns, require_one_spelling
 from cia_cli.data.people import People, groups_as_spelt
 from cia_cli.data.secrets import Secrets
@@ -68,12 +69,14 @@ class Attachment:
         return joined([Table(each, "--members or --non-members") for each in both])
 
     def inputs(self, encode: Encoder) -> Records:
-        first, second = (Records.unlabelled(encode(table)) for table in self.sides)
+        with within_budget(self.profile.runtime):
+            first, second = (Records.unlabelled(encode(table)) for table in self.sides)
         require_alike(second, first, self.sides[1].where)
         return first + second
 
     def labelled_by(self, labels: Callable[[Table], torch.Tensor]) -> torch.Tensor:
-        return torch.cat([labels(table) for table in self.sides])
+        with within_budget(self.profile.runtime):
+            return torch.cat([labels(table) for table in self.sides])
 
     def dataset(
         self, inputs: Records, encoding: Encoding, task: Task, notes: Sequence[str] = ()
@@ -167,14 +170,15 @@ def with_further(dataset: Dataset, truth: Truth, profile: Profile) -> tuple[Data
         given += [(role, "--canaries", _canary_file(folder, name)) for role, name in FILES.items()]
     for name, flag, source in given:
         table = read_side(source, flag, profile)
-        if flag == "--canaries" and (secrets := Secrets.of(profile, dataset.task)):
-            records = secrets.records(table.texts(table.names[0], flag))
-        elif flag == "--records" and _lacks_label(table, dataset):
-            blank = torch.zeros_like(dataset.records.labels[[0] * len(table)])
-            records = replace(Records.unlabelled(dataset.encoding.inputs(table)), labels=blank)
-            dataset = replace(dataset, unlabelled=True)
-        else:
-            records = dataset.encoding(table)
+        with within_budget(profile.runtime):
+            if flag == "--canaries" and (secrets := Secrets.of(profile, dataset.task)):
+                records = secrets.records(table.texts(table.names[0], flag))
+            elif flag == "--records" and _lacks_label(table, dataset):
+                blank = torch.zeros_like(dataset.records.labels[[0] * len(table)])
+                records = replace(Records.unlabelled(dataset.encoding.inputs(table)), labels=blank)
+                dataset = replace(dataset, unlabelled=True)
+            else:
+                records = dataset.encoding(table)
         require_alike(records, dataset.records, table.where)
         owner = np.append(truth.owner, np.full(len(records), NOBODY))
         truth = Truth(truth.clients, owner, np.append(truth.role, np.full(len(records), name)))
@@ -216,5 +220,6 @@ def require_alike(records: Records, others: Records, where: str) -> None:
 
 def read_side(source: str, flag: str, profile: Profile) -> Table:
     """Of a source with two parts, only the training part is members, and the test part none."""
-    parts = read_parts(locate(source), profile.data, flag)
+    with within_budget(profile.runtime):
+        parts = read_parts(locate(source), profile.data, flag)
     return {"--members": parts[0], "--non-members": parts[-1]}.get(flag) or joined(parts)

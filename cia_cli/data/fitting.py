@@ -171,10 +171,11 @@ def _unchanged(table: Table, columns: list[str], options: DataOptions) -> Encode
         return Features.as_they_are(table, columns)
     if is_picture(kind) and options.transform:
         return Transformed(columns[0], options.transform, options.size)
-    read = Arrays(columns[0], False) if is_array(kind) else Pictures(columns[0], options.size)
+    if is_picture(kind):
+        return Pictures(columns[0], options.size, fractions=True)
 
     def inputs(table: Table) -> torch.Tensor:
-        values = read(table)
+        values = Arrays(columns[0], False)(table)
         return values / 255 if values.dtype == torch.uint8 else values
 
     return inputs

@@ -19,9 +19,10 @@ def training_origins(source: str, options: DataOptions, count: int) -> list[Orig
     if files := tables_in(path, "train"):
         return _rows_of(files, options)
     inside = "train/" if (path / "train").is_dir() else ""
-    names = read_parts(source, options)[0].column("image").combine_chunks().field("path")
+    pictures = read_parts(source, options)[0].column("image")
+    names = (name for chunk in pictures.chunks for name in chunk.field("path").to_pylist())
     # The reader keeps names in ASCII.
-    plain = (name.encode().decode("unicode_escape") for name in names.to_pylist())
+    plain = (name.encode().decode("unicode_escape") for name in names)
     return [(row, _shown(inside + name)) for row, name in enumerate(plain)]
 
 

@@ -22,7 +22,7 @@ from cia_cli.data.identifiers import MOST_KINDS, Sign, sign_of
 from cia_cli.data.labels import label_columns
 from cia_cli.data.likeness import Likeness
 from cia_cli.data.readers.delimited import GAPS
-from cia_cli.data.table import Table, is_string, joined
+from cia_cli.data.table import Table, is_picture, is_string, joined
 from cia_cli.schema.profile import DataOptions
 
 _NOBODY = {*(gap.casefold() for gap in GAPS), "none", "unknown", "missing", "-", "-1"}
@@ -217,7 +217,9 @@ def _in_all(parts: Sequence[Table], names: list[str]) -> dict[str, pa.Array]:
     for name in names:
         with suppress(InputError):
             whole = joined([part.select([name]) for part in parts]).arrow
-            columns[name] = whole[name].combine_chunks()
+            # Pictures tell nothing here, and to combine them would bring them into memory.
+            if not is_picture(whole[name].type):
+                columns[name] = whole[name].combine_chunks()
     return columns
 
 

@@ -14,7 +14,7 @@ from cia_cli.core.truth import Truth
 from cia_cli.data.attached import FEWEST, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
-from cia_cli.data.guards import require_memory
+from cia_cli.data.guards import require_memory, within_budget
 from cia_cli.data.labels import label_columns, plain_label
 from cia_cli.data.outputs import AUDITED, INSIDER, Outputs, labels_and_outputs, with_own_answers
 from cia_cli.data.table import Table
@@ -48,7 +48,8 @@ class Predictions:
         labels, outputs = labels_and_outputs(table, free, member, profile, task)
         outputs = dict(sorted(outputs.items(), key=lambda each: each[0].startswith(INSIDER)))
         size = 8 * outputs[AUDITED].given.size * len(outputs)
-        require_memory(size, "The outputs", "Give fewer rows or reference models.")
+        with within_budget(profile.runtime):
+            require_memory(size, "The outputs", "Give fewer rows or reference models.")
 
         sides = np.flatnonzero(member), np.flatnonzero(~member)
         rows = np.concatenate(sides)

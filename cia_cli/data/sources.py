@@ -23,6 +23,7 @@ from cia_cli.data.encoding import (
     property_flags,
 )
 from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
+from cia_cli.data.guards import within_budget
 from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
 from cia_cli.data.named import GENERATED, NAMES, canonical_name, generated_text, load_named
 from cia_cli.data.people import People, groups_as_spelt
@@ -49,7 +50,8 @@ def load_dataset(profile: Profile, task: Task) -> Dataset:
     secrets, count = Secrets.of(profile, task), profile.canaries
     if secrets and not count:
         raise InputError("--secret is the pattern of canaries.", "Add --canaries 20.")
-    dataset = _load(profile, task)
+    with within_budget(profile.runtime):
+        dataset = _load(profile, task)
     return with_canaries(dataset, count, profile.seed, secrets) if count else dataset
 
 

@@ -16,6 +16,7 @@ from cia_cli.base.errors import InputError, refusing, unknown_name
 from cia_cli.base.references import is_reference
 from cia_cli.data.guards import require_rows
 from cia_cli.data.readers.arrays import is_parquet, read_npz, read_parquet, read_provided
+from cia_cli.data.readers.arrays import is_picture as is_picture
 from cia_cli.data.readers.delimited import read_delimited
 from cia_cli.data.readers.folders import read_pictures
 from cia_cli.data.readers.spreadsheet import read_spreadsheet
@@ -39,12 +40,6 @@ _PLAIN = (
 
 def is_string(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
-
-
-def is_picture(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 def is_array(kind: pa.DataType) -> bool:

@@ -31,6 +31,8 @@ from cia_cli.training.defences import Defences
 from cia_cli.training.recipe import Recipe
 
 _ROUNDS_KEPT_OF_MANY = 6
+# At this many pixels `cnn` has 5.7 million parameters, and they grow with the area.
+_MOST_PIXELS_FOR_CNN = 64 * 64
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,13 @@ class Plan:
 
     @classmethod
     def draw(
-        cls, profile: Profile, dataset: Dataset, secret: bytes | RemovedSecret | None = None
+        cls,
+        profile: Profile,
+        dataset: Dataset,
+        secret: bytes | RemovedSecret | None = None,
+        stored: Architecture | None = None,
     ) -> "Plan":
+        """A run that exists gives its `stored` network, which it keeps whatever `auto` is now."""
         local = profile.training.model_dump(include={"optimiser", "weight_decay", "proximal"})
         if local and profile.federation.protocol == "sgd":
             raise InputError(
@@ -67,7 +74,8 @@ class Plan:
             )
         options = profile.federation.model_copy(update={"rounds": _rounds(profile, dealt)})
         schedule = draw_schedule(dealt.clients, options, profile.seed)
-        architecture, runtime = _architecture(profile, dataset), Runtime.create(profile.runtime)
+        architecture = _architecture(profile, dataset, stored)
+        runtime = Runtime.create(profile.runtime)
         plan = cls(profile, dataset, dealt, schedule, architecture, runtime, scenario, secret)
         plan._require_sound()
         return plan
@@ -176,10 +184,12 @@ class Plan:
             augmented(self.profile.training.augment, self.members[:2])
 
 
-def _architecture(profile: Profile, dataset: Dataset) -> Architecture:
+def _architecture(profile: Profile, dataset: Dataset, stored: Architecture | None) -> Architecture:
     as_in_melis = profile.federation.protocol == "sgd" or dataset.has_property is not None
-    for_pictures = dataset.task.form.picture_network or ("face-cnn" if as_in_melis else "cnn")
-    shape, classes = tuple(dataset.records.stored.shape[1:]), len(dataset.classes)
+    shape, classes = dataset.records.shape, len(dataset.classes)
+    small = "face-cnn" if as_in_melis else "cnn"
+    by_size = "photo-cnn" if math.prod(shape[1:]) > _MOST_PIXELS_FOR_CNN else small
+    for_pictures = stored.name if stored else dataset.task.form.picture_network or by_size
     vocabulary = len(dataset.words) if dataset.words else None
     architecture = choose_architecture(profile.model.name, shape, classes, vocabulary, for_pictures)
     return as_in(profile, dataset.task, architecture)

@@ -41,6 +41,24 @@ def face_cnn(architecture: Architecture) -> nn.Module:
     return nn.Sequential(layers)
 
 
+def photo_cnn(architecture: Architecture) -> nn.Module:
+    """Strided convolutions with GroupNorm down to 4x4, then 256 and the classes.
+
+    Twice the side adds one convolution, where it makes the dense layer of `cnn` four times as large.
+    """
+    channels, *sides = _picture_shape(architecture, smallest=8)
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    number, width, kernel, stride = 1, 32, 7, 4
+    while max(sides) > 4:
+        layers[f"conv{number}"] = nn.Conv2d(channels, width, kernel, stride, kernel // 2)
+        layers[f"norm{number}"], layers[f"relu{number}"] = nn.GroupNorm(4, width), nn.ReLU()
+        channels, sides = width, [math.ceil(side / stride) for side in sides]
+        number, width, kernel, stride = number + 1, min(2 * width, 128), 3, 2
+    layers.update(flatten=nn.Flatten(), dense=nn.Linear(channels * math.prod(sides), 256))
+    layers.update(relu=nn.ReLU(), output=nn.Linear(256, architecture.classes))
+    return nn.Sequential(layers)
+
+
 class Gru(nn.Module):
     """An embedding, and a GRU whose outputs are averaged over the words.
 
@@ -136,6 +154,7 @@ NETWORKS: dict[str, Callable[[Architecture], nn.Module]] = {
     "cnn": cnn,
     "mlp": mlp,
     "face-cnn": face_cnn,
+    "photo-cnn": photo_cnn,
     "gru": Gru,
     "unet": UNet,
 }

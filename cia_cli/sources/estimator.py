@@ -20,7 +20,7 @@ from cia_cli.core.stream import held
 from cia_cli.data.attached import FEWEST, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
-from cia_cli.data.guards import require_memory
+from cia_cli.data.guards import require_memory, within_budget
 from cia_cli.data.labels import Labels, Values
 from cia_cli.data.outputs import INSIDER
 from cia_cli.data.predictions import not_encoded
@@ -204,7 +204,8 @@ def _references(
     """Their columns, by name. What the clones show of the members is added to the `premises`."""
     count, size = max(profile.shadows.count or _CLONES, 2), dataset.train_size
     remedy = "Give fewer records, or lower the setting shadows.count."
-    require_memory(audited.nbytes * count, "The outputs of the estimator's clones", remedy)
+    with within_budget(profile.runtime):
+        require_memory(audited.nbytes * count, "The outputs of the estimator's clones", remedy)
     order, groups = dataset.in_content_order(np.arange(len(audited))), dataset.groups
     units = np.unique(dataset.records.stored if groups is None else groups, return_inverse=True)[1]
     references, insiders = clones.cross_fitted(order, units, size, count, profile.seed, listener)

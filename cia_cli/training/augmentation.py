@@ -1,10 +1,12 @@
 """`training.augment`: a fresh view of each record in each step, from torch's global generator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_reference, load_reference, users_code
@@ -16,25 +18,97 @@ _PADDING = 8
 
 
 def augmented(name: str, batch: Records) -> Records:
-    """A transform gets one record as it is stored: a picture as bytes, channels first."""
+    """Each record gets a draw of its own."""
     if name == "none" or not len(batch):
         return batch
-    stored, own = batch.stored, is_reference(name)
-    transform = load_reference(name, AUGMENT_FLAG) if own else _built_in(name, stored.shape)
-    if batch.labels.ndim == 3:
-        return _with_masks(name, transform, batch)
-    with users_code(f"The augmentation {name}", "It must keep a record's shape and type."):
-        views = torch.stack([torch.as_tensor(transform(record)) for record in stored.clone()])
-        if (views.shape, views.is_floating_point()) != (stored.shape, stored.is_floating_point()):
-            made, given = (f"{each.dtype} {tuple(each.shape[1:])}" for each in (views, stored))
-            raise ValueError(f"it made {made} of {given}")
-    return replace(batch, stored=views.to(stored))
+    if is_reference(name):
+        return _by_users_code(name, load_reference(name, AUGMENT_FLAG), batch)
+    return _moved(batch, _drawn(name, batch, len(batch)))
 
 
-def _with_masks(name: str, transform: Any, batch: Records) -> Records:
-    """A transform gets a picture and its mask, as torchvision's v2 transforms take them."""
+def augmented_alike(name: str, seed: int, batch: Records) -> Records:
+    """Every record gets the draw of that `seed`, so that its view does not depend on the batch.
+
+    Pictures that stream stay so, and are changed as they are decoded.
+    """
+    if name == "none" or not len(batch):
+        return batch
+    if not is_reference(name):
+        return _moved(batch, _seeded(seed, _drawn, name, batch, 1))
+    transform = partial(_seeded, seed, load_reference(name, AUGMENT_FLAG))
+    if _has_masks(batch):
+        return _by_users_code(name, transform, batch)
+    return batch.mapped(partial(_one_by_one, name, transform))
+
+
+def _seeded(seed: int, function: Callable[..., Any], *given: Any) -> Any:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return function(*given)
+
+
+def _has_masks(batch: Records) -> bool:
+    return batch.labels.ndim == 3
+
+
+def _drawn(name: str, batch: Records, count: int) -> Tensor:
+    """For each of `count` views: the rows and then the columns that it shows of a padded picture.
+
+    A view takes its top, its left and its flip from the generator in turn, as torchvision's
+    RandomCrop and RandomHorizontalFlip do. Stored runs are played again by those draws.
+    """
+    if len(batch.shape) != 3:
+        raise InputError(
+            f"training.augment={name} is for pictures, and the records have shape {batch.shape}.",
+            "Leave it out, or name your own function as path.py:name.",
+        )
+    if _has_masks(batch) and batch.labels.shape[1:] != batch.shape[1:]:
+        raise InputError(
+            f"training.augment={name} needs masks of their pictures' size.",
+            "Bring them and the pictures to one size, such as with --set data.size=64.",
+        )
+    state, crops, lines = torch.get_rng_state(), name == "crop-flip", []
+    shape = count, 3 if crops else 1
+    for axis, side in enumerate(batch.shape[1:]):
+        start: Tensor | int = _margin(side)
+        if crops:
+            # Each number takes one word of the generator, so the same words are read in each way.
+            start = torch.randint(2 * _margin(side) + 1, shape)[:, axis, None]
+            torch.set_rng_state(state)
+        lines.append(start + torch.arange(side).expand(count, -1))
+    (rows, columns), flipped = lines, torch.rand(shape)[:, -1:] < 0.5
+    return torch.cat([rows, columns.flip(1).where(flipped, columns)], dim=1)
+
+
+def _margin(side: int) -> int:
+    return max(side // _PADDING, 1)
+
+
+def _moved(batch: Records, lines: Tensor) -> Records:
+    # Only CUDA is known to have read the source by the time that such a copy returns.
+    lines = lines.to(batch.labels.device, non_blocking=batch.labels.is_cuda)
+    if len(lines) == 1:
+        moved = batch.mapped(partial(_shown, lines, 0))
+    else:
+        moved = replace(batch, stored=_shown(lines, 0, batch.stored))
+    if _has_masks(batch):
+        return replace(moved, labels=_shown(lines, IGNORED, batch.labels[:, None])[:, 0])
+    return moved
+
+
+def _shown(lines: Tensor, fill: int, pictures: Tensor) -> Tensor:
+    count, channels, height, width = pictures.shape
+    padded = nn.functional.pad(pictures, [_margin(width)] * 2 + [_margin(height)] * 2, value=fill)
+    rows = lines[:, None, :height, None].expand(count, channels, height, padded.shape[3])
+    return padded.gather(2, rows).gather(3, lines[:, None, None, height:].expand(pictures.shape))
+
+
+def _by_users_code(name: str, transform: Any, batch: Records) -> Records:
+    if not _has_masks(batch):
+        return replace(batch, stored=_one_by_one(name, transform, batch.stored))
     from torchvision.tv_tensors import Image, Mask
 
+    # It gets a picture and its mask, as torchvision's v2 transforms take them.
     stored, masks = batch.stored.clone(), batch.labels.clone()
     with users_code(f"The augmentation {name}", "It must take and give a picture and its mask."):
         for row in range(len(batch)):
@@ -42,16 +116,11 @@ def _with_masks(name: str, transform: Any, batch: Records) -> Records:
     return replace(batch, stored=stored, labels=masks)
 
 
-def _built_in(name: str, shape: Sequence[int]) -> Any:
-    from torchvision.transforms import v2
-    from torchvision.tv_tensors import Mask
-
-    if len(shape) != 4:
-        raise InputError(
-            f"training.augment={name} is for pictures, and the records have shape {(*shape[1:],)}.",
-            "Leave it out, or name your own function as path.py:name.",
-        )
-    padding = [max(side // _PADDING, 1) for side in reversed(shape[2:])]
-    fill: dict[Any, Any] = {Mask: IGNORED, "others": 0}
-    crop = [v2.RandomCrop(tuple(shape[2:]), padding, fill=fill)] if name == "crop-flip" else []
-    return v2.Compose([*crop, v2.RandomHorizontalFlip()])
+def _one_by_one(name: str, transform: Any, stored: Tensor) -> Tensor:
+    """A transform gets one record as it is stored: a picture as bytes, channels first."""
+    with users_code(f"The augmentation {name}", "It must keep a record's shape and type."):
+        views = torch.stack([torch.as_tensor(transform(record)) for record in stored.clone()])
+        if (views.shape, views.is_floating_point()) != (stored.shape, stored.is_floating_point()):
+            made, given = (f"{each.dtype} {tuple(each.shape[1:])}" for each in (views, stored))
+            raise ValueError(f"it made {made} of {given}")
+    return views.to(stored.device, stored.dtype)

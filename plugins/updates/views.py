@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from cia_cli.plugin import Recipe, Records
+from cia_cli.plugin import Recipe, Records, augmented_alike
 
 Views = dict[str, Callable[[Records], Records]]
 _VIEWS_DRAWN, _TRIED_ON = 64, 8
@@ -16,8 +16,9 @@ def views_of(recipe: Recipe, own: Records, most: int) -> Views:
     """Those few of many random views that come nearest to all the others."""
     if recipe.options.augment == "none":
         return {}
-    drawn = [partial(_view, recipe, seed) for seed in range(_VIEWS_DRAWN)]
-    shown = torch.stack([view(own[:_TRIED_ON]).stored.flatten().float() for view in drawn])
+    tried, name = own[:_TRIED_ON].to(own.labels.device), recipe.options.augment
+    drawn = [partial(augmented_alike, name, seed) for seed in range(_VIEWS_DRAWN)]
+    shown = torch.stack([view(tried).stored.flatten().float() for view in drawn])
     distances = torch.cdist(shown, shown, compute_mode="donot_use_mm_for_euclid_dist")
     chosen: Views = {}
     nearest = torch.full((_VIEWS_DRAWN,), float(distances.max()) + 1)
@@ -37,15 +38,4 @@ def guessed_views(recipe: Recipe, own: Records, most: int) -> Views:
 def mirrored(batch: Records) -> Records:
     masks = batch.labels.ndim == 3
     labels = batch.labels.flip(-1) if masks else batch.labels
-    return replace(batch, stored=batch.stored.flip(-1), labels=labels)
-
-
-def _view(recipe: Recipe, seed: int, batch: Records) -> Records:
-    """Every record gets the same draw, so that its view does not depend on the batch."""
-    views = []
-    with torch.random.fork_rng([]):
-        for record in batch.batches(1):
-            torch.default_generator.manual_seed(seed)
-            views.append(recipe.augmented(record))
-    stored, labels = [view.stored for view in views], [view.labels for view in views]
-    return replace(batch, stored=torch.cat(stored), labels=torch.cat(labels))
+    return replace(batch.mapped(lambda stored: stored.flip(-1)), labels=labels)

@@ -10,7 +10,7 @@ from PIL import Image
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
 from cia_cli.core.records import IGNORED
-from cia_cli.data.encoders.pictures import opened
+from cia_cli.data.encoders.pictures import pictures_in
 from cia_cli.data.guards import require_bytes
 from cia_cli.data.images import upright
 from cia_cli.data.labels import Labels
@@ -48,7 +48,8 @@ class Masks(Labels):
     def __call__(self, table: Table) -> torch.Tensor:
         masks, known = list[Ints](), np.array(self.values)
         for row, mask in enumerate(self._read(table)):
-            require_bytes(2 * len(table) * mask.size, "The masks")
+            if not masks:
+                require_bytes(2 * len(table) * mask.size, "The masks")
             has_class = np.isin(mask, known)
             if len(odd := mask[~has_class & (mask != _VOID) & (mask >= 0)]):
                 raise InputError(
@@ -67,8 +68,9 @@ class Masks(Labels):
         kind = table.column(self.column, "--label").type
         if not (is_picture(kind) or is_array(kind)):
             raise InputError(f"The column '{self.column}' holds {kind}, and no masks.", _REMEDY)
-        pictures = (each for _, each in opened(table, self.column, shown=False))
-        for mask in map(_values, pictures) if is_picture(kind) else table.array(self.column):
+        pictures = pictures_in(table, self.column) if is_picture(kind) else []
+        decoded = (_values(each.open(shown=False)) for each in pictures)
+        for mask in decoded if pictures else table.array(self.column):
             if (mask := mask.squeeze()).ndim != 2 or (mask % 1).any():
                 raise InputError(f"The masks '{self.column}' are no maps of classes.", _REMEDY)
             image = Image.fromarray(mask.astype(np.int32))

@@ -1,7 +1,8 @@
 """A column of arrays, and whatever the user's own preprocessing makes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import load_reference, users_code
+from cia_cli.base.streamed import Streamed
 from cia_cli.core.records import Inputs
-from cia_cli.data.encoders.pictures import opened
-from cia_cli.data.guards import require_bytes
+from cia_cli.data.encoders.pictures import Encoded, pictures_in
+from cia_cli.data.guards import is_held, require_bytes
+from cia_cli.data.spool import cells
 from cia_cli.data.table import Table, is_array, is_picture
 
 _COLOUR_CHANNELS = (1, 3)
@@ -49,42 +52,84 @@ class Preprocessed:
     alone: bool
 
     def __call__(self, table: Table) -> Inputs:
-        function = load_reference(self.reference, "--preprocess")
-        inputs: dict[str, torch.Tensor] = {}
-        for row, record in enumerate(self._records(table)):
-            with users_code(f"{self.reference} on record {row} of {table.where}"):
-                result = _named(function(record))
-                shapes = {name: tuple(tensor.shape) for name, tensor in result.items()}
-                if row == 0:
-                    first, size = shapes, sum(each.nbytes for each in result.values())
-                    require_bytes(len(table) * size, "The preprocessed records")
-                    inputs = {name: t.new_empty(len(table), *t.shape) for name, t in result.items()}
-                if not shapes or shapes != first:
-                    raise ValueError(f"it gave the keys and shapes {shapes} after {first}")
-                for name, tensor in result.items():
-                    inputs[name][row] = tensor.detach()
-        inputs = {name: _as_input(t, f"What {self.reference} gives") for name, t in inputs.items()}
-        for row, record in zip(range(_REPEATS), self._records(table), strict=False):
-            again = _named(function(record))
-            if not all(torch.equal(t[row], again[name].to(t)) for name, t in inputs.items()):
+        records, function = self._records(table), _Function(self.reference, table.where)
+        first = function.checked(0, records[0])
+        for row, record in enumerate(records[:_REPEATS]):
+            once, again = (function.checked(row, record) for _ in range(2))
+            if not all(torch.equal(once[name], again[name]) for name in once):
                 raise InputError(
                     f"{self.reference} gives other results each time for one record.",
                     "Name the preprocessing that you evaluate with, which has no augmentation.",
                 )
-        return inputs
+        sizes = {name: len(table) * tensor.nbytes for name, tensor in first.items()}
+        if any(is_picture(table.column(name).type) for name in self.columns):
+            sizes = {name: size for name, size in sizes.items() if is_held(size)}
+        require_bytes(sum(sizes.values()), "The preprocessed records")
+        held = {name: first[name].new_empty(len(table), *first[name].shape) for name in sizes}
+        for row, record in enumerate(records if held else ()):
+            result = function(row, record)
+            for name, values in held.items():
+                values[row] = result[name]
 
-    def _records(self, table: Table) -> Iterator[Any]:
+        def values_of(name: str) -> torch.Tensor:
+            if name in held:
+                return function.as_input(held[name])
+            makers = [partial(function.part, name, row, each) for row, each in enumerate(records)]
+            return Streamed(makers, first[name][None])
+
+        return {name: values_of(name) for name in first}
+
+    def _records(self, table: Table) -> list[Callable[[], Any]]:
         first = table.column(self.columns[0])
         if not self.alone:
-            columns = table.select(self.columns).arrow
-            return (row for batch in columns.to_batches(1024) for row in batch.to_pylist())
+            return [row.read for row in cells(table.select(self.columns).arrow.to_struct_array())]
         if is_picture(first.type):
-            # As torchvision's ImageFolder gives them, but grey stays grey, as in its MNIST.
-            pictures = opened(table, self.columns[0], shown=False)
-            return (each if each.mode == "L" else each.convert("RGB") for _, each in pictures)
+            return [partial(_picture, each) for each in pictures_in(table, self.columns[0])]
         if is_array(first.type):
-            return (row.copy() for row in table.array(self.columns[0]))
-        return (cell.as_py() for cell in first)
+            return [row.copy for row in table.array(self.columns[0])]
+        return [cell.read for cell in cells(first)]
+
+
+@dataclass
+class _Function:
+    """The user's preprocessing, which has to give every record the shapes of the first."""
+
+    reference: str
+    where: str
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def __call__(self, row: int, record: Callable[[], Any]) -> dict[str, torch.Tensor]:
+        code = self._code
+        with users_code(f"{self.reference} on record {row} of {self.where}"):
+            result = _named(code(record()))
+            shapes = {name: tuple(tensor.shape) for name, tensor in result.items()}
+            self.shapes = self.shapes or shapes
+            if not shapes or shapes != self.shapes:
+                raise ValueError(f"it gave the keys and shapes {shapes} after {self.shapes}")
+        return {name: tensor.detach() for name, tensor in result.items()}
+
+    def checked(self, row: int, record: Callable[[], Any]) -> dict[str, torch.Tensor]:
+        return {name: self.as_input(tensor) for name, tensor in self(row, record).items()}
+
+    def part(self, name: str, row: int, record: Callable[[], Any]) -> torch.Tensor:
+        return self.as_input(self(row, record)[name])
+
+    def as_input(self, values: torch.Tensor) -> torch.Tensor:
+        return _as_input(values, f"What {self.reference} gives")
+
+    @cached_property
+    def _code(self) -> Any:
+        return load_reference(self.reference, "--preprocess")
+
+    def __reduce__(self) -> Any:
+        # Another process cannot unpickle a function from a user's file, and imports it itself.
+        return _Function, (self.reference, self.where, self.shapes)
+
+
+def _picture(picture: Encoded) -> Any:
+    """As torchvision's ImageFolder gives it, but grey stays grey, as in its MNIST."""
+    image = picture.open(shown=False)
+    return image if image.mode == "L" else image.convert("RGB")
 
 
 def _named(result: Any) -> dict[str, torch.Tensor]:
@@ -100,6 +145,6 @@ def _as_input(values: torch.Tensor, what: str) -> torch.Tensor:
     if not values.is_floating_point() and values.dtype not in (torch.uint8, torch.bool):
         return values.long()
     values = values.float()
-    if not values.isfinite().all():
+    if not np.isfinite(values.cpu().numpy()).all():
         raise InputError(f"{what} holds NaN or an infinite value.", "Fill or drop those values.")
     return values

@@ -15,10 +15,17 @@ from torch.utils.data import IterableDataset
 from cia_cli.base.errors import InputError, refusing
 from cia_cli.base.references import load_reference, users_code
 from cia_cli.data.guards import require_bytes, require_rows
+from cia_cli.data.spool import BATCH_BYTES, MOST_UNSPOOLED, spooled
 
 _LABEL_NAMES = ("y", "labels")
 _REPEATS = 8
 _ITEM_PARTS = ("input", "label", "client")
+
+
+def is_picture(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 def is_parquet(path: Path) -> bool:
@@ -29,14 +36,31 @@ def is_parquet(path: Path) -> bool:
 def read_parquet(path: Path) -> pa.Table:
     remedy = "Give a sound copy. A file in another format needs that format's extension."
     with refusing(f"{path} is not a whole Parquet file", remedy, pa.ArrowException, OSError):
-        file = pq.ParquetFile(path)
-        require_rows(file.metadata.num_rows, path)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        require_bytes(sum(group.total_byte_size for group in groups), str(path))
-        table = file.read()
+        # With a buffer, a row group is read piece by piece, and not whole.
+        file = pq.ParquetFile(path, buffer_size=BATCH_BYTES, pre_buffer=False)
+        require_rows(rows := file.metadata.num_rows, path)
+        names = file.schema_arrow.names
+        pictures = [each.name for each in file.schema_arrow if is_picture(each.type)]
+        size, of_pictures = _sizes(file.metadata, pictures)
+        if of_pictures > MOST_UNSPOOLED and len(set(names)) == len(names):
+            require_bytes(size - of_pictures, str(path))
+            step = max(BATCH_BYTES * rows // of_pictures, 1)
+            table = spooled(file.iter_batches(step, use_threads=False), pictures, path)
+        else:
+            require_bytes(size, str(path))
+            table = file.read()
     # pandas saves its index as columns, and a row's number is no feature.
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     return table.replace_schema_metadata({"index": "\n".join(map(str, index))})
+
+
+def _sizes(metadata: pq.FileMetaData, pictures: list[str]) -> tuple[int, int]:
+    """The bytes of all the columns, and of those of `pictures`."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    theirs = [each for each in chunks if each.path_in_schema.removesuffix(".bytes") in pictures]
+    size, part = (sum(each.total_uncompressed_size for each in some) for some in (chunks, theirs))
+    return size, part
 
 
 def read_npz(path: Path, label: str) -> list[pa.Table]:

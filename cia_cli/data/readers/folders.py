@@ -5,7 +5,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from cia_cli.base.errors import InputError
-from cia_cli.data.guards import require_bytes, require_rows
+from cia_cli.data.guards import require_rows
+from cia_cli.data.spool import BATCH_BYTES, MOST_UNSPOOLED, spooled
 
 _DEEPEST = 6
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"}
@@ -26,7 +27,6 @@ def read_pictures(folder: Path) -> pa.Table:
             "train/ and test/. Or give train and test files in Parquet, CSV or .npz.",
         )
     require_rows(len(files), folder)
-    require_bytes(sum((folder / path).stat().st_size for path in files), str(folder))
     if {path.parts[0] for path in files} == {"images", "masks"}:
         return _with_masks(folder, files)
     pictures = _column(folder, files)
@@ -52,7 +52,16 @@ def _with_masks(folder: Path, files: list[Path]) -> pa.Table:
     return pa.table({name: _column(folder, paths) for name, paths in pairs.items()})
 
 
-def _column(folder: Path, files: list[Path]) -> pa.Array:
+def _column(folder: Path, files: list[Path]) -> pa.ChunkedArray:
+    size = sum((folder / path).stat().st_size for path in files)
+    if size <= MOST_UNSPOOLED:
+        return pa.chunked_array([_read(folder, files)])
+    step = max(BATCH_BYTES * len(files) // size, 1)
+    parts = (_read(folder, files[start : start + step]) for start in range(0, len(files), step))
+    return spooled((pa.record_batch({"image": part}) for part in parts), ["image"], folder)["image"]
+
+
+def _read(folder: Path, files: list[Path]) -> pa.Array:
     return pa.array(
         ({"bytes": (folder / path).read_bytes(), "path": ascii(str(path))[1:-1]} for path in files),
         pa.struct({"bytes": pa.large_binary(), "path": pa.string()}),

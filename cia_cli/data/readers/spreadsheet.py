@@ -10,7 +10,7 @@ import pyarrow as pa
 import python_calamine as calamine
 
 from cia_cli.base.errors import InputError, listed, refusing
-from cia_cli.data.guards import MAX_TEXT_BYTES, require_bytes
+from cia_cli.data.guards import require_text
 from cia_cli.data.readers.delimited import MOST_TITLES, typed_table
 
 
@@ -44,7 +44,7 @@ def _filled_sheets(path: Path) -> list[calamine.CalamineSheet]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
-        require_bytes(size, f"The workbook {path}", MAX_TEXT_BYTES)
+        require_text(size, f"The workbook {path}")
     shown = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
     with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
         names = [each.name for each in book.sheets_metadata if (each.typ, each.visible) == shown]

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from cia_cli.base.errors import InputError, listed, refusing
-from cia_cli.data.guards import MAX_TEXT_BYTES, require_bytes
+from cia_cli.data.guards import require_text
 
 AS_JSON = pa.struct({"json": pa.string()})
 """A message that is kept as its JSON text."""
@@ -51,7 +51,7 @@ def format_of(path: Path) -> str:
 
 def read_utf8(path: Path, remedy: str) -> bytes:
     """Without a byte-order mark. The `remedy` is for a file that is no such text."""
-    require_bytes(path.stat().st_size, f"The file {path}", MAX_TEXT_BYTES)
+    require_text(path.stat().st_size, f"The file {path}")
     content = _unpacked(path) if path.suffix.lower() in _UNPACKERS else path.read_bytes()
     try:
         content.decode("utf-8")
@@ -69,7 +69,7 @@ def _unpacked(path: Path) -> bytes:
     remedy = "Give a whole copy, under the extension of its compression. Or unpack it."
     with refusing(cause, remedy, *_DAMAGED), unpack(path) as file:
         while block := file.read(_BLOCK_BYTES):
-            require_bytes(size := size + len(block), f"The start of {path}", MAX_TEXT_BYTES)
+            require_text(size := size + len(block), f"The start of {path}")
             blocks.append(block)
     return b"".join(blocks)
 
