@@ -2,8 +2,8 @@
 
 python -m benchmarks.many_pictures [--counts 2000 20000] [--keep DIR] [WAY ...]
 
-The ways are folder, parquet, timm and preprocess. The pictures are crops of scikit-learn's two
-sample photographs, and the model is a small one that is set by hand.
+The ways are folder, parquet, timm (on Parquet) and preprocess (on folders). The pictures are crops
+of scikit-learn's two sample photographs, and the model is a small one that is set by hand.
 """
 
 import argparse

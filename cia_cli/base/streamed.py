@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 Maker = Callable[[], Tensor]
 """Gives one row, the same at every call. It is pickled when work goes to another process."""
 
-_BLOCK_BYTES = 2**24
+_BLOCK_BYTES = 2**22
 _PROPERTIES = "shape dtype ndim device layout nbytes is_cpu is_cuda requires_grad _version"
 _METHODS = "__len__ size dim numel element_size is_floating_point is_inference"
 _NEEDS_NO_VALUES = {
@@ -107,6 +107,16 @@ def blocks(values: Tensor) -> Iterator[Tensor]:
     """The rows in order, a few megabytes at a time."""
     size = max(_BLOCK_BYTES // max(math.prod(values.shape[1:]) * values.element_size(), 1), 1)
     return (values[start : start + size] for start in range(0, len(values), size))
+
+
+def reduced(values: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
+    """`summary(values)` block by block, for one that gives a few numbers for each row."""
+    # Small results that were kept apart would each pin a freed block in the allocator's heap.
+    first = summary(values[:1])
+    whole, done = first.new_empty(len(values), *first.shape[1:]), 0
+    for block in blocks(values):
+        whole[done : (done := done + len(block))] = summary(block)
+    return whole
 
 
 def _changed(make: Maker, change: Callable[[Tensor], Tensor]) -> Tensor:

@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from cia_cli.base.arrays import Flags, Floats, Ints
-from cia_cli.base.streamed import blocks, mapped
+from cia_cli.base.streamed import mapped, reduced
 from cia_cli.checks.looks import LARGEST_SIDE, looks
 from cia_cli.core.records import IGNORED, MASK, Records
 from cia_cli.data.guards import MAX_CLASSES
@@ -187,14 +187,18 @@ def _typical_of_class(features: Floats, labels: torch.Tensor) -> list[Floats]:
 
 def _features(inputs: torch.Tensor, mask: torch.Tensor | None) -> list[Floats]:
     if inputs.ndim == 4 and min(inputs.shape[2:]) > 4 and inputs.is_floating_point():
-        described = (looks(picture) for block in blocks(inputs) for picture in block)
-        return [np.stack(group) for group in zip(*described, strict=True)]
+        ends = np.cumsum([len(group) for group in looks(inputs[0])])
+        return np.split(reduced(inputs, _looks_in_rows).numpy(), ends[:-1], axis=1)
     values = inputs.reshape(len(inputs), -1)
     if inputs.is_floating_point():
         return [values.double().numpy()]
     present = mask != 0 if mask is not None and mask.shape == values.shape else values != 0
     texts = [row[kept].tolist() for row, kept in zip(values, present, strict=True)]
     return [_topics(texts), present.sum(dim=1, keepdim=True).double().numpy()]
+
+
+def _looks_in_rows(pictures: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.stack([np.concatenate(looks(each)) for each in pictures]))
 
 
 def _has_tags(records: Records) -> bool:

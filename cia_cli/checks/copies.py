@@ -8,7 +8,7 @@ from scipy import stats
 from torch import Tensor, nn
 
 from cia_cli.base.arrays import Flags, Ints
-from cia_cli.base.streamed import blocks
+from cia_cli.base.streamed import reduced
 from cia_cli.checks.base import Inspection, check
 from cia_cli.schema.documents.audit import RATES
 from cia_cli.schema.documents.premises import Premise, Status
@@ -99,10 +99,12 @@ def _sketched(pictures: Tensor) -> Tensor:
     """Sums of pixels with random signs. They keep distances as random axes do, in one pass."""
     size, generator = pictures.shape[1:].numel(), torch.Generator().manual_seed(0)
     signs = torch.randint(2, (size,), generator=generator) * 2.0 - 1
-    signed = (
-        nn.functional.pad(b.flatten(1) * signs, (0, -size % _WIDTH)) for b in blocks(pictures)
-    )
-    points = torch.cat([each.view(len(each), -1, _WIDTH).sum(dim=1) for each in signed])
+
+    def sums(some: Tensor) -> Tensor:
+        signed = nn.functional.pad(some.flatten(1) * signs, (0, -size % _WIDTH))
+        return signed.view(len(some), -1, _WIDTH).sum(dim=1)
+
+    points = reduced(pictures, sums)
     return points - points.mean(dim=0)
 
 

@@ -47,7 +47,8 @@ def require_rows(rows: int, where: object) -> None:
 def require_text(size: int, what: str) -> None:
     if size > MAX_TEXT_BYTES:
         raise InputError(
-            f"{what} would take {size / 1e9:,.1f} GB, and the limit is {MAX_TEXT_BYTES / 1e9:g} GB.",
+            f"{what} would take {size / 1e9:,.1f} GB, and the limit is "
+            f"{MAX_TEXT_BYTES / 1e9:g} GB.",
             "Use fewer or smaller records.",
         )
 

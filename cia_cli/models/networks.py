@@ -44,7 +44,7 @@ def face_cnn(architecture: Architecture) -> nn.Module:
 def photo_cnn(architecture: Architecture) -> nn.Module:
     """Strided convolutions with GroupNorm down to 4x4, then 256 and the classes.
 
-    Twice the side adds one convolution, where it makes the dense layer of `cnn` four times as large.
+    Twice the side adds one convolution, where `cnn` gets four times as large.
     """
     channels, *sides = _picture_shape(architecture, smallest=8)
     layers: OrderedDict[str, nn.Module] = OrderedDict()

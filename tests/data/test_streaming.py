@@ -194,7 +194,7 @@ def test_an_audit_has_the_same_figures_and_never_decodes_all_at_once(request, mo
     sizes, whole = [], Streamed.whole
     monkeypatch.setattr(Streamed, "whole", lambda self: sizes.append(len(self)) or whole(self))
     streamed = audit(settings=settings, only="loss")
-    assert streamed.attacks[0].membership.auc == held.attacks[0].membership.auc
+    assert streamed.attacks[0].mia == held.attacks[0].mia
     assert 0 < max(sizes) < len(TABLE)
 
 
