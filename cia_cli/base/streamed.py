@@ -115,7 +115,8 @@ def reduced(values: Tensor, summary: Callable[[Tensor], Tensor]) -> Tensor:
     first = summary(values[:1])
     whole, done = first.new_empty(len(values), *first.shape[1:]), 0
     for block in blocks(values):
-        whole[done : (done := done + len(block))] = summary(block)
+        whole[done : done + len(block)] = summary(block)
+        done += len(block)
     return whole
 
 

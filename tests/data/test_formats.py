@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from cia_cli import InputError
-from cia_cli.data.readers import text_files
+from cia_cli.data import guards
 from cia_cli.data.table import read_parts
 from cia_cli.schema.profile import DataOptions
 from tests.samples import load_data, save
@@ -130,6 +130,6 @@ def test_a_file_of_texts_may_have_one_column():
 
 
 def test_a_small_file_that_unpacks_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_TEXT_BYTES", 10_000)
+    monkeypatch.setattr(guards, "MAX_TEXT_BYTES", 10_000)
     with pytest.raises(InputError, match=r"The start of .* the limit is"):
         load_data(written("t.csv.gz", gzip.compress(CSV * 1000)))

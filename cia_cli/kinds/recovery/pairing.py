@@ -1,6 +1,7 @@
 """Pairs guesses with records, one to one, and measures how near they come."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from cia_cli.base.arrays import Floats, Ints
+from cia_cli.base.streamed import blocks
 from cia_cli.core.records import Records
 
 # In standard deviations, as in TabLeak (Vero et al., arXiv 2210.01785).
@@ -27,11 +29,12 @@ class Likeness:
     def measure(self) -> Literal["psnr", "columns"]:
         return "psnr" if self.like.stored.ndim > 2 else "columns"
 
-    @property
+    @cached_property
     def range(self) -> tuple[float, float]:
         if self.like.stored.dtype == torch.uint8:
             return -1, 1
-        return float(self.like.inputs.min()), float(self.like.inputs.max())
+        ends = [float(end) for block in blocks(self.like.stored) for end in block.aminmax()]
+        return min(ends), max(ends)
 
     def paired(self, records: Records, guesses: torch.Tensor) -> tuple[Floats, Ints]:
         """Each record's likeness to its guess, and that guess's place. With none left: 0 and -1."""
