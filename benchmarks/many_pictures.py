@@ -93,7 +93,8 @@ def main():
     parser.add_argument("--only-write", action="store_true", help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.only_write:
-        return write(asked.keep, asked.counts[0])
+        write(asked.keep, asked.counts[0])
+        return
     with tempfile.TemporaryDirectory() as temporary:
         folders = {count: (asked.keep or Path(temporary)) / str(count) for count in asked.counts}
         for count, folder in folders.items():

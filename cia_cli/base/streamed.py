@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -33,9 +32,10 @@ class Streamed(Tensor):
     makers: NDArray[np.object_]
 
     @staticmethod
-    def __new__(cls: Any, makers: Sequence[Maker] | NDArray[np.object_], like: Tensor) -> Any:
+    def __new__(cls: Any, makers: Sequence[Maker] | NDArray[Any], like: Tensor) -> "Streamed":
         """The rows have the shape and the type of those in `like`."""
-        made = Tensor._make_wrapper_subclass(cls, (len(makers), *like.shape[1:]), dtype=like.dtype)
+        shape = len(makers), *like.shape[1:]
+        made: Streamed = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype)
         made.makers = np.asarray(makers, dtype=object)
         return made
 
@@ -55,6 +55,9 @@ class Streamed(Tensor):
             return self[[rows]][0]
         places = places_of(rows)
         return self.whole()[rows] if places is None else Streamed(self.makers[places], self).whole()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Streamed({tuple(self.shape)}, {self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Streamed, (self.makers, self[:0])
@@ -127,4 +130,4 @@ def _changed(make: Maker, change: Callable[[Tensor], Tensor]) -> Tensor:
 def _makers(values: Tensor) -> Sequence[Maker]:
     if isinstance(values, Streamed):
         return list(values.makers)
-    return [partial(getitem, values, row) for row in range(len(values))]
+    return [partial(torch.select, values, 0, row) for row in range(len(values))]

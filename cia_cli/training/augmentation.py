@@ -29,7 +29,8 @@ def augmented(name: str, batch: Records) -> Records:
 def augmented_alike(name: str, seed: int, batch: Records) -> Records:
     """Every record gets the draw of that `seed`, so that its view does not depend on the batch.
 
-    Pictures that stream stay so, and are changed as they are decoded.
+    `name` is the value of `training.augment`. Pictures of the `batch` that stream stay so, and
+    are changed as they are decoded.
     """
     if name == "none" or not len(batch):
         return batch
