@@ -56,7 +56,7 @@ class Streamed(Tensor):
         places = places_of(rows)
         return self.whole()[rows] if places is None else Streamed(self.makers[places], self).whole()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Streamed({tuple(self.shape)}, {self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
