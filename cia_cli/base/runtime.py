@@ -27,7 +27,7 @@ _LARGE = 10**7
 WORTH_FAST_PRODUCTS = 5 * 10**5
 """The parameters of a network whose matrices are large enough for `fast_products`."""
 # A processor gains nothing by more records at once, and a GPU is idle with so few.
-_BATCH_ON_CPU, _BATCH_ON_GPU = 128, 4096
+_BATCH_ON_CPU, _BATCH_ON_GPU = 256, 4096
 _MOST_OF_THE_FREE = 0.85
 # A process keeps about so much of what it has freed, and uses it again.
 _LEAST_ROOM = 2**26

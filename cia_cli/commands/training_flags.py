@@ -12,7 +12,10 @@ _training = partial(Option, rich_help_panel="Training")
 _records = partial(Option, rich_help_panel="Your own records")
 
 _DATA = "digits, cifar10, cifar100, mnist, fashion-mnist; CSV, Parquet, .npz, a folder; or code."
-_MODEL = "auto, cnn, mlp, face-cnn, gru, unet; torchvision's; timm:NAME; hf:ID; or path.py:factory."
+_MODEL = (
+    "auto, cnn, photo-cnn, mlp, face-cnn, gru, unet; torchvision's; timm:NAME; hf:ID; or "
+    "path.py:factory."
+)
 _TASK = (
     "classification, multi-label, regression, segmentation, language-model, encoder-decoder, "
     "masked-language-model, token-classification or path.py:name."

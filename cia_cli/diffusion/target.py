@@ -16,7 +16,7 @@ from cia_cli.diffusion.batching import PictureBatcher, on_device
 from cia_cli.diffusion.prompts import Conditioning, Prompter
 from cia_cli.diffusion.weights import is_lora, weights_digest
 
-_SMALL_SIDE = 32
+_SMALL_SIDE, _BATCH = 32, 128
 # The schedule by its recipe: the last digits of its computed values depend on the processor.
 _SCHEDULE = (
     *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "trained_betas"),
@@ -51,7 +51,7 @@ class Target:
         self.takes_text = hasattr(self.pipeline, "text_encoder")
         # A processor gains nothing by several large pictures at once.
         side = _SMALL_SIDE if self.runtime.accelerated else max(self.resolution, _SMALL_SIDE)
-        most = max(1, self.runtime.largest_batch * _SMALL_SIDE**2 // side**2)
+        most = max(1, (self.runtime.batch_size or _BATCH) * _SMALL_SIDE**2 // side**2)
         self.batcher = PictureBatcher(most, self.resolution, self.runtime)
         self._alpha_bars: torch.Tensor = self.scheduler.alphas_cumprod.to(self.runtime.device)
         self.timesteps = len(self._alpha_bars)

@@ -47,7 +47,7 @@ def resume_run(
     if profile.data.source != stored.data.source:
         profile = with_data(profile, source=locate(profile.data.source))
     dataset = training_data(folder, manifest.simulation, profile)
-    plan = Plan.draw(profile, dataset, secret_of(folder, manifest))
+    plan = Plan.draw(profile, dataset, secret_of(folder, manifest), manifest.architecture)
     _require_same_defences(folder, manifest, plan)
     with reopen_run(folder) as writer:
         _require_same_draw(plan, writer)

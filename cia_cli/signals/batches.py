@@ -1,7 +1,7 @@
 """Takes records through a network in batches that follow from the memory budget."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -30,6 +30,17 @@ def widths_of(network: nn.Module, records: Records) -> Ints:
     if mask is None or mask.ndim != 2 or not hasattr(network, "config"):
         return np.ones(len(records), dtype=np.int64)
     return np.maximum(-(-lengths_of(mask).numpy() // WIDTH_STEP), 1) * WIDTH_STEP
+
+
+def at_full_length(records: Records) -> Records:
+    """The first few, with any padding taken for text, so that no record costs more than they do."""
+    some = records[:3]
+    if (mask := some.fields.get(MASK)) is None:
+        return some
+    labels = some.labels
+    if labels.shape == mask.shape:
+        labels = labels.where(mask != 0, labels.amax(dim=1, keepdim=True))
+    return replace(some, labels=labels, fields={**some.fields, MASK: torch.ones_like(mask)})
 
 
 @dataclass

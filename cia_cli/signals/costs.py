@@ -10,7 +10,7 @@ import torch
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.signals import outputs
-from cia_cli.signals.batches import widths_of
+from cia_cli.signals.batches import at_full_length, widths_of
 from cia_cli.signals.passes import Batch, Passes
 from cia_cli.signals.scorer import Scorer
 from cia_cli.signals.survey import Matrix
@@ -56,7 +56,11 @@ class Costs:
             gradient = _seconds(lambda: list(passes.over(Viewed.in_all(some), tensors, read)))
             product = min(_seconds(lambda: (square @ square).sum().item()) for _ in range(2))
         each = forward / len(some), gradient / len(some), product / _SIDE**3
-        return cls(*each, survey.matrices, float(widths.mean() / widths.max()))
+        return cls(
+            *each,
+            survey.matrices,
+            float(widths.mean() / widths_of(network, at_full_length(records)).max()),
+        )
 
     def match(self, tensors: Iterable[str], updates: int, metrics: int) -> float:
         """For one record. With no `metrics`, that is for plain cosines."""

@@ -48,7 +48,13 @@ class Matching:
     def identity(self) -> object:
         at = [digest(self.fitted_at())] if self.fitted_at else []
         further = *at, *["deflated"] * self.deflated
-        return self.own.fingerprint, self.tensors, self.metrics, list(self.views), *further
+        return (
+            digest(self.own.hashes.tobytes()),
+            self.tensors,
+            self.metrics,
+            list(self.views),
+            *further,
+        )
 
 
 @dataclass

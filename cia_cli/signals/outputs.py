@@ -14,7 +14,7 @@ from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
 from cia_cli.schema.manifest import Architecture, Metrics
-from cia_cli.signals.batches import Footprint, in_order, widths_of
+from cia_cli.signals.batches import Footprint, at_full_length, in_order, widths_of
 from cia_cli.tasks.catalogue import task_of
 
 T = TypeVar("T")
@@ -27,11 +27,11 @@ def in_batches(
 ) -> Iterator[tuple[Ints, T]]:
     """Rows of the `records`, with what a forward pass of that `work` makes of them."""
     entries, widths = sum(t.numel() for t in network.parameters()), widths_of(network, records)
-    kind = type(network), entries, records[:1].stored.shape, int(widths.max()).bit_length()
+    kind = type(network), entries, records.shape
     if (key := (*kind, type(task_of(network)), runtime.options.memory_gb)) not in _FOOTPRINTS:
         modes = [(layer, layer.training) for layer in network.modules()]
         forward = partial(task_of(network).forward, network.eval())
-        _FOOTPRINTS[key] = Footprint.measured(forward, network, records, runtime)
+        _FOOTPRINTS[key] = Footprint.measured(forward, network, at_full_length(records), runtime)
         for layer, mode in modes:
             layer.training = mode
     with runtime.fast_products(entries > WORTH_FAST_PRODUCTS):

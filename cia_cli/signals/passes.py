@@ -77,8 +77,8 @@ class Shelf:
     key: str
     tensors: Sequence[str]
     """Those that are worth keeping, the most wanted first."""
-    models: int = 1
-    """At how many models the same records will be kept."""
+    expected: int
+    """How many gradients will be kept in all, at this model and at the others."""
     on_disk: bool = True
 
     @property
@@ -172,7 +172,7 @@ class Passes:
         """The first of the shelf's tensors, as many as will fit for all records and models."""
         if (shelf := self.shelf) is None:
             return []
-        room = shelf.scratch.room(self.runtime, shelf.on_disk) / (shelf.models * len(widths))
+        room = shelf.scratch.room(self.runtime, shelf.on_disk) / shelf.expected
         sums = accumulate(self.survey.matrices[n].room(widths.mean()) for n in shelf.tensors)
         return [name for name, total in zip(shelf.tensors, sums, strict=True) if total <= room]
 

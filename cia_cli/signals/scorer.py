@@ -15,7 +15,7 @@ from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build, skeleton
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import gradients, matching, outputs
-from cia_cli.signals.batches import widths_of
+from cia_cli.signals.batches import at_full_length
 from cia_cli.signals.matching import Matching
 from cia_cli.signals.own_moments import OWN_BATCH, fix_statistics, live_statistics, own_moments
 from cia_cli.signals.passes import Passes, Shelf, is_adapted
@@ -54,18 +54,22 @@ class Scorer:
         return self.runtime.fast_products(entries > WORTH_FAST_PRODUCTS)
 
     def survey(self, model: Weights, records: Records) -> Survey:
-        """One serves all models, and all records of about the same length."""
-        key = "survey", self.identity, int(widths_of(self.skeleton, records).max()).bit_length()
-        return self.scratch.once(key, lambda: Survey.of(self.network(model), records, self.runtime))
+        """One serves all models and records. It is made on a text of the greatest length."""
+
+        def made() -> Survey:
+            return Survey.of(self.network(model), at_full_length(records), self.runtime)
+
+        return self.scratch.once(("survey", self.identity, records.shape), made)
 
     def logits(self, records: Records, model: Weights) -> Tensor:
         return outputs.logits(self.network(model), records, self.runtime)
 
     def gradient_norms(self, records: Records, model: Weights) -> Tensor:
-        return gradients.gradient_norms(replace(self._passes(model, records), shelf=None), records)
+        passes = replace(self._passes(model, records, 0), shelf=None)
+        return gradients.gradient_norms(passes, records)
 
     def cosines(self, records: Records, model: Weights, ends: Sequence[Loader]) -> Tensor:
-        return gradients.cosines(self._passes(model, records), records, model, ends)
+        return gradients.cosines(self._passes(model, records, len(records)), records, model, ends)
 
     def matches(
         self,
@@ -77,13 +81,17 @@ class Scorer:
         how: Matching,
     ) -> Tensor:
         """`model` is where the gradients are taken."""
-        passes = self._with_statistics(model, [result, *ends], how)
+        count = len(records) * max(len(how.views), 1) + len(how.own)
+        passes = self._with_statistics(
+            self._passes(model, records, count), model, [result, *ends], how
+        )
         if how.deflated and passes.shelf:
-            alone = replace(passes.shelf, tensors=how.tensors, models=1, on_disk=True)
+            alone = replace(passes.shelf, tensors=how.tensors, expected=_FEWEST_OWN, on_disk=True)
             passes = replace(passes, shelf=alone)
         if how.fitted_at:
             # Taken once for every round and metric, they can afford more records.
-            there = self._with_statistics(how.fitted_at(), [result, *ends], how)
+            there = self._passes(at := how.fitted_at(), records, count)
+            there = self._with_statistics(there, at, [result, *ends], how)
             moments = self._moments(there, how, _MOST_READ_ONCE, squares=True)
         else:
             # Enough for two rows to each entry of the widest input.
@@ -94,7 +102,8 @@ class Scorer:
         # A file of its own, which goes as soon as these records are scored.
         return matching.matches(passes, records, start, ends, how, moments, self.scratch.another())
 
-    def _passes(self, model: Weights, records: Records) -> Passes:
+    def _passes(self, model: Weights, records: Records, count: int) -> Passes:
+        """`count` is how many gradients a round has."""
         survey = self.survey(model, records)
         sizes = survey.largest(1 if self.is_adapted else _SHARE_KEPT)
         tensors = (
@@ -103,13 +112,14 @@ class Scorer:
         # An adapter's pass serves several rounds. On a GPU, any other is quicker than the disk.
         models = -(-self.rounds // 3) if self.is_adapted else self.rounds
         on_disk = self.is_adapted or not self.runtime.accelerated
-        shelf = Shelf(self.scratch, digest(self.identity, model), tensors, models, on_disk)
+        shelf = Shelf(self.scratch, digest(self.identity, model), tensors, models * count, on_disk)
         return Passes(
             partial(self.network, model), self.skeleton, survey, self.runtime, shelf=shelf
         )
 
-    def _with_statistics(self, model: Weights, later: Sequence[Loader], how: Matching) -> Passes:
-        passes = self._passes(model, how.own)
+    def _with_statistics(
+        self, passes: Passes, model: Weights, later: Sequence[Loader], how: Matching
+    ) -> Passes:
         if not (live := live_statistics(self.skeleton, model, (load() for load in later))):
             return passes
         own = Viewed.in_turn(how.own, how.views).first(

@@ -170,7 +170,11 @@ class RunCase(TrainingCase):
         scope = digest(
             (spec.kind, spec.name, spec.version, spec.view, self.options(spec), seed),
             [marker for marker in self.run.markers if marker.number <= last_round],
-            [r.fingerprint for r in (candidates, grants.own_records, grants.known_members) if r],
+            [
+                r.hashes.tobytes()
+                for r in (candidates, grants.own_records, grants.known_members)
+                if r
+            ],
             grants.shadows and grants.shadows.count,
             grants.recipe and grants.recipe.identity,
             (signals.identity, spec.view == "participant" and self.participant),

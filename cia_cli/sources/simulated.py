@@ -78,7 +78,8 @@ def open_simulated(
 
 
 def _plan_again(run: Run, profile: Profile, dataset: Dataset, truth: Truth) -> Plan:
-    plan = Plan.draw(profile, dataset, secret_of(run.folder, run.manifest))
+    secret = secret_of(run.folder, run.manifest)
+    plan = Plan.draw(profile, dataset, secret, run.manifest.architecture)
     if not same_truth(encode_truth(plan.truth), encode_truth(truth)):
         raise InputError(
             f"The training of {run.folder} cannot be played again: its seed no longer gives its "

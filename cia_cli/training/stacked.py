@@ -32,7 +32,7 @@ from cia_cli.tasks.catalogue import task_named, task_of
 from cia_cli.training.augmentation import augmented
 from cia_cli.training.defences import Defences
 from cia_cli.training.recipe import PROBE_SIZE, Job, optimiser_for, proximal_pull
-from cia_cli.training.steps import Steps, batch_loss, size_of
+from cia_cli.training.steps import Steps, batch_loss
 
 _PADDING = -1
 # Each copy waits for the device, so the rows of this many steps go in one.
@@ -97,7 +97,7 @@ def _width(network: nn.Module, jobs: Sequence[Job], runtime: Runtime) -> int:
     job = max(jobs, key=lambda job: len(job.records))
     steps = Steps(network, job.records, job.options, runtime)
     # The weights in training and those put aside, and the records with their views.
-    besides = 2 * (size_in_bytes(job.start) + size_of(job.records))
+    besides = 2 * (size_in_bytes(job.start) + job.records.nbytes)
     return 1 if steps.part else steps.side_by_side(len(jobs), besides)
 
 

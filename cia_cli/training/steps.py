@@ -29,11 +29,6 @@ def batch_loss(network: nn.Module, batch: Records) -> torch.Tensor:
     return task.losses(task.forward(network, batch).float(), batch.labels).mean()
 
 
-def size_of(records: Records) -> int:
-    """In bytes."""
-    return sum(each.nbytes for each in (records.stored, records.labels, *records.fields.values()))
-
-
 class Steps:
     """Takes the gradients of a `network` on batches of `records`, within `room` bytes.
 

@@ -19,7 +19,7 @@ from cia_cli.signals import outputs
 from cia_cli.training.augmentation import augmented
 from cia_cli.training.recipe import PROBE_SIZE, Job, optimiser_for, proximal_pull
 from cia_cli.training.stacked import train_stacked
-from cia_cli.training.steps import Steps, size_of
+from cia_cli.training.steps import Steps
 
 _JOBS_PER_WORKER = 16
 # Bytes of weights times records seen: about a second's training, which repays a fork.
@@ -107,7 +107,7 @@ def train_one(
     with runtime.as_a_worker():
         network = build(architecture, job.start, runtime)
         steps = Steps(network, job.records, job.options, runtime, job.learner, room)
-        all_fit = workers * size_of(job.records) <= _SHARE * steps.spare
+        all_fit = workers * job.records.nbytes <= _SHARE * steps.spare
         with runtime.seeded(job.global_seed):
             _train(network, steps, job, runtime, all_fit)
         return weights_of(network)

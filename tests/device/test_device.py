@@ -32,7 +32,8 @@ pytestmark = [
     pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="for torch 2.14 alone"),
     pytest.mark.skipif(torch.accelerator.is_available(), reason="a fork cannot use a real GPU"),
 ]
-_WAYS = {}, {"models": 3}, {"private": True}
+_CROPPED = {"augment": "crop-flip"}
+_WAYS = {}, {"models": 3}, {"private": True}, _CROPPED, _CROPPED | {"models": 3}
 
 
 def run_apart(function, *arguments):

@@ -1,5 +1,6 @@
 """`auto` gives large pictures a small network."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -47,3 +48,13 @@ def test_small_pictures_and_stored_runs_keep_their_network(settings, side, store
     dataset = load_dataset(profile, task_named(None))
     before = stored and choose_architecture(stored, dataset.records.shape, 2)
     assert Plan.draw(profile, dataset, None, before).architecture.name == "cnn"
+
+
+def test_a_run_that_auto_gave_cnn_resumes_with_it(settings, monkeypatch):
+    with monkeypatch.context() as before:
+        before.setattr("cia_cli.federation.plan._MOST_PIXELS_FOR_CNN", 10**9)
+        train(settings=settings | {"training.local_epochs": 1}, out="run")
+    shapes = {name: t.shape for name, t in Run.open(Path("run")).rounds()[-1].result().items()}
+    shutil.rmtree("run/rounds/0002")
+    train(out="run", resume=True)
+    assert {n: t.shape for n, t in Run.open(Path("run")).rounds()[-1].result().items()} == shapes
