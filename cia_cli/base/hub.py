@@ -6,10 +6,16 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+
+from cia_cli.base import kernels
+from cia_cli.base.batching import OutOfMemoryError
 from cia_cli.base.errors import CiaError, InputError, refusing
+from cia_cli.base.memory import free_memory
 from cia_cli.base.references import HUB_PREFIX
 
 ADAPTER, CONFIG = "adapter_config.json", "config.json"
@@ -45,7 +51,7 @@ def loading(what: str, remedy: str) -> Iterator[None]:
     # With threads, the tokenizer would print a warning in each forked worker.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), kernels.refused():
             yield
     except (CiaError, MemoryError):
         raise
@@ -69,22 +75,79 @@ def from_hub(kind: str, model: str, **options: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
 
 
-def model_from_hub(kind: str, model: str, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """In float32, with transformers' report of the tensors that its files lack."""
-    # A config may name an attention kernel on the hub, which would be remote code.
-    options |= {"use_safetensors": True, "attn_implementation": "eager", "dtype": "float32"}
-    if not getattr(from_hub("AutoConfig", model), "quantization_config", None):
+def model_from_hub(
+    kind: str,
+    model: str,
+    config: Any = None,
+    dtype: torch.dtype = torch.float32,
+    eager: bool = False,
+    **options: Any,
+) -> tuple[Any, dict[str, Any]]:
+    """With transformers' report of the tensors that its files lack.
+
+    Attention is torch's fused one where the model has that, unless it is to be `eager`.
+    """
+    config, size = config or from_hub("AutoConfig", model), size_of(model)
+    # Tensors that keep their type are read from the files as they are needed.
+    if dtype != size.dtype and (needed := size.entries * dtype.itemsize) > free_memory():
+        raise OutOfMemoryError(
+            f"As a whole model, {model} takes {needed / 1e9:.3g} GB, and "
+            f"{free_memory() / 1e9:.3g} GB of memory are free.",
+            "Use a machine with more memory. If an adapter was merged into it, give the adapter.",
+        )
+    # The fused attention leaves out the cap that some models put on its logits.
+    eager = eager or bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+    # A config may name kernels on the hub for these two. None is transformers' own choice.
+    options |= {"attn_implementation": "eager" if eager else None, "experts_implementation": None}
+    options |= {"config": config, "use_safetensors": True, "dtype": dtype}
+    if not getattr(config, "quantization_config", None):
         network, report = from_hub(kind, model, output_loading_info=True, **options)
         return network, report
     # transformers widens some formats by itself.
     with suppress(InputError):
         network, report = from_hub(kind, model, output_loading_info=True, **options)
-        if all(each.element_size() == 4 for each in network.parameters()):
+        if all(each.dtype in (dtype, torch.float32) for each in network.parameters()):
             return network, report
     raise InputError(
         f"{model} is quantised, and the attacks need its weights as plain numbers.",
         "Save it after model.dequantize(). For an adapter, name the unquantised base with --base.",
     )
+
+
+class Size(NamedTuple):
+    entries: int
+    dtype: torch.dtype
+    """The type in which they were saved."""
+
+
+def size_of(model: str) -> Size:
+    """Of a model's weights, by its config, so that none has to be fetched or read."""
+    # Loading a model whose config is at fault says what is wrong with it.
+    with suppress(InputError):
+        return _size(model, stamp_of(model))
+    return Size(0, torch.float32)
+
+
+@lru_cache
+def _size(model: str, stamp: object) -> Size:
+    import transformers
+
+    config = from_hub("AutoConfig", model)
+    saved = config.dtype or config.get_text_config().dtype or torch.float32
+    with loading(model, _REMEDY), torch.random.fork_rng([]), torch.device("meta"):
+        kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+        make = kind._from_config if kind else transformers.AutoModel.from_config
+        options = {} if kind else {"trust_remote_code": False}
+        network = make(config, attn_implementation="eager", experts_implementation=None, **options)
+    return Size(sum(each.numel() for each in network.parameters()), saved)
+
+
+def stamp_of(model: str) -> object:
+    """Changes when a model in a folder is saved again."""
+    folder = Path(model.removeprefix(HUB_PREFIX))
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")])
+    states = {str(file.resolve()): file.stat() for file in files if file.exists()}
+    return tuple((file, state.st_size, state.st_mtime_ns) for file, state in states.items())
 
 
 def saving_class(model: str) -> str:

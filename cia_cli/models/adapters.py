@@ -11,6 +11,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.hub import loading
 from cia_cli.core.weights import Weights, half_type
 from cia_cli.models.freezing import leave_out_frozen
+from cia_cli.models.loaded import own
 from cia_cli.models.names import UNUSED
 from cia_cli.models.saved import read_weights
 
@@ -41,6 +42,12 @@ def adapter_config(folder: Path) -> Any:
     return config
 
 
+def may_rewrite_base(folder: Path) -> bool:
+    """Some adapters begin by taking a part out of their base's tensors, as PiSSA and OLoRA do."""
+    config = adapter_config(folder)
+    return not (config.peft_type == "LORA" and config.init_lora_weights in (True, "gaussian"))
+
+
 def outputs_in(weights: Weights) -> int | None:
     """How many outputs the head has, if the adapter holds one."""
     heads = (n for n in weights if {"classifier", "score"} & {*n.split(".")} and "lora_" not in n)
@@ -53,7 +60,10 @@ def add_saved_adapter(network: Any, folder: Path, new: Collection[str]) -> None:
 
     config, saved = adapter_config(folder), read_weights(folder)
     drawn = {tensor for name, tensor in network.named_parameters() if name in new}
-    public = _resize_embeddings(network, saved)
+    plain = {name.replace(".base_layer.", "."): tensor for name, tensor in saved.items()}
+    public = _resize_embeddings(network, plain)
+    every = network.named_parameters("base_model.model", remove_duplicate=False)
+    written = {tensor: tensor.dtype for name, tensor in every if name in plain}
     with loading(f"the adapter in {folder}", f"{_OTHER_BASE} Or: {_MERGE}"):
         wrapper = get_peft_model(network, config)
 
@@ -61,6 +71,8 @@ def add_saved_adapter(network: Any, folder: Path, new: Collection[str]) -> None:
     def load(weights: Weights) -> set[torch.Tensor]:
         return _load(wrapper, weights, folder)
 
+    for tensor in {*written, *(each for each in network.parameters() if each.requires_grad)}:
+        own(tensor)
     start = {t: t.detach().clone() for t in network.parameters() if t.requires_grad}
     loaded = load(saved)
     for name, tensor in network.named_parameters():
@@ -74,10 +86,15 @@ def add_saved_adapter(network: Any, folder: Path, new: Collection[str]) -> None:
             tensor.copy_(first)
         # peft also saves embeddings that were only resized. Those that changed have trained.
         for tensor, first in public.items():
-            own = tensor[: len(first)]
-            if not (own.equal(first) or own.equal(first.to(half_type(own) or own.dtype).to(own))):
-                own.copy_(first)
+            rows, first = tensor[: len(first)], first.float()
+            if not (
+                rows.equal(first) or rows.equal(first.to(half_type(rows) or rows.dtype).float())
+            ):
+                rows.copy_(first)
                 tensor.requires_grad_()
+    for tensor, dtype in written.items():
+        if not tensor.requires_grad:
+            tensor.data = tensor.data.to(dtype)
     vars(network)[_LOADER] = load
     leave_out_frozen(network)
 
@@ -115,13 +132,12 @@ def _load(wrapper: Any, weights: Weights, folder: Path) -> set[torch.Tensor]:
     return loaded
 
 
-def _resize_embeddings(network: Any, saved: Weights) -> dict[torch.Tensor, torch.Tensor]:
+def _resize_embeddings(network: Any, plain: Weights) -> dict[torch.Tensor, torch.Tensor]:
     """Makes room for added tokens. Gives each table that was saved, with the base's rows of it."""
     tables = {}
     if hasattr(network.config.get_text_config(), "vocab_size"):
         layers = network.get_input_embeddings(), network.get_output_embeddings()
         tables = {name: layer for name, layer in network.named_modules() if layer in layers}
-    plain = {name.replace(".base_layer.", "."): tensor for name, tensor in saved.items()}
     rows = {n: len(plain[key]) for n in tables if (key := f"base_model.model.{n}.weight") in plain}
     before = {name: tables[name].weight.detach()[: rows[name]].clone() for name in rows}
     if rows:

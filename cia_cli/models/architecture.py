@@ -14,6 +14,8 @@ from cia_cli.models import custom
 from cia_cli.models.freezing import freeze_all_but
 from cia_cli.models.imprint import IMPRINT_TENSORS, Imprinted, behind
 from cia_cli.models.networks import NETWORKS
+from cia_cli.models.placement import require_room
+from cia_cli.models.precision import dtype_of
 from cia_cli.models.pretrained import TIMM_PREFIX
 from cia_cli.models.saved import is_adapter
 from cia_cli.schema.manifest import Architecture
@@ -55,7 +57,10 @@ def as_in(profile: Profile, task: Task, architecture: Architecture) -> Architect
     of_hub = {"lora": profile.model.lora, "preprocessed": on_hub and bool(profile.data.preprocess)}
     saved = profile.model.saved
     of_folder = {"saved": saved, "saved_adapter": saved is not None and is_adapter(Path(saved))}
-    return architecture.model_copy(update=said | of_task | of_hub | of_folder)
+    architecture = architecture.model_copy(update=said | of_task | of_hub | of_folder)
+    if on_hub:
+        require_room(architecture, Runtime.create(profile.runtime))
+    return architecture
 
 
 def initial_weights(architecture: Architecture, seed: int, runtime: Runtime) -> Weights:
@@ -78,7 +83,9 @@ def identity_of(architecture: Architecture) -> object:
     """For cache keys. A user's model can change under its name, so its code counts too."""
     code = custom.source_code(architecture) if is_reference(architecture.name) else []
     code += source_of(architecture.task, "--task")
-    besides = [*code, *custom.base_of(architecture)]
+    besides: list[object] = [*code, *custom.base_of(architecture)]
+    if is_on_hub(architecture.name):
+        besides += [str(dtype_of(architecture)), "fused attention"]
     return (architecture, besides) if besides else architecture
 
 
@@ -91,7 +98,7 @@ def build(architecture: Architecture, weights: Weights, runtime: Runtime) -> nn.
         own = {name: weights[name].to(runtime.device, copy=True) for name in IMPRINT_TENSORS}
         network.load_state_dict(own, strict=False, assign=True)
     elif architecture.name not in NETWORKS:
-        network = custom.with_weights(architecture, weights).to(runtime.device)
+        network = custom.with_weights(architecture, weights, runtime)
     else:
         network = skeleton(architecture)
         network.to_empty(device=runtime.device).load_state_dict(weights)

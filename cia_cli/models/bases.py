@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import user_path
 from cia_cli.base.hub import loading
@@ -12,6 +14,7 @@ from cia_cli.base.references import HUB_PREFIX, anchored, is_on_hub
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import skeleton
 from cia_cli.models.names import matched
+from cia_cli.models.precision import held_as
 from cia_cli.models.pretrained import TIMM_PREFIX, hub_weights, kind_for, timm_weights
 from cia_cli.models.saved import is_adapter, read_weights, timm_config
 from cia_cli.schema.manifest import Architecture
@@ -26,7 +29,7 @@ def base_weights(architecture: Architecture, base: str) -> Weights:
     What the base lacks, such as a new head, is left out. A shape may differ from the model's.
     """
     kind = kind_for(architecture) if is_on_hub(architecture.name) else None
-    held, wanted = held_by(base, kind), skeleton(architecture).state_dict()
+    held, wanted = held_by(base, kind, held_as(architecture)), skeleton(architecture).state_dict()
     inside = _place_in(wanted, held)
     names = matched((inside + name for name in held), wanted)
     found = {names[inside + name]: each for name, each in held.items()}
@@ -50,10 +53,10 @@ def located(base: str) -> str:
     return (TORCHVISION_PREFIX if _in_torchvision(base) else HUB_PREFIX) + base
 
 
-def held_by(base: str, kind: str | None) -> Weights:
-    """Under the base's own names. `kind` is the class that loads a model of transformers."""
+def held_by(base: str, kind: str | None, dtype: torch.dtype) -> Weights:
+    """Under the base's own names. The class `kind` loads a model of transformers, in `dtype`."""
     if is_on_hub(base := located(base)):
-        return hub_weights(kind, base)
+        return hub_weights(kind, base, dtype)
     if base.startswith(TIMM_PREFIX):
         return timm_weights(base)
     if not base.startswith(TORCHVISION_PREFIX):

@@ -6,24 +6,33 @@ Hooks adapt it, and not a wrapper, so that its tensors keep the names in the use
 import copy
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cia_cli.base import kernels
 from cia_cli.base.errors import InputError
+from cia_cli.base.hub import stamp_of
 from cia_cli.base.references import is_on_hub, is_reference, load_reference, users_code
+from cia_cli.base.runtime import Runtime
 from cia_cli.core.task import FORMS
 from cia_cli.models.freezing import add_adapter, freeze_all_but
+from cia_cli.models.placement import Placed
+from cia_cli.models.precision import dtype_of, multiply_in
 from cia_cli.models.pretrained import TIMM_PREFIX, hub_model, timm_model
 from cia_cli.models.wrappers import unwrapped
 from cia_cli.schema.manifest import Architecture
 
+T = TypeVar("T")
+
 _SAMPLED = 997
+_KNOWN: WeakKeyDictionary[nn.Module, dict[object, Any]] = WeakKeyDictionary()
 
 
 def torchvision_names() -> list[str]:
@@ -43,6 +52,7 @@ def create(architecture: Architecture, pretrained: bool = True) -> nn.Module:
         network = _from_factory(architecture, _factory(architecture))
     if architecture.lora:
         add_adapter(network, architecture.lora, whole)
+    multiply_in(dtype_of(architecture), network)
     if not is_on_hub(name):
         adapt = partial(_adapt_input, not is_reference(name))
         network.register_forward_pre_hook(adapt, with_kwargs=True)
@@ -51,14 +61,29 @@ def create(architecture: Architecture, pretrained: bool = True) -> nn.Module:
 
 
 def prototype(architecture: Architecture) -> nn.Module:
-    return _prototype(architecture, _factory(architecture))
+    if not is_on_hub(architecture.name):
+        return _prototype(architecture, _factory(architecture))
+    if FORMS[architecture.labels].causal:
+        # The width of its texts is settled by trying the model, and changes nothing in it.
+        architecture = architecture.model_copy(update={"input_shape": (1,)})
+    return _prototype(architecture, stamp_of(architecture.name))
+
+
+def once_for(network: nn.Module, key: object, compute: Callable[[], T]) -> T:
+    """`compute()`, or what it gave before for this `network`, which must not have changed."""
+    known = _KNOWN.setdefault(network, {})
+    if key not in known:
+        known[key] = compute()
+    return cast(T, known[key])
 
 
 def base_of(architecture: Architecture) -> list[torch.Tensor]:
     """A sample of the tensors that the weights leave out. A hub's model can change."""
-    tensors = prototype(architecture).parameters() if architecture.has_adapter else ()
-    samples = [each.flatten()[::_SAMPLED] for each in tensors if not each.requires_grad]
-    return [torch.cat(samples)] if samples else []
+    if not architecture.has_adapter:
+        return []
+    network = prototype(architecture)
+    samples = (t.flatten()[::_SAMPLED] for t in network.parameters() if not t.requires_grad)
+    return [once_for(network, "sample", lambda: torch.cat([torch.zeros(0), *samples]))]
 
 
 def source_code(architecture: Architecture) -> list[bytes]:
@@ -70,14 +95,19 @@ def source_code(architecture: Architecture) -> list[bytes]:
     return [file.read_bytes() for file in own if file.is_file()]
 
 
-def with_weights(architecture: Architecture, weights: Mapping[str, torch.Tensor]) -> nn.Module:
+def with_weights(
+    architecture: Architecture, weights: Mapping[str, torch.Tensor], runtime: Runtime
+) -> nn.Module:
+    """On the runtime's device."""
     original = prototype(architecture)
     loaded = {t for name, t in original.named_parameters(remove_duplicate=False) if name in weights}
     # An adapter's base is large and never changes, so every copy shares it.
-    base = (each for each in original.parameters() if not (each.requires_grad or each in loaded))
-    shared = {id(each): nn.Parameter(each.data, requires_grad=False) for each in base}
+    base = [each for each in original.parameters() if not (each.requires_grad or each in loaded)]
+    key = runtime.device, runtime.options.memory_gb, tuple(map(id, base))
+    placed = once_for(original, key, partial(Placed.of, original, base, runtime))
     with users_code(f"Copying the model {architecture.name}"):
-        network = copy.deepcopy(original, shared)
+        # A user's model may load its weights in a way of its own, so it gets its first values.
+        network = placed.copy(original, loaded if is_on_hub(architecture.name) else ())
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
@@ -95,8 +125,8 @@ def _factory(architecture: Architecture) -> Any:
 
 
 @lru_cache(maxsize=2)
-def _prototype(architecture: Architecture, factory: object) -> nn.Module:
-    """The factory is part of the key, since its file may have changed."""
+def _prototype(architecture: Architecture, version: object) -> nn.Module:
+    """Its `version` is its factory or the stamp of its files, since either may have changed."""
     with torch.random.fork_rng([]):
         # Some adapters draw what stays frozen, and that is part of the cache's key.
         torch.default_generator.manual_seed(0)
@@ -124,7 +154,8 @@ def _from_factory(architecture: Architecture, factory: Any) -> nn.Module:
             return unwrapped(copy.deepcopy(factory).cpu())
         parameters = inspect.signature(factory).parameters.values()
         required = (each.name for each in parameters if each.default is each.empty)
-        network = factory(**{name: offered[name] for name in required if name in offered})
+        with kernels.switched_off():
+            network = factory(**{name: offered[name] for name in required if name in offered})
         if not isinstance(network, nn.Module):
             raise TypeError(f"it gave {type(network).__name__}")
         return unwrapped(network.cpu())
@@ -148,6 +179,8 @@ def _adapt_output(
         output = output["out" if "out" in output else "logits"]
     output = getattr(output, "logits", output)
     values: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
+    if values.dtype in (torch.bfloat16, torch.float16):
+        values = values.float()
     form = FORMS[architecture.labels]
     if form.generates or form.tags:
         return values

@@ -5,12 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cia_cli.base.errors import InputError
 from cia_cli.base.hub import ADAPTER, CONFIG, Parts, from_hub, loading, saving_class
 from cia_cli.base.references import HUB_PREFIX, is_on_hub
 from cia_cli.base.settings import dotted, overridden
 from cia_cli.models.adapters import adapter_config, outputs_in
 from cia_cli.models.bases import held_by, located
+from cia_cli.models.precision import dtype_for
 from cia_cli.models.pretrained import TIMM_PREFIX, timm_transform
 from cia_cli.models.saved import entries_of, is_adapter, kind_of, read_weights, timm_config
 
@@ -104,7 +107,7 @@ def _as_named_in(folder: Path, name: str) -> str:
 def _first_that_loads(bases: list[str], kind: str | None) -> dict[str, str]:
     for base in dict.fromkeys(bases):
         with suppress(InputError):
-            held_by(base, kind)
+            held_by(base, kind, dtype_for(base) if is_on_hub(base) else torch.float32)
             return {"model.base": located(base)}
     return {"model.lost_base": bases[0]} if bases else {}
 

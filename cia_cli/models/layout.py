@@ -6,6 +6,7 @@ from torch import nn
 
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import skeleton
+from cia_cli.models.custom import once_for
 from cia_cli.schema.manifest import Architecture
 
 
@@ -24,6 +25,10 @@ class Layout:
     @classmethod
     def of(cls, architecture: Architecture) -> "Layout":
         network = skeleton(architecture)
+        return once_for(network, cls, lambda: cls._read(network))
+
+    @classmethod
+    def _read(cls, network: nn.Module) -> "Layout":
         first = {parameter: name for name, parameter in network.named_parameters()}
         every, sent = dict(network.named_parameters(remove_duplicate=False)), network.state_dict()
         every = {name: each for name, each in every.items() if name in sent}

@@ -1,6 +1,5 @@
 """Models that start from pretrained weights: transformers' (`hf:NAME`) and timm's (`timm:NAME`)."""
 
-import inspect
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -10,12 +9,14 @@ import torch
 from torch import nn
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import Parts, from_hub, model_from_hub, saving_class
+from cia_cli.base.hub import Parts, from_hub, saving_class
 from cia_cli.base.references import users_code
 from cia_cli.core.records import MASK, lengths_of
 from cia_cli.core.task import FORMS
 from cia_cli.core.weights import Weights
-from cia_cli.models.adapters import add_saved_adapter
+from cia_cli.models.adapters import add_saved_adapter, may_rewrite_base
+from cia_cli.models.loaded import Request, own
+from cia_cli.models.precision import held_as
 from cia_cli.models.saved import read_weights
 from cia_cli.schema.manifest import Architecture
 
@@ -34,11 +35,11 @@ def kind_for(architecture: Architecture) -> str:
     if form.causal and architecture.saved:
         # A model that also sees pictures has a class for text alone, with other tensors' names.
         config = parts.load("AutoConfig")
-        own = str(next(iter(config.architectures or ()), ""))
-        if own.endswith("ForConditionalGeneration") and not config.is_encoder_decoder:
+        saver = str(next(iter(config.architectures or ()), ""))
+        if saver.endswith("ForConditionalGeneration") and not config.is_encoder_decoder:
             names = read_weights(Path(architecture.saved)) if architecture.has_adapter else ()
             if not names or any("language_model." in name for name in names):
-                return own
+                return saver
     classifier = "ImageClassification" if parts.takes_pictures else "SequenceClassification"
     return f"AutoModelFor{form.hub_head or classifier}"
 
@@ -57,10 +58,12 @@ def hub_model(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, 
     config = parts.load("AutoConfig") if is_whole else from_hub("AutoConfig", name)
     if not form.generates:
         config.num_labels = architecture.classes
-    may_differ = is_whole or not form.generates
-    network, report = model_from_hub(kind, name, config=config, ignore_mismatched_sizes=may_differ)
-    new = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
-    if new and not may_differ:
+    # Only its inputs can be reconstructed, and fused attention has no second derivative for that.
+    request = Request(kind, name, config, held_as(architecture), eager=architecture.preprocessed)
+    adapter = Path(architecture.saved) if architecture.saved and not is_whole else None
+    loaded = request.load() if adapter and may_rewrite_base(adapter) else request.shared()
+    network, new = loaded.copy(), loaded.new
+    if new and form.generates and not is_whole:
         raise InputError(
             f"{name} lacks {len(new)} of a language model's tensors, such as {min(new)}.",
             "Name one that was trained for this --task, as hf:distilbert/distilgpt2 was for "
@@ -72,26 +75,26 @@ def hub_model(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, 
     if pictures:
         _take_pictures(network, architecture)
     else:
-        _take_tokens(network, parts)
+        _take_tokens(network, parts, loaded.counts_from_0)
     if form.fills_gaps:
         network.mask_token_id = _mask_token(parts)
     body = set(network.base_model.parameters())
     whole = [
         n for n, t in network.named_parameters() if n in new or not (form.generates or t in body)
     ]
-    if architecture.saved and not is_whole:
-        add_saved_adapter(network, Path(architecture.saved), new)
+    if adapter:
+        add_saved_adapter(network, adapter, new)
     return network, whole
 
 
-def hub_weights(kind: str | None, name: str) -> Weights:
+def hub_weights(kind: str | None, name: str, dtype: torch.dtype = torch.float32) -> Weights:
     """What its files hold, under the names that the class `kind` gives them.
 
     With no `kind`, the class that saved it loads it, and its body is there under bare names too.
     """
-    network, report = model_from_hub(kind or saving_class(name), name)
-    held = {n: t for n, t in network.state_dict().items() if n not in report["missing_keys"]}
-    body = f"{network.base_model_prefix}."
+    loaded = Request(kind or saving_class(name), name, from_hub("AutoConfig", name), dtype).shared()
+    held = {n: t for n, t in loaded.network.state_dict().items() if n not in loaded.new}
+    body = f"{loaded.network.base_model_prefix}."
     return held if kind else {n.removeprefix(body): t for n, t in held.items()} | held
 
 
@@ -102,6 +105,7 @@ def _keep_known_tokens(network: Any, base: Weights) -> None:
     for name, layer in network.named_modules():
         first = base.get(f"{name}.weight") if layer in tables else None
         if first is not None and first.shape[1:] == layer.weight.shape[1:]:
+            own(layer.weight)
             layer.weight[: len(first)] = first[: len(layer.weight)]
 
 
@@ -114,21 +118,12 @@ def _mask_token(parts: Parts) -> int:
     return int(token)
 
 
-def _take_tokens(network: Any, parts: Parts) -> None:
+def _take_tokens(network: Any, parts: Parts, counts_from_0: bool) -> None:
     text = network.config.get_text_config()
     if hasattr(network, "score") and (parts.saved or getattr(text, "pad_token_id", None) is None):
         # A decoder classifies by the last token before the padding.
         network.config.pad_token_id = text.pad_token_id = parts.padding
-    network.register_forward_pre_hook(partial(_trimmed, _counts_from_0(network)), with_kwargs=True)
-
-
-@torch.no_grad()
-def _counts_from_0(network: Any) -> bool:
-    takes_them = "position_ids" in inspect.signature(network.forward).parameters
-    if network.config.is_encoder_decoder or not takes_them:
-        return False
-    tokens, positions = torch.arange(4, 8)[None], torch.arange(4)[None]
-    return torch.equal(network(tokens).logits, network(tokens, position_ids=positions).logits)
+    network.register_forward_pre_hook(partial(_trimmed, counts_from_0), with_kwargs=True)
 
 
 def _trimmed(

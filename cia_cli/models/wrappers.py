@@ -28,9 +28,11 @@ class _Plain(nn.Module):
 
 
 def unwrapped(network: nn.Module) -> nn.Module:
-    """Without compilation, replicas and Opacus's hooks, and in float32 for exact gradients."""
+    """Without compilation, replicas, hooks of Opacus and kernels of the hub, and in float32."""
     network = _without_wrappers(network)
     for layer in network.modules():
+        if getattr(layer, "use_kernels", False) is True and hasattr(layer, "set_use_kernels"):
+            layer.set_use_kernels(False)  # type: ignore[operator]
         if any(each.dtype in _HALF for each in layer.parameters(recurse=False)):
             # The model's own code may go on casting what it hands to its layers.
             layer.register_forward_pre_hook(_widen_inputs)

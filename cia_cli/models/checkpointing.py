@@ -1,0 +1,72 @@
+"""Trades time for memory: a network's blocks are computed again in the backward pass."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+# The layer rules take these apart in the first forward pass, so a second would save other tensors.
+_TAKEN_APART = nn.MultiheadAttention | nn.RNNBase
+
+
+def checkpoint(network: nn.Module) -> bool:
+    """Switches it on for a built `network`, in any mode. False if that has no repeated blocks."""
+    blocks = list(_blocks(network))
+    for block in blocks:
+        vars(block)["forward"] = partial(_run, block)
+    return bool(blocks)
+
+
+def _blocks(layer: nn.Module) -> Iterator[nn.Module]:
+    """The outermost parts that have layers of their own, and stand in a list with their like."""
+    is_list = isinstance(layer, nn.ModuleList | nn.Sequential)
+    kinds = Counter(map(type, layer.children()))
+    for child in layer.children():
+        # transformers marks its blocks, and a model of its may have several kinds.
+        is_marked = any(
+            kind.__name__ == "GradientCheckpointingLayer" for kind in type(child).__mro__
+        )
+        if (is_marked or (is_list and kinds[type(child)] > 1)) and _can_repeat(child):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def _can_repeat(block: nn.Module) -> bool:
+    own = vars(block).get("forward")
+    return (
+        type(block).forward is not nn.Module.forward
+        and (own is None or getattr(own, "func", None) is _run)
+        and any(True for child in block.children() for _ in child.parameters())
+        and not any(isinstance(layer, _TAKEN_APART) for layer in block.modules())
+    )
+
+
+def _run(block: nn.Module, *given: Any, **named: Any) -> Any:
+    forward = partial(type(block).forward, block, **named)
+    if not torch.is_grad_enabled():
+        return forward(*given)
+    return torch.utils.checkpoint.checkpoint(
+        forward, *given, use_reentrant=False, context_fn=lambda: (nullcontext(), _Again(block))
+    )
+
+
+class _Again:
+    """Lends a training block spare buffers, since BatchNorm would count its batch twice."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._layers = [each for each in block.modules() if each.training and each._buffers]
+
+    def __enter__(self) -> None:
+        self._kept = [dict(layer._buffers) for layer in self._layers]
+        for layer in self._layers:
+            layer._buffers |= {name: each.clone() for name, each in layer.named_buffers("", False)}
+
+    def __exit__(self, *_: object) -> None:
+        for layer, buffers in zip(self._layers, self._kept, strict=True):
+            layer._buffers |= buffers

@@ -1,0 +1,71 @@
+"""A large model from the hub multiplies in its checkpoint's 16-bit type.
+
+An adapter's frozen base is also held in it. What trains, and so all `Weights`, stay float32.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from cia_cli.base.hub import Parts, size_of
+from cia_cli.base.references import is_on_hub
+from cia_cli.schema.manifest import Architecture
+
+# 16 bits blur a record's loss by as much as a light training lowers it. So a model runs in float32
+# for as long as its weights then take less than 4 GB.
+_LARGE = 10**9
+_HALF = (torch.bfloat16, torch.float16)
+_NORMS = nn.LayerNorm | nn.GroupNorm | nn.modules.batchnorm._NormBase
+
+
+def dtype_for(model: str) -> torch.dtype:
+    """The type in which the model `hf:NAME` multiplies."""
+    size = size_of(model)
+    return size.dtype if size.entries >= _LARGE and size.dtype in _HALF else torch.float32
+
+
+def dtype_of(architecture: Architecture) -> torch.dtype:
+    """An adapter goes by its base, and a whole fine-tune by the type that it was saved in."""
+    if not is_on_hub(architecture.name):
+        return torch.float32
+    parts = Parts(architecture.name, None if architecture.has_adapter else architecture.saved)
+    return dtype_for(parts.home("AutoConfig"))
+
+
+def held_as(architecture: Architecture) -> torch.dtype:
+    """The type in which its pretrained tensors are loaded."""
+    return dtype_of(architecture) if architecture.has_adapter else torch.float32
+
+
+def multiply_in(dtype: torch.dtype, network: nn.Module) -> None:
+    """Changes the `network`, whose frozen tensors may have that type already."""
+    if dtype not in _HALF:
+        return
+    # torch's normalisations take inputs of either type only if their own tensors are float32.
+    norms = (layer for layer in network.modules() if isinstance(layer, _NORMS))
+    for part in (network, *norms):
+        for tensor in part.state_dict(keep_vars=True).values():
+            if tensor.dtype in _HALF:
+                tensor.data = tensor.data.float()
+    for layer in network.modules():
+        if hasattr(layer, "lora_A"):
+            # peft would keep a float32 copy of the layer's input for the backward pass.
+            vars(layer)["cast_input_dtype_enabled"] = False
+    vars(network)["forward"] = _Autocast(network, dtype)
+
+
+class _Autocast:
+    """Stands in for a network's `forward`, and follows the network into its copies."""
+
+    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
+        # `inspect.signature` looks for this name.
+        self.__wrapped__, self._dtype = partial(type(network).forward, network), dtype
+
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        inputs = next(each for each in tree_leaves((given, named)) if torch.is_tensor(each))
+        # With the cache, two uses of a tied tensor would look like one in the graph.
+        with torch.autocast(inputs.device.type, self._dtype, cache_enabled=False):
+            return self.__wrapped__(*given, **named)
