@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.hub import ADAPTER, CONFIG, PARTS, loading, model_from_hub, saving_class
+from cia_cli.base.hub import ADAPTER, CONFIG, PARTS, loading, model_from_hub, saving_class, size_of
 from cia_cli.core.weights import Weights
 
 _ADAPTER_WEIGHTS, _WEIGHTS = "adapter_model.safetensors", "model.safetensors"
@@ -78,6 +78,7 @@ def copy_description(folder: Path, to: Path) -> None:
         if head is not None and head.weight is not network.get_input_embeddings().weight:
             for config in (network.config, network.config.get_text_config()):
                 config.tie_word_embeddings = False
+            network.config.dtype = size_of(str(folder)).dtype  # Loading widened it.
             network.config.to_json_file(to / CONFIG)
 
 

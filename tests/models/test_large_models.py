@@ -30,7 +30,7 @@ from cia_cli.sources.fine_tune import open_weights
 from cia_cli.tasks.catalogue import task_of
 from cia_cli.training.trainer import batch_loss
 from tests import hub_models
-from tests.samples import random_records, save
+from tests.samples import save
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CPU = Runtime(torch.device("cpu"), None)
@@ -226,7 +226,7 @@ def test_checkpointed_blocks_train_as_plain_ones_do():
         network = nn.Sequential(*blocks, nn.Linear(6, 4))
         vars(network)[TASK_TAG] = "classification"
         assert not lean or checkpoint(network)
-        batch_loss(network, random_records(8, (6,))).backward()
+        batch_loss(network, Records(torch.randn(8, 6), torch.arange(8) % 4)).backward()
         return digest(network.state_dict(), [each.grad for each in network.parameters()])
 
     assert trained(lean=True) == trained(lean=False)
