@@ -99,7 +99,7 @@ def measure(folder: str, memory_gb: float | None, batch: int) -> list[list[objec
     architecture, runtime, rows = adapted(folder, 512), on_cpu(memory_gb), []
     records, signals = (
         random_texts(RECORDS, 512),
-        Signals(architecture, runtime, Cache(Path(folder))),
+        Signals(architecture, runtime, Cache(Path(folder, "cache"))),
     )
 
     def timed(name: str, work: Callable, *arguments: object) -> object:

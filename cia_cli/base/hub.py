@@ -145,7 +145,7 @@ def _size(model: str, stamp: object) -> Size:
 def stamp_of(model: str) -> object:
     """Changes when a model in a folder is saved again."""
     folder = Path(model.removeprefix(HUB_PREFIX))
-    files = sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")])
+    files = sorted([*folder.glob("model*.safetensors"), folder / CONFIG])
     states = {str(file.resolve()): file.stat() for file in files if file.exists()}
     return tuple((file, state.st_size, state.st_mtime_ns) for file, state in states.items())
 

@@ -196,6 +196,9 @@ def test_a_new_head_is_drawn_as_transformers_draws_it(base):
 def test_a_model_that_is_saved_again_is_loaded_again():
     architecture = described(folder := llama(Path("base").resolve()))
     before = digest(identity_of(architecture))
+    network = custom.prototype(architecture)
+    (folder / "other.safetensors").touch()
+    assert custom.prototype(architecture) is network
     llama(folder, seed=1)
 
     assert digest(identity_of(architecture)) != before
