@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from unittest.mock import patch
@@ -48,9 +49,8 @@ SIZES = {
     "1.2B": (2048, 8192, 16, 32),
     "3.2B": (3072, 8192, 28, 24),
     "8B": (4096, 14336, 32, 32),
-    "70B": (8192, 28672, 80, 64),
 }
-COUNTED = ("1.2B", 512), ("3.2B", 1024), ("8B", 1024), ("8B", 4096), ("70B", 1024)
+COUNTED = ("1.2B", 512), ("3.2B", 1024), ("8B", 1024), ("8B", 4096)
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -211,7 +211,7 @@ def count(options: argparse.Namespace) -> None:
 
 
 def rounding(options: argparse.Namespace) -> None:
-    """Trains an adapter lightly, and takes each text's gain in loss in both types."""
+    """Trains an adapter lightly, and takes each text's gain in loss in each arithmetic."""
     texts = pq.read_table(options.texts)["text"].to_pylist()[:128]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
     fed = tokenizer(texts, padding=True, truncation=True, max_length=24, return_tensors="pt")
@@ -222,15 +222,19 @@ def rounding(options: argparse.Namespace) -> None:
     recipe = TrainingOptions(batch_size=16, optimiser="adamw", learning_rate=options.rate)
     end = train_one(architecture, Job(start, records[:64], recipe, epochs=1, seed=0), runtime)
     gains, rows = [], []
-    for large in (10**12, 0):
+    in_16_bits = partial(torch.autocast, "cpu", torch.bfloat16)
+    for named, changes in {
+        "Held and multiplied in float32": {"_LARGE": 10**12},
+        "Held in bfloat16, as a large model is": {"_LARGE": 0},
+        "Multiplied in bfloat16 too": {"_LARGE": 0, "_Widened": in_16_bits},
+    }.items():
         custom._prototype.cache_clear()
-        with tempfile.TemporaryDirectory() as folder, patch.object(precision, "_LARGE", large):
+        with tempfile.TemporaryDirectory() as folder, patch.multiple(precision, **changes):
             signals = Signals(architecture, runtime, Cache(Path(folder)))
             gains.append(gain := signals.losses(start, records) - signals.losses(end, records))
             figures = gain[member].mean() - gain[~member].mean(), (gain - gains[0]).std()
-            named = precision.dtype_of(architecture)
         rows.append([named, *(f"{x:.4f}" for x in figures), f"{roc_auc_score(member, gain):.3f}"])
-    print_table(["Type", "Members' extra gain", "Its rounding", "AUC of the gain"], rows)
+    print_table(["The base", "Members' extra gain", "Its rounding", "AUC of the gain"], rows)
 
 
 if __name__ == "__main__":

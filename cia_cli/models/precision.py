@@ -1,6 +1,7 @@
-"""A large model from the hub multiplies in its checkpoint's 16-bit type.
+"""A large model from the hub takes its gradients in its checkpoint's 16-bit type.
 
-An adapter's frozen base is also held in it. What trains, and so all `Weights`, stay float32.
+An adapter's frozen base is also held in it. What trains, and so all `Weights`, stay float32. So do
+passes without gradients: 16 bits blur a record's loss by as much as a light training lowers it.
 """
 
 from functools import partial
@@ -8,21 +9,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cia_cli.base.hub import Parts, size_of
 from cia_cli.base.references import is_on_hub
 from cia_cli.schema.manifest import Architecture
 
-# 16 bits blur a record's loss by as much as a light training lowers it. So a model runs in float32
-# for as long as its weights then take less than 4 GB.
+# A smaller model takes less than 4 GB in float32, and runs in that throughout.
 _LARGE = 10**9
 _HALF = (torch.bfloat16, torch.float16)
 _NORMS = nn.LayerNorm | nn.GroupNorm | nn.modules.batchnorm._NormBase
 
 
 def dtype_for(model: str) -> torch.dtype:
-    """The type in which the model `hf:NAME` multiplies."""
+    """The type in which the model `hf:NAME` takes its gradients."""
     size = size_of(model)
     return size.dtype if size.entries >= _LARGE and size.dtype in _HALF else torch.float32
 
@@ -57,6 +58,22 @@ def multiply_in(dtype: torch.dtype, network: nn.Module) -> None:
     vars(network)["forward"] = _Autocast(network, dtype)
 
 
+class _Widened(TorchDispatchMode):
+    """Computes in float32, and widens each 16-bit tensor only for the operation that reads it."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.embedding.default:
+            return _wide(op(*args, **kwargs or {}))
+        # Views, writes and moves between devices must get the tensor itself.
+        if not (op.is_view or op._schema.is_mutable or op is torch.ops.aten._to_copy.default):
+            args = tree_map_only(torch.Tensor, _wide, args)
+        return op(*args, **kwargs or {})
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in _HALF else tensor
+
+
 class _Autocast:
     """Stands in for a network's `forward`, and follows the network into its copies."""
 
@@ -65,6 +82,9 @@ class _Autocast:
         self.__wrapped__, self._dtype = partial(type(network).forward, network), dtype
 
     def __call__(self, *given: Any, **named: Any) -> Any:
+        if not torch.is_grad_enabled():
+            with _Widened():  # type: ignore[no-untyped-call]
+                return self.__wrapped__(*given, **named)
         inputs = next(each for each in tree_leaves((given, named)) if torch.is_tensor(each))
         # With the cache, two uses of a tied tensor would look like one in the graph.
         with torch.autocast(inputs.device.type, self._dtype, cache_enabled=False):

@@ -104,7 +104,7 @@ def moved(model, by=0.05):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("whole", [False, True])
-def test_only_a_large_model_multiplies_in_its_checkpoints_type(dtype, whole, monkeypatch):
+def test_only_a_large_model_takes_gradients_in_16_bits(dtype, whole, monkeypatch):
     architecture = described(
         llama(Path("base").resolve(), dtype), **{"lora": None} if whole else {}
     )
@@ -127,6 +127,8 @@ def test_only_a_large_model_multiplies_in_its_checkpoints_type(dtype, whole, mon
     torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
     assert digest(identity_of(architecture)) != identity
     assert network.config._attn_implementation == "sdpa"
+    with torch.no_grad():
+        torch.testing.assert_close(network(input_ids=TOKENS), theirs, atol=1e-5, rtol=0)
     for each in (network, exact):
         batch_loss(each, RECORDS).backward()
     sent = [
@@ -254,6 +256,8 @@ def test_a_base_that_is_too_large_for_the_device_is_spread_and_answers_the_same(
     assert sum(each.nbytes for each in here) <= 0.6 * 140_000 + 50_000
     assert gradients(network).equal(gradients(plain))
     assert digest(network.state_dict()) == digest(weights)
+    with torch.no_grad():
+        torch.testing.assert_close(network(input_ids=TOKENS), plain(input_ids=TOKENS))
     custom._prototype.cache_clear()
     beside[host] = 1000
     with pytest.raises(OutOfMemoryError, match="beside it"):
