@@ -41,7 +41,8 @@ from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.signals.cached import Signals
 from cia_cli.tasks.catalogue import task_of
 from cia_cli.training.recipe import Job
-from cia_cli.training.trainer import batch_loss, train_one
+from cia_cli.training.steps import batch_loss
+from cia_cli.training.trainer import train_one
 
 VOCABULARY, RECORDS = 128_256, 3
 # Those of Llama 3.2 and 3.1: the width, the inner width, the layers and the heads.

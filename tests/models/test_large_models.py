@@ -28,7 +28,7 @@ from cia_cli.schema.profile import Lora
 from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.sources.fine_tune import open_weights
 from cia_cli.tasks.catalogue import task_of
-from cia_cli.training.trainer import batch_loss
+from cia_cli.training.steps import batch_loss
 from tests import hub_models
 from tests.samples import save
 
