@@ -152,7 +152,7 @@ def faked(network: nn.Module, mode: FakeTensorMode) -> nn.Module:
 def fake_network(size: str, tokens: int) -> nn.Module:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
-    def load(kind, model, config, dtype, eager, **_):
+    def load(kind, model, config, dtype, **_):
         with torch.device("meta"):
             network = getattr(transformers, kind).from_config(config, dtype=dtype)
         return faked(network.eval(), mode), {"missing_keys": (), "mismatched_keys": ()}

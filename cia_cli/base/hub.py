@@ -80,12 +80,11 @@ def model_from_hub(
     model: str,
     config: Any = None,
     dtype: torch.dtype = torch.float32,
-    eager: bool = False,
     **options: Any,
 ) -> tuple[Any, dict[str, Any]]:
     """With transformers' report of the tensors that its files lack.
 
-    Attention is torch's fused one where the model has that, unless it is to be `eager`.
+    Attention is torch's fused one where the model has that.
     """
     config, size = config or from_hub("AutoConfig", model), size_of(model)
     # Tensors that keep their type are read from the files as they are needed.
@@ -96,7 +95,7 @@ def model_from_hub(
             "Use a machine with more memory. If an adapter was merged into it, give the adapter.",
         )
     # The fused attention leaves out the cap that some models put on its logits.
-    eager = eager or bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+    eager = bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
     # A config may name kernels on the hub for these two. None is transformers' own choice.
     options |= {"attn_implementation": "eager" if eager else None, "experts_implementation": None}
     options |= {"config": config, "use_safetensors": True, "dtype": dtype}

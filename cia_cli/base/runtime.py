@@ -1,6 +1,7 @@
 """The one place that knows the hardware."""
 
 import hashlib
+import math
 import multiprocessing
 import random
 from collections.abc import Callable, Iterator
@@ -141,6 +142,11 @@ class Runtime:
     @property
     def largest_batch(self) -> int:
         return self.batch_size or (_BATCH_ON_GPU if self.accelerated else _BATCH_ON_CPU)
+
+    @property
+    def capacity(self) -> float:
+        """The bytes of the whole budget, with what is in use of it."""
+        return min((self.options.memory_gb or math.inf) * 1e9, sum(_memory_of(self.device)))
 
     @property
     def room(self) -> int:

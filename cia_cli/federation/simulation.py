@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from cia_cli.base.batching import OutOfMemoryError
 from cia_cli.base.errors import DivergenceError, InputError
 from cia_cli.base.files import require_disk, write_atomically
 from cia_cli.base.progress import Listener, Note, Partial, Step, silent
+from cia_cli.core.cache import Cache
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import is_finite
 from cia_cli.data.caveats import about_data
@@ -24,7 +26,8 @@ from cia_cli.runs.tensor_files import bytes_to_store
 from cia_cli.runs.writer import RunWriter
 from cia_cli.schema.documents import training
 from cia_cli.schema.manifest import Metrics
-from cia_cli.signals.outputs import measure_fit
+from cia_cli.signals.cached import Signals
+from cia_cli.signals.outputs import logits, measure_fit
 from cia_cli.training.steps import Steps
 
 # A model this many times worse than one whose outputs are all 0 has blown up.
@@ -61,7 +64,7 @@ def simulate(
         try:
             if round.number % _ROUNDS_BETWEEN_CHECKS == 0 and not is_finite(round.result()):
                 raise _diverged(plan, round, math.nan)
-            metrics = _measure(plan, round) if round.number in plan.kept else None
+            metrics = _measure(plan, round, writer.folder) if round.number in plan.kept else None
         except DivergenceError:
             writer.amend(diverged_in=round.number)
             raise
@@ -129,9 +132,14 @@ def _results(writer: RunWriter) -> list[training.RoundResult]:
     return [training.RoundResult(round=number, **dict(metrics)) for number, metrics in measured]
 
 
-def _measure(plan: Plan, round: Round) -> Metrics:
+def _measure(plan: Plan, round: Round, folder: Path) -> Metrics:
     model = round.result()
-    fit = measure_fit(plan.architecture, model, plan.members, plan.test_records, plan.runtime)
+    outputs = partial(logits, build(plan.architecture, model, plan.runtime), runtime=plan.runtime)
+    if plan.dataset.task.form.generates and round.number == len(plan.schedule):
+        # These are dear, and the attacks begin with them.
+        cache = Cache(folder / "cache", plan.profile.storage.cache_gb * 1e9)
+        outputs = partial(Signals(plan.architecture, plan.runtime, cache).fresh_logits, model)
+    fit = measure_fit(plan.dataset.task, outputs, plan.members, plan.test_records)
     guessing = plan.dataset.task.blank_loss(plan.members.labels, plan.architecture.classes)
     limit = _DIVERGED_LOSS_RATIO * guessing if guessing > 0 else math.inf
     if not (fit and fit.loss <= limit and is_finite(model)):

@@ -22,14 +22,13 @@ class Request:
     model: str
     config: Any = field(compare=False)
     dtype: torch.dtype = torch.float32
-    eager: bool = False
     """Whether attention is written out, and not fused."""
 
     def load(self) -> "Loaded":
         """A model of its own, for one who writes into its tensors."""
         # What the load draws must not move the caller's generator, since a later one is skipped.
         with torch.random.fork_rng([]):
-            given = self.kind, self.model, self.config, self.dtype, self.eager
+            given = self.kind, self.model, self.config, self.dtype
             network, report = model_from_hub(*given, ignore_mismatched_sizes=True)
         misshapen = {each[0] for each in report["mismatched_keys"]}
         return Loaded(network, frozenset({*report["missing_keys"], *misshapen}))

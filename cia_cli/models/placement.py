@@ -4,7 +4,6 @@ All that trains stays on the runtime's device, with the layers' inputs and outpu
 """
 
 import copy
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from cia_cli.base.batching import OutOfMemoryError
 from cia_cli.base.hub import size_of
 from cia_cli.base.memory import free_memory
 from cia_cli.base.parallel import team
-from cia_cli.base.runtime import Runtime, _memory_of
+from cia_cli.base.runtime import Runtime
 from cia_cli.models.checkpointing import checkpoint
 from cia_cli.models.precision import held_as
 from cia_cli.schema.manifest import Architecture
@@ -30,7 +29,7 @@ _REMEDY = "Use a device with more memory or a smaller model, or raise runtime.me
 def require_room(architecture: Architecture, runtime: Runtime) -> None:
     """Refuses a model from the hub whose weights alone are too much, before they are fetched."""
     needed = size_of(architecture.name).entries * held_as(architecture).itemsize
-    there_is = _capacity(runtime)
+    there_is = runtime.capacity
     if architecture.has_adapter:
         there_is += sum(_rooms_beside(runtime).values())
     if needed > there_is:
@@ -84,12 +83,6 @@ class Placed:
         if _HOST in self.elsewhere.values():
             checkpoint(network)  # Otherwise autograd would keep all that was lent.
         return network
-
-
-def _capacity(runtime: Runtime) -> float:
-    """The budget with what is in use of it, which may be these very weights."""
-    used, free = _memory_of(runtime.device)
-    return min((runtime.options.memory_gb or math.inf) * 1e9, used + free)
 
 
 def _rooms_beside(runtime: Runtime) -> dict[torch.device, int]:

@@ -18,6 +18,7 @@ from cia_cli.schema.manifest import Architecture
 
 # A smaller model takes less than 4 GB in float32, and runs in that throughout.
 _LARGE = 10**9
+_SCALE = 2**8
 _HALF = (torch.bfloat16, torch.float16)
 _NORMS = nn.LayerNorm | nn.GroupNorm | nn.modules.batchnorm._NormBase
 
@@ -58,6 +59,12 @@ def multiply_in(dtype: torch.dtype, network: nn.Module) -> None:
     vars(network)["forward"] = _Autocast(network, dtype)
 
 
+def loss_scale(network: nn.Module) -> int:
+    """What a training multiplies its loss by, since small gradients underflow in float16."""
+    forward = vars(network).get("forward")
+    return _SCALE if isinstance(forward, _Autocast) and forward.dtype == torch.float16 else 1
+
+
 class _Widened(TorchDispatchMode):
     """Computes in float32, and widens each 16-bit tensor only for the operation that reads it."""
 
@@ -79,7 +86,7 @@ class _Autocast:
 
     def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
         # `inspect.signature` looks for this name.
-        self.__wrapped__, self._dtype = partial(type(network).forward, network), dtype
+        self.__wrapped__, self.dtype = partial(type(network).forward, network), dtype
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -87,5 +94,5 @@ class _Autocast:
                 return self.__wrapped__(*given, **named)
         inputs = next(each for each in tree_leaves((given, named)) if torch.is_tensor(each))
         # With the cache, two uses of a tied tensor would look like one in the graph.
-        with torch.autocast(inputs.device.type, self._dtype, cache_enabled=False):
+        with torch.autocast(inputs.device.type, self.dtype, cache_enabled=False):
             return self.__wrapped__(*given, **named)

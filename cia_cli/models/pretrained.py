@@ -20,8 +20,10 @@ from cia_cli.models.precision import held_as
 from cia_cli.models.saved import read_weights
 from cia_cli.schema.manifest import Architecture
 
-# Each new width of batch costs the layer rules a check, so widths come in steps.
-_WIDTH_STEP = 4
+WIDTH_STEP = 4
+"""Texts of one width share a batch, so widths come in steps."""
+TRIMS = "_cia_trims_padding"
+"""Marks a network that spends nothing on the padding that a whole batch has."""
 TIMM_PREFIX = "timm:"
 
 
@@ -58,8 +60,7 @@ def hub_model(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, 
     config = parts.load("AutoConfig") if is_whole else from_hub("AutoConfig", name)
     if not form.generates:
         config.num_labels = architecture.classes
-    # Only its inputs can be reconstructed, and fused attention has no second derivative for that.
-    request = Request(kind, name, config, held_as(architecture), eager=architecture.preprocessed)
+    request = Request(kind, name, config, held_as(architecture))
     adapter = Path(architecture.saved) if architecture.saved and not is_whole else None
     loaded = request.load() if adapter and may_rewrite_base(adapter) else request.shared()
     network, new = loaded.copy(), loaded.new
@@ -124,6 +125,10 @@ def _take_tokens(network: Any, parts: Parts, counts_from_0: bool) -> None:
         # A decoder classifies by the last token before the padding.
         network.config.pad_token_id = text.pad_token_id = parts.padding
     network.register_forward_pre_hook(partial(_trimmed, counts_from_0), with_kwargs=True)
+    vars(network)[TRIMS] = True
+    for name, layer in list(network.named_modules()):
+        if type(layer).__name__ == "NewGELUActivation":  # The same function, in eight steps.
+            network.set_submodule(name, nn.GELU(approximate="tanh"))
 
 
 def _trimmed(
@@ -132,7 +137,7 @@ def _trimmed(
     """Cuts off the padding that the whole batch has."""
     if MASK not in named:
         return given, named
-    width = -(-int(lengths_of(named[MASK]).max()) // _WIDTH_STEP) * _WIDTH_STEP
+    width = -(-int(lengths_of(named[MASK]).max()) // WIDTH_STEP) * WIDTH_STEP
     # Only an encoder-decoder is handed labels, and those have a width of their own.
     named = {name: t if name == "labels" else t[:, :width] for name, t in named.items()}
     if with_positions:

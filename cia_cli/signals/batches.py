@@ -12,7 +12,7 @@ from cia_cli.base.arrays import Ints
 from cia_cli.base.batching import Batcher, OutOfMemoryError, Peak, is_out_of_memory
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK, Records, lengths_of
-from cia_cli.models.pretrained import _WIDTH_STEP as WIDTH_STEP
+from cia_cli.models.pretrained import TRIMS, WIDTH_STEP
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _REMEDY = (
 def widths_of(network: nn.Module, records: Records) -> Ints:
     """How many positions each text takes in the `network`. Any other record counts as one."""
     mask = records.fields.get(MASK)
-    if mask is None or mask.ndim != 2 or not hasattr(network, "config"):
+    if mask is None or mask.ndim != 2 or TRIMS not in vars(network):
         return np.ones(len(records), dtype=np.int64)
     return np.maximum(-(-lengths_of(mask).numpy() // WIDTH_STEP), 1) * WIDTH_STEP
 
@@ -59,8 +59,12 @@ class Footprint:
         network: nn.Module,
         records: Records,
         runtime: Runtime,
+        shared: float = np.inf,
     ) -> "Footprint":
-        """By that `work` on the longest record, and on three if they fit."""
+        """By that `work` on the longest record, and on three if they fit.
+
+        What all records share, such as rounded weights, is at most `shared` bytes.
+        """
         widths, room = widths_of(network, records), runtime.room_to_go_on
         longest = np.resize(np.argsort(-widths, kind="stable"), 3)
 
@@ -76,8 +80,8 @@ class Footprint:
                 raise
             cause = f"One record needs more than the {room / 1e9:.2f} GB of memory that are left."
             raise OutOfMemoryError(cause, _REMEDY) from None
-        # What all records share, such as rounded weights, must not count for each of them.
-        each = max((peak(3) - one) / 2, one / 100) if 6 * one < room else one
+        are_small = 6 * one < room and (runtime.accelerated or 2 * (one - shared) < _MOST_ON_CPU)
+        each = max((peak(3) - one) / 2, one / 100) if are_small else one
         return cls(max(each, 1) / widths.max())
 
     def batches(

@@ -16,9 +16,11 @@ from cia_cli.signals.scorer import Scorer
 from cia_cli.signals.survey import Matrix
 from cia_cli.signals.viewed import Viewed
 
-_TIMED_ON_CPU, _TIMED_ON_GPU, _SIDE = 16, 256, 1024
+_FEW, _SIDE = 12, 1024
+# In seconds: one record is enough to time if it takes so long, and a few are not if so short.
+_LONG, _SHORT = 5, 0.2
 # Beside large products, the rest of a match or a fit takes this many times as long.
-_MATCH_OVERHEAD, _FIT_OVERHEAD = 2.0, 2.0
+_MATCH_OVERHEAD, _FIT_OVERHEAD = 1.3, 1.5
 _SKETCH, _BLOCK, _OWN_ROWS = 256, 2560, 4096
 
 
@@ -41,7 +43,6 @@ class Costs:
         runtime, widths = scorer.runtime, widths_of(scorer.skeleton, records)
         network, survey = scorer.network(model), scorer.survey(model, records)
         usual = abs(widths - widths.mean()).argsort(kind="stable")
-        some = records[usual[: _TIMED_ON_GPU if runtime.accelerated else _TIMED_ON_CPU]]
         passes = Passes(lambda: network, scorer.skeleton, survey, runtime)
         tensors = [name for name in survey.largest(1) if survey.matrices[name].has_rule]
 
@@ -49,18 +50,23 @@ class Costs:
             for name in tensors:
                 list(batch.gradients(name))
 
-        square = torch.ones(_SIDE, _SIDE, device=runtime.device)
-        outputs.logits(network, some[:1], runtime)
-        with scorer.fast_products():
+        def seconds_each(count: int) -> tuple[float, float]:
+            some = records[usual[:count]]
             forward = _seconds(partial(outputs.logits, network, some, runtime))
             gradient = _seconds(lambda: list(passes.over(Viewed.in_all(some), tensors, read)))
+            return forward / len(some), gradient / len(some)
+
+        square = torch.ones(_SIDE, _SIDE, device=runtime.device)
+        with scorer.fast_products():
+            # The first also allocates memory and picks kernels. A few records would seem dear.
+            each = seconds_each(1)
+            if sum(each) < _LONG:
+                each = seconds_each(_FEW)
+            if _FEW * sum(each) < _SHORT:
+                each = seconds_each(min(runtime.largest_batch, max(len(records) // 40, _FEW)))
             product = min(_seconds(lambda: (square @ square).sum().item()) for _ in range(2))
-        each = forward / len(some), gradient / len(some), product / _SIDE**3
-        return cls(
-            *each,
-            survey.matrices,
-            float(widths.mean() / widths_of(network, at_full_length(records)).max()),
-        )
+        longest = widths_of(network, at_full_length(records)).max()
+        return cls(*each, product / _SIDE**3, survey.matrices, float(widths.mean() / longest))
 
     def match(self, tensors: Iterable[str], updates: int, metrics: int) -> float:
         """For one record. With no `metrics`, that is for plain cosines."""

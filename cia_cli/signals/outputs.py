@@ -11,9 +11,8 @@ from torch import nn
 from cia_cli.base.arrays import Ints
 from cia_cli.base.runtime import WORTH_FAST_PRODUCTS, Runtime
 from cia_cli.core.records import Records
-from cia_cli.core.weights import Weights
-from cia_cli.models.architecture import build
-from cia_cli.schema.manifest import Architecture, Metrics
+from cia_cli.core.task import Task
+from cia_cli.schema.manifest import Metrics
 from cia_cli.signals.batches import Footprint, at_full_length, in_order, widths_of
 from cia_cli.tasks.catalogue import task_of
 
@@ -54,17 +53,14 @@ def mean_loss(network: nn.Module, records: Records, runtime: Runtime) -> float:
 
 
 def measure_fit(
-    architecture: Architecture, model: Weights, train: Records, test: Records, runtime: Runtime
+    task: Task, outputs: Callable[[Records], torch.Tensor], train: Records, test: Records
 ) -> Metrics | None:
-    """None if the loss is not finite."""
-    network = build(architecture, model, runtime)
-    train_logits, test_logits = (logits(network, r, runtime) for r in (train, test))
-    task = task_of(network)
-    loss = float(task.precise_losses(train_logits, train.labels).mean())
-    if not math.isfinite(loss):
+    """Of a model that gives those `outputs`. None if its loss is not finite."""
+    own = outputs(train)
+    if not math.isfinite(loss := float(task.precise_losses(own, train.labels).mean())):
         return None
     return Metrics(
         loss=loss,
-        train_accuracy=task.measure(train_logits, train.labels),
-        test_accuracy=task.measure(test_logits, test.labels),
+        train_accuracy=task.measure(own, train.labels),
+        test_accuracy=task.measure(outputs(test), test.labels),
     )

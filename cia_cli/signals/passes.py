@@ -13,6 +13,7 @@ from torch import nn
 from cia_cli.base.arrays import Ints
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
+from cia_cli.models.checkpointing import checkpoint
 from cia_cli.models.layout import mixes_records
 from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.signals.batches import widths_of
@@ -103,7 +104,10 @@ class Passes:
 
     @cached_property
     def network(self) -> nn.Module:
-        return self.build()
+        network = self.build()
+        if self.survey.is_checkpointed:
+            checkpoint(network)
+        return network
 
     def over(
         self,

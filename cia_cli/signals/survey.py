@@ -8,8 +8,10 @@ from itertools import accumulate
 import torch
 from torch import nn
 
+from cia_cli.base.batching import OutOfMemoryError
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
+from cia_cli.models.checkpointing import checkpoint
 from cia_cli.signals.backward import Pass, RecordAxes, trained_tensors
 from cia_cli.signals.batches import Footprint, widths_of
 from cia_cli.signals.factors import Built, Factors, Lookups
@@ -42,6 +44,8 @@ class Survey:
     matrices: dict[str, Matrix]
     footprint: Footprint
     axes: RecordAxes
+    is_checkpointed: bool
+    """Whether a record fits only if the activations are computed twice."""
 
     @classmethod
     def of(cls, network: nn.Module, records: Records, runtime: Runtime) -> "Survey":
@@ -53,7 +57,14 @@ class Survey:
             made = Pass(network, tensors, batch, precision, axes)
             matrices.update({name: _matrix(made, name, width) for name in tensors})
 
-        return cls(matrices, Footprint.measured(look, network, records, runtime), axes)
+        wide = sum(each.nbytes for each in network.parameters() if each.element_size() > 2)
+        measured = partial(Footprint.measured, look, network, records, runtime, wide)
+        try:
+            return cls(matrices, measured(), axes, is_checkpointed=False)
+        except OutOfMemoryError:
+            if not checkpoint(network):
+                raise
+        return cls(matrices, measured(), axes, is_checkpointed=True)
 
     def largest(self, share: float, among: Container[str] | None = None) -> dict[str, int]:
         """The entries of the tensors that hold that `share` of all, and of every embedding.

@@ -1,19 +1,18 @@
 """Brings a model together with the user's own records, and sees whether it does well on them."""
 
-import math
+from functools import partial
 
 import numpy as np
 
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, clients_of
-from cia_cli.core.weights import Weights
 from cia_cli.data.attached import Attachment, about_sites
 from cia_cli.data.dataset import Dataset
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat, Premise
-from cia_cli.schema.manifest import Architecture, Metrics
+from cia_cli.schema.manifest import Architecture
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.outputs import measure_fit
 from cia_cli.sources import fidelity
 from cia_cli.sources.remembered import has_own_rows
 from cia_cli.sources.run_case import RunCase
@@ -32,7 +31,7 @@ def attached_case(
     signals = Signals(architecture, Runtime.create(profile.runtime), run.cache)
     task, members = dataset.task, dataset.records[np.flatnonzero(truth.member)]
     others, stated = dataset.records[dataset.train_size :], profile.records.accuracy
-    fit = _fit(signals, rounds[-1].result(), members, others)
+    fit = measure_fit(task, partial(signals.fresh_logits, rounds[-1].result()), members, others)
     model: list[Premise] = []
     if stated is not None:
         reported = rounds[-1], stated
@@ -50,15 +49,3 @@ def attached_case(
     premises = *model, *fidelity.members_fit_worse(fit, dataset, seen or stated is not None)
     caveats = [Caveat.of("unknown-clients", text) for text in about_sites(dataset, truth)]
     return RunCase(profile, dataset, truth, architecture, None, run, rounds, fit, premises, caveats)
-
-
-def _fit(signals: Signals, model: Weights, members: Records, others: Records) -> Metrics | None:
-    """None if the loss is not finite. The attacks find these outputs in the cache."""
-    task, own = signals.task, signals.fresh_logits(model, members)
-    if not math.isfinite(loss := float(task.precise_losses(own, members.labels).mean())):
-        return None
-    return Metrics(
-        loss=loss,
-        train_accuracy=task.measure(own, members.labels),
-        test_accuracy=task.measure(signals.fresh_logits(model, others), others.labels),
-    )

@@ -38,7 +38,7 @@ def of_states(states: Tensor, head: nn.Linear, tokens: Tensor) -> Tensor:
                 own = _LogProbabilities.apply(some, weight, bias, theirs)  # type: ignore[no-untyped-call]
                 parts.append(nn.functional.pad(own, (0, 2)))
             else:
-                parts.append(of_logits(_logits(some, weight, bias), theirs))
+                parts.append(of_logits(_exact_logits(some, weight, bias), theirs))
     return torch.cat(parts)
 
 
@@ -65,9 +65,17 @@ class _LogProbabilities(torch.autograd.Function):
 
 
 def _logits(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return nn.functional.linear(
-        states.to(weight), weight, bias if bias is None else bias.to(weight)
-    )
+    bias = bias if bias is None else bias.to(weight)
+    return nn.functional.linear(states.to(weight), weight, bias)
+
+
+def _exact_logits(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """16 bits would blur a loss, so such a head is widened, a part at a time."""
+    if weight.element_size() > 2:
+        return _logits(states, weight, bias)
+    parts = weight.split(max(_MULTIPLIED // weight.shape[1], 1))
+    logits = torch.cat([_logits(states, part.float(), None) for part in parts], dim=1)
+    return logits if bias is None else logits.add_(bias)
 
 
 def _rounded(head: nn.Linear, dtype: torch.dtype) -> Tensor:

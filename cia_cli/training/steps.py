@@ -1,7 +1,5 @@
 """The gradient of one step of training. A batch that does not fit is summed over parts."""
 
-from collections.abc import Callable
-
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
@@ -9,6 +7,8 @@ from torch import nn
 from cia_cli.base.batching import OutOfMemoryError, Peak, is_out_of_memory
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK, Records, lengths_of
+from cia_cli.models.checkpointing import checkpoint
+from cia_cli.models.precision import loss_scale
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.tasks.catalogue import task_of
 from cia_cli.training.defences import Learner
@@ -19,9 +19,6 @@ _BYTES_A_NUMBER = 4096
 _WEIGHTS_A_TOKEN = 1 / 16
 # Enough records to spread what a pass takes once, such as a weight's gradient.
 _SAMPLE = 8
-# Each changes a network so that it takes less memory, and says whether it could. They cost time,
-# so they are tried only when the least of a batch does not fit.
-_SAVINGS: tuple[Callable[[nn.Module], bool], ...] = ()
 
 
 def batch_loss(network: nn.Module, batch: Records) -> torch.Tensor:
@@ -54,11 +51,11 @@ class Steps:
         self.spare = self._room - self._held
         """The bytes that are left for records and their passes."""
         self._unsplit = _why_unsplit(network, learner)
-        self._savings = (save(network) for save in _SAVINGS)
+        self._is_checkpointed, self._scale = False, 1 if learner else loss_scale(network)
         self.part = self._largest_part()
         """The most records that go through the network at once. None: any batch does."""
         while self.part == 0:
-            if not any(self._savings):
+            if not self._save_memory():
                 raise self._too_much()
             self.part = self._largest_part()
 
@@ -74,7 +71,7 @@ class Steps:
                     raise
                 if size > 1 and not self._unsplit:
                     self.part = size // 2
-                elif not any(self._savings):
+                elif not self._save_memory():
                     raise self._too_much() from error
             # Outside the handler, whose traceback keeps the failed part's tensors alive.
             clear_device_cache(garbage_collection=True)
@@ -89,6 +86,11 @@ class Steps:
             return 1
         return min(max(self._room // 2 // (fixed + peak * size // count), 1), most)
 
+    def _save_memory(self) -> bool:
+        """Whether it could. That costs time, so it is for when the least of a batch is too much."""
+        was, self._is_checkpointed = self._is_checkpointed, True
+        return not was and checkpoint(self._network)
+
     def _in_parts(self, batch: Records, size: int) -> None:
         if size < len(batch):
             for part in batch.batches(size):
@@ -99,6 +101,8 @@ class Steps:
             self._learner.backward(self._network, batch)
         else:
             self._add(batch, 1)
+        if self._scale != 1:
+            torch._foreach_div_([t.grad for t in self._trained if t.grad is not None], self._scale)
 
     def _add(self, part: Records, share: float) -> None:
         if self._learner and self._learner.accumulate:
@@ -106,7 +110,7 @@ class Steps:
             return
         with self._runtime.training_precision():
             loss = batch_loss(self._network, part)
-        (loss if share == 1 else loss * share).backward()
+        (loss if share * self._scale == 1 else loss * (share * self._scale)).backward()
 
     def _largest_part(self) -> int | None:
         """0 if not even the least fits. Parts get half of the room, and the least gets all."""

@@ -80,6 +80,7 @@ def register_attacks() -> list[MembershipAttack]:
         ),
         with_members(
             name="outputs",
+            version="2",
             summary="Learns from known members how the model's outputs on them look.",
             paper="Nasr et al., arXiv 1812.00910",
             code=f"{__name__}.supervised:outputs",

@@ -11,6 +11,8 @@ from cia_cli.plugin import AttackContext, Floats, Ints, Options, Records
 from . import GradOptions
 
 _MOST_ON_A_SIDE, _HIGHEST, _TREES, _LEAF = 10_000, 3, 100, 10
+# Each costs a forward pass, and more of them add nothing to a few members.
+_OTHERS_EACH, _FEWEST_OTHERS = 5, 500
 
 
 def grad(context: AttackContext, candidates: Records, options: GradOptions) -> Floats:
@@ -47,7 +49,8 @@ def outputs(context: AttackContext, candidates: Records, options: Options) -> Fl
 
     Departure: Nasr et al. train a network. A forest needs no scaling, and suits outputs that tie.
     """
-    known = (context.known_members[:_MOST_ON_A_SIDE], context.own_records[:_MOST_ON_A_SIDE])
+    most = min(max(_OTHERS_EACH * len(context.known_members), _FEWEST_OTHERS), _MOST_ON_A_SIDE)
+    known = (context.known_members[:most], context.own_records[:most])
     members, others, unknown = (_features(context, each) for each in (*known, candidates))
     forest = RandomForestClassifier(
         _TREES, min_samples_leaf=_LEAF, class_weight="balanced", random_state=context.seed("forest")

@@ -11,6 +11,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cia_cli.plugin import ReconstructionContext, Records
 
@@ -63,7 +64,8 @@ class GradientMatch:
 
     def cosine(self, guesses: Records, weights: Tensor) -> Tensor:
         self._uses.clear()
-        outputs = self._task.forward(self._network, guesses)
+        with sdpa_kernel(SDPBackend.MATH):  # Fused attention has no second derivative.
+            outputs = self._task.forward(self._network, guesses)
         loss = (weights * self._task.losses(outputs, guesses.labels)).mean()
         wanted = [
             self._uses[n][0][1] if n in self._factored else t for n, t in self._tensors.items()

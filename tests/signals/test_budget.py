@@ -14,6 +14,7 @@ from cia_cli.core.cache import Cache
 from cia_cli.core.records import MASK, Records
 from cia_cli.core.stream import Round, held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
+from cia_cli.models.pretrained import TRIMS
 from cia_cli.signals import backward, outputs, scratch
 from cia_cli.signals.batches import Footprint, widths_of
 from cia_cli.signals.cached import Signals
@@ -96,7 +97,7 @@ def test_a_record_that_cannot_fit_is_refused_with_what_would_help(monkeypatch):
 def test_a_batch_holds_texts_of_one_width():
     mask = (torch.arange(24) < torch.tensor([3, 24, 4, 9, 22, 12])[:, None]).long()
     network = torch.nn.Identity()
-    network.config = None
+    vars(network)[TRIMS] = True
     widths = widths_of(network, Records(mask, mask, {MASK: mask}))
     batches = [rows.tolist() for rows, _ in Footprint(1).batches(widths, CPU, len)]
     assert batches == [[1, 4], [3, 5], [0, 2]]

@@ -31,6 +31,6 @@ def as_received(rounds: Sequence[Round], layout: Layout, cache: Cache) -> tuple[
 
 
 def _stored(cache: Cache, key: str) -> Weights:
-    if (mean := cache.get(key)) is None:
-        raise FileNotFoundError(f"{cache.folder} was emptied during the audit")
+    mean = cache.get(key)
+    assert mean is not None
     return mean
