@@ -29,7 +29,7 @@ def widths_of(network: nn.Module, records: Records) -> Ints:
     mask = records.fields.get(MASK)
     if mask is None or mask.ndim != 2 or TRIMS not in vars(network):
         return np.ones(len(records), dtype=np.int64)
-    return np.maximum(-(-lengths_of(mask).numpy() // WIDTH_STEP), 1) * WIDTH_STEP
+    return (-(-lengths_of(mask).clamp_min(1) // WIDTH_STEP) * WIDTH_STEP).numpy()
 
 
 def at_full_length(records: Records) -> Records:
@@ -71,7 +71,7 @@ class Footprint:
         def peak(count: int) -> int:
             with runtime.seeded(0), Peak(room) as counted:
                 work(records[longest[:count]].to(runtime.device))
-            return counted.bytes
+            return int(counted.bytes)
 
         try:
             one = peak(1)

@@ -84,7 +84,7 @@ class Factors:
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
         projected = self.inputs @ matrices.flatten(0, 1).T
         each = projected.unflatten(2, matrices.shape[:2]).mul_(self.errors[:, :, None])
-        return each.sum(dim=(1, 3))
+        return torch.sum(each, dim=(1, 3))
 
     def mapped(self, outputs: RowMap, inputs: RowMap) -> "Factors":
         return Factors(inputs(self.inputs), outputs(self.errors))

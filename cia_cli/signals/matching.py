@@ -128,7 +128,9 @@ def matches(
         keep = not how.deflated or columns.stop < len(ends)
         for rows, found in passes.over(pairs, tensors, partial(_matched, filters), keep=keep):
             values[rows, :, :, columns], scales[rows, 0] = found
-    return torch.cat([scales, values.flatten(1)], dim=1).unflatten(0, (len(records), -1))
+    return torch.cat([scales, values.flatten(1)], dim=1).view(
+        len(records), len(pairs) // len(records), -1
+    )
 
 
 def _fit(

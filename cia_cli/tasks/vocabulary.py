@@ -35,7 +35,7 @@ def of_states(states: Tensor, head: nn.Linear, tokens: Tensor) -> Tensor:
     with torch.autocast(device, enabled=False):
         for some, theirs in zip(states.split(size), tokens.split(size), strict=True):
             if torch.is_grad_enabled():
-                own = _LogProbabilities.apply(some, weight, bias, theirs)  # type: ignore[no-untyped-call]
+                own = _LogProbabilities.apply(some, weight, bias, theirs)
                 parts.append(nn.functional.pad(own, (0, 2)))
             else:
                 parts.append(of_logits(_exact_logits(some, weight, bias), theirs))

@@ -17,8 +17,8 @@ from cia_cli.core.task import Task
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
 from cia_cli.schema.manifest import Architecture
-from cia_cli.signals import outputs
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.scorer import Scorer
 from cia_cli.threat.adversary import FederatedAdversary
 from cia_cli.threat.views import View
 from cia_cli.training.shadows import Shadow
@@ -105,9 +105,14 @@ class ListedSignals(Signals):
     """Looks the outputs up. The records' inputs are records x models x outputs."""
 
     def _measure(
-        self, signal: Callable[..., Any], model: Weights, records: Records, name: object = None
+        self,
+        signal: Callable[..., Any],
+        model: Weights,
+        records: Records,
+        *key: object,
+        **given: Any,
     ) -> torch.Tensor:
-        if signal is not outputs.logits:
+        if signal is not Scorer.logits:
             raise NotApplicableError(
                 "It needs the model's weights.", "Audit the model itself with --weights."
             )

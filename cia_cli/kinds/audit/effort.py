@@ -85,7 +85,9 @@ def settles(found: Sequence[AnyAttack], limits: Sequence[Limit]) -> bool:
     def is_above(limit: Limit, attack: MembershipDocument) -> bool:
         tprs = {point.fpr_target: point.mia.tpr for point in attack.points}
         figure = {"auc": attack.mia.auc, "tpr": tprs.get(limit.rate)}.get(limit.field)
-        usable = attack.view in MAY_USE.get(limit.adversary, ("model",))
+        usable = any(
+            name == limit.adversary and attack.view in its for name, its in MAY_USE.items()
+        )
         return usable and figure is not None and figure.low > limit.value
 
     attacks = [each for each in found if isinstance(each, MembershipDocument)]
