@@ -14,13 +14,18 @@ import torch
 
 from cia_cli.base.references import named_by_user
 from cia_cli.base.runtime import Runtime
+from cia_cli.core.cache import Cache
+from cia_cli.core.stream import Round, held
 from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.schema.profile import TrainingOptions
+from cia_cli.signals.cached import Signals
+from cia_cli.signals.matching import Matching
 from cia_cli.training.defences import Workload
-from cia_cli.training.recipe import Job
+from cia_cli.training.recipe import Job, Recipe
 from cia_cli.training.trainer import train_many
 from cia_plugins.defences import DpSgdOptions
 from cia_plugins.defences.dp_sgd import DpSgd
+from cia_plugins.updates.views import views_of
 from tests.device.__main__ import main
 from tests.diffusion import small
 from tests.forking import forked
@@ -77,6 +82,20 @@ def asked_of_the_device(records, models=1, private=False, **recipe):
     return {what: counts[what].total() for what in ("kernels", "syncs", "to host", "to device")}
 
 
+def asked_by_matches(records):
+    from tests.device.simulator import counts
+
+    architecture = choose_architecture("cnn", (1, 8, 8), 4)
+    start, end = (initial_weights(architecture, seed, CPU) for seed in (0, 1))
+    views = views_of(Recipe(TrainingOptions(**_CROPPED)), own := random_records(40, (1, 8, 8)), 3)
+    how = Matching(own=own, tensors=(next(iter(start)), "output.weight"), views=views)
+    signals = Signals(architecture, Runtime.create(), Cache(Path(f"cache-{records}")))
+    counts.clear()
+    round = Round(1, held(start), held(end), (), ())
+    signals.matches(round, [round.result], random_records(records, (1, 8, 8), seed=1), how)
+    return {what: counts[what].total() for what in ("kernels", "syncs", "to host", "to device")}
+
+
 def compare_counts():
     from tests.device.paths import use_device
 
@@ -87,6 +106,7 @@ def compare_counts():
         assert count(8) == count(32), way
     few, many = asked_of_the_device(8, models=2), asked_of_the_device(8, models=12)
     assert (few["kernels"], few["syncs"]) == (many["kernels"], many["syncs"])
+    assert asked_by_matches(4) == asked_by_matches(200)
 
 
 def test_kernels_do_not_grow_with_the_records_in_a_batch_or_the_models_in_a_stack():

@@ -21,6 +21,7 @@ _SAMPLE: dict[tuple[Role, bool], int] = {
     ("select", False): 100,
 }
 _OWN_IF_QUICK = 1200
+_FIRST, _BETWEEN, _LAST = range(3)
 _HIGH, _NEARLY_ENOUGH = 0.1, 0.9
 # Parameters times members. Below it, shadows take a few minutes, and their figures are worth it.
 _LONG_TRAINING = 10**9
@@ -54,7 +55,8 @@ def for_more_own(case: RunCase) -> str | None:
 
 def is_too_dear(spec: Spec, case: RunCase) -> bool:
     """A language model's base is a reference for free, while a shadow costs a whole training."""
-    return case.task.form.generates and _is_dear_and_unasked(spec, case)
+    asked_for = "training_recipe" in spec.granted and case.profile.shadows.count is not None
+    return case.task.form.generates and spec.cost == "high" and not asked_for
 
 
 def turn(spec: Spec) -> int:
@@ -64,13 +66,13 @@ def turn(spec: Spec) -> int:
     need. The dear ones on the final model come last, since they may be needless by then.
     """
     if spec.cost != "high" or not isinstance(spec, MembershipAttack | SourceAttack):
-        return 1
-    return 2 if spec.view == "model" else 0
+        return _BETWEEN
+    return _LAST if spec.view == "model" else _FIRST
 
 
 def can_be_spared(spec: Spec, case: RunCase) -> bool:
     """Whether it is a dear attack on a final model whose training is long."""
-    if not (spec.view == "model" and "weights" in case.offers and _is_dear_and_unasked(spec, case)):
+    if not (turn(spec) == _LAST and "weights" in case.offers):
         return False
     entries = sum(each.numel() for each in skeleton(case.architecture).parameters())
     return entries * int(case.truth.member.sum()) > _LONG_TRAINING
@@ -93,8 +95,3 @@ def settles(found: Sequence[AnyAttack], limits: Sequence[Limit]) -> bool:
     attacks = [each for each in found if isinstance(each, MembershipDocument)]
     every = Limit.named("model.tpr", _HIGH), *limits
     return all(any(is_above(limit, attack) for attack in attacks) for limit in every)
-
-
-def _is_dear_and_unasked(spec: Spec, case: RunCase) -> bool:
-    asked_for = "training_recipe" in spec.granted and case.profile.shadows.count is not None
-    return spec.cost == "high" and not asked_for
