@@ -1,18 +1,31 @@
 """How much more memory this process can get."""
 
+import ctypes
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
+# M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_MALLOC_OPTIONS = {-1: 2**28, -3: 2**25}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def free_memory() -> int:
     """In bytes: the least that the machine, a container and `ulimit` leave."""
     return max(min(_bounds()), 0)
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """glibc returns large blocks to the system, so each batch would fault its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _bounds() -> Iterator[int]:

@@ -16,7 +16,7 @@ import torch
 from accelerate import PartialState
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.memory import free_memory
+from cia_cli.base.memory import free_memory, reuse_freed_memory
 from cia_cli.base.parallel import forks
 from cia_cli.base.settings import RuntimeOptions
 
@@ -127,6 +127,7 @@ class Runtime:
     @classmethod
     def create(cls, options: RuntimeOptions | None = None) -> "Runtime":
         options = options or RuntimeOptions()
+        reuse_freed_memory()
         device = torch.device("cpu") if options.device == "cpu" else process_state().device
         if device.type == "cuda":
             _require_supported(device)
@@ -220,7 +221,7 @@ class Runtime:
         That is exact enough for the direction of a gradient, though not for a loss.
         """
         sizes = [each.numel() for each in network.parameters() if each.dtype == torch.float32]
-        if sum(sizes) > _LARGE and hasattr(network, "config") and self._has_bfloat16:
+        if sum(sizes) > _LARGE and hasattr(network, "config") and self.has_bfloat16:
             return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
         return nullcontext()
 
@@ -231,7 +232,7 @@ class Runtime:
             yield
 
     @property
-    def _has_bfloat16(self) -> bool:
+    def has_bfloat16(self) -> bool:
         if self.device.type == "cuda":
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return not self.accelerated and torch.cpu._is_avx512_bf16_supported()

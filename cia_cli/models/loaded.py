@@ -22,7 +22,6 @@ class Request:
     model: str
     config: Any = field(compare=False)
     dtype: torch.dtype = torch.float32
-    """Whether attention is written out, and not fused."""
 
     def load(self) -> "Loaded":
         """A model of its own, for one who writes into its tensors."""

@@ -22,8 +22,8 @@ from cia_cli.tasks.catalogue import task_of
 
 Tensors = Mapping[str, torch.Tensor]
 
-# A convolution's patches are many times its input. So many numbers stay in a processor's cache.
-_MOST_IN_CACHE = 2**19
+# A convolution's patches are many times its input. So many bytes stay in a processor's cache.
+_MOST_IN_CACHE = 2**22
 
 RecordAxes = dict[object, list[int | None]]
 """The axis that counts the records in each use of a tensor, or None if there is no such axis."""
@@ -70,25 +70,32 @@ class Pass:
         self.by_rule = [name for name in self._uses if None not in self._axes[name]]
         self.used = [name for name, tensor in tensors.items() if in_graph[tensor]]
         self.is_rounded = any(each.element_size() == 2 for each in self._errors.values())
-        """Whether it was in 16 bits. The gradients are still summed in float32."""
 
     def folding(self, name: str) -> Folding:
         return self._uses[name][0].folding if name in self._uses else AS_STORED
 
-    def gradients(self, name: str) -> Iterator[Gradients]:
-        """That tensor's gradients over their `scales`, a few records at a time."""
+    def gradients(self, name: str, rounded: bool = False) -> Iterator[Gradients]:
+        """That tensor's gradients over their `scales`, a few records at a time.
+
+        If they may be `rounded`, some come in bfloat16.
+        """
         if name not in self.by_rule:
             yield self._by_autograd[name]
             return
         uses = self._uses[name]
+        dtype = torch.bfloat16 if rounded and all(u.any_type for u in uses) else self._sent.dtype
         pairs = [
-            [self._by_record(each, use, axis) for each in (use.inputs, self._errors[use])]
+            [self._by_record(each, use, axis, dtype) for each in (use.inputs, self._errors[use])]
             for use, axis in zip(uses, self._axes[name], strict=True)
         ]
         # Each position of a layer with a matrix holds about one row of it.
         width = self.shape(name)[1]
         held = sum(max(e[0].numel(), e[0].numel() // e.shape[2] * width) for _, e in pairs)
-        size = max(_MOST_IN_CACHE // max(held, 1), 1) if self.outputs.is_cpu else self._count
+        size = (
+            max(_MOST_IN_CACHE // max(held * dtype.itemsize, 1), 1)
+            if self.outputs.is_cpu
+            else self._count
+        )
         for first in range(0, self._count, size):
             rows = slice(first, first + size)
             yield added([u.read(a[rows], e[rows]) for u, (a, e) in zip(uses, pairs, strict=True)])
@@ -113,7 +120,8 @@ class Pass:
     def _record_axes(self, known: RecordAxes) -> dict[str, list[int | None]]:
         """Shapes can mislead, so send each record's error back at another size, and see where."""
         if self._count == 1:
-            return {name: [0] * len(uses) for name, uses in self._uses.items()}
+            # Any axis would do, but a gradient must have the form that it has among others.
+            return {name: known.get(name, [0] * len(uses)) for name, uses in self._uses.items()}
 
         def form(use: Use) -> object:
             """What held for one batch holds for another of the same form."""
@@ -132,7 +140,9 @@ class Pass:
         def counts_records(use: Use, axis: int) -> bool:
             if use.leading[axis] % self._count or not use.leading.numel():
                 return False
-            plain, other = (self._by_record(e[use], use, axis) for e in (self._errors, marked))
+            plain, other = (
+                self._by_record(e[use], use, axis, marks.dtype) for e in (self._errors, marked)
+            )
             return bool((_times(other, 1 / marks) - plain).norm() <= 1e-3 * plain.norm())
 
         def axis_of(use: Use) -> int | None:
@@ -141,12 +151,16 @@ class Pass:
         found = {name: list(map(axis_of, uses)) for name, uses in new.items()}
         # Errors that are all zero fit any axis, and may not stay zero.
         known |= {keys[n]: found[n] for n in new if all(self._errors[u].any() for u in new[n])}
+        known |= {name: [None] for name in found if None in found[name]}
         return {name: found.get(name) or known[key] for name, key in keys.items()}
 
-    def _by_record(self, values: torch.Tensor, use: Use, axis: int | None) -> torch.Tensor:
+    def _by_record(
+        self, values: torch.Tensor, use: Use, axis: int | None, dtype: torch.dtype
+    ) -> torch.Tensor:
         """Records x positions x the item's axes."""
         item = values.shape[len(use.leading) :]
-        return values.movedim(axis or 0, 0).reshape(self._count, -1, *item).to(self._sent.dtype)
+        values = values.to(dtype) if values.is_floating_point() else values
+        return values.movedim(axis or 0, 0).reshape(self._count, -1, *item)
 
     @cached_property
     def _by_autograd(self) -> dict[str, Built]:

@@ -17,11 +17,15 @@ from cia_cli.models.pretrained import TRIMS, WIDTH_STEP
 T = TypeVar("T")
 
 # A processor gains nothing by a larger batch.
-_MOST_ON_CPU = 2**29
+MOST_ON_CPU = 2**29
 _REMEDY = (
     "Raise runtime.memory_gb or free some memory, shorten the records with data.max_tokens or "
     "data.size, or use a larger device."
 )
+
+
+def record_batcher(size: int) -> Batcher:
+    return Batcher(size, "record", _REMEDY)
 
 
 def widths_of(network: nn.Module, records: Records) -> Ints:
@@ -80,7 +84,7 @@ class Footprint:
                 raise
             cause = f"One record needs more than the {room / 1e9:.2f} GB of memory that are left."
             raise OutOfMemoryError(cause, _REMEDY) from None
-        are_small = 6 * one < room and (runtime.accelerated or 2 * (one - shared) < _MOST_ON_CPU)
+        are_small = 6 * one < room and (runtime.accelerated or 2 * (one - shared) < MOST_ON_CPU)
         each = max((peak(3) - one) / 2, one / 100) if are_small else one
         return cls(max(each, 1) / widths.max())
 
@@ -94,8 +98,8 @@ class Footprint:
         for width in np.unique(widths)[::-1]:
             places, each = np.flatnonzero(widths == width), int(self.each * width) + 1
             most = min(runtime.largest_batch, self.most / width)
-            most = most if runtime.accelerated else min(most, _MOST_ON_CPU / each)
-            batcher = Batcher(runtime.fitting(each, max(int(most), 1)), "record", _REMEDY)
+            most = most if runtime.accelerated else min(most, MOST_ON_CPU / each)
+            batcher = record_batcher(runtime.fitting(each, max(int(most), 1)))
 
             def compute(part: slice, places: Ints = places) -> tuple[Ints, T]:
                 return places[part], work(places[part])

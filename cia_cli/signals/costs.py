@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.signals import outputs
 from cia_cli.signals.batches import at_full_length, widths_of
-from cia_cli.signals.passes import Batch, Passes
+from cia_cli.signals.passes import Batch
 from cia_cli.signals.scorer import Scorer
 from cia_cli.signals.survey import Matrix
 from cia_cli.signals.viewed import Viewed
@@ -43,7 +43,7 @@ class Costs:
         runtime, widths = scorer.runtime, widths_of(scorer.skeleton, records)
         network, survey = scorer.network(model), scorer.survey(model, records)
         usual = abs(widths - widths.mean()).argsort(kind="stable")
-        passes = Passes(lambda: network, scorer.skeleton, survey, runtime)
+        passes = replace(scorer.passes(model, records), shelf=None)
         tensors = [name for name in survey.largest(1) if survey.matrices[name].has_rule]
 
         def read(batch: Batch) -> None:

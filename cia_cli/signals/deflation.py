@@ -15,7 +15,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.holding import Stored
 from cia_cli.signals.factors import Gradients
 from cia_cli.signals.moments import TINY, AxisMap, on_both_axes
-from cia_cli.signals.passes import Passes
+from cia_cli.signals.passes import Batch, Passes
 from cia_cli.signals.scratch import Scratch
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import Metric
@@ -59,13 +59,15 @@ class Deflation:
         first, then = (metric.outputs, same[0]) if is_narrow else (same[0], metric.outputs)
         return Metric(first, metric.inputs), Metric(then, same[1], metric.weights)
 
-    def add(self, gradients: Gradients) -> None:
-        """They are kept at a length of 1."""
+    def rows(self, gradients: Gradients) -> Tensor:
+        """As they are kept: at a length of 1."""
         squares = gradients.mapped(*self.lengths).squared_norms()
         unit = gradients.scaled(squares.clamp_min(TINY).rsqrt())
         first, _ = self._steps
-        rows = unit.mapped(first.outputs, first.inputs).built().half().flatten(1)
-        self._parts += filter(None, [self.scratch.put(rows, self.runtime)])
+        return unit.mapped(first.outputs, first.inputs).built().half().flatten(1)
+
+    def add(self, rows: Tensor) -> None:
+        self._parts.append(self.scratch.store(rows, self.runtime))
 
     def filters(self, updates: Tensor) -> Tensor:
         """As `Metric.filters`, of what the own records leave unexplained."""
@@ -91,11 +93,13 @@ def gather(deflations: Sequence[Deflation], passes: Passes, own: Viewed) -> None
         return
     own = own.first(min(_MOST_ON_DISK // sum(sizes), _MOST_IN_MEMORY // max(sizes)))
     tensors = {each.tensor for each in deflations}
-    for _, batch in passes.over(own, tensors, lambda batch: batch, keep=False):
-        for each in deflations:
-            for part in batch.gradients(each.tensor):
-                each.add(part)
-        del batch
+
+    def rows(batch: Batch) -> list[Tensor]:
+        return [torch.cat(list(map(d.rows, batch.gradients(d.tensor)))) for d in deflations]
+
+    for _, found in passes.over(own, tensors, rows, keep=False):
+        for each, theirs in zip(deflations, found, strict=True):
+            each.add(theirs)
 
 
 def _solved(times: Callable[[Tensor], Tensor], wanted: Tensor) -> Tensor:

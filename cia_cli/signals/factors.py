@@ -19,6 +19,11 @@ RowMap = Callable[[torch.Tensor], torch.Tensor]
 _MOST_OF_THE_USUAL = 2
 
 
+def wide(values: torch.Tensor) -> torch.Tensor:
+    """Products may be in bfloat16. Each sums in float32, and so do the sums of their results."""
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
 @dataclass(frozen=True)
 class Built:
     """Gradients as records x outputs x inputs."""
@@ -36,11 +41,11 @@ class Built:
         return self.matrices
 
     def squared_norms(self) -> torch.Tensor:
-        return torch.square(torch.linalg.vector_norm(self.matrices, dim=(1, 2)))
+        return torch.square(wide(torch.linalg.vector_norm(self.matrices, dim=(1, 2))))
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
         """Records x matrices."""
-        return self.matrices.flatten(1) @ matrices.flatten(1).T
+        return wide(matrices.flatten(1) @ self.matrices.flatten(1).T).T
 
     def mapped(self, outputs: RowMap, inputs: RowMap) -> "Built":
         return Built(outputs(inputs(self.matrices).mT).mT)
@@ -74,17 +79,18 @@ class Factors:
         return self.errors.mT @ self.inputs
 
     def squared_norms(self) -> torch.Tensor:
-        if self.inputs.shape[1] == 1:
-            return self.errors.square().sum(dim=(1, 2)) * self.inputs.square().sum(dim=(1, 2))
-        if self.is_long:
+        if self.inputs.shape[1] > 1 and self.is_long:
             return Built(self.built()).squared_norms()
-        pairs = (self.inputs @ self.inputs.mT) * (self.errors @ self.errors.mT)
+        inputs, errors = wide(self.inputs), wide(self.errors)
+        if inputs.shape[1] == 1:
+            return torch.square(inputs.norm(dim=(1, 2)) * errors.norm(dim=(1, 2)))
+        pairs = (inputs @ inputs.mT) * (errors @ errors.mT)
         return pairs.sum(dim=(1, 2)).clamp_min(0)
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
         projected = self.inputs @ matrices.flatten(0, 1).T
         each = projected.unflatten(2, matrices.shape[:2]).mul_(self.errors[:, :, None])
-        return torch.sum(each, dim=(1, 3))
+        return torch.sum(wide(each.sum(dim=3)), dim=1)
 
     def mapped(self, outputs: RowMap, inputs: RowMap) -> "Factors":
         return Factors(inputs(self.inputs), outputs(self.errors))
@@ -138,10 +144,12 @@ class Lookups:
 
     def squared_norms(self) -> torch.Tensor:
         same = self.rows[:, :, None] == self.rows[:, None]
-        return ((self.values @ self.values.mT) * same).sum(dim=(1, 2)).clamp_min(0)
+        values = wide(self.values)
+        return ((values @ values.mT) * same).sum(dim=(1, 2)).clamp_min(0)
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
-        return torch.stack([(m[self.rows] * self.values).sum(dim=(1, 2)) for m in matrices], dim=1)
+        values = wide(self.values)
+        return torch.stack([(m[self.rows] * values).sum(dim=(1, 2)) for m in matrices], dim=1)
 
     def mapped(self, outputs: RowMap, inputs: RowMap) -> "Lookups":
         scales = outputs(self.values.new_ones(self.height))[self.rows, None]

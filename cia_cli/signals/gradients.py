@@ -54,12 +54,19 @@ def _squares(batch: Batch | Pass, names: list[str]) -> Tensor:
     return torch.stack(list(each)).sum(dim=0)
 
 
-def cosines(passes: Passes, records: Records, start: Weights, ends: Sequence[Loader]) -> Tensor:
-    """Records x ends. The network has the weights `start`, and an update is that minus an end."""
+def cosines(
+    passes: Passes, records: Records, start: Weights, ends: Sequence[Loader], rounded: bool = False
+) -> Tensor:
+    """Records x ends. The network has the weights `start`, and an update is that minus an end.
+
+    With `rounded` the products are in bfloat16, which moves a cosine by about a thousandth of it.
+    """
     result, pairs = torch.zeros(len(records), len(ends)), Viewed.in_all(records)
+    like = passes.runtime.device, torch.bfloat16 if rounded else torch.float32
     for columns, stacks, lengths in stacked(passes, passes.survey.matrices, start, ends, copies=1):
-        stacks.update({name: stack.to(passes.runtime.device) for name, stack in stacks.items()})
-        for rows, each in passes.over(pairs, stacks, partial(_over_lengths, stacks)):
+        stacks.update({name: stack.to(*like) for name, stack in stacks.items()})
+        over_lengths = partial(_over_lengths, stacks)
+        for rows, each in passes.over(pairs, stacks, over_lengths, rounded=rounded):
             result[rows, columns] = each / lengths
     return result
 
@@ -70,7 +77,8 @@ def stacked(
     """As many updates at a time as leave room for so many `copies`, with their whole lengths."""
     matrices = {name: passes.survey.matrices[name] for name in tensors}
     size = max(copies * sum(each.shape.numel() for each in matrices.values()), 1)
-    width = passes.runtime.fitting(4 * size, max(min(_MOST_STACKED // size, len(ends)), 1))
+    # A metric is fitted on the first block, so its size must not follow the budget.
+    width = max(_MOST_STACKED // size, 1)
     for first in range(0, len(ends) if matrices else 0, width):
         chunk = ends[first : first + width]
         stacks = {name: torch.empty(len(chunk), *each.shape) for name, each in matrices.items()}

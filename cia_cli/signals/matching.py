@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 import torch
 
@@ -94,6 +95,11 @@ class _Filters:
     lengths: list[tuple[AxisMap, AxisMap]]
     """For each metric, the maps that give a gradient's length in it."""
 
+    @classmethod
+    def of(cls, fitters: list[_Fitter], updates: list[torch.Tensor], device: torch.device) -> Self:
+        matrices = torch.cat(list(map(_Fitter.filters, fitters, updates)))
+        return cls(matrices.to(device), [fitter.lengths for fitter in fitters])
+
 
 def matches(
     passes: Passes,
@@ -118,11 +124,7 @@ def matches(
         if columns.start == 0:
             _fit(fitters, plain, passes, how, scratch)
         filters = {
-            name: _Filters(
-                torch.cat(list(map(_Fitter.filters, each, plain.pop(name)))).to(device),
-                [fitter.lengths for fitter in each],
-            )
-            for name, each in fitters.items()
+            name: _Filters.of(each, plain.pop(name), device) for name, each in fitters.items()
         }
         # No other attack takes gradients where one that deflates does.
         keep = not how.deflated or columns.stop < len(ends)

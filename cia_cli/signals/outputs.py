@@ -28,11 +28,8 @@ def in_batches(
     entries, widths = sum(t.numel() for t in network.parameters()), widths_of(network, records)
     kind = type(network), entries, records.shape
     if (key := (*kind, type(task_of(network)), runtime.options.memory_gb)) not in _FOOTPRINTS:
-        modes = [(layer, layer.training) for layer in network.modules()]
-        forward = partial(task_of(network).forward, network.eval())
+        forward = partial(task_of(network).forward, network)
         _FOOTPRINTS[key] = Footprint.measured(forward, network, at_full_length(records), runtime)
-        for layer, mode in modes:
-            layer.training = mode
     with runtime.fast_products(entries > WORTH_FAST_PRODUCTS):
         yield from _FOOTPRINTS[key].batches(
             widths, runtime, lambda rows: work(records[rows].to(runtime.device))

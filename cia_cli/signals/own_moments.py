@@ -11,7 +11,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.weights import Weights
 from cia_cli.signals.factors import Gradients, Lookups
 from cia_cli.signals.moments import TINY, Covariance
-from cia_cli.signals.passes import Passes
+from cia_cli.signals.passes import Batch, Passes
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import OwnMoments
 from cia_cli.tasks.catalogue import task_of
@@ -29,14 +29,21 @@ def own_moments(
     """Each record counts as much as it would in training, and the same in any batch."""
     sums, device = {name: _Sums(len(own), squares) for name in tensors}, passes.runtime.device
     draws = torch.rand(len(own), generator=torch.Generator().manual_seed(0))
-    for places, batch in passes.over(own, tensors, lambda batch: batch, as_factors=True):
-        both = torch.stack([batch.scales.float(), draws[places]]).to(device)
-        for name, each in sums.items():
+
+    def samples(batch: Batch) -> dict[str, _Sums]:
+        """Apart from the sums, which a batch that runs out of memory must leave as they were."""
+        both = torch.stack([batch.scales.float(), draws[batch.places]]).to(device)
+        found = {name: _Sums(len(own), squares) for name in tensors}
+        for name, each in found.items():
             first = 0
             for part in batch.gradients(name):
                 scales, offsets = both[:, first : (first := first + len(part))]
-                each.add(part.scaled(scales), offsets)
-        del batch
+                each.sample(part.scaled(scales), offsets)
+        return found
+
+    for _, found in passes.over(own, tensors, samples, as_factors=True):
+        for name, each in sums.items():
+            each.add(found.pop(name))
     is_wide = {name: max(passes.survey.matrices[name].shape) > _WIDEST_ON_CPU for name in sums}
     homes = {name: device if is_wide[name] else torch.device("cpu") for name in sums}
     return {name: sums.pop(name).moments().to(home) for name, home in homes.items()}
@@ -49,12 +56,11 @@ class _Sums:
         self._waiting: tuple[list[torch.Tensor], list[torch.Tensor]] = ([], [])
         self._sums: dict[int, Covariance] = {}
 
-    def add(self, gradients: Gradients, offsets: torch.Tensor) -> None:
+    def sample(self, gradients: Gradients, offsets: torch.Tensor) -> None:
         """`offsets`, from 0 to 1, say which of each record's rows are taken."""
         self._is_table = isinstance(gradients, Lookups)
         if self._wants_squares:
-            new = gradients.summed_squares()
-            self._squares = new if self._squares is None else self._squares.add_(new)
+            self._add_squares(gradients.summed_squares())
         for axis, rows in enumerate(gradients.samples()):
             # A sample of the positions does as well as all of them.
             _, count, width = rows.shape
@@ -64,7 +70,14 @@ class _Sums:
                 taken = (steps * (count / most)).long().clamp_max(count - 1)
                 rows = rows.gather(1, taken[..., None].expand(-1, -1, width))
             self._waiting[axis].append(rows.flatten(0, 1))
-            if sum(map(len, self._waiting[axis])) >= min(width, _FEWEST_ROWS) / 2:
+
+    def add(self, sampled: "_Sums") -> None:
+        self._is_table = sampled._is_table
+        if sampled._squares is not None:
+            self._add_squares(sampled._squares)
+        for axis, waiting in enumerate(self._waiting):
+            waiting += sampled._waiting[axis]
+            if sum(map(len, waiting)) >= min(waiting[0].shape[1], _FEWEST_ROWS) / 2:
                 self._add_up(axis)
 
     def moments(self) -> OwnMoments:
@@ -73,6 +86,9 @@ class _Sums:
         squares = self._squares
         squares = None if squares is None else squares / squares.mean().clamp_min(TINY)
         return OwnMoments(self._sums[0], self._sums[1], squares)
+
+    def _add_squares(self, new: torch.Tensor) -> None:
+        self._squares = new if self._squares is None else self._squares.add_(new)
 
     def _add_up(self, axis: int) -> None:
         """Many rows at a time: with few, adding the result would take longer than making it."""

@@ -16,13 +16,14 @@ from cia_cli.core.records import Records
 from cia_cli.models.checkpointing import checkpoint
 from cia_cli.models.layout import mixes_records
 from cia_cli.signals.backward import Pass, trained_tensors
-from cia_cli.signals.batches import widths_of
-from cia_cli.signals.factors import Gradients, changed, smallest
+from cia_cli.signals.batches import record_batcher, widths_of
+from cia_cli.signals.factors import Gradients, changed, smallest, wide
 from cia_cli.signals.scratch import Scratch
 from cia_cli.signals.survey import Survey
 from cia_cli.signals.viewed import Viewed
 
 T = TypeVar("T")
+_Parts = Callable[[str], Iterator[Gradients]]
 
 _MOST_OF_THE_MODEL = 0.02
 
@@ -48,7 +49,7 @@ class Batch:
     """Of the records, among those that were asked for."""
     scales: torch.Tensor
     """As `Pass.scales`."""
-    gradients: Callable[[str], Iterator[Gradients]]
+    gradients: _Parts
     """As `Pass.gradients`."""
 
 
@@ -61,7 +62,11 @@ class _Kept:
     built: set[str]
     """The tensors whose factors were given up for smaller matrices."""
 
-    def gradients(self, rows: Ints, name: str) -> Iterator[Gradients]:
+    def read(self, work: Callable[..., T], rows: Ints, places: Ints, part: slice) -> T:
+        """What the `work` makes of that `part` of those `rows`, which have those `places`."""
+        return work(places[part], self.scales[rows[part]], partial(self._gradients, rows[part]))
+
+    def _gradients(self, rows: Ints, name: str) -> Iterator[Gradients]:
         """Of those `rows`, which must be in order."""
         first = 0
         for length, part in self.parts[name]:
@@ -117,14 +122,23 @@ class Passes:
         *,
         keep: bool = True,
         as_factors: bool = False,
+        rounded: bool = False,
     ) -> Iterator[tuple[Ints, T]]:
         """Places among the `pairs` in any order, with what the `work` makes of their gradients.
 
-        Where memory runs out, the `work` is called again on fewer records.
+        Where memory runs out, the `work` is called again on fewer records. With
+        `as_factors`, no matrix has been built. `rounded` gradients come in bfloat16.
         """
-        lacking = np.ones(len(pairs), dtype=bool)
-        for batch in self._from_shelf(pairs, tensors, as_factors, lacking):
-            yield batch.places, work(batch)
+        lacking, typed = np.ones(len(pairs), dtype=bool), _rounded if rounded else wide
+
+        def read(places: Ints, scales: torch.Tensor, parts: _Parts) -> tuple[Ints, T]:
+            batch = Batch(places, scales, lambda name: (changed(p, typed) for p in parts(name)))
+            return places, work(batch)
+
+        for kept, rows, theirs in self._from_shelf(pairs, tensors, as_factors):
+            lacking[theirs] = False
+            some_of = partial(kept.read, read, rows, theirs)
+            yield from record_batcher(len(rows)).each("scoring", len(rows), some_of)
         if not len(places := np.flatnonzero(lacking)):
             return
         widths = widths_of(self.skeleton, pairs.records)[pairs.rows]
@@ -136,21 +150,33 @@ class Passes:
         def fresh(some: Ints) -> tuple[Ints, T]:
             ordered, records = pairs.batch(places[some], self.runtime.device)
             made = Pass(self.network, noted, records, precision, self.survey.axes)
-            compact = {name: list(_compact(made, name)) for name in keeping if name in noted}
+            compact = {name: list(self._compact(made, name)) for name in keeping if name in noted}
 
-            def gradients(name: str) -> Iterator[Gradients]:
+            def parts(name: str) -> Iterator[Gradients]:
                 if as_factors:
-                    return made.gradients(name)
-                parts = compact[name] if name in compact else _compact(made, name)
-                return (changed(part, _widened) for part, _ in parts)
+                    return map(self._as_kept, made.gradients(name))
+                if rounded and name not in compact:
+                    return map(smallest, made.gradients(name, rounded=True))
+                return (part for part, _ in compact.get(name) or self._compact(made, name))
 
-            result = work(Batch(ordered, made.scales, gradients))
+            done = read(ordered, made.scales, parts)
             self._keep([pairs.names[place] for place in ordered], made.scales, compact)
-            return ordered, result
+            return done
 
         for _, done in self.survey.footprint.batches(widths[places], self.runtime, fresh):
             yield done
-            del done  # It may hold the whole pass.
+
+    def _compact(self, made: Pass, name: str) -> Iterator[tuple[Gradients, bool]]:
+        """In the form in which they are kept, so that no result depends on whether they were.
+
+        Each part comes with whether it was built for that.
+        """
+        for part in made.gradients(name):
+            yield self._as_kept(small := smallest(part)), small is not part
+
+    def _as_kept(self, part: Gradients) -> Gradients:
+        """Whitening magnifies rounding, so only what a pass made in 16 bits is kept in them."""
+        return changed(part, _rounded) if self.survey.is_rounded else part
 
     def _only(self, names: Collection[str]) -> dict[str, torch.Tensor]:
         """Frozen, the other tensors spare the pass their inputs, and the layers before these."""
@@ -159,9 +185,9 @@ class Passes:
         return {name: tensor for name, tensor in tensors.items() if name in names}
 
     def _from_shelf(
-        self, pairs: Viewed, tensors: Collection[str], as_factors: bool, lacking: Any
-    ) -> Iterator[Batch]:
-        """It clears the places that it gives in `lacking`."""
+        self, pairs: Viewed, tensors: Collection[str], as_factors: bool
+    ) -> Iterator[tuple[_Kept, Ints, Ints]]:
+        """Each batch that has some of the `pairs`, with its rows of them and their places."""
         if not (self.shelf and self.shelf.kept):
             return
         place_of = {name: place for place, name in enumerate(pairs.names)}
@@ -169,15 +195,15 @@ class Passes:
             if kept.parts.keys() >= {*tensors} and not (as_factors and kept.built & {*tensors}):
                 places = np.array([place_of.pop(name, -1) for name in kept.names])
                 if len(rows := np.flatnonzero(places >= 0)):
-                    lacking[places[rows]] = False
-                    yield Batch(places[rows], kept.scales[rows], partial(kept.gradients, rows))
+                    yield kept, rows, places[rows]
 
     def _to_keep(self, widths: Ints) -> list[str]:
         """The first of the shelf's tensors, as many as will fit for all records and models."""
         if (shelf := self.shelf) is None:
             return []
         room = shelf.scratch.room(self.runtime, shelf.on_disk) / shelf.expected
-        sums = accumulate(self.survey.matrices[n].room(widths.mean()) for n in shelf.tensors)
+        each = 2 if self.survey.is_rounded else 4
+        sums = accumulate(each * self.survey.matrices[n].kept(widths.mean()) for n in shelf.tensors)
         return [name for name, total in zip(shelf.tensors, sums, strict=True) if total <= room]
 
     def _keep(
@@ -195,22 +221,9 @@ class Passes:
             self.shelf.kept.append(_Kept(names, scales, parts, built))
 
 
-def _compact(made: Pass, name: str) -> Iterator[tuple[Gradients, bool]]:
-    """In the form in which they are kept, so that no result depends on whether they were.
-
-    Each part comes with whether it was built for that.
-    """
-
-    def rounded(values: torch.Tensor) -> torch.Tensor:
-        return values.bfloat16() if made.is_rounded and values.is_floating_point() else values
-
-    for part in made.gradients(name):
-        yield changed(small := smallest(part), rounded), small is not part
+def _rounded(values: torch.Tensor) -> torch.Tensor:
+    return values.bfloat16() if values.is_floating_point() else values
 
 
-def _widened(values: torch.Tensor) -> torch.Tensor:
-    return values.float() if values.dtype == torch.bfloat16 else values
-
-
-def _loaded(rows: Ints | None, stored: Any) -> torch.Tensor:
-    return _widened(stored() if rows is None else stored()[rows])
+def _loaded(rows: Ints | None, stored: Any) -> Any:
+    return stored() if rows is None else stored()[rows]

@@ -70,7 +70,7 @@ def linear(layer: nn.Linear, tap: Tap, input: Tensor) -> Tensor:
 def transposed_linear(layer: Any, tap: Tap, x: Tensor) -> Tensor:
     """GPT-2's dense layer, which stores its weight as inputs x outputs."""
     outputs: Tensor = type(layer).forward(layer, x)
-    tap.note(layer.weight, x, outputs, Factors, folding=Folding(order=(1, 0)))
+    tap.note(layer.weight, x, outputs, Factors, folding=Folding(order=(1, 0)), any_type=True)
     tap.note(layer.bias, x, outputs, summed_errors)
     return outputs
 
@@ -161,7 +161,7 @@ def convolution(layer: Any, tap: Tap, input: Tensor, *args: Any, **kwargs: Any) 
         return Built(torch.einsum("npgo,nptgi->ngoti", errors, patches).flatten(3).flatten(1, 2))
 
     folding = Folding(order=(0, *range(2, axes + 2), 1), window=(slice(None), slice(None), *taps))
-    tap.note(layer.weight, input, outputs, read, axes=axes + 1, folding=folding)
+    tap.note(layer.weight, input, outputs, read, axes=axes + 1, folding=folding, any_type=True)
     tap.note(layer.bias, input, outputs, summed_by_channel, axes=axes + 1)
     return outputs
 

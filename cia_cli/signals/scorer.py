@@ -15,7 +15,6 @@ from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build, skeleton
 from cia_cli.schema.manifest import Architecture
 from cia_cli.signals import gradients, matching, outputs
-from cia_cli.signals.batches import at_full_length
 from cia_cli.signals.matching import Matching
 from cia_cli.signals.own_moments import OWN_BATCH, fix_statistics, live_statistics, own_moments
 from cia_cli.signals.passes import Passes, Shelf, is_adapted
@@ -49,15 +48,18 @@ class Scorer:
     def network(self, model: Weights) -> nn.Module:
         return build(self.architecture, model, self.runtime)
 
+    @cached_property
+    def _is_large(self) -> bool:
+        return sum(each.numel() for each in self.skeleton.parameters()) > WORTH_FAST_PRODUCTS
+
     def fast_products(self) -> AbstractContextManager[None]:
-        entries = sum(each.numel() for each in self.skeleton.parameters())
-        return self.runtime.fast_products(entries > WORTH_FAST_PRODUCTS)
+        return self.runtime.fast_products(self._is_large)
 
     def survey(self, model: Weights, records: Records) -> Survey:
         """One serves all models and records. It is made on a text of the greatest length."""
 
         def made() -> Survey:
-            return Survey.of(self.network(model), at_full_length(records), self.runtime)
+            return Survey.of(self.network(model), records, self.runtime)
 
         return self.scratch.once(("survey", self.identity, records.shape), made)
 
@@ -65,11 +67,13 @@ class Scorer:
         return outputs.logits(self.network(model), records, self.runtime)
 
     def gradient_norms(self, records: Records, model: Weights) -> Tensor:
-        passes = replace(self._passes(model, records, 0), shelf=None)
+        passes = replace(self.passes(model, records), shelf=None)
         return gradients.gradient_norms(passes, records)
 
     def cosines(self, records: Records, model: Weights, ends: Sequence[Loader]) -> Tensor:
-        return gradients.cosines(self._passes(model, records, len(records)), records, model, ends)
+        passes = self.passes(model, records, len(records))
+        rounded = self._is_large and self.runtime.has_bfloat16
+        return gradients.cosines(passes, records, model, ends, rounded)
 
     def matches(
         self,
@@ -83,14 +87,14 @@ class Scorer:
         """`model` is where the gradients are taken."""
         count = len(records) * max(len(how.views), 1) + len(how.own)
         passes = self._with_statistics(
-            self._passes(model, records, count), model, [result, *ends], how
+            self.passes(model, records, count), model, [result, *ends], how
         )
         if how.deflated and passes.shelf:
             alone = replace(passes.shelf, tensors=how.tensors, expected=_FEWEST_OWN, on_disk=True)
             passes = replace(passes, shelf=alone)
         if how.fitted_at:
             # Taken once for every round and metric, they can afford more records.
-            there = self._passes(at := how.fitted_at(), records, count)
+            there = self.passes(at := how.fitted_at(), records, count)
             there = self._with_statistics(there, at, [result, *ends], how)
             moments = self._moments(there, how, _MOST_READ_ONCE, squares=True)
         else:
@@ -102,7 +106,7 @@ class Scorer:
         # A file of its own, which goes as soon as these records are scored.
         return matching.matches(passes, records, start, ends, how, moments, self.scratch.another())
 
-    def _passes(self, model: Weights, records: Records, count: int) -> Passes:
+    def passes(self, model: Weights, records: Records, count: int = 1) -> Passes:
         """`count` is how many gradients a round has."""
         survey = self.survey(model, records)
         sizes = survey.largest(1 if self.is_adapted else _SHARE_KEPT)

@@ -40,13 +40,16 @@ class Scratch:
 
     def put(self, tensor: torch.Tensor, runtime: Runtime, on_disk: bool = True) -> Stored | None:
         """None once it is full. What it has then stays, since each attack reads it all in turn."""
-        if not tensor.is_cpu and self._on_device + tensor.nbytes <= self.room(runtime, False):
+        fits = on_disk and self._file.size + tensor.nbytes <= self._room_on_disk
+        return self.store(tensor, runtime) if fits or self._fits_device(tensor, runtime) else None
+
+    def store(self, tensor: torch.Tensor, runtime: Runtime) -> Stored:
+        """For what cannot be done without. It takes as much of the disk as it needs."""
+        if self._fits_device(tensor, runtime):
             self._on_device += tensor.nbytes
             # A view would keep the whole of what it is a part of.
             own = tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
             return lambda: own
-        if not on_disk or self._file.size + tensor.nbytes > self._room_on_disk:
-            return None
         read, device = self._file.store(tensor), tensor.device
         return lambda: read().to(device)
 
@@ -70,6 +73,9 @@ class Scratch:
         else:
             self._latest = {key: value}
         return value
+
+    def _fits_device(self, tensor: torch.Tensor, runtime: Runtime) -> bool:
+        return not tensor.is_cpu and self._on_device + tensor.nbytes <= self.room(runtime, False)
 
     @cached_property
     def _file(self) -> Holding:

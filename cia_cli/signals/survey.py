@@ -1,19 +1,21 @@
 """What a pass over a few records shows of an architecture: its gradients' forms and memory."""
 
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import nn
 
-from cia_cli.base.batching import OutOfMemoryError
+from cia_cli.base.batching import OutOfMemoryError, Peak
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.models.checkpointing import checkpoint
 from cia_cli.signals.backward import Pass, RecordAxes, trained_tensors
-from cia_cli.signals.batches import Footprint, widths_of
+from cia_cli.signals.batches import MOST_ON_CPU, Footprint, at_full_length, widths_of
 from cia_cli.signals.factors import Built, Factors, Lookups
 from cia_cli.signals.tap import Folding
 
@@ -32,11 +34,10 @@ class Matrix:
     """How many rows of inputs the longest record gives."""
     factors: float
     """The numbers in a record's factors, for each position of its text."""
-    bytes_each: int
 
-    def room(self, width: float) -> float:
-        """The bytes that the gradient of a record of that `width` takes, in its smallest form."""
-        return self.bytes_each * min(self.factors * width, self.shape.numel())
+    def kept(self, width: float) -> float:
+        """The numbers in the smallest form of the gradient of a record of that `width`."""
+        return min(self.factors * width, self.shape.numel())
 
 
 @dataclass(frozen=True)
@@ -44,27 +45,36 @@ class Survey:
     matrices: dict[str, Matrix]
     footprint: Footprint
     axes: RecordAxes
+    is_rounded: bool
+    """Whether the passes are in 16 bits."""
     is_checkpointed: bool
     """Whether a record fits only if the activations are computed twice."""
 
     @classmethod
     def of(cls, network: nn.Module, records: Records, runtime: Runtime) -> "Survey":
-        matrices, axes = dict[str, Matrix](), RecordAxes()
+        matrices, axes, rounded = dict[str, Matrix](), RecordAxes(), set[bool]()
         precision, tensors = partial(runtime.gradient_precision, network), trained_tensors(network)
+        shortest = records[np.resize(widths_of(network, records).argsort(kind="stable"), 3)]
+        records = at_full_length(records)
         width = int(widths_of(network, records).max())
+        wide = sum(each.nbytes for each in network.parameters() if each.element_size() > 2)
+        # Only a batch shows which tensors its records share. If this is too much, all go alone.
+        limit = min(runtime.room_to_go_on, np.inf if runtime.accelerated else wide + MOST_ON_CPU)
+        with suppress(MemoryError, torch.OutOfMemoryError), runtime.seeded(0), Peak(limit):
+            Pass(network, tensors, shortest.to(runtime.device), precision, axes)
 
         def look(batch: Records) -> None:
             made = Pass(network, tensors, batch, precision, axes)
+            rounded.add(made.is_rounded)
             matrices.update({name: _matrix(made, name, width) for name in tensors})
 
-        wide = sum(each.nbytes for each in network.parameters() if each.element_size() > 2)
         measured = partial(Footprint.measured, look, network, records, runtime, wide)
         try:
-            return cls(matrices, measured(), axes, is_checkpointed=False)
+            return cls(matrices, measured(), axes, any(rounded), is_checkpointed=False)
         except OutOfMemoryError:
             if not checkpoint(network):
                 raise
-        return cls(matrices, measured(), axes, is_checkpointed=True)
+        return cls(matrices, measured(), axes, any(rounded), is_checkpointed=True)
 
     def largest(self, share: float, among: Container[str] | None = None) -> dict[str, int]:
         """The entries of the tensors that hold that `share` of all, and of every embedding.
@@ -90,4 +100,4 @@ def _matrix(made: Pass, name: str, width: int) -> Matrix:
         rows = (first.inputs if isinstance(first, Factors) else first.values).shape[1]
         numbers = rows * (sum(shape) if isinstance(first, Factors) else shape[1] + 4) / width
     facts = name in made.used, has_rule, isinstance(first, Lookups)
-    return Matrix(shape, made.folding(name), *facts, rows, numbers, 2 if made.is_rounded else 4)
+    return Matrix(shape, made.folding(name), *facts, rows, numbers)

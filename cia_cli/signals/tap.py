@@ -42,6 +42,7 @@ class Use:
     """The output's axes of records and positions, in the model's own order."""
     read: Reader
     folding: Folding
+    any_type: bool
 
 
 class Tap:
@@ -60,6 +61,7 @@ class Tap:
         *,
         axes: int = 1,
         folding: Folding = AS_STORED,
+        any_type: bool = False,
     ) -> None:
         """Notes that `tensor` was used once, to make `outputs` of `inputs`.
 
@@ -68,16 +70,17 @@ class Tap:
             axes: How many of the last axes of `outputs` make one item. The others count records
                 and positions, and `inputs` must begin with the same.
             folding: The shape in which `read` gives the gradients.
+            any_type: Whether `read` can be handed both in 16 bits.
         """
         if tensor is not None and tensor in self.wanted and outputs.requires_grad:
             # The edge still leads here after an in-place ReLU has overwritten the output.
             edge, leading = get_gradient_edge(outputs), outputs.shape[: outputs.ndim - axes]
-            self.uses[tensor].append(Use(inputs.detach(), edge, leading, read, folding))
+            self.uses[tensor].append(Use(inputs.detach(), edge, leading, read, folding, any_type))
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`torch.nn.functional.linear` of `inputs`, `weight` and `bias`, with both uses noted."""
         outputs = nn.functional.linear(inputs, weight, bias)
-        self.note(weight, inputs, outputs, Factors)
+        self.note(weight, inputs, outputs, Factors, any_type=True)
         self.note(bias, inputs, outputs, summed_errors)
         return outputs
 

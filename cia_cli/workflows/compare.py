@@ -84,7 +84,8 @@ def _row(run: str, audit: AuditDocument, differences: dict[str, Any]) -> Compare
 
 
 def _warnings(rows: Sequence[ComparedRun], audits: Sequence[AuditDocument]) -> Iterator[str]:
-    if len({frozenset(s.name for s in audit.skipped if s.why == "choice") for audit in audits}) > 1:
+    left_out = ({s.name for s in a.skipped if s.why in ("choice", "cost")} for a in audits)
+    if len(set(map(frozenset, left_out))) > 1:
         yield "The audits left out different attacks, so a lower figure may only be a weaker audit."
     if len({(audit.quality, audit.settings.get("data.source")) for audit in audits}) > 1:
         yield "The runs differ in their data or task, so their figures are not alike."

@@ -15,12 +15,14 @@ from cia_cli.core.records import MASK, Records
 from cia_cli.core.stream import Round, held
 from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.models.pretrained import TRIMS
-from cia_cli.signals import backward, outputs, scratch
+from cia_cli.signals import backward, outputs, scorer, scratch
 from cia_cli.signals.batches import Footprint, widths_of
 from cia_cli.signals.cached import Signals
+from cia_cli.signals.factors import Built
 from cia_cli.signals.gradients import gradient_norms
 from cia_cli.signals.matching import Matching
 from cia_cli.signals.passes import Passes
+from cia_cli.signals.viewed import Viewed
 from tests.samples import random_records
 
 CPU, SHAPE = Runtime(torch.device("cpu"), 128), (1, 8, 8)
@@ -124,8 +126,45 @@ def test_a_match_depends_neither_on_its_batch_nor_on_what_is_kept(deflated, tmp_
     expected = matches("whole", 128, records)
     assert expected.shape == (9, 2, 2, 3, 2)
     found = [matches("parts", 5, records[6:], records[:2], records)]
-    if not deflated:
-        monkeypatch.setattr(scratch, "_MOST_ON_DISK", 0)
-        found.append(matches("unkept", 128, records))
+    monkeypatch.setattr(scratch, "_MOST_ON_DISK", 0)
+    found.append(matches("unkept", 128, records))
     for each in found:
         np.testing.assert_allclose(each, expected, atol=2e-3 * expected.std())
+
+
+class Placed(torch.nn.Module):
+    """Its table of positions is looked up once for a whole batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions, self.head = torch.nn.Embedding(5, 6), torch.nn.Linear(30, 4)
+
+    def forward(self, rows):
+        return self.head((rows + self.positions(torch.arange(5))).tanh().flatten(1))
+
+
+def test_a_record_that_goes_alone_has_its_gradient_in_the_same_form():
+    records = Records(torch.randn(5, 5, 6), torch.arange(5) % 4)
+    passes = Passes.of(Placed(), records, Runtime(CPU.device, 4))
+
+    def form(batch):
+        return [type(part) for part in batch.gradients("positions.weight")]
+
+    found = passes.over(Viewed.in_all(records), ["positions.weight"], form)
+    assert [(len(rows), forms) for rows, forms in found] == [(4, [Built]), (1, [Built])]
+
+
+def test_rounded_products_move_plain_cosines_little_and_matches_not_at_all(tmp_path, monkeypatch):
+    start, end, records = weights(0), held(weights(1)), random_records(32, SHAPE, seed=2)
+    how = Matching(own=random_records(40, SHAPE), tensors=("dense1.weight",))
+    monkeypatch.setattr(scorer, "WORTH_FAST_PRODUCTS", 0)
+
+    def signals(is_rounded):
+        monkeypatch.setattr(Runtime, "has_bfloat16", is_rounded)
+        each = Signals(CNN, CPU, Cache(tmp_path / str(is_rounded)))
+        cosines = each.cosines(start, [end], records)
+        return cosines, each.matches(Round(1, held(start), end, (), ()), [end], records, how)[0]
+
+    (rounded, matches), (exact, expected) = signals(True), signals(False)
+    assert 0 < (rounded - exact).std() < 0.02 * exact.std()
+    np.testing.assert_array_equal(matches, expected)

@@ -25,7 +25,7 @@ def test_a_deflated_match_is_that_of_a_ridge_regression(tmp_path, kind):
     assert metric.inputs.width == {"own": 12, "low-rank": 3}[kind]
     deflation = Deflation("weight", metric, metric.length_maps(3), Scratch(tmp_path), CPU)
     for rows in (slice(30), slice(30, None)):
-        deflation.add(Factors(own.inputs[rows], own.errors[rows]))
+        deflation.add(deflation.rows(Factors(own.inputs[rows], own.errors[rows])))
 
     def whitened(matrices):
         return on_both_axes(metric.outputs, metric.inputs, matrices).flatten(1)

@@ -7,6 +7,7 @@ from cia_cli.core.truth import Role
 from cia_cli.models.architecture import skeleton
 from cia_cli.schema.documents.attacks import MembershipDocument
 from cia_cli.schema.documents.audit import AnyAttack
+from cia_cli.schema.documents.defences import claim_of
 from cia_cli.schema.documents.premises import Caveat
 from cia_cli.schema.specs import MAY_USE, MembershipAttack, SourceAttack, Spec
 from cia_cli.sources.published import ENOUGH_NON_MEMBERS, ENOUGH_OWN
@@ -74,6 +75,8 @@ def can_be_spared(spec: Spec, case: RunCase) -> bool:
     """Whether it is a dear attack on a final model whose training is long."""
     if not (turn(spec) == _LAST and "weights" in case.offers):
         return False
+    if claim_of(case.defences, case.declared_defences):
+        return False  # A stronger attack might refute that epsilon.
     entries = sum(each.numel() for each in skeleton(case.architecture).parameters())
     return entries * int(case.truth.member.sum()) > _LONG_TRAINING
 

@@ -129,8 +129,7 @@ class _Work:
         spec = next((spec for spec in self.specs if "training_recipe" in spec.granted), None)
         if not (trainer := spec and self.case.grants(spec).shadows):
             return 0
-        is_rounded = any(each.bytes_each == 2 for each in self.survey.matrices.values())
-        step = self.costs.gradient * (_STEP_IF_ROUNDED if is_rounded else _STEP)
+        step = self.costs.gradient * (_STEP_IF_ROUNDED if self.survey.is_rounded else _STEP)
         training = len(trainer.lacking()) * trainer.size * trainer.imitation.epochs * step
         scored = trainer.count * (self.candidates + self.own(_OWN_FOR_OUTPUTS))
         return training / self.case.runtime.workers + scored * self.costs.forward

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.hashing import digest
@@ -22,6 +23,7 @@ from cia_cli.sources.run_case import Base, RunCase
 from cia_cli.threat.runner import checked
 from cia_cli.training.defences import Defences
 from cia_cli.training.recipe import Job
+from cia_cli.training.steps import batch_loss
 from cia_cli.training.trainer import train_many
 
 _FEWEST_SPARE, _MOST_OUTSIDERS, _MOST_OWN = 30, 150, 400
@@ -125,11 +127,11 @@ def _trained(case: RunCase, jobs: list[Job]) -> list[Weights] | None:
 
     def loss(model: Weights) -> float:
         network = build(case.architecture, model, case.runtime)
+        if not case.layout.has_statistics:
+            return outputs.mean_loss(network, jobs[0].records, case.runtime)
         # BatchNorm's running statistics lag behind so short a training.
-        network.train(case.layout.has_statistics)
-        batch = jobs[0].records
-        with case.runtime.seeded(0):
-            return outputs.mean_loss(network, batch, case.runtime)
+        with case.runtime.seeded(0), torch.no_grad():
+            return float(batch_loss(network.train(), jobs[0].records.to(case.runtime.device)))
 
     before = loss(jobs[0].start)
     for _ in range(_TRIES):
