@@ -23,7 +23,7 @@ from cia_cli.tasks.catalogue import task_of
 Tensors = Mapping[str, torch.Tensor]
 
 # A convolution's patches are many times its input. So many bytes stay in a processor's cache.
-_MOST_IN_CACHE = 2**22
+_MOST_IN_CACHE = 2**21
 
 RecordAxes = dict[object, list[int | None]]
 """The axis that counts the records in each use of a tensor, or None if there is no such axis."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
 _VERSION = 4
+_DIGESTS: WeakKeyDictionary[Loader, str] = WeakKeyDictionary()
 
 
 class Signals:
@@ -105,7 +107,7 @@ class Signals:
 
     def cosines(self, model: Weights, ends: Sequence[Loader], records: Records) -> Floats:
         """Records x ends: the cosine of the loss gradient at `model` with `model` minus an end."""
-        key = [digest(end()) for end in ends]
+        key = list(map(_digest_of, ends))
         return self._measure(Scorer.cosines, model, records, key, ends=ends).double().numpy()
 
     def matrix_sizes(
@@ -135,7 +137,7 @@ class Signals:
         start, self.tensors_read = round.start(), {*(self.tensors_read or ()), *how.tensors}
         at = how.taken_at() if how.taken_at else start
         models = (round.result, *ends, *([round.start] if how.taken_at else []))
-        key = [digest(load()) for load in models], how.identity
+        key = list(map(_digest_of, models)), how.identity
         given = {"start": start, "result": round.result, "ends": ends, "how": how}
         values = self._measure(Scorer.matches, at, records, key, **given).double().numpy()
         shape = (*values.shape[:2], len(how.metrics), len(how.tensors), len(ends))
@@ -149,3 +151,12 @@ class Signals:
         return self._cache.by_record(
             (signal.__name__, self.identity, model, *key), records, compute
         )
+
+
+def _digest_of(load: Loader) -> str:
+    """Each attack asks for it, and so does each point of the plot by round."""
+    if not isinstance(load, partial):  # Those of a run are, and what they load never changes.
+        return digest(load())
+    if load not in _DIGESTS:
+        _DIGESTS[load] = digest(load())
+    return _DIGESTS[load]
