@@ -141,6 +141,16 @@ class Runtime:
         return self.device.type != "cpu"
 
     @property
+    def has_own_memory(self) -> bool:
+        """Apple's GPU has the host's."""
+        return self.device.type not in ("cpu", "mps")
+
+    @property
+    def other_devices(self) -> list[torch.device]:
+        places = range(torch.cuda.device_count())
+        return [torch.device("cuda", n) for n in places if n != (self.device.index or 0)]
+
+    @property
     def largest_batch(self) -> int:
         return self.batch_size or (_BATCH_ON_GPU if self.accelerated else _BATCH_ON_CPU)
 

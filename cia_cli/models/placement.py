@@ -87,13 +87,10 @@ class Placed:
 
 def _rooms_beside(runtime: Runtime) -> dict[torch.device, int]:
     """The bytes on the other GPUs, and then on the host."""
-    if (
-        not runtime.accelerated or runtime.device.type == "mps"
-    ):  # Apple's GPU has the host's memory.
+    if not runtime.has_own_memory:
         return {}
     # In a launch, the other GPUs have processes of their own.
-    count = torch.cuda.device_count() if team.size() == 1 else 0
-    others = (torch.device("cuda", n) for n in range(count) if n != (runtime.device.index or 0))
+    others = runtime.other_devices if team.size() == 1 else []
     return {each: replace(runtime, device=each).room for each in others} | {_HOST: free_memory()}
 
 

@@ -13,6 +13,7 @@ from cia_cli.base.batching import Batcher, OutOfMemoryError, Peak, is_out_of_mem
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK, Records, lengths_of
 from cia_cli.models.pretrained import TRIMS, WIDTH_STEP
+from cia_cli.tasks.catalogue import task_of
 
 T = TypeVar("T")
 
@@ -36,11 +37,14 @@ def widths_of(network: nn.Module, records: Records) -> Ints:
     return (-(-lengths_of(mask).clamp_min(1) // WIDTH_STEP) * WIDTH_STEP).numpy()
 
 
-def at_full_length(records: Records) -> Records:
+def at_full_length(network: nn.Module, records: Records) -> Records:
     """The first few, with any padding taken for text, so that no record costs more than they do."""
     some = records[:3]
-    if (mask := some.fields.get(MASK)) is None:
+    if TRIMS not in vars(network) or (mask := some.fields.get(MASK)) is None:
         return some
+    if task_of(network).form.encodes_prompt:
+        # Neither its prompt nor its answer may take the whole row.
+        return records[np.argsort(-widths_of(network, records), kind="stable")[:3]]
     labels = some.labels
     if labels.shape == mask.shape:
         labels = labels.where(mask != 0, labels.amax(dim=1, keepdim=True))

@@ -65,7 +65,7 @@ class Costs:
             if _FEW * sum(each) < _SHORT:
                 each = seconds_each(min(runtime.largest_batch, max(len(records) // 40, _FEW)))
             product = min(_seconds(lambda: (square @ square).sum().item()) for _ in range(2))
-        longest = widths_of(network, at_full_length(records)).max()
+        longest = widths_of(network, at_full_length(network, records)).max()
         return cls(*each, product / _SIDE**3, survey.matrices, float(widths.mean() / longest))
 
     def match(self, tensors: Iterable[str], updates: int, metrics: int) -> float:

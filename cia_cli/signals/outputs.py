@@ -29,7 +29,9 @@ def in_batches(
     kind = type(network), entries, records.shape
     if (key := (*kind, type(task_of(network)), runtime.options.memory_gb)) not in _FOOTPRINTS:
         forward = partial(task_of(network).forward, network)
-        _FOOTPRINTS[key] = Footprint.measured(forward, network, at_full_length(records), runtime)
+        _FOOTPRINTS[key] = Footprint.measured(
+            forward, network, at_full_length(network, records), runtime
+        )
     with runtime.fast_products(entries > WORTH_FAST_PRODUCTS):
         yield from _FOOTPRINTS[key].batches(
             widths, runtime, lambda rows: work(records[rows].to(runtime.device))

@@ -55,7 +55,7 @@ class Survey:
         matrices, axes, rounded = dict[str, Matrix](), RecordAxes(), set[bool]()
         precision, tensors = partial(runtime.gradient_precision, network), trained_tensors(network)
         shortest = records[np.resize(widths_of(network, records).argsort(kind="stable"), 3)]
-        records = at_full_length(records)
+        records = at_full_length(network, records)
         width = int(widths_of(network, records).max())
         wide = sum(each.nbytes for each in network.parameters() if each.element_size() > 2)
         # Only a batch shows which tensors its records share. If this is too much, all go alone.

@@ -86,11 +86,11 @@ def _margin(side: int) -> int:
 
 
 def _moved(batch: Records, lines: Tensor) -> Records:
-    # Only CUDA is known to have read the source by the time that such a copy returns.
-    lines = lines.to(batch.labels.device, non_blocking=batch.labels.is_cuda)
     if len(lines) == 1:
         moved = batch.mapped(partial(_shown, lines, 0))
     else:
+        # Only CUDA is known to have read the source by the time that such a copy returns.
+        lines = lines.to(batch.labels.device, non_blocking=batch.labels.is_cuda)
         moved = replace(batch, stored=_shown(lines, 0, batch.stored))
     if _has_masks(batch):
         return replace(moved, labels=_shown(lines, IGNORED, batch.labels[:, None])[:, 0])
@@ -100,6 +100,10 @@ def _moved(batch: Records, lines: Tensor) -> Records:
 def _shown(lines: Tensor, fill: int, pictures: Tensor) -> Tensor:
     count, channels, height, width = pictures.shape
     padded = nn.functional.pad(pictures, [_margin(width)] * 2 + [_margin(height)] * 2, value=fill)
+    if len(lines) == 1:  # One view for all is a slice, and its lines need not go to the device.
+        top, left, right = lines[0, [0, height, -1]].tolist()
+        view = padded.narrow(2, top, height).narrow(3, min(left, right), width)
+        return view.flip(3) if right < left else view.contiguous()
     rows = lines[:, None, :height, None].expand(count, channels, height, padded.shape[3])
     return padded.gather(2, rows).gather(3, lines[:, None, None, height:].expand(pictures.shape))
 

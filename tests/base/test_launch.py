@@ -6,7 +6,9 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 from accelerate.commands.launch import main as accelerate_launch
+from safetensors.torch import load_file
 
 from tests.diffusion import small
 from tests.forking import forked
@@ -115,8 +117,14 @@ def test_two_processes_give_the_results_of_one(cia, launch, training, monkeypatc
     for command in commands("one"):
         cia.ok(*command)
 
-    for pattern in ("**/rounds/**/*", "run/cache/*"):
-        assert snapshot(Path("two"), pattern) == snapshot(Path("one"), pattern) != {}
+    assert snapshot(Path("two"), "**/rounds/**/*") == snapshot(Path("one"), "**/rounds/**/*") != {}
+    # The cache's files also hold how long each entry took.
+    one, two = (
+        {file.name: load_file(file) for file in Path(out, "run/cache").iterdir()}
+        for out in ("one", "two")
+    )
+    assert one
+    torch.testing.assert_close(two, one, rtol=0, atol=0)
     tables = (
         Path(out, "sweep/sweep.csv").read_text().replace(f"{out}/", "") for out in ("one", "two")
     )

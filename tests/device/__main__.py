@@ -14,7 +14,7 @@ import traceback
 from contextlib import chdir
 from pathlib import Path
 
-_LINES_SHOWN = 4
+_LINES_SHOWN = 8
 
 
 def main():

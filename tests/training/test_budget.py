@@ -139,7 +139,7 @@ def test_a_saving_is_tried_only_before_refusing(monkeypatch):
         network[0].stride, network[2].kernel_size, network[2].stride = (8, 8), 1, 1
         return True
 
-    monkeypatch.setattr(steps, "_SAVINGS", (shrink,))
+    monkeypatch.setattr(steps, "checkpoint", shrink)
     for room, stride in (TIGHT, (1, 1)), (10**5, (8, 8)):
         assert Steps(network := wide(), RECORDS, OPTIONS, CPU, room=room).part != 0
         assert network[0].stride == stride

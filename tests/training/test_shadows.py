@@ -94,7 +94,7 @@ def test_no_more_shadows_are_begun_at_once_than_the_budget_holds(trainer, monkey
 
     size = size_in_bytes(initial_weights(trainer.architecture, 0, CPU))
     monkeypatch.setattr(shadows, "train_many", train_many)
-    monkeypatch.setattr(type(CPU), "room", 13 * size)
+    monkeypatch.setattr(type(CPU), "room_to_go_on", 13 * size)
     assert models(replace(trainer, cache=Cache(trainer.cache.folder / "other"))) == expected
     assert drawn == [2, 2]
 
