@@ -230,10 +230,15 @@ class Runtime:
 
         That is exact enough for the direction of a gradient, though not for a loss.
         """
-        sizes = [each.numel() for each in network.parameters() if each.dtype == torch.float32]
-        if sum(sizes) > _LARGE and hasattr(network, "config") and self.has_bfloat16:
-            return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
-        return nullcontext()
+        if not self.rounds_passes(network):
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def rounds_passes(self, network: torch.nn.Module) -> bool:
+        """One that was saved in 16 bits multiplies in its own type, and has its own `forward`."""
+        is_large = sum(each.numel() for each in network.parameters()) > _LARGE
+        is_plain = hasattr(network, "config") and "forward" not in vars(network)
+        return is_large and is_plain and self.has_bfloat16
 
     @contextmanager
     def fast_products(self, wanted: bool = True) -> Iterator[None]:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cia_cli.base.hub import Parts, size_of
 from cia_cli.base.references import is_on_hub
+from cia_cli.base.runtime import Runtime
 from cia_cli.schema.manifest import Architecture
 
 # A smaller model takes less than 4 GB in float32, and runs in that throughout.
@@ -57,6 +58,17 @@ def multiply_in(dtype: torch.dtype, network: nn.Module) -> None:
             # peft would keep a float32 copy of the layer's input for the backward pass.
             vars(layer)["cast_input_dtype_enabled"] = False
     vars(network)["forward"] = _Autocast(network, dtype)
+
+
+def round_frozen(network: nn.Module, runtime: Runtime) -> None:
+    """Rounds its frozen dense layers once, if there is room. Autocast would in every batch."""
+    head = getattr(network, "get_output_embeddings", lambda: None)()
+    dense = (m for m in network.modules() if type(m).__name__ in ("Linear", "Conv1D"))
+    plain: list[Any] = [m for m in dense if m is not head and "forward" not in vars(m)]
+    frozen = [layer for layer in plain if not layer.weight.requires_grad]
+    if 4 * sum(layer.weight.nbytes for layer in frozen) < runtime.room:
+        for layer in frozen:
+            layer.weight = nn.Parameter(layer.weight.bfloat16(), requires_grad=False)
 
 
 def loss_scale(network: nn.Module) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from scipy.linalg.lapack import strtri
 
 # A wider axis is taken in blocks, since a covariance grows with the square of its width.
 _WIDEST_BLOCK = 2560
@@ -110,10 +111,15 @@ class Covariance:
 
     def whitener(self, damping: float) -> AxisMap:
         """The map that evens out the rows, up to a ridge of `damping` times the mean variance."""
-        blocks = self.normalised().blocks
-        if self.is_diagonal:
-            return AxisMap(((blocks[0] + damping).rsqrt(),))
-        return AxisMap(tuple(_inverse_root(block, damping) for block in blocks))
+        if damping not in self._whiteners:
+            blocks = self.normalised().blocks
+            self._whiteners[damping] = AxisMap(tuple(_inverse_root(b, damping) for b in blocks))
+        return self._whiteners[damping]
+
+    @cached_property
+    def _whiteners(self) -> dict[float, AxisMap]:
+        """The own records' covariance serves every attack, and an adapter's every round."""
+        return {}
 
     @cached_property
     def principal_axes(self) -> tuple[torch.Tensor, AxisMap]:
@@ -136,10 +142,15 @@ def _gram(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _inverse_root(covariance: torch.Tensor, ridge: float) -> torch.Tensor:
+    if covariance.ndim == 1:
+        return (covariance + ridge).rsqrt()
     identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
     upper, failed = torch.linalg.cholesky_ex(covariance + ridge * identity, upper=True)
     if failed and ridge < len(covariance):
         # Rounding has left a variance below zero.
         return _inverse_root(covariance, 10 * ridge)
+    if upper.is_cpu and upper.dtype == torch.float32:
+        # LAPACK inverts a triangle in a quarter of the time that solving takes.
+        return torch.from_numpy(strtri(upper.numpy(), overwrite_c=True)[0])
     inverse: torch.Tensor = torch.linalg.solve_triangular(upper, identity, upper=True)
     return inverse

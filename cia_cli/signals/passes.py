@@ -15,6 +15,7 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.models.checkpointing import checkpoint
 from cia_cli.models.layout import mixes_records
+from cia_cli.models.precision import round_frozen
 from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.signals.batches import record_batcher, widths_of
 from cia_cli.signals.factors import Gradients, changed, smallest, wide
@@ -112,6 +113,8 @@ class Passes:
         network = self.build()
         if self.survey.is_checkpointed:
             checkpoint(network)
+        if self.runtime.rounds_passes(network):
+            round_frozen(network, self.runtime)
         return network
 
     def over(
@@ -145,7 +148,7 @@ class Passes:
         keeping = self._to_keep(widths) if keep else []
         ruled = (name for name in keeping if self.survey.matrices[name].has_rule)
         noted = self._only({*tensors, *ruled})
-        precision = partial(self.runtime.gradient_precision, self.network)
+        precision = partial(self.runtime.gradient_precision, self.skeleton)
 
         def fresh(some: Ints) -> tuple[Ints, T]:
             ordered, records = pairs.batch(places[some], self.runtime.device)

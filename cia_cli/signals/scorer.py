@@ -23,7 +23,7 @@ from cia_cli.signals.survey import Survey
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import OwnMoments
 
-_FEWEST_OWN, _MOST_READ_ONCE, _FOR_STATISTICS = 500, 900, 1024
+_FEWEST_OWN, _MOST_READ_ONCE, _FOR_STATISTICS = 500, 600, 1024
 # Of the trained entries, in the largest tensors: all that the attacks on rounds match.
 _SHARE_KEPT = 0.95
 

@@ -45,7 +45,7 @@ class OwnMoments:
 
     @property
     def nbytes(self) -> int:
-        """With room for the principal axes."""
+        """With room for a whitener or the principal axes."""
         blocks = 2 * sum(each.nbytes for each in (*self.outputs.blocks, *self.inputs.blocks))
         return blocks + (0 if self.squares is None else self.squares.nbytes)
 
@@ -81,7 +81,9 @@ class Metric:
         if self.scales is not None:
             outputs, inputs = outputs.scaled(self.scales[0]), inputs.scaled(self.scales[1])
         width = max(_WIDEST_SKETCH // positions, _NARROWEST_SKETCH)
-        return outputs.sketched(_WIDEST_SKETCH), inputs.sketched(width)
+        # An adapter's gradient has few columns, and each of them is sketched.
+        is_adapter = positions > 1 and 1 < inputs.width <= _NARROW
+        return outputs.sketched(_NARROW if is_adapter else _WIDEST_SKETCH), inputs.sketched(width)
 
 
 def pooled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:

@@ -49,7 +49,9 @@ def rehearsed_scores(
 ) -> tuple[Floats, Floats] | None:
     """Those of the members and of outsiders, after one round from the first model."""
     rows, count = spare_rows(case), clients * size
-    members, rest = rows[:count], rows[count:][: _MOST_OUTSIDERS + _MOST_OWN]
+    # A text has many positions, so fewer fit a metric, and each is dear.
+    most_own = _MOST_OWN // 2 if case.task.form.generates else _MOST_OWN
+    members, rest = rows[:count], rows[count:][: _MOST_OUTSIDERS + most_own]
     outsiders, own = np.split(rest, [min(_MOST_OUTSIDERS, len(rest) // 2)])
     owner = np.full(len(case.truth.role), NOBODY)
     role = np.full(len(case.truth.role), "unused", "U9")
