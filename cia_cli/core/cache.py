@@ -102,9 +102,11 @@ class Cache:
                     continue
                 values = self._held.read(digest(part), "values")
             else:
-                known, first = np.unique(hashes[lacking], return_index=True)
+                rows = np.sort(lacking[np.unique(hashes[lacking], return_index=True)[1]])
                 found, began = np.ones(len(lacking), dtype=bool), time.perf_counter()
-                values = compute(records[lacking[first]])
+                # A copy of all the records would take as long as some signals do.
+                known = hashes[rows]
+                values = compute(records if len(rows) == len(records) else records[rows])
                 if len(known) and self._held.has_room(values.nbytes):
                     entry = {"hashes": torch.from_numpy(known.view(np.uint8)), "values": values}
                     self._add(part, entry, time.perf_counter() - began)
