@@ -3,12 +3,14 @@
     python -m benchmarks.gradient_products [resnet18 distilgpt2 cnn] [--updates N]
 
 Each gives the cosine of every record's gradient with every update, over all the parameters. The
-weights and the records are random, since no time depends on their values. The peers take the
-batch size that suits them best, and the same fast matrix products as cia.
+weights and the records are random, since no time depends on their values. A peer is timed on one
+batch, at the better of two sizes and with or without cia's fast products. Only cia's time includes
+making the updates ready.
 """
 
 import argparse
 import copy
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -18,6 +20,7 @@ import torch
 from opacus import GradSampleModule
 from torch import nn
 from torch.func import functional_call, grad, vmap
+from torchvision.models.resnet import BasicBlock, ResNet
 
 from benchmarks.tables import print_table
 from cia_cli.base.runtime import Runtime
@@ -54,27 +57,31 @@ class Gpt(nn.Module):
         return self.head(states[:, -1])
 
 
+class Block(BasicBlock):
+    """ResNet's, without the steps in place that Opacus's hooks refuse."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        inner = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
+        return (inner + (self.downsample(x) if self.downsample else x)).relu()
+
+
 def setting(name: str) -> tuple[nn.Module, Records, tuple[int, ...]]:
     """A network, its records, and the batch sizes that the peers try."""
     if name == "distilgpt2":
-        records = Records(torch.randint(50257, (48, TOKENS)), torch.randint(10, (48,)))
-        return Gpt().to(RUNTIME.device).eval(), records, (4, 12)
+        records = Records(torch.randint(50257, (96, TOKENS)), torch.randint(10, (96,)))
+        return Gpt().to(RUNTIME.device).eval(), records, (2, 6)
     if name == "resnet18":
-        from torchvision.models import resnet18
-
         # Opacus refuses BatchNorm.
-        network = resnet18(num_classes=10, norm_layer=partial(nn.GroupNorm, 32)).to(RUNTIME.device)
+        network = ResNet(Block, [2] * 4, 10, norm_layer=partial(nn.GroupNorm, 32))
+        network.to(RUNTIME.device).relu.inplace = False
     else:
         architecture = choose_architecture(name, (3, 32, 32), 10)
         network = build(architecture, initial_weights(architecture, 0, RUNTIME), RUNTIME)
-    return network.eval(), Records(torch.randn(256, 3, 32, 32), torch.randint(10, (256,))), (16, 64)
+    return network.eval(), Records(torch.randn(192, 3, 32, 32), torch.randint(10, (192,))), (8, 32)
 
 
 def by_opacus(network: nn.Module) -> Callable[[Records], dict]:
     network = copy.deepcopy(network).train()
-    for layer in network.modules():
-        if isinstance(layer, nn.ReLU):
-            layer.inplace = False
     wrapped = GradSampleModule(network, loss_reduction="sum")
 
     def gradients(batch: Records) -> dict:
@@ -94,17 +101,11 @@ def by_vmap(network: nn.Module) -> Callable[[Records], dict]:
     return lambda batch: vmap(grad(loss), (None, 0, 0))(tensors, batch.inputs, batch.labels)
 
 
-def from_gradients(gradients: Callable, start: dict, ends: list, records: Records, size: int):
-    stacks = {n: torch.stack([start[n] - end[n] for end in ends]).flatten(1) for n in start}
-    stacks = {name: each.to(RUNTIME.device) for name, each in stacks.items()}
-    lengths, rows = sum(each.square().sum(dim=1) for each in stacks.values()).sqrt(), []
-    for batch in records.batches(size):
-        found = {n: each.flatten(1) for n, each in gradients(batch.to(RUNTIME.device)).items()}
-        products = sum(each @ stacks[name].T for name, each in found.items())
-        squares = sum(torch.linalg.vector_norm(each, dim=1).square() for each in found.values())
-        rows.append((products / squares.sqrt()[:, None] / lengths).cpu())
-        del found
-    return torch.cat(rows)
+def from_gradients(gradients: Callable, stacks: dict, batch: Records) -> torch.Tensor:
+    found = {n: each.flatten(1) for n, each in gradients(batch.to(RUNTIME.device)).items()}
+    products = sum(each @ stacks[name].T for name, each in found.items())
+    squares = sum(each.square().sum(dim=1) for each in found.values())
+    return (products / squares.sqrt()[:, None]).cpu()
 
 
 def timed(work: Callable[[], torch.Tensor]) -> tuple[float, torch.Tensor]:
@@ -118,19 +119,23 @@ def compare(name: str, updates: int) -> list[str]:
     network, records, sizes = setting(name)
     start = weights_of(network)
     ends = [{n: t + 1e-3 * torch.randn_like(t) for n, t in start.items()} for _ in range(updates)]
-    row, passes = [name, f"{len(records)}"], Passes.of(copy.deepcopy(network), records, RUNTIME)
+    passes = Passes.of(copy.deepcopy(network), records, RUNTIME)
     with RUNTIME.fast_products():
         ours, expected = timed(partial(cosines, passes, records, start, list(map(held, ends))))
-    row.append(f"{ours:.1f} s")
+    row = [name, f"{1000 * (ours := ours / len(records)):.1f}"]
+    stacks = {n: torch.stack([start[n] - end.pop(n) for end in ends]).flatten(1) for n in start}
+    lengths = sum(each.square().sum(dim=1) for each in stacks.values()).sqrt()
+    stacks = {n: each.div_(lengths[:, None]).to(RUNTIME.device) for n, each in stacks.items()}
     for peer in (by_opacus, by_vmap):
         tried, gradients = [], peer(network)
         gradients(records[:2].to(RUNTIME.device))
-        for size in sizes:
-            with RUNTIME.fast_products():
-                tried.append(timed(partial(from_gradients, gradients, start, ends, records, size)))
-            torch.testing.assert_close(tried[-1][1], expected, rtol=1e-2, atol=1e-5)
-        theirs = min(seconds for seconds, _ in tried)
-        row.append(f"{theirs:.1f} s: {theirs / ours:.1f} times")
+        for size, is_fast in ((sizes[0], False), (sizes[1], False), (sizes[1], True)):
+            with RUNTIME.fast_products(is_fast):
+                seconds, found = timed(partial(from_gradients, gradients, stacks, records[:size]))
+            torch.testing.assert_close(found, expected[:size], rtol=1e-2, atol=1e-5)
+            tried.append(seconds / size)
+        row.append(f"{1000 * min(tried):.1f}: {min(tried) / ours:.1f} times")
+    print(*row, sep=", ", file=sys.stderr)
     return row
 
 
@@ -143,4 +148,4 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     print(f"{given.updates} updates, on {RUNTIME.description}")
     rows = [compare(name, given.updates) for name in given.models]
-    print_table(("Model", "Records", "cia", "Opacus", "vmap"), rows)
+    print_table(("Milliseconds a record", "cia", "Opacus", "vmap"), rows)
