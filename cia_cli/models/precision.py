@@ -62,8 +62,10 @@ def multiply_in(dtype: torch.dtype, network: nn.Module) -> None:
 
 def round_frozen(network: nn.Module, runtime: Runtime) -> None:
     """Rounds its frozen dense layers once, if there is room. Autocast would in every batch."""
+    from transformers.pytorch_utils import Conv1D
+
     head = getattr(network, "get_output_embeddings", lambda: None)()
-    dense = (m for m in network.modules() if type(m).__name__ in ("Linear", "Conv1D"))
+    dense = (m for m in network.modules() if type(m) in (nn.Linear, Conv1D))
     plain: list[Any] = [m for m in dense if m is not head and "forward" not in vars(m)]
     frozen = [layer for layer in plain if not layer.weight.requires_grad]
     if 4 * sum(layer.weight.nbytes for layer in frozen) < runtime.room:

@@ -281,3 +281,19 @@ def test_attacks_on_tokens_do_not_apply_to_a_classifier(cia, run):
     assert "is for language models" in cia.refusal(
         "attack", "mia", "--run", run, "--method", "min-k"
     )
+
+
+def test_passes_in_bfloat16_give_an_adapters_cosines(adapted, tmp_path, monkeypatch):
+    case = open_case(adapted, None, None, lambda event: None)
+    round, records = case.rounds[1], case.dataset.records[:24]
+
+    def cosines(name):
+        signals = Signals(case.architecture, case.runtime, type(case.run.cache)(tmp_path / name))
+        return signals.cosines(round.start(), [round.result], records)
+
+    exact = cosines("exact")
+    monkeypatch.setattr("cia_cli.base.runtime._LARGE", 0)
+    monkeypatch.setattr(type(case.runtime), "has_bfloat16", True)
+    assert 0 < (cosines("rounded") - exact).std() < 0.1 * exact.std()
+    base = build(case.architecture, round.start(), case.runtime).parameters()
+    assert {each.dtype for each in base} == {torch.float32}
