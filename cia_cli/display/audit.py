@@ -8,7 +8,7 @@ from rich.table import Table
 from cia_cli.display.attacks import recovery_figures
 from cia_cli.display.console import line, table, text, warnings
 from cia_cli.display.training import latest_round, live_rounds
-from cia_cli.reports import sign_off, wording
+from cia_cli.reports import privacy, sign_off, wording
 from cia_cli.reports.figures import percent
 from cia_cli.reports.summaries import summary
 from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, AuditDocument
@@ -45,8 +45,8 @@ def audit_summary(document: AuditDocument) -> RenderableType:
         *_section("Covered", sign_off.covered(document)),
         *_section("Not covered", sign_off.not_covered(document), "yellow"),
         *(text(each, "dim") for each in wording.not_applying(document.not_applicable)),
-        *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
-        *(text(f"Declared: {wording.defence(use)}") for use in document.declared_defences),
+        *(text(f"Defence: {privacy.defence(use)}") for use in document.defences),
+        *(text(f"Declared: {privacy.defence(use)}") for use in document.declared_defences),
         *warnings(document.remarks),
         *_section("Next", document.next_steps),
         text(""),
@@ -74,7 +74,7 @@ def verdict(document: AuditDocument) -> RenderableType:
     return Group(
         line(f"Verdict: {wording.verdict(document, document.gate)}", style),
         line(" ".join([level, *sign_off.worst_off(document), *sign_off.vouching(document)])),
-        *([text(sign_off.epsilon(document.epsilon))] if document.epsilon else []),
+        *([text(privacy.epsilon(document.epsilon))] if document.epsilon else []),
         *(
             line(wording.judgement(each), "" if each.outcome == "within" else "bold red")
             for each in document.gate

@@ -6,7 +6,7 @@ from datetime import timedelta
 from rich.console import Group, RenderableType
 
 from cia_cli.display.console import table, text, warnings
-from cia_cli.reports import wording
+from cia_cli.reports import privacy
 from cia_cli.reports.figures import percent
 from cia_cli.schema.documents.training import RoundResult, TrainingDocument, TrainingProgress
 
@@ -39,7 +39,7 @@ def training_summary(document: TrainingDocument) -> RenderableType:
             f"{counts.test_records:,} tested. Brackets hold 95% intervals.",
             "dim",
         ),
-        *(text(f"Defence: {wording.defence(use)}") for use in document.defences),
+        *(text(f"Defence: {privacy.defence(use)}") for use in document.defences),
         *warnings(document.warnings),
         text(f"Run: {document.run}", "bold"),
         text(f"Next: cia audit {shlex.quote(document.run)}"),

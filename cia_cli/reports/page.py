@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cia_cli.base.names import spelt_out
-from cia_cli.reports import plots, sign_off, wording
+from cia_cli.reports import plots, privacy, sign_off, wording
 from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.recovery import account
 from cia_cli.reports.summaries import summary
@@ -43,4 +43,4 @@ def render(audit: AuditDocument) -> str:
     name, level = Path(audit.run).resolve().name, audit.severity or severity(audit)
     shown = {"name": name, "level": level, "steps": next_steps(audit, name), "methods": methods}
     helpers = {"say": wording, "sign_off": sign_off, "plots": plots, "summary": summary}
-    return filled("report.html", audit=audit, rule=RULE, **shown, **helpers)
+    return filled("report.html", audit=audit, rule=RULE, privacy=privacy, **shown, **helpers)

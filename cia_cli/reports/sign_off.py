@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from cia_cli.reports.figures import percent
 from cia_cli.reports.wording import rate, skips
-from cia_cli.schema.documents.audit import RATES, EpsilonBound, Findings
+from cia_cli.schema.documents.audit import RATES, Findings
 from cia_cli.schema.documents.premises import Status
 from cia_cli.verdict.steps import trained_on_few
 
@@ -40,17 +40,6 @@ def worst_off(findings: Findings) -> Iterator[str]:
                 f"Of the {person.members:,} people or groups scored, {percent(person.tpr)} are "
                 f"recognised as having taken part, at {rate(person.fpr_target)} false alarms."
             )
-
-
-def epsilon(bound: EpsilonBound) -> str:
-    words = "The canaries prove no epsilon above 0"
-    if bound.lower:
-        words = f"Canaries show that epsilon is at least {bound.lower:.2f}"
-    words += f" (delta {bound.delta:g}, {bound.confidence:.0%} confidence)."
-    if bound.claimed is None:
-        return f"{words} None was claimed."
-    claim = f"The {bound.claim} epsilon of {bound.claimed:.3g}"
-    return f"{words} {claim} is {'refuted' if bound.refuted else 'not refuted, nor proved'}."
 
 
 def covered(findings: Findings) -> Iterator[str]:
@@ -88,5 +77,5 @@ def not_covered(findings: Findings) -> Iterator[str]:
             "leaves, support vectors and nearest neighbours hold training records."
         )
         yield "Outputs alone do not show whether the non-members' inputs are like the members'."
-    if findings.claim and findings.epsilon is None:
+    if findings.claim_is_untested:
         yield "The claimed epsilon was not tested, for lack of canaries."

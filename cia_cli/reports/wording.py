@@ -19,7 +19,6 @@ from cia_cli.schema.documents.audit import (
 )
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.comparison import Cell, is_about_the_participant
-from cia_cli.schema.documents.defences import DefenceUse
 from cia_cli.schema.documents.participant import EmbeddingFigures, PropertyFigures
 
 TITLES = {
@@ -296,17 +295,6 @@ def swept(cells: Sequence[Cell]) -> str:
 
 def rate(share: float) -> str:
     return f"{100 * share:.3g}%"
-
-
-def defence(use: DefenceUse) -> str:
-    options = ", ".join(f"{key} {value}" for key, value in use.options.items() if value is not None)
-    words = f"{use.name} ({options}). {use.summary}" if options else f"{use.name}. {use.summary}"
-    if bound := use.guarantee:
-        return (
-            f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}, "
-            "if its noise is secret and the records' preprocessing is public."
-        )
-    return words if use.options.get("epsilon") else f"{words} It comes with no epsilon."
 
 
 def _listed(items: Sequence[str]) -> str:

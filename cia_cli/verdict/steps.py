@@ -28,7 +28,7 @@ def next_steps(findings: Findings, run: str) -> list[str]:
     blind = any(each.control.outcome == "missed" for each in findings.adversaries)
     if blind and findings.recorded and not findings.from_predictions:
         steps.append((f"cia audit {name} --set training.KEY=VALUE", "say how the clients trained"))
-    if findings.claim and findings.epsilon is None:
+    if findings.claim_is_untested:
         own = "cia canaries --data PATH --count 400 --out canaries"
         simulated = again("canaries", "--canaries 100")
         steps.append((own if findings.recorded else simulated, "test the claimed epsilon"))

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from cia_cli.base.hashing import derive_seed
 from cia_cli.core.truth import CANARIES
 from cia_cli.kinds.audit.assessment import Assessment, delta_for
-from cia_cli.schema.documents.audit import EpsilonBound
-from cia_cli.schema.documents.defences import claim_of
+from cia_cli.schema.documents.defences import EpsilonBound, claim_of
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats import epsilon
 from cia_cli.training.gradient_canaries import observed_gradients, sampling

@@ -14,7 +14,7 @@ from cia_cli.schema.documents.attacks import (
     SourceFigures,
 )
 from cia_cli.schema.documents.base import Document, Figure, Part
-from cia_cli.schema.documents.defences import Claim, DefenceUse, claim_of
+from cia_cli.schema.documents.defences import Claim, DefenceUse, EpsilonBound, claim_of
 from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
 from cia_cli.schema.documents.premises import Caveat, Fact, Premise, PremiseName
 from cia_cli.schema.documents.recovery import (
@@ -223,21 +223,6 @@ class Problem(Part):
     views: tuple[ViewName, ...] = get_args(ViewName)
 
 
-class EpsilonBound(Part):
-    """What the canaries prove. The true epsilon is at least `lower`, and may be far higher."""
-
-    lower: float
-    claimed: float | None
-    claim: Literal["accounted", "declared"] | None
-    delta: float
-    confidence: float
-    refuted: bool
-    canaries: int
-    from_records: float
-    from_gradients: float | None
-    """From a test of a simulated DP-SGD's single steps, composed over the training."""
-
-
 class BlindControl(Part):
     """A classifier that tells the members from the non-members without seeing the model."""
 
@@ -365,6 +350,11 @@ class Findings(Part):
     def claim(self) -> Claim | None:
         """The lowest epsilon that an accountant gave, or that the user declared."""
         return claim_of(self.defences, self.declared_defences)
+
+    @property
+    def claim_is_untested(self) -> bool:
+        """Whether an epsilon is claimed, and no canary has tried it."""
+        return bool(self.claim and not (self.epsilon and self.epsilon.canaries))
 
     @property
     def custom(self) -> list[CustomDocument]:

@@ -25,6 +25,21 @@ class DefenceUse(Part):
     """That of the least protected client."""
 
 
+class EpsilonBound(Part):
+    """What the canaries prove. The true epsilon is at least `lower`, and may be far higher."""
+
+    lower: float
+    claimed: float | None
+    claim: Literal["accounted", "declared"] | None
+    delta: float
+    confidence: float
+    refuted: bool
+    canaries: int
+    from_records: float
+    from_gradients: float | None
+    """From a test of a simulated DP-SGD's single steps, composed over the training."""
+
+
 class Claim(NamedTuple):
     epsilon: float
     delta: float
