@@ -7,7 +7,9 @@ from cia_cli.base.errors import InputError as InputError
 from cia_cli.base.errors import NotApplicableError as NotApplicableError
 from cia_cli.base.lazy import exported_names, lazy_attributes
 from cia_cli.base.settings import Options as Options
+from cia_cli.schema.documents.defences import ClientNumbers as ClientNumbers
 from cia_cli.schema.documents.defences import Guarantee as Guarantee
+from cia_cli.schema.documents.defences import Handover as Handover
 from cia_cli.schema.documents.premises import Premise as Premise
 from cia_cli.schema.specs import ChainAttack as ChainAttack
 from cia_cli.schema.specs import Defence as Defence
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from cia_cli.signals.rules import layer_rule as layer_rule
     from cia_cli.signals.tap import Tap as Tap
     from cia_cli.sources.custom import Source as Source
+    from cia_cli.stats.caps import Curve as Curve
     from cia_cli.stats.intervals import share as share
     from cia_cli.threat.context import AttackContext as AttackContext
     from cia_cli.threat.context import ChainEvidence as ChainEvidence
@@ -48,7 +51,8 @@ if TYPE_CHECKING:
     from cia_cli.training.augmentation import augmented_alike as augmented_alike
     from cia_cli.training.defences import Learner as Learner
     from cia_cli.training.defences import Safeguard as Safeguard
-    from cia_cli.training.defences import Workload as Workload
+    from cia_cli.training.outline import Outline as Outline
+    from cia_cli.training.outline import Workload as Workload
     from cia_cli.training.recipe import Recipe as Recipe
 else:
     __all__, __getattr__ = exported_names(__file__), lazy_attributes(__file__)

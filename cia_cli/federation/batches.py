@@ -1,6 +1,5 @@
 """Which rows of the data set a client trains on in each round."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,8 +11,6 @@ from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.base.hashing import derive_noise_seed, derive_rng
 from cia_cli.base.runtime import Runtime
 from cia_cli.federation.protocol import Schedule
-from cia_cli.schema.profile import TrainingOptions
-from cia_cli.training.defences import Workload
 from cia_cli.training.recipe import Recipe
 
 Draw = Callable[[int, str], Ints]
@@ -71,27 +68,6 @@ def ever_drawn(draw: Draw, schedule: Schedule, holdings: Mapping[str, Ints], siz
             if seen[holdings[client]].all():
                 unfinished.remove(client)
     return seen
-
-
-def workloads(
-    holdings: Mapping[str, Ints],
-    schedule: Schedule,
-    options: TrainingOptions,
-    by_batch: bool,
-    drawn: int | None = None,
-) -> dict[str, Workload]:
-    """If a round has only `drawn` of a client's records, each is used that much less."""
-    found, batch = {}, options.batch_size
-    turns = Counter(client for participants in schedule for client in participants)
-    for client in filter(turns.get, holdings):
-        size = len(holdings[client])
-        if by_batch:
-            steps = math.ceil(size / batch)
-            found[client] = Workload(size, batch, math.ceil(turns[client] / steps))
-        else:
-            seen = turns[client] * options.local_epochs * (drawn or size)
-            found[client] = Workload(drawn or size, batch, math.ceil(seen / size))
-    return found
 
 
 @dataclass(frozen=True, eq=False)

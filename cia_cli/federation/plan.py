@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -10,24 +11,29 @@ import numpy as np
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_seed
+from cia_cli.base.references import is_on_hub
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.truth import Truth
 from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.split import split, without_unseen
-from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn, workloads
+from cia_cli.federation.batches import Draw, OneBatchEach, ever_drawn
 from cia_cli.federation.protocol import Federation, Schedule, draw_schedule
 from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, active_learner, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.architecture import as_in, choose_architecture, initial_weights
 from cia_cli.models.layout import Layout
+from cia_cli.models.pretrained import TIMM_PREFIX
 from cia_cli.runs.noise_secret import RemovedSecret, needs_secret
+from cia_cli.schema.documents.defences import DefenceUse, Handover
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import MAX_ROUNDS, Profile, ScenarioOptions
 from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
+from cia_cli.stats.caps import largest_group
 from cia_cli.training.augmentation import augmented
 from cia_cli.training.defences import Defences
+from cia_cli.training.outline import Outline
 from cia_cli.training.recipe import Recipe
 
 _ROUNDS_KEPT_OF_MANY = 6
@@ -47,6 +53,8 @@ class Plan:
     scenario: Scenario | None
     secret: bytes | RemovedSecret | None = field(repr=False)
     """What the defences draw from. None: they draw from the profile's seed."""
+    begun: Sequence[DefenceUse] = ()
+    """The defences of a stored run, if any of them has had a new version since."""
 
     @classmethod
     def draw(
@@ -79,6 +87,14 @@ class Plan:
         plan = cls(profile, dataset, dealt, schedule, architecture, runtime, scenario, secret)
         plan._require_sound()
         return plan
+
+    def as_begun(self, stored: Sequence[DefenceUse]) -> "Plan":
+        """With the versions of the defences that a run `stored`, so that its noise is the same."""
+        now = {
+            use.name: use.version for use in Defences.of(self.profile, self.profile.defence).uses
+        }
+        is_current = all(now.get(use.name) == use.version for use in stored)
+        return self if is_current else replace(self, begun=stored)
 
     @cached_property
     def truth(self) -> Truth:
@@ -132,17 +148,33 @@ class Plan:
         return dict(sorted(kept.items()))
 
     @cached_property
+    def outline(self) -> Outline:
+        model = self.architecture.name
+        return Outline(
+            self.profile.training,
+            {client: len(rows) for client, rows in self.holdings.items()},
+            self.schedule,
+            by_batch=self.profile.federation.protocol == "sgd",
+            drawn=self.scenario.size if self.scenario else None,
+            start={name: self.start[name] for name in Layout.of(self.architecture).trained},
+            pretrained=is_on_hub(model) or model.startswith(TIMM_PREFIX),
+        )
+
+    @cached_property
     def defences(self) -> Defences:
-        profile, drawn = self.profile, self.scenario.size if self.scenario else None
-        by_batch = profile.federation.protocol == "sgd"
-        work = workloads(self.holdings, self.schedule, profile.training, by_batch, drawn)
-        layout = Layout.of(self.architecture)
-        defences = Defences.of(profile, profile.defence).for_clients(work, layout)
+        rows = largest_group(self.dataset.groups, self.dealt.member)
+        defences = Defences.of(self.profile, self.profile.defence, self.begun)
+        defences = defences.for_clients(self.outline.workloads, Layout.of(self.architecture), rows)
         if self.scenario is None:
             return defences
         # An accountant assumes that every record is as likely to be drawn as any other.
         uses = tuple(use.model_copy(update={"guarantee": None}) for use in defences.uses)
         return replace(defences, uses=uses)
+
+    @cached_property
+    def handovers(self) -> list[Handover]:
+        """How to do the same in the user's own stack, for each defence that can say."""
+        return [one for each in self.defences.safeguards if (one := each.handover(self.outline))]
 
     def require_secret(self) -> bytes | None:
         """The secret, if the run has one. Work that needs a removed one is refused."""

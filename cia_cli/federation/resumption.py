@@ -8,6 +8,7 @@ from typing import Any
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note
 from cia_cli.data.sources import locate
+from cia_cli.federation.adapting import as_adapted
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.simulation import require_memory, require_room, simulate
 from cia_cli.runs.manifest import last_number, read_manifest, require_sound
@@ -41,13 +42,14 @@ def resume_run(
         )
     stored = manifest.simulation.profile
     profile = amended(stored, settings) if name is None else load_profile(name, settings)
-    profile = encoded_like(stored, profile)
+    profile = as_adapted(encoded_like(stored, profile), manifest, settings)
     _require_same_training(folder, stored, profile)
     require_sound(folder, manifest)
     if profile.data.source != stored.data.source:
         profile = with_data(profile, source=locate(profile.data.source))
     dataset = training_data(folder, manifest.simulation, profile)
     plan = Plan.draw(profile, dataset, secret_of(folder, manifest), manifest.architecture)
+    plan = plan.as_begun(manifest.defences)
     _require_same_defences(folder, manifest, plan)
     with reopen_run(folder) as writer:
         _require_same_draw(plan, writer)

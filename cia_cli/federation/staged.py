@@ -10,13 +10,14 @@ from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Round
 from cia_cli.core.weights import Weights
-from cia_cli.federation.batches import OneBatchEach, workloads
+from cia_cli.federation.batches import OneBatchEach
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.protocol import Federation, draw_schedule
 from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.imprint import Imprint
 from cia_cli.models.layout import Layout
 from cia_cli.schema.manifest import Architecture
+from cia_cli.training.outline import Outline
 from cia_cli.training.recipe import Job
 from cia_cli.training.shadows import Imitation
 
@@ -28,7 +29,8 @@ def federate(like: Imitation, architecture: Architecture, job: Job, runtime: Run
     parts = np.array_split(np.arange(len(job.records)), min(options.clients, len(job.records)))
     holdings = {str(place): rows for place, rows in enumerate(parts)}
     schedule, by_batch = draw_schedule(list(holdings), options, job.seed), options.protocol == "sgd"
-    work = workloads(holdings, schedule, recipe.options, by_batch)
+    sizes = {client: len(rows) for client, rows in holdings.items()}
+    work = Outline(recipe.options, sizes, schedule, by_batch).workloads
     recipe = replace(recipe, defences=recipe.defences.for_clients(work, Layout.of(architecture)))
     batches = OneBatchEach(holdings, schedule, recipe, job.seed, runtime)
 

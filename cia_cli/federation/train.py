@@ -11,6 +11,7 @@ from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
 from cia_cli.data.labels import require_classes
 from cia_cli.data.sources import load_dataset, locate
+from cia_cli.federation.adapting import IsFree, adapted, left_unset
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import resume_run
 from cia_cli.federation.simulation import require_memory, require_room, simulate
@@ -64,7 +65,7 @@ def train_watched(
         if (folder / MANIFEST).exists() or not (profile or any(map(is_training_key, settings))):
             return resume_run(folder, profile, settings, progress)
         progress(Note(f"There is nothing to resume at {folder}, so the run starts there."))
-    resolved = load_profile(profile or default_profile(settings), settings)
+    resolved = load_profile(profile := profile or default_profile(settings), settings)
     _require_effect(settings, resolved)
     if (options := resolved.training).optimiser != "sgd":
         if "training.momentum" in settings:
@@ -72,7 +73,8 @@ def train_watched(
         rate = options.learning_rate
         if rate >= _HIGH_FOR_ADAM and "training.learning_rate" not in settings:
             progress(Note(f"The learning rate is {rate:g}; Adam's usual is 0.001."))
-    return _start(resolved, None if out is None else user_path(out), progress, watch)
+    new = None if out is None else user_path(out)
+    return _start(resolved, left_unset(profile, settings), new, progress, watch)
 
 
 def run_named(profile: object) -> Path | None:
@@ -95,7 +97,7 @@ def _require_effect(settings: Mapping[str, Any], profile: Profile) -> None:
 
 
 def _start(
-    profile: Profile, out: Path | None, listener: Listener, watch: Watch | None
+    profile: Profile, is_free: IsFree, out: Path | None, listener: Listener, watch: Watch | None
 ) -> TrainingDocument:
     source = locate(local := profile.data.source)
     if not Path(source).is_absolute() and Path(local).exists():
@@ -114,7 +116,8 @@ def _start(
         require_classes(dataset.classes, profile.data.label)
     secret_noise = not profile.seeded_noise and Defences.of(profile, profile.defence).may_add_noise
     plan = Plan.draw(profile, dataset, new_secret() if secret_noise else None)
-    if any(use.guarantee for use in plan.defences.uses) and (
+    plan, defences = adapted(plan, is_free, listener)
+    if any(use.guarantee for use in defences) and (
         flaw := voids_privacy(plan.architecture, plan.start, plan.members, plan.runtime)
     ):
         raise InputError(
@@ -125,9 +128,9 @@ def _start(
     require_memory(plan, listener)
     manifest = new_manifest(
         architecture=plan.architecture,
-        defences=plan.defences.uses,
+        defences=defences,
         simulation=Simulation(
-            profile=profile.model_copy(update={"records": RecordsOptions()}),
+            profile=plan.profile.model_copy(update={"records": RecordsOptions()}),
             data_fingerprint=plan.dataset.fingerprint,
             hardware=plan.runtime.description,
             rounds=len(plan.schedule),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,21 +13,14 @@ from cia_cli.base.errors import InputError
 from cia_cli.core.records import Records
 from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
-from cia_cli.schema.documents.defences import DefenceUse, Guarantee
+from cia_cli.schema.documents.defences import DefenceUse, Guarantee, Handover
 from cia_cli.schema.profile import Profile, options_for
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Defence
+from cia_cli.stats.caps import Curve, tpr_cap
+from cia_cli.training.outline import Outline, Workload
 
 _Steps = Sequence[Callable[[torch.Tensor], torch.Tensor]]
-
-
-@dataclass(frozen=True)
-class Workload:
-    """All that one client does in a run: `epochs` over its `records`, `batch_size` at a time."""
-
-    records: int
-    batch_size: int
-    epochs: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,8 @@ class Learner:
     If it is given, a batch that does not fit in memory goes through it in parts. `backward` is
     then called with no records, and must finish the gradients that it finds.
     """
+    curve: Curve | None = None
+    """All the pairs of epsilon and delta that hold, which cap the TPR lower than one pair does."""
 
 
 class Safeguard:
@@ -54,6 +50,21 @@ class Safeguard:
     A `change` is a model minus the round's starting model, as one vector. Return a new vector,
     or the same one untouched.
     """
+
+    def adapt(self, outline: Outline, is_free: Callable[[str], bool]) -> Mapping[str, Any]:
+        """Before a new run: the settings that suit this defence better, by dotted key.
+
+        Only those are taken that the user left unset, which `is_free(key)` tells.
+        """
+        return {}
+
+    def as_of(self, version: str) -> "Safeguard | None":
+        """What an earlier `version` did, so that a run which began with it can go on."""
+        return None
+
+    def handover(self, outline: Outline) -> Handover | None:
+        """How to do the same in the user's own stack."""
+        return None
 
     def prepare(self, network: nn.Module) -> None:
         """At the client, before it trains."""
@@ -85,17 +96,25 @@ class Defences:
     learners: Mapping[str, Learner] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, profile: Profile, names: Iterable[str]) -> "Defences":
-        uses, safeguards = [], []
+    def of(
+        cls, profile: Profile, names: Iterable[str], begun: Sequence[DefenceUse] = ()
+    ) -> "Defences":
+        """Each is in the version that a stored run has `begun` with, if its plugin still has it."""
+        uses, safeguards, versions = [], [], {use.name: use.version for use in begun}
         for spec in (installed().find(Defence, name) for name in names):
             own = options_for(spec, profile)
             about = {key: getattr(spec, key) for key in ("name", "version", "summary", "view")}
+            safeguard, version = spec.load()(own), versions.get(spec.name, spec.version)
+            if version != spec.version and (earlier := safeguard.as_of(version)):
+                safeguard, about["version"] = earlier, version
             uses.append(DefenceUse(**about, options=own.model_dump(mode="json"), guarantee=None))
-            safeguards.append(spec.load()(own))
+            safeguards.append(safeguard)
         return cls(tuple(uses), tuple(safeguards))
 
-    def for_clients(self, workloads: Mapping[str, Workload], layout: Layout) -> "Defences":
-        """With each client's learner, and what those guarantee."""
+    def for_clients(
+        self, workloads: Mapping[str, Workload], layout: Layout, rows: int = 1
+    ) -> "Defences":
+        """With each client's learner, and what those guarantee a person with that many `rows`."""
         uses, learners = [], dict[str, Learner]()
         for use, safeguard in zip(self.uses, self.safeguards, strict=True):
             own = {c: one for c, work in workloads.items() if (one := safeguard.learner(work))}
@@ -111,7 +130,7 @@ class Defences:
                     "Use a model with GroupNorm or LayerNorm.",
                 )
             learners |= own
-            guarantee = _weakest([own[c].guarantee if c in own else None for c in workloads])
+            guarantee = _weakest([own.get(client) for client in workloads], rows)
             uses.append(use.model_copy(update={"guarantee": guarantee}))
         if any(use.view != "server" for use in uses) and self.act_on_received:
             raise InputError(
@@ -149,11 +168,17 @@ class Defences:
         return _changed(start, mean, names, steps)
 
 
-def _weakest(guarantees: list[Guarantee | None]) -> Guarantee | None:
-    given = [each for each in guarantees if each]
-    if len(given) < len(guarantees):
+def _weakest(learners: list[Learner | None], rows: int) -> Guarantee | None:
+    given = [(each.guarantee, each.curve) for each in learners if each and each.guarantee]
+    if len(given) < len(learners):
         return None
-    return Guarantee(epsilon=max(g.epsilon for g in given), delta=max(g.delta for g in given))
+    curves = {curve or Curve.of_pair(pair.epsilon, pair.delta) for pair, curve in given}
+    return Guarantee(
+        epsilon=max(pair.epsilon for pair, _ in given),
+        delta=max(pair.delta for pair, _ in given),
+        tpr_cap=tpr_cap(list(curves), rows),
+        cap_rows=rows,
+    )
 
 
 def _changed(start: Weights, model: Weights, names: Sequence[str], steps: _Steps) -> Weights:

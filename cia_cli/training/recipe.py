@@ -1,6 +1,5 @@
 """The recipe: all that a client does. Clients, shadow models and rehearsals are jobs by it."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import cast
@@ -17,6 +16,7 @@ from cia_cli.core.weights import Weights
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training.augmentation import AUGMENT_FLAG, augmented
 from cia_cli.training.defences import Defences, Learner, Safeguard
+from cia_cli.training.outline import rate_factor
 
 PROBE_SIZE = 1000
 _PROBES_PER_EPOCH = 4
@@ -37,8 +37,7 @@ class Recipe:
         """The options, with the learning rate of the round of that `number`, counting from 1."""
         if self.options.schedule == "constant":
             return self.options
-        factor = (1 + math.cos(math.pi * (number - 1) / self.rounds)) / 2
-        rate = self.options.learning_rate * factor
+        rate = self.options.learning_rate * rate_factor(self.options, number, self.rounds)
         return self.options.model_copy(update={"learning_rate": rate, "schedule": "constant"})
 
     def augmented(self, batch: Records) -> Records:

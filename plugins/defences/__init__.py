@@ -60,6 +60,7 @@ def register_defences() -> list[Defence]:
         ),
         noisy(
             name="dp-sgd",
+            version="2",
             summary="Clients clip each record's gradient and add noise at every step.",
             paper="Abadi et al., arXiv 1607.00133",
             code=f"{__name__}.dp_sgd:DpSgd",

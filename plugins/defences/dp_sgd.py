@@ -1,23 +1,21 @@
-"""DP-SGD at each client (Abadi et al., arXiv 1607.00133), accounted by Opacus in Renyi DP.
+"""DP-SGD at each client (Abadi et al., arXiv 1607.00133).
 
 Batches are Poisson samples, as the accountant assumes. Each client gets the noise that spends the
 budget over all the rounds that it takes part in. Clients' sizes are taken to be public.
 """
 
-import math
-import warnings
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from opacus.accountants import RDPAccountant
-from opacus.accountants.utils import get_noise_multiplier
 from torch import nn
 
 from cia_cli.plugin import (
     Guarantee,
-    InputError,
+    Handover,
     Learner,
+    Outline,
     Records,
     Safeguard,
     Workload,
@@ -25,22 +23,38 @@ from cia_cli.plugin import (
 )
 
 from . import DpSgdOptions
-
-# Opacus's own orders end at 63, which cannot certify an epsilon below about 0.1.
-_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 96, 128, 256, 512, 1024]
+from .accounting import noise_by_renyi, noise_for, spent
+from .dp_recipe import suited
+from .for_opacus import for_opacus
 
 
 @dataclass
 class DpSgd(Safeguard):
     options: DpSgdOptions
+    calibrate: Callable[[float, float, int, float], float] = noise_for
+
+    def adapt(self, outline: Outline, is_free: Callable[[str], bool]) -> Mapping[str, Any]:
+        return suited(self.options, outline, is_free, self.noise)
+
+    def as_of(self, version: str) -> Safeguard | None:
+        return replace(self, calibrate=noise_by_renyi) if version == "1" else None
+
+    def handover(self, outline: Outline) -> Handover:
+        return for_opacus(self.options, outline, self.noise)
+
+    def noise(self, workload: Workload) -> float:
+        """The multiplier for a client with that workload."""
+        options, batches = self.options, workload.batches
+        if options.noise is not None:
+            return options.noise
+        return self.calibrate(options.epsilon, 1 / batches, workload.steps, options.delta)
 
     def learner(self, workload: Workload) -> Learner:
-        size, clip = workload.records, self.options.clip
-        steps = math.ceil(size / workload.batch_size)
-        noise, guarantee = _account(self.options, 1 / steps, steps * workload.epochs)
+        size, count, clip = workload.records, workload.batches, self.options.clip
+        noise, delta = self.noise(workload), self.options.delta
 
         def batches() -> list[torch.Tensor]:
-            return [(torch.rand(size) < 1 / steps).nonzero()[:, 0] for _ in range(steps)]
+            return [(torch.rand(size) < 1 / count).nonzero()[:, 0] for _ in range(count)]
 
         def accumulate(network: nn.Module, part: Records) -> None:
             losses, norms = losses_and_norms(network, part)
@@ -50,37 +64,14 @@ class DpSgd(Safeguard):
             if len(batch):
                 accumulate(network, batch)
             for parameter in (each for each in network.parameters() if each.requires_grad):
-                noised = noise * clip * torch.randn_like(parameter)
+                noised = torch.randn_like(parameter).mul_(noise * clip)
                 if parameter.grad is not None:
                     noised += parameter.grad
                 # The expected size of a batch: the actual one depends on the records.
-                parameter.grad = noised / (size / steps)
+                parameter.grad = noised.div_(size / count)
 
-        return Learner(batches, backward, guarantee, accumulate)
-
-
-@cache
-def _account(options: DpSgdOptions, rate: float, steps: int) -> tuple[float, Guarantee | None]:
-    """The noise multiplier, and what it guarantees."""
-    noise, delta = options.noise, options.delta
-    if noise == 0:
-        return 0, None
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        try:
-            noise = noise or get_noise_multiplier(
-                target_epsilon=options.epsilon,
-                target_delta=delta,
-                sample_rate=rate,
-                steps=steps,
-                epsilon_tolerance=options.epsilon / 100,
-                alphas=_ORDERS,
-            )
-        except ValueError as error:
-            raise InputError(
-                f"No noise brings DP-SGD down to epsilon {options.epsilon:g}.",
-                "Raise defence.dp-sgd.epsilon.",
-            ) from error
-        accountant = RDPAccountant()
-        accountant.history = [(noise, rate, steps)]
-        epsilon = accountant.get_epsilon(delta, alphas=_ORDERS)
-    return noise, Guarantee(epsilon=max(epsilon, 0), delta=delta)
+        if noise == 0:
+            return Learner(batches, backward, None, accumulate)
+        bound = spent(noise, 1 / count, workload.steps, delta)
+        guarantee = Guarantee(epsilon=bound.epsilon, delta=delta)
+        return Learner(batches, backward, guarantee, accumulate, bound.curve)

@@ -20,7 +20,7 @@ from cia_cli.models.architecture import choose_architecture, initial_weights
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.signals.cached import Signals
 from cia_cli.signals.matching import Matching
-from cia_cli.training.defences import Workload
+from cia_cli.training.outline import Workload
 from cia_cli.training.recipe import Job, Recipe
 from cia_cli.training.trainer import train_many
 from cia_plugins.defences import DpSgdOptions

@@ -5,7 +5,7 @@ import numpy as np
 import opacus
 import pytest
 import torch
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant
 from opacus.optimizers import DPOptimizer
 
 from cia_cli import InputError, train
@@ -140,7 +140,7 @@ def test_dp_sgd_adds_the_noise_and_draws_the_batches_that_its_epsilon_assumes():
     sizes = np.array([[len(batch) for batch in epoch] for epoch in epochs])
     assert sizes.shape == (100, 8)
     assert (sizes.mean(), sizes.var()) == pytest.approx((50, 50 * 7 / 8), rel=0.15)
-    accountant = RDPAccountant()
+    accountant = PRVAccountant()
     for _ in range(6 * 8):
         accountant.step(noise_multiplier=gradient(network).std().item() * 50 / 3, sample_rate=1 / 8)
     assert learner.guarantee.epsilon == pytest.approx(accountant.get_epsilon(1e-5), rel=0.01)

@@ -19,7 +19,8 @@ from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.architecture import TASK_TAG, choose_architecture, initial_weights
 from cia_cli.schema.profile import TrainingOptions
 from cia_cli.training import stacked, steps, trainer
-from cia_cli.training.defences import Learner, Workload
+from cia_cli.training.defences import Learner
+from cia_cli.training.outline import Workload
 from cia_cli.training.recipe import Job, Recipe
 from cia_cli.training.steps import Steps
 from cia_plugins.defences import DpSgdOptions

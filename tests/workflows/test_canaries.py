@@ -91,9 +91,10 @@ def test_an_honest_epsilon_of_one_passes_on_its_training_and_not_on_the_canaries
 def test_a_broken_mechanism_refutes_its_claim(broken, monkeypatch):
     from cia_plugins.defences import dp_sgd
 
-    account, measure = dp_sgd._account, dp_sgd.losses_and_norms
+    noise, spent, measure = dp_sgd.DpSgd.noise, dp_sgd.spent, dp_sgd.losses_and_norms
     if broken == "noise":
-        monkeypatch.setattr(dp_sgd, "_account", lambda *of: (account(*of)[0] / 3, account(*of)[1]))
+        monkeypatch.setattr(dp_sgd.DpSgd, "noise", lambda *of: noise(*of) / 3)
+        monkeypatch.setattr(dp_sgd, "spent", lambda added, *of: spent(3 * added, *of))
     else:
         monkeypatch.setattr(
             dp_sgd, "losses_and_norms", lambda *of: (measure(*of)[0], measure(*of)[1] / 5)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from cia_cli.base.settings import added
 from cia_cli.schema.documents.base import Part
 from cia_cli.schema.specs import ViewName
 
@@ -12,6 +13,10 @@ class Guarantee(Part):
 
     epsilon: float
     delta: float
+    tpr_cap: float | None = None
+    """The TPR at 1% FPR that no attack can pass. cia fills it in, and older runs lack it."""
+    cap_rows: int = 1
+    """The rows that the cap is for: the most that one person has among the members."""
 
 
 class DefenceUse(Part):
@@ -23,10 +28,15 @@ class DefenceUse(Part):
     """The widest view that it leaves an attacker."""
     guarantee: Guarantee | None
     """That of the least protected client."""
+    adapted: dict[str, Any] = added({})
+    """The settings that it changed for this run, each with the value that it replaced."""
 
 
 class EpsilonBound(Part):
-    """What the canaries prove. The true epsilon is at least `lower`, and may be far higher."""
+    """What is claimed, and what the canaries prove, if there are any.
+
+    The true epsilon is at least `lower`, and may be far higher.
+    """
 
     lower: float
     claimed: float | None
@@ -38,6 +48,40 @@ class EpsilonBound(Part):
     from_records: float
     from_gradients: float | None
     """From a test of a simulated DP-SGD's single steps, composed over the training."""
+    tpr_cap: float | None = None
+    """If the claim holds, no attack has a higher TPR at 1% FPR. Null where nothing is claimed."""
+    cap_rows: int = 1
+    """The rows that the cap is for: the most that one person has among the members."""
+
+
+class ClientNumbers(Part):
+    """What one client needs in order to train as it did in the simulation."""
+
+    client: str
+    records: int
+    noise_multiplier: float
+    """The noise's standard deviation, over `clip`."""
+    clip: float
+    batch_size: int
+    sample_rate: float | None
+    """The chance that a record is in a batch. Null where the noise is added to whole updates."""
+    steps: int
+    """How often the noise is added over the whole training."""
+
+
+class Handover(Part):
+    """A defence as it was simulated, in the terms of the user's own stack."""
+
+    defence: str
+    stack: str
+    clients: list[ClientNumbers]
+    epsilon: float | None
+    """What the lines give the least protected client. Null where no epsilon holds."""
+    delta: float | None
+    holds: str
+    """Whole sentences that say whom the epsilon protects and against whom, or why there is none."""
+    lines: str
+    """Python."""
 
 
 class Claim(NamedTuple):
