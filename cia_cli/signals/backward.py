@@ -100,6 +100,14 @@ class Pass:
             rows = slice(first, first + size)
             yield added([u.read(a[rows], e[rows]) for u, (a, e) in zip(uses, pairs, strict=True)])
 
+    def squared_norms(self) -> torch.Tensor:
+        """Of each record's whole gradient over its scale, without holding the batch's gradients."""
+        by_rule = (torch.cat([p.squared_norms() for p in self.gradients(n)]) for n in self.by_rule)
+        squares = torch.stack([self._sent.new_zeros(self._count), *by_rule]).sum(dim=0)
+        for place, _, matrix in self._one_by_one():
+            squares[place] += Built(matrix[None]).squared_norms()[0]
+        return squares
+
     def shape(self, name: str) -> torch.Size:
         """Outputs x inputs."""
         return self.folding(name).matrix(self.tensors[name]).shape
@@ -166,7 +174,14 @@ class Pass:
     def _by_autograd(self) -> dict[str, Built]:
         rest = {name: tensor for name, tensor in self.tensors.items() if name not in self.by_rule}
         built = {name: rest[name].new_zeros(self._count, *self.shape(name)) for name in rest}
-        used = [name for name in rest if name in self.used]
+        for place, name, matrix in self._one_by_one():
+            built[name][place] = matrix
+        return {name: Built(matrices) for name, matrices in built.items()}
+
+    def _one_by_one(self) -> Iterator[tuple[int, str, torch.Tensor]]:
+        """Each record's place, with the name and the gradient of each tensor that has no rule."""
+        used = [name for name in self.used if name not in self.by_rule]
+        tensors = [self.tensors[name] for name in used]
         for place in range(self._count if used else 0):
             rows = slice(place, place + 1)
             # In training, a second pass would draw other dropout than the one being clipped.
@@ -174,11 +189,10 @@ class Pass:
             with torch.enable_grad():
                 outputs = self._forward(self._batch[rows]) if again else self.outputs[rows]
             gradients = torch.autograd.grad(
-                outputs, [rest[n] for n in used], self._sent[rows], True, materialize_grads=True
+                outputs, tensors, self._sent[rows], True, materialize_grads=True
             )
             for name, gradient in zip(used, gradients, strict=True):
-                built[name][place] = self.folding(name).matrix(gradient.to_dense())
-        return {name: Built(matrices) for name, matrices in built.items()}
+                yield place, name, self.folding(name).matrix(gradient.to_dense())
 
 
 @contextmanager

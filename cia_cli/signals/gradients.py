@@ -44,12 +44,12 @@ def losses_and_norms(network: nn.Module, batch: Records) -> tuple[Tensor, Tensor
     The losses can still be differentiated.
     """
     forward = Pass(network, trained_tensors(network), batch)
-    squares = _squares(forward, list(forward.tensors))
+    squares = forward.squared_norms()
     losses = forward.task.losses(forward.outputs, batch.labels)
     return losses, squares.sqrt() * forward.scales.to(squares)
 
 
-def _squares(batch: Batch | Pass, names: list[str]) -> Tensor:
+def _squares(batch: Batch, names: list[str]) -> Tensor:
     each = (torch.cat([part.squared_norms() for part in batch.gradients(name)]) for name in names)
     return torch.stack(list(each)).sum(dim=0)
 

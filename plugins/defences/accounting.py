@@ -21,7 +21,7 @@ from cia_cli.plugin import Curve, Floats, InputError
 # Whole orders are a hundred times quicker than others, which only a large epsilon needs.
 _ORDERS = [2, 3, 4, 5, 6, 8, 11, 16, 23, 32, 45, 64, 128, 256]
 _LOW_ORDERS, _HIGH_ORDERS = [1.1, 1.25, 1.5], [512, 1024]
-_MOST_POINTS = 2**20
+_LEAST_POINTS, _MOST_POINTS = 2**15, 2**20
 # The exponential of a loss must be a float, and delta must stand clear of the FFT's rounding.
 _LARGEST_LOSS, _LEAST_DELTA = 700, 1e-10
 # No pair outside this range can lower a cap on the TPR, at an FPR of 1% or more.
@@ -48,16 +48,19 @@ def spent(noise: float, rate: float, steps: int, delta: float) -> Spent:
         loose, reach = _by_renyi(noise, rate, steps, delta, slack)
         if reach > _LARGEST_LOSS or delta < _LEAST_DELTA:
             return Spent(loose, None)
-        fineness = math.sqrt(steps * math.log(12 / slack) / 2)
+        # The error in epsilon is this over the number of points.
+        span = 2 * reach * math.sqrt(steps * math.log(12 / slack) / 2)
         # Opacus's own error is 0.01, which is too much of a small epsilon and slow for a large.
-        error = max(min(0.01, loose / 100), loose / 500, 2 * reach * fineness / _MOST_POINTS)
+        error = max(min(0.01, loose / 100), loose / 500, span / _MOST_POINTS)
+        # The curve's error adds up over a person's rows, so it is less where that costs nothing.
+        points = max(span / error, _LEAST_POINTS)
         try:
-            losses = _composed(noise, rate, steps, reach, error / fineness)
+            losses = _composed(noise, rate, steps, reach, points)
             tight = float(losses.compute_epsilon(delta, slack, error)[2])
         except (RuntimeError, ValueError):
             return Spent(loose, None)
         epsilon = max(tight, 0) if tight < loose else loose
-        return Spent(epsilon, Curve(_EPSILONS, _deltas(losses, _EPSILONS - error) + slack))
+        return Spent(epsilon, Curve(_EPSILONS, _deltas(losses, _EPSILONS - span / points) + slack))
 
 
 @lru_cache(maxsize=4096)
@@ -136,9 +139,11 @@ def _by_renyi(
     return max(epsilon, 0), max(*tails, 0) + 3
 
 
-def _composed(noise: float, rate: float, steps: int, reach: float, mesh: float) -> prv.DiscretePRV:
+def _composed(
+    noise: float, rate: float, steps: int, reach: float, points: float
+) -> prv.DiscretePRV:
     """The distribution of the privacy loss, on a grid of a size that suits the FFT."""
-    half = fft.next_fast_len(math.ceil(reach / mesh) + 1, real=True)
+    half = fft.next_fast_len(math.ceil(points / 2) + 1, real=True)
     mesh = reach / (half - 1)
     domain = prv.Domain(-reach, reach + mesh, 2 * half)
     step = prv.PoissonSubsampledGaussianPRV(rate, noise)

@@ -5,7 +5,7 @@ budget over all the rounds that it takes part in. Clients' sizes are taken to be
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,12 +32,14 @@ from .for_opacus import for_opacus
 class DpSgd(Safeguard):
     options: DpSgdOptions
     calibrate: Callable[[float, float, int, float], float] = noise_for
+    at_once: int | None = 128
+    """The most records in a pass. A tensor without a rule takes time by the square of that."""
 
     def adapt(self, outline: Outline, is_free: Callable[[str], bool]) -> Mapping[str, Any]:
         return suited(self.options, outline, is_free, self.noise)
 
     def as_of(self, version: str) -> Safeguard | None:
-        return replace(self, calibrate=noise_by_renyi) if version == "1" else None
+        return DpSgd(self.options, noise_by_renyi, None) if version == "1" else None
 
     def handover(self, outline: Outline) -> Handover:
         return for_opacus(self.options, outline, self.noise)
@@ -56,9 +58,10 @@ class DpSgd(Safeguard):
         def batches() -> list[torch.Tensor]:
             return [(torch.rand(size) < 1 / count).nonzero()[:, 0] for _ in range(count)]
 
-        def accumulate(network: nn.Module, part: Records) -> None:
-            losses, norms = losses_and_norms(network, part)
-            (losses * (clip / norms).clamp(max=1)).sum().backward()
+        def accumulate(network: nn.Module, records: Records) -> None:
+            for part in records.batches(self.at_once or len(records)):
+                losses, norms = losses_and_norms(network, part)
+                (losses * (clip / norms).clamp(max=1)).sum().backward()
 
         def backward(network: nn.Module, batch: Records) -> None:
             if len(batch):

@@ -163,7 +163,9 @@ def test_shadows_send_their_updates_through_the_defences(shadow_of, protocol, mo
 
 def test_shadows_train_with_the_clients_noise_decay_and_frozen_parts(shadow_of):
     plain, _ = shadow_of()
-    noisy, _ = shadow_of(**{"defence.dp-sgd": {"noise": 100}})
+    noisy, _ = shadow_of(
+        **{"defence.dp-sgd": {"noise": 100, "clip": 1}}, training__learning_rate=0.03
+    )
     decayed, _ = shadow_of(**{"defence.weight-decay": {"strength": 5}})
     sizes = [float(each["dense2.weight"].norm()) for each in (decayed, plain, noisy)]
     assert sizes[0] < 0.9 * sizes[1] < 0.8 * sizes[2]
