@@ -1,6 +1,6 @@
 """Lets each defence change the settings that the user left unset, before a new run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,22 +44,26 @@ def left_unset(source: str | Path | Profile, settings: Mapping[str, Any]) -> IsF
     return lambda defence, key: key not in given and not (defence in heeded and key in written)
 
 
-def adapted(plan: Plan, is_free: IsFree, listener: Listener) -> tuple[Plan, tuple[DefenceUse, ...]]:
+def adapted(plan: Plan, is_free: IsFree) -> tuple[Plan, tuple[DefenceUse, ...]]:
     """The plan as its defences want it, and their uses, which note what each has replaced."""
-    replaced: dict[str, dict[str, Any]] = {}
+    replaced = {}
     for name in plan.profile.defence:
         (safeguard,) = Defences.of(plan.profile, [name]).safeguards
         wanted = safeguard.adapt(plan.outline, partial(is_free, name))
         now = partial(setting, plan.profile)
-        if changes := {k: v for k, v in wanted.items() if is_free(name, k) and v != now(k)}:
-            replaced[name] = {key: now(key) for key in changes}
-            said = listed([f"{key}={value}" for key, value in changes.items()])
-            listener(Note(f"To suit {name}, this run has {said}. Give a setting to keep it."))
+        changes = {k: v for k, v in wanted.items() if is_free(name, k) and v != now(k)}
+        replaced[name] = {key: now(key) for key in changes}
+        if changes:
             plan = Plan.draw(amended(plan.profile, changes), plan.dataset, plan.secret)
     uses = plan.defences.uses
-    return plan, tuple(
-        use.model_copy(update={"adapted": replaced.get(use.name, {})}) for use in uses
-    )
+    return plan, tuple(use.model_copy(update={"adapted": replaced[use.name]}) for use in uses)
+
+
+def announce(profile: Profile, uses: Sequence[DefenceUse], listener: Listener) -> None:
+    for use in uses:
+        if changes := [f"{key}={setting(profile, key)}" for key in use.adapted]:
+            said = f"To suit {use.name}, this run has {listed(changes)}."
+            listener(Note(f"{said} What you set yourself is never changed."))
 
 
 def as_adapted(profile: Profile, manifest: Manifest, settings: Mapping[str, Any]) -> Profile:

@@ -11,7 +11,7 @@ from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
 from cia_cli.data.labels import require_classes
 from cia_cli.data.sources import load_dataset, locate
-from cia_cli.federation.adapting import IsFree, adapted, left_unset
+from cia_cli.federation.adapting import IsFree, adapted, announce, left_unset
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import resume_run
 from cia_cli.federation.simulation import require_memory, require_room, simulate
@@ -116,7 +116,7 @@ def _start(
         require_classes(dataset.classes, profile.data.label)
     secret_noise = not profile.seeded_noise and Defences.of(profile, profile.defence).may_add_noise
     plan = Plan.draw(profile, dataset, new_secret() if secret_noise else None)
-    plan, defences = adapted(plan, is_free, listener)
+    plan, defences = adapted(plan, is_free)
     if any(use.guarantee for use in defences) and (
         flaw := voids_privacy(plan.architecture, plan.start, plan.members, plan.runtime)
     ):
@@ -124,6 +124,7 @@ def _start(
             f"A defence promises an epsilon, and the model would void it: {flaw}.",
             "Use GroupNorm or LayerNorm, track_running_stats=False, and no max_norm.",
         )
+    announce(plan.profile, defences, listener)
     require_room(plan, out or runs_root(), rounds_done=0)
     require_memory(plan, listener)
     manifest = new_manifest(

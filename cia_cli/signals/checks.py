@@ -10,7 +10,7 @@ from torch import nn
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_on_hub, is_reference, users_code
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.records import Records
+from cia_cli.core.records import IGNORED, MASK, Records, lengths_of
 from cia_cli.core.task import FORMS, called
 from cia_cli.core.weights import Weights
 from cia_cli.models.architecture import build
@@ -160,12 +160,16 @@ def voids_privacy(
 ) -> str | None:
     """What would void a promise of differential privacy, though every gradient is noised.
 
-    It runs the model in training mode on batches that share only their first record.
+    It runs the model in training mode on batches that share only their first few records.
     """
     if architecture.name in NETWORKS:
         return None
-    size = min(_TOGETHER, len(records) // 2)
-    batches = records[:size], records[:1] + records[size : 2 * size - 1], records[: size // 2]
+    some = records[: 2 * _TOGETHER]
+    shared = _widest(some)
+    others = [row for row in range(len(some)) if row not in shared]
+    size = len(others) // 2
+    parts = others[:size], others[size : 2 * size], others[: size // 2]
+    batches = [some[torch.tensor(shared + part)] for part in parts]
     answers, states = [], []
     for batch in batches:
         network = build(architecture, weights, runtime).train()
@@ -178,3 +182,16 @@ def voids_privacy(
     if not torch.allclose(answers[0], answers[1], rtol=1e-3, atol=1e-4, equal_nan=True):
         return "its answer for one record depends on the others in the batch, so clipping fails"
     return None
+
+
+def _widest(records: Records) -> list[int]:
+    """The rows of the longest text and the longest answer, or else the first row.
+
+    A batch is cut to those, and batches of different widths would draw different dropout.
+    """
+    tokens, labels, lengths = records.fields.get(MASK, records.inputs), records.labels, []
+    if tokens.ndim == 2 and (MASK in records.fields or not tokens.is_floating_point()):
+        lengths.append(lengths_of(tokens))
+    if labels.ndim == 2:
+        lengths.append((labels != IGNORED).sum(dim=1))
+    return sorted({int(each.argmax()) for each in lengths}) or [0]

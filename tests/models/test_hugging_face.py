@@ -19,6 +19,7 @@ from cia_cli.core.task import called
 from cia_cli.models.architecture import build
 from cia_cli.signals import outputs
 from cia_cli.signals.backward import Pass, trained_tensors
+from cia_cli.signals.checks import voids_privacy
 from cia_cli.sources.opening import open_case
 from tests import hub_models
 from tests.hub_models import texts
@@ -54,6 +55,19 @@ def test_the_server_finds_the_members_of_a_text_classifier(lora, tmp_path):
 
     assert server.strongest.auc.low > 0.6
     assert server.control.outcome == "found"
+
+
+@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 8}])
+def test_dp_sgd_takes_a_model_with_dropout_on_texts_of_many_lengths(lora, tmp_path):
+    """The one long text makes its batch wider, which is no sign that records are mixed."""
+    rows = [*(f"{word} {word}" for word in hub_models.WORDS[:99]), " ".join(hub_models.WORDS[:14])]
+    source = save(pa.table({"text": rows, "label": [0, 1] * 50}), Path("texts.parquet"))
+    settings = {"model.name": hub_models.bert(tmp_path / "bert"), "data.source": str(source)}
+    settings |= {"data.inputs": ["text"], "defence.dp-sgd": {}, "federation.clients": 2}
+    case, _ = opened(settings | lora)
+    records = case.dataset.records[torch.tensor([*range(12), 99, 12, 13, 14])]
+    assert voids_privacy(case.architecture, case.rounds[-1].result(), records, case.runtime) is None
+    assert case.defences[0].guarantee.epsilon <= 8
 
 
 def test_pictures_of_any_size_get_the_models_own_processor(tmp_path):
