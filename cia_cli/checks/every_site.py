@@ -15,7 +15,7 @@ _FROM_ALL = "Give --members from every client, and name their clients with --cli
 @check()
 def every_site(inspection: Inspection) -> Iterator[Premise]:
     case, clients = inspection.case, inspection.case.truth.clients
-    if not (case.is_attached and case.dataset.sites):
+    if not (case.profile.records.members and case.dataset.sites):
         return
     named, sizes = set(case.dataset.sites[: case.dataset.train_size]), case.sizes
     strangers, missing = sorted(named - {*clients}), sorted({*clients} - named)

@@ -20,7 +20,7 @@ _FOUND, _MOSTLY, _CLEARLY = 0.2, 0.7, 0.2
 @check()
 def mixed_up_clients(inspection: Inspection) -> Iterator[Premise]:
     servers = [each for each in inspection.assessments if each.sources]
-    if not (servers and inspection.case.is_attached):
+    if not (servers and inspection.case.profile.records.members):
         return
     server, case, clients = servers[0], inspection.case, inspection.case.truth.clients
     rows, outsiders = case.rows("evaluate", "select", member=True), case.rows("calibrate")

@@ -25,7 +25,8 @@ _LITTLE_AUC, _MUCH_AUC, _MUCH_TPR = 0.62, 0.75, 0.3
 def unexplained_shortfall(inspection: Inspection) -> Iterator[Premise]:
     """For the widest view of the rounds, where its control was found."""
     widest = [each for each in inspection.assessments if each.name != "model"][-1:]
-    if not (widest and inspection.case.is_attached and inspection.case.run.has_all_rounds):
+    is_handed_over = inspection.case.profile.records.members
+    if not (widest and is_handed_over and inspection.case.run.has_all_rounds):
         return
     assessment, case, view = widest[0], widest[0].case, widest[0].name
     result, marks = inspection.findings.adversary(view), Marks.of(case)

@@ -15,18 +15,18 @@ from cia_cli.core.task import Task
 from cia_cli.core.truth import NOBODY, Truth
 from cia_cli.data.canaries import FILES
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.encoding import Encoder, Encoding
+from cia_cli.data.encoding import Encoder, Encoding, input_columns
+from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
 from cia_cli.data.guards import within_budget
-from cia_cli.data.labels import label_columns, require_one_spelling
+from cia_cli.data.labels import fit_labels, label_columns, require_one_spelling
+from cia_cli.data.named import locate
 from cia_cli.data.people import People, groups_as_spelt
 from cia_cli.data.secrets import Secrets
-from cia_cli.data.sources import locate
-from cia_cli.data.split import MEMBER_ROLES, Shares, roles, shuffled
+from cia_cli.data.split import MEMBER_ROLES, NON_MEMBER_ROLES, roles, shuffled
 from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.data.variants import label_names
 from cia_cli.schema.profile import Profile
 
-_NON_MEMBER_ROLES: Shares = {"evaluate": 0.35, "calibrate": 0.35, "fit": 0.25, "select": 0.05}
 FEWEST = {"--members": 20, "--non-members": 40}
 
 
@@ -73,6 +73,18 @@ class Attachment:
             first, second = (Records.unlabelled(encode(table)) for table in self.sides)
         require_alike(second, first, self.sides[1].where)
         return first + second
+
+    def encoded(self, task: Task) -> tuple[Records, Encoding]:
+        """As a model that was made elsewhere takes them, with nothing scaled."""
+        table, model = self.members, self.profile.model
+        options = options_for_table(table, self.profile, task)
+        columns = input_columns(table, options, recorded=True)
+        encode = encoder_for(table, columns, options, model.name, task, True, model.saved)
+        inputs, labelled = self.inputs(encode), table if task.form.generates else self.labels
+        if labels := labels_by_position(labelled, options, task, encode, model):
+            inputs = replace(inputs, labels=self.labelled_by(labels))
+        labels = labels or fit_labels(labelled, options, task, scaled=False)
+        return inputs, Encoding(tuple(columns), encode, labels)
 
     def labelled_by(self, labels: Callable[[Table], torch.Tensor]) -> torch.Tensor:
         with within_budget(self.profile.runtime):
@@ -133,7 +145,7 @@ class Attachment:
         if places.keys() & set(sites):
             owner[members] = [places.get(each, NOBODY) for each in sites]
             members = members[owner[members] != NOBODY]
-        pools = (members, MEMBER_ROLES), (np.arange(size, len(owner)), _NON_MEMBER_ROLES)
+        pools = (members, MEMBER_ROLES), (np.arange(size, len(owner)), NON_MEMBER_ROLES)
         role = roles(dataset, [(shuffled(dataset, rows, rng), shares) for rows, shares in pools])
         truth = Truth(clients, owner, role)
         needed = (truth.rows(name, member=False) for name in ("evaluate", "calibrate", "fit"))

@@ -14,7 +14,9 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
-from cia_cli.base.errors import InputError
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.files import user_path
+from cia_cli.base.references import is_reference
 from cia_cli.core.records import Records
 from cia_cli.core.task import Task
 from cia_cli.data.dataset import Dataset
@@ -45,6 +47,19 @@ def canonical_name(source: str) -> str | None:
         return name.lower().replace("-", "").replace("_", "")
 
     return next((name for name in NAMES if plain(name) == plain(source)), None)
+
+
+def locate(source: str) -> str:
+    """A data set's name, a reference, or a path that holds from any working directory."""
+    if name := canonical_name(source):
+        return name
+    if is_reference(source):
+        return source
+    path = user_path(source)
+    if not source or not path.exists():
+        error = unknown_name("data set", source, NAMES, "Or give a path.")
+        raise InputError(f"'{source}' is neither a file nor the name of a data set.", error.remedy)
+    return str(path.resolve())
 
 
 def load_named(name: str, options: DataOptions, task: Task) -> Dataset:

@@ -14,8 +14,8 @@ from scipy import sparse
 from cia_cli.base.errors import InputError, listed, refusing
 from cia_cli.data.encoding import input_columns
 from cia_cli.data.labels import label_columns
+from cia_cli.data.named import locate
 from cia_cli.data.predictions import has_labels
-from cia_cli.data.sources import locate
 from cia_cli.data.table import Table, is_array, is_string, read_parts
 from cia_cli.schema.profile import DataOptions
 

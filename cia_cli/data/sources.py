@@ -1,4 +1,4 @@
-"""Finds and loads the data that a profile names."""
+"""Loads the data that a profile names."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from cia_cli.base.errors import InputError, unknown_name
-from cia_cli.base.files import user_path
-from cia_cli.base.references import is_reference
+from cia_cli.base.errors import InputError
 from cia_cli.core.records import MASK
 from cia_cli.core.task import Task
+from cia_cli.data.attached import Attachment
 from cia_cli.data.canaries import with_canaries
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.text import Text
@@ -25,25 +24,12 @@ from cia_cli.data.encoding import (
 from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table
 from cia_cli.data.guards import within_budget
 from cia_cli.data.labels import fit_labels, label_columns, require_learnable, require_one_spelling
-from cia_cli.data.named import GENERATED, NAMES, canonical_name, generated_text, load_named
+from cia_cli.data.named import GENERATED, NAMES, generated_text, load_named, locate
 from cia_cli.data.people import People, groups_as_spelt
 from cia_cli.data.secrets import Secrets
 from cia_cli.data.split import split
 from cia_cli.data.table import Table, joined, read_parts
-from cia_cli.schema.profile import DataOptions, Profile
-
-
-def locate(source: str) -> str:
-    """A data set's name, a reference, or a path that holds from any working directory."""
-    if name := canonical_name(source):
-        return name
-    if is_reference(source):
-        return source
-    path = user_path(source)
-    if not source or not path.exists():
-        error = unknown_name("data set", source, NAMES, "Or give a path.")
-        raise InputError(f"'{source}' is neither a file nor the name of a data set.", error.remedy)
-    return str(path.resolve())
+from cia_cli.schema.profile import DataOptions, Profile, RecordsOptions
 
 
 def load_dataset(profile: Profile, task: Task) -> Dataset:
@@ -57,6 +43,10 @@ def load_dataset(profile: Profile, task: Task) -> Dataset:
 
 def _load(profile: Profile, task: Task) -> Dataset:
     options = profile.data
+    if options.non_members:
+        given = RecordsOptions(members=options.source, non_members=options.non_members)
+        attachment = Attachment.read(profile.model_copy(update={"records": given}))
+        return attachment.dataset(*attachment.encoded(task), task)
     source = locate(options.source)
     suits = task.form.one_class or (source == GENERATED and task.form.generates)
     if source in NAMES and not suits:

@@ -17,6 +17,8 @@ SMALLEST_POOL = 10
 
 Shares = dict[Role, float]
 MEMBER_ROLES: Shares = {"evaluate": 0.5, "fit": 0.4, "select": 0.1}
+NON_MEMBER_ROLES: Shares = {"evaluate": 0.35, "calibrate": 0.35, "fit": 0.25, "select": 0.05}
+"""For those that the user gives."""
 _TEST_ROLES: Shares = {"evaluate": 0.5, "calibrate": 0.5}
 _SERVER_ROLES: Shares = {"fit": 0.975, "select": 0.025}
 
@@ -27,6 +29,18 @@ def split(dataset: Dataset, profile: Profile) -> Truth:
     rng = derive_rng(profile.seed, "split")
     train = shuffled(dataset, np.arange(dataset.train_size), rng)
     test = shuffled(dataset, np.arange(dataset.train_size, size), rng)
+    pools = [(train, MEMBER_ROLES), (test, NON_MEMBER_ROLES)]
+    pools = pools if profile.data.non_members else _pools(dataset, train, test, profile)
+    members, owner = pools[0][0], np.full(size, NOBODY)
+    clients, owner[members] = _owners(dataset, members, profile)
+    return flip_coins(dataset, Truth(clients, owner, roles(dataset, pools)), profile.seed)
+
+
+def _pools(
+    dataset: Dataset, train: Ints, test: Ints, profile: Profile
+) -> list[tuple[Ints, Shares]]:
+    """The members, the test records and the server's, each with the shares of their roles."""
+    size = len(dataset.records)
     if (most := profile.split.most) and len(train) + len(test) > most:
         held_out = min(len(test), _amount(profile.split.test, most))
         train, test = _cut(dataset, train, [most - held_out])[0], _cut(dataset, test, [held_out])[0]
@@ -44,10 +58,7 @@ def split(dataset: Dataset, profile: Profile) -> Truth:
             "Change split.members or split.test with --set, or give more data."
             + (" A group is never split." if dataset.groups is not None else ""),
         )
-    role = roles(dataset, ((members, MEMBER_ROLES), (test, _TEST_ROLES), (server, _SERVER_ROLES)))
-    owner = np.full(size, NOBODY)
-    clients, owner[members] = _owners(dataset, members, profile)
-    return flip_coins(dataset, Truth(clients, owner, role), profile.seed)
+    return [(members, MEMBER_ROLES), (test, _TEST_ROLES), (server, _SERVER_ROLES)]
 
 
 def shuffled(dataset: Dataset, rows: Ints, rng: np.random.Generator) -> Ints:
@@ -101,6 +112,8 @@ def _amount(amount: int | float, available: int) -> int:
 def _owners(dataset: Dataset, members: Ints, profile: Profile) -> tuple[tuple[str, ...], Ints]:
     """Deals the members out to the clients. Each goes to exactly one, and no client is empty."""
     options = profile.federation
+    if options.protocol == "central":
+        return ("0",), np.zeros(len(members), dtype=np.int64)
     if (options.partition == "column") != (dataset.sites is not None):
         raise InputError(
             "federation.partition=column and data.client_column go together, and one is missing.",

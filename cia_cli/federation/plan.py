@@ -21,6 +21,7 @@ from cia_cli.federation.protocol import Federation, Schedule, draw_schedule
 from cia_cli.federation.scenario import ATTACKER, TARGET, Scenario, active_learner, holdings_of
 from cia_cli.federation.sgd import SynchronisedSgd
 from cia_cli.models.architecture import as_in, choose_architecture, initial_weights
+from cia_cli.models.bases import fitting_base
 from cia_cli.models.layout import Layout
 from cia_cli.runs.noise_secret import RemovedSecret, needs_secret
 from cia_cli.schema.manifest import Architecture
@@ -73,7 +74,7 @@ class Plan:
                 "Name its column with --property, or leave them out.",
             )
         options = profile.federation.model_copy(update={"rounds": _rounds(profile, dealt)})
-        schedule = draw_schedule(dealt.clients, options, profile.seed)
+        schedule = draw_schedule(dealt.clients, options, _seed(profile))
         architecture = _architecture(profile, dataset, stored)
         runtime = Runtime.create(profile.runtime)
         plan = cls(profile, dataset, dealt, schedule, architecture, runtime, scenario, secret)
@@ -95,16 +96,24 @@ class Plan:
     def rows(self) -> Draw:
         if self.scenario:
             return self.scenario.rows
-        if self.profile.federation.protocol == "fedavg":
+        if self.profile.federation.protocol != "sgd":
             return lambda number, client: self.holdings[client]
         secret = self.require_secret() if self.defences.learners else None
-        recipe, seed = Recipe(self.profile.training, defences=self.defences), self.profile.seed
+        recipe, seed = Recipe(self.profile.training, defences=self.defences), _seed(self.profile)
         return OneBatchEach(self.holdings, self.schedule, recipe, seed, self.runtime, secret)
 
     @cached_property
     def start(self) -> Weights:
-        seed = derive_seed(self.profile.seed, "initial model")
-        return initial_weights(self.architecture, seed, self.runtime)
+        seed, base = derive_seed(_seed(self.profile), "initial model"), self.profile.model.base
+        drawn = initial_weights(self.architecture, seed, self.runtime)
+        if base is None or base == self.architecture.name:
+            return drawn
+        if not (given := fitting_base(self.architecture, base)):
+            raise InputError(
+                f"The base {base} has none of the tensors of the model {self.architecture.name}.",
+                "Give --base the weights that this model is to start from, or leave it out.",
+            )
+        return drawn | {name: tensor.to(drawn[name].dtype) for name, tensor in given.items()}
 
     @cached_property
     def members(self) -> Records:
@@ -165,7 +174,7 @@ class Plan:
             lambda number, client: self.dataset.records[self.rows(number, client)],
             self.schedule,
             Recipe(profile.training, len(self.schedule), self.defences),
-            profile.seed,
+            _seed(profile),
             self.runtime,
             attackers,
         )
@@ -195,8 +204,15 @@ def _architecture(profile: Profile, dataset: Dataset, stored: Architecture | Non
     return as_in(profile, dataset.task, architecture)
 
 
+def _seed(profile: Profile) -> int:
+    """What decides the training, once `seed` has decided the split."""
+    return derive_seed(profile.seed, "repeat", profile.repeat) if profile.repeat else profile.seed
+
+
 def _rounds(profile: Profile, truth: Truth) -> int:
     options = profile.federation
+    if options.protocol == "central":
+        return 1
     if options.epochs is None or options.protocol != "sgd":
         return options.rounds
     largest = int(np.bincount(truth.owner[truth.member]).max())

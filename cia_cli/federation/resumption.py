@@ -7,7 +7,7 @@ from typing import Any
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note
-from cia_cli.data.sources import locate
+from cia_cli.data.named import locate
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.simulation import require_memory, require_room, simulate
 from cia_cli.runs.manifest import last_number, read_manifest, require_sound

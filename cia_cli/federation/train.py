@@ -10,10 +10,12 @@ from cia_cli.base.files import require_unused, runs_root, user_path
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
 from cia_cli.data.labels import require_classes
-from cia_cli.data.sources import load_dataset, locate
+from cia_cli.data.named import locate
+from cia_cli.data.sources import load_dataset
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import resume_run
 from cia_cli.federation.simulation import require_memory, require_room, simulate
+from cia_cli.models.bases import located
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
 from cia_cli.runs.manifest import MANIFEST, read_manifest
 from cia_cli.runs.noise_secret import new_secret
@@ -23,6 +25,7 @@ from cia_cli.schema.manifest import Simulation
 from cia_cli.schema.profile import (
     Profile,
     RecordsOptions,
+    amended,
     default_profile,
     is_training_key,
     load_profile,
@@ -40,6 +43,10 @@ _IGNORED = {
     ("partition", "column"): (("federation.alpha", "federation.clients"), "dirichlet"),
     ("protocol", "sgd"): (("training.local_epochs", "scenario.records"), "fedavg"),
     ("protocol", "fedavg"): (("federation.epochs",), "sgd"),
+    ("protocol", "central"): (
+        tuple(f"federation.{key}" for key in ("clients", "rounds", "epochs", "alpha", "fraction")),
+        "fedavg",
+    ),
 }
 
 Watch = Callable[[Plan], Callable[[RunWriter, Round], None] | None]
@@ -102,11 +109,10 @@ def _start(
         said = f"Using the data set {source}. For the one at ./{local}, give --data ./{local}"
         listener(Note(said))
     profile = with_data(profile, source=source)
-    if profile.model.base:
-        raise InputError(
-            "model.base completes a recording, and has no effect on a training.",
-            "Leave it out, and have the model's factory load those weights.",
-        )
+    if others := profile.data.non_members:
+        profile = with_data(profile, non_members=locate(others))
+    if base := profile.model.base:
+        profile = amended(profile, {"model.base": located(base)})
     if out:
         require_unused(out, TAKEN_REMEDY)
     dataset = load_dataset(profile, task_named(profile.task))

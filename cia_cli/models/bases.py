@@ -37,6 +37,12 @@ def base_weights(architecture: Architecture, base: str) -> Weights:
     return {name: t.float() if t.is_floating_point() else t for name, t in found.items()}
 
 
+def fitting_base(architecture: Architecture, base: str) -> Weights:
+    """Those of the `base_weights` that have the model's shapes."""
+    wanted, held = skeleton(architecture).state_dict(), base_weights(architecture, base)
+    return {name: tensor for name, tensor in held.items() if tensor.shape == wanted[name].shape}
+
+
 def is_public(base: str) -> bool:
     """Whether it is a name on a hub, and not a path on this machine."""
     return not Path(located(base).removeprefix(HUB_PREFIX)).is_absolute()

@@ -19,7 +19,7 @@ DEFAULT_PROFILE = "digits"
 MAX_ROUNDS = 100_000
 TRAINING_KEYS = (
     *("seed", "task", "data", "split", "model", "federation"),
-    *("training", "scenario", "defence", "storage", "canaries"),
+    *("training", "scenario", "defence", "storage", "canaries", "repeat"),
 )
 """What decides the content of a run. Other keys, and `CACHE_KEY`, can change after training."""
 CACHE_KEY = "storage.cache_gb"
@@ -31,7 +31,7 @@ _MAIN_KEYS = (
 """Listed even at their defaults. A sweep names its runs by that list, so it must never grow."""
 CODE_KEYS = (
     *("model.name", "data.source", "data.preprocess", "task", "training.augment"),
-    *("records.members", "records.non_members", "records.unknown"),
+    *("records.members", "records.non_members", "records.unknown", "data.non_members"),
 )
 
 
@@ -90,6 +90,8 @@ class PictureTransform(Options):
 
 class DataOptions(Options, coerce_numbers_to_str=True):
     source: str = "digits"
+    non_members: str | None = added(None)
+    """With these, all of `source` trains, and both are read as --members and --non-members are."""
     label: str = "label"
     client_column: str | None = None
     group_column: str | None = None
@@ -149,7 +151,7 @@ class ModelOptions(Options):
     output: Literal["logits", "probabilities"] = "logits"
     lora: Lora | None = added(None)
     base: str | None = added(None)
-    """What the training began from. It also gives the tensors that a recording lacks."""
+    """What the training begins from. It also gives the tensors that a recording lacks."""
     saved: str | None = added(None)
     """The folder from save_pretrained that describes the model. --weights sets it."""
     lost_base: str | None = added(None)
@@ -157,7 +159,8 @@ class ModelOptions(Options):
 
 
 class FederationOptions(Options):
-    protocol: Literal["fedavg", "sgd"] = "fedavg"
+    protocol: Literal["fedavg", "sgd", "central"] = "fedavg"
+    """Under `central`, one party trains on all the members, and shows only the final model."""
     clients: int = Field(10, ge=1)
     partition: Literal["dirichlet", "iid", "column"] = "dirichlet"
     alpha: float = Field(100, gt=0)
@@ -258,6 +261,10 @@ class Profile(Options):
     seed: int = 0
     seeded_noise: bool = added(False)
     """Whether the defences draw from `seed` too, and not from a secret. Giving a seed sets it."""
+    repeat: int = added(0, ge=0)
+    """Another number gives another first model and other batches, on the same split."""
+    searched: bool = added(False)
+    """Whether `cia protect` chose these settings by trials on the same data."""
     task: str | None = added(None)
     """None is classification, with a check that the labels look like classes."""
     data: DataOptions = DataOptions()

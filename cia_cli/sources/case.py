@@ -140,7 +140,7 @@ class TrainingCase(Case):
     @property
     def is_attached(self) -> bool:
         """Whether the user gave the members and the non-members. Otherwise cia drew them."""
-        return self.profile.records.members is not None
+        return bool(self.profile.records.members or self.profile.data.non_members)
 
     @property
     def copies(self) -> Ints:

@@ -10,6 +10,12 @@ from cia_cli.schema.specs import Spec
 from cia_cli.sources.run_case import RunCase
 from cia_cli.training.shadows import shadow_size
 
+SEARCHED = Caveat.of(
+    "searched",
+    "The settings of this training were chosen by trials on the same private data. No epsilon "
+    "covers that use of it, so keep the trials' figures private.",
+)
+
 
 def warnings_of(case: RunCase, on_stored_rounds: Sequence[Spec]) -> list[str]:
     """For a single attack, which has no table of premises, the unmet ones are warnings too."""
@@ -44,6 +50,8 @@ def about_run(case: RunCase, on_stored_rounds: Sequence[Spec]) -> Iterator[Cavea
     yield from about_data(case.profile, case.dataset, case.truth)
     yield from about_training(case.profile, case.architecture)
     yield from about_model(case.dataset, case.truth, case.final)
+    if case.profile.searched:
+        yield SEARCHED
     if any(spec.view != "model" for spec in on_stored_rounds):
         yield from _about_rounds(case)
     if "weights" in case.offers and any("training_recipe" in s.granted for s in on_stored_rounds):

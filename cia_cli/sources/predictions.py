@@ -11,8 +11,8 @@ from cia_cli.base.errors import InputError, listed
 from cia_cli.base.files import user_path
 from cia_cli.base.settings import RuntimeOptions
 from cia_cli.core.stream import held
+from cia_cli.data.named import locate
 from cia_cli.data.predictions import Predictions
-from cia_cli.data.sources import locate
 from cia_cli.data.table import Table, joined, read_parts
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.base import Figure

@@ -22,6 +22,7 @@ from cia_cli.sources.run_case import Base, RunCase
 
 ENOUGH_OWN, ENOUGH_NON_MEMBERS = 3000, 5000
 """The own records that the attack on a change can use, and about what it takes to have them."""
+FIRST_RECORDED = "the first recorded model"
 _KEPT: dict[Role, int] = {"evaluate": 700, "calibrate": 1200}
 # Fine-tuning leaves a matrix's correlation with its start near 1, and another training's is near 0.
 _NEAR = 0.5
@@ -89,7 +90,7 @@ def _base_of(case: RunCase) -> Base | None:
                 surely = in_library and is_public(architecture.name)
                 return _base(case, architecture.name, public, first, surely)
     if start and _looks_trained(case, start):
-        return Base("the first recorded model", case.rounds[0].start, is_public=False)
+        return Base(FIRST_RECORDED, case.rounds[0].start, is_public=False)
     return None
 
 

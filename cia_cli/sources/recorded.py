@@ -9,20 +9,17 @@ from cia_cli.base.hub import Parts
 from cia_cli.base.references import is_on_hub
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import overridden
-from cia_cli.core.records import Records
 from cia_cli.core.stream import Round, clients_of
 from cia_cli.core.task import Task
-from cia_cli.core.weights import Weights
 from cia_cli.data.attached import Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoders.token_rows import IDS
 from cia_cli.data.encoders.tokens import Tokens
-from cia_cli.data.encoding import Encoding, input_columns
-from cia_cli.data.fitting import encoder_for, labels_by_position, options_for_table, tokens_for
-from cia_cli.data.labels import fit_labels, require_classes
+from cia_cli.data.encoding import input_columns
+from cia_cli.data.fitting import options_for_table, tokens_for
+from cia_cli.data.labels import require_classes
 from cia_cli.data.table import text_columns
-from cia_cli.models.architecture import skeleton
-from cia_cli.models.bases import base_weights, is_public
+from cia_cli.models.bases import fitting_base, is_public
 from cia_cli.models.pretrained import TIMM_PREFIX, timm_transform
 from cia_cli.models.recorded import classes_as_saved, recorded_architecture, recorded_classes
 from cia_cli.models.saved import read_weights
@@ -55,12 +52,12 @@ def open_recorded(run: Run, recording: Recording, settings: Mapping[str, Any]) -
         usual = PictureTransform(**timm_transform(profile.model.name, {}))
         profile = with_data(profile, transform=usual)
     attachment = _attached(profile, task, to_fit and "max_tokens" not in given)
-    (inputs, encoding), weights = _encoded(attachment, task), run.rounds()[-1].result()
+    (inputs, encoding), weights = attachment.encoded(task), run.rounds()[-1].result()
     profile, shape = attachment.profile, tuple(inputs.stored.shape[1:])
     base = read_weights(Path(file)) if (file := _file_of_base(profile)) else {}
     architecture = recorded_architecture(profile, task, shape, weights, base)
     if profile.model.base and not (file or architecture.saved):
-        base = _fitting_base(architecture, profile.model.base)
+        base = fitting_base(architecture, profile.model.base)
     rounds, caveats, faults = checked_rounds(run, architecture, base)
     runtime = Runtime.create(profile.runtime)
     outputs = outputs_of(architecture, rounds[-1].result(), inputs, runtime)
@@ -122,21 +119,6 @@ def _attached(profile: Profile, task: Task, to_widen: bool) -> Attachment:
     return replace(attachment, profile=profile)
 
 
-def _encoded(attachment: Attachment, task: Task) -> tuple[Records, Encoding]:
-    table, model = attachment.members, attachment.profile.model
-    options = options_for_table(table, attachment.profile, task)
-    columns = input_columns(table, options, recorded=True)
-    encode = encoder_for(table, columns, options, model.name, task, True, model.saved)
-    inputs, labelled = (
-        attachment.inputs(encode),
-        table if task.form.generates else attachment.labels,
-    )
-    if labels := labels_by_position(labelled, options, task, encode, model):
-        inputs = replace(inputs, labels=attachment.labelled_by(labels))
-    labels = labels or fit_labels(labelled, options, task, scaled=False)
-    return inputs, Encoding(tuple(columns), encode, labels)
-
-
 def _as_trained(
     attachment: Attachment,
     dataset: Dataset,
@@ -161,7 +143,7 @@ def _as_trained(
             width = usual[1] if same else needed_width(chosen, attachment, _parts(profile))
         attachment = replace(attachment, profile=with_data(profile, format=style, max_tokens=width))
         if (style, width) != usual:
-            dataset = attachment.dataset(*_encoded(attachment, task), task)
+            dataset = attachment.dataset(*attachment.encoded(task), task)
     note = described(style, encoder.has_turns(attachment.members), width)
     return attachment, replace(dataset, notes=(*dataset.notes, note))
 
@@ -169,11 +151,6 @@ def _as_trained(
 def _file_of_base(profile: Profile) -> str | None:
     base = profile.model.base
     return base if base and Path(base).is_absolute() else None
-
-
-def _fitting_base(architecture: Architecture, base: str) -> Weights:
-    wanted, held = skeleton(architecture).state_dict(), base_weights(architecture, base)
-    return {name: tensor for name, tensor in held.items() if tensor.shape == wanted[name].shape}
 
 
 def _lost(profile: Profile) -> Iterator[Caveat]:

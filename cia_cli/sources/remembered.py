@@ -11,7 +11,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import user_path, write_atomically
 from cia_cli.base.references import HUB_PREFIX, is_on_hub
 from cia_cli.base.settings import overridden, validated
-from cia_cli.data.sources import locate
+from cia_cli.data.named import locate
 from cia_cli.models.bases import located
 from cia_cli.models.saved import copy_description, is_adapter
 from cia_cli.runs.fed_rows import MEMBERS, RECORDS, SAVED

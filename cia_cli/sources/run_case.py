@@ -137,6 +137,8 @@ class RunCase(TrainingCase):
             if views.index(view) > views.index(defence.view):
                 return f"the defence {defence.name} withholds the {view}'s view"
         widest = manifest.recording.view if manifest.recording else "server"
+        if self.profile.federation.protocol == "central":
+            widest = "model"
         if widest == "server" and not any(round.updates for round in self.rounds):
             widest = "aggregate"
         if widest != "server" and view not in ("model", widest):

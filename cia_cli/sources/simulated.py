@@ -9,7 +9,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.core.truth import Truth
 from cia_cli.data.attached import Attachment, require_alike
 from cia_cli.data.dataset import Dataset
-from cia_cli.data.sources import locate
+from cia_cli.data.named import locate
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import secret_of
 from cia_cli.models.architecture import as_in

@@ -13,9 +13,8 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import make_private_folder, require_unused, user_path, write_atomically
 from cia_cli.base.progress import Listener, silent
 from cia_cli.data.canaries import FILES, mislabelled, require_count
-from cia_cli.data.named import NAMES
+from cia_cli.data.named import NAMES, locate
 from cia_cli.data.secrets import Pattern
-from cia_cli.data.sources import locate
 from cia_cli.data.table import is_array, read_parts
 from cia_cli.schema.documents.comparison import CanariesDocument
 from cia_cli.schema.profile import DataOptions

@@ -10,8 +10,8 @@ from cia_cli.base.arrays import Floats, Ints
 from cia_cli.base.errors import InputError, NotApplicableError
 from cia_cli.base.files import as_csv, replaceable_file, user_path, write_atomically
 from cia_cli.base.progress import Note
+from cia_cli.data.named import locate
 from cia_cli.data.origins import Origin, member_origins, training_origins
-from cia_cli.data.sources import locate
 from cia_cli.kinds.audit.selection import Selection
 from cia_cli.kinds.membership import rates_for, scored
 from cia_cli.runs.fed_rows import MEMBERS, read_places

@@ -11,13 +11,8 @@ from typing import Any
 
 from cia_cli.base import files
 from cia_cli.base.errors import DivergenceError, InputError
-from cia_cli.base.hashing import digest
-from cia_cli.base.parallel import team
-from cia_cli.base.progress import Event, Listener, Partial, Step, silent, track
-from cia_cli.base.runtime import Runtime
+from cia_cli.base.progress import Listener, Partial, silent, track
 from cia_cli.base.settings import dotted
-from cia_cli.data.sources import locate
-from cia_cli.federation.train import train_watched
 from cia_cli.kinds.audit.selection import Selection
 from cia_cli.kinds.streaming import while_training
 from cia_cli.reports.plots import leakage_against_accuracy
@@ -30,9 +25,8 @@ from cia_cli.schema.profile import (
     SweepOptions,
     encoded_like,
     load_profile,
-    training_settings,
 )
-from cia_cli.sources.opening import open_case
+from cia_cli.workflows.cells import Planned, own_folder, side_by_side
 from cia_cli.workflows.findings import examine
 
 _INDEX = "sweep.json"
@@ -40,20 +34,9 @@ _MOST_CELLS = 1000
 
 
 @dataclass(frozen=True)
-class _Planned:
+class _Planned(Planned):
     variant: str | None
     grid: dict[str, Any]
-    settings: dict[str, Any]
-    profile: Profile
-
-    def folder_in(self, sweep: Path) -> Path:
-        """Named for what is trained, so that a changed grid finds the runs that it shares."""
-        training = training_settings(self.profile)
-        training["data.source"] = locate(training["data.source"])
-        # 2 was the default once, and a default is no part of the name.
-        if training.get("data.encoding") == 2:
-            del training["data.encoding"]
-        return sweep / digest(training, list(self.profile.defence))[:12]
 
 
 def sweep(
@@ -85,16 +68,12 @@ def sweep(
     usual = files.runs_root() / "sweeps" / Path(profile).stem
     folder = usual if out is None else files.user_path(out)
     runs = [planned.folder_in(folder) for planned in plan]
-    if not (folder / _INDEX).exists():
-        files.require_unused(folder, "Choose another folder with --out.")
     plan = _encoded_as_stored(plan, folder)
-    files.make_private_folder(folder)
     csv, plot = folder / "sweep.csv", folder / "sweep.png"
     document = SweepDocument(csv=str(csv), plot=str(plot), cells_planned=len(plan), cells=[])
-    with files.sole_writer(folder):
-        if not (folder / _INDEX).exists():
-            write_json(folder / _INDEX, document)
-        results = _all_findings(list(zip(plan, runs, strict=True)), selection, progress)
+    with own_folder(index := folder / _INDEX, document):
+        cells = list(zip(plan, runs, strict=True))
+        results = side_by_side(partial(_findings, selection), cells, index, progress)
         done = track(zip(plan, runs, results, strict=True), "Runs", len(plan), progress)
         for planned, run, findings in done:
             place = {"variant": planned.variant, "grid": planned.grid, "seed": planned.profile.seed}
@@ -102,7 +81,7 @@ def sweep(
             document = document.model_copy(update={"cells": [*document.cells, cell]})
             files.write_atomically(csv, sweep_csv(document.cells))
             progress(Partial(document))
-        write_json(folder / _INDEX, document)
+        write_json(index, document)
         files.write_atomically(plot, leakage_against_accuracy(document.cells))
     return document
 
@@ -129,7 +108,7 @@ def _plan(name: str | Path, given: Mapping[str, Any], options: SweepOptions) -> 
                     "Keep one. --set sweep.grid.KEY=[...] and sweep.seeds=[...] change the sweep.",
                 )
             settings[key] = value
-        yield _Planned(variant or None, grid, settings, load_profile(name, settings))
+        yield _Planned(settings, load_profile(name, settings), variant or None, grid)
 
 
 def _encoded_as_stored(plan: list[_Planned], folder: Path) -> list[_Planned]:
@@ -143,40 +122,11 @@ def _encoded_as_stored(plan: list[_Planned], folder: Path) -> list[_Planned]:
     return [replace(each, profile=encoded_like(latest, each.profile)) for each in plan]
 
 
-def _all_findings(
-    cells: list[tuple[_Planned, Path]], selection: Selection, progress: Listener
-) -> Iterator[Findings | None]:
-    """Cells that differ only in their attacks share a run, and so cannot go side by side."""
-    if team.size() == 1 or len({run for _, run in cells}) < len(cells):
-        return (_findings(*cell, selection, progress) for cell in cells)
-    runtime = Runtime.create(cells[0][0].profile.runtime)
-    return team.share(partial(_in_any_process, selection), cells, runtime)
-
-
-def _in_any_process(
-    selection: Selection, cell: tuple[_Planned, Path], _: Runtime
-) -> Findings | None:
-    """A run has one writer, which is the process that trains it."""
-    folder = cell[1].parent
-    if not (folder / _INDEX).exists():
-        raise InputError(
-            f"Another process of the launch cannot see the sweep's folder {folder}.",
-            "Give --out on a disk that all the machines share.",
-        )
-    return _findings(*cell, selection, silent)
-
-
 def _findings(
-    planned: _Planned, run: Path, selection: Selection, progress: Listener
+    selection: Selection, planned: _Planned, run: Path, progress: Listener
 ) -> Findings | None:
-    def steps_only(event: Event) -> None:
-        if isinstance(event, Step):
-            progress(event)
-
     try:
-        watch = while_training(selection.chosen)
-        train_watched(planned.profile, planned.settings, run, True, steps_only, watch)
+        case = planned.trained(run, progress, while_training(selection.chosen))
     except DivergenceError:
         return None
-    case = open_case(run, None, None, steps_only, planned.profile)
     return examine(case, replace(selection, as_stored=True), with_breakdowns=False)
