@@ -9,6 +9,7 @@ from cia_cli.base.lazy import exported_names, lazy_attributes
 from cia_cli.base.settings import Options as Options
 from cia_cli.schema.documents.defences import Guarantee as Guarantee
 from cia_cli.schema.documents.premises import Premise as Premise
+from cia_cli.schema.metrics import Metric as Metric
 from cia_cli.schema.specs import ChainAttack as ChainAttack
 from cia_cli.schema.specs import Defence as Defence
 from cia_cli.schema.specs import EmbeddingAttack as EmbeddingAttack

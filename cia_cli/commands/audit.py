@@ -18,6 +18,7 @@ _PLOT = argument("--out FILE.png", "The plot.", Path, shown="runs/comparison.png
 _RUN = typer.Argument(help="The run to audit. Without it, one is trained.")
 _RUNS = typer.Argument(metavar="RUN...", help="Two or more runs.")
 _GATE = "Exit 3 unless the figure is shown to be within it, as in server.tpr=0.05."
+_FLOOR = "Exit 3 unless the quality is shown to reach it, as in accuracy=0.8 or site.accuracy=0.7."
 _VOUCH = (
     "State what only you know, to close an open premise: members, non-members, model, "
     "independence, privacy or no-base. Repeatable."
@@ -40,6 +41,7 @@ def train(invoke: Invocation) -> None:
     argument("--skip NAME", "Leave out this attack. Repeatable.", list[str]),
     argument("--quick", "The strongest attacks alone, on a sample of records.", bool),
     argument("--fail-above FIGURE=LIMIT", _GATE, list[str]),
+    argument("--fail-below METRIC=LIMIT", _FLOOR, list[str]),
     argument("--vouch FACT", _VOUCH, list[str]),
     argument("--riskiest FILE.csv", "Write the members' rows, the most exposed first.", Path),
     *flags.OWN_FILES,
@@ -54,8 +56,9 @@ def audit(invoke: Invocation, run: Annotated[str | None, _RUN] = None) -> None:
     from cia_cli.workflows.audit import audit
 
     limits = parse_limits(invoke.arguments["fail_above"] or ())
+    floors = parse_limits(invoke.arguments["fail_below"] or (), "below")
     shown = display.audit_summary, display.live_audit, display.latest
-    document = invoke(audit, *shown, fail_above=limits)
+    document = invoke(audit, *shown, fail_above=limits, fail_below=floors)
     if any(judgement.outcome != "within" for judgement in document.gate):
         raise typer.Exit(GateError.exit_code)
     if any(each.failed for each in document.skipped):

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError
+from cia_cli.core.held_out import Figures, HeldOut
 from cia_cli.core.records import Records
 from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.metrics import OF_ANY_TASK, Metric
 from cia_cli.schema.specs import LabelForm
 
 _RESAMPLES = 400
@@ -105,6 +107,13 @@ class Task(ABC):
     standardised: ClassVar[bool] = False
     """Whether a simulated run scales such numbers to mean 0 and variance 1."""
     quality_name: ClassVar[str] = "quality"
+    more_metrics: ClassVar[tuple[Metric, ...]] = ()
+    """Those that an audit reports beside `quality` and `loss`, each with its code."""
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """All that an audit reports. The first is the main one, whose value is the `quality`."""
+        return *OF_ANY_TASK, *self.more_metrics
 
     @property
     def form(self) -> Form:
@@ -157,6 +166,14 @@ class Task(ABC):
         value, *_ = finite = np.nan_to_num(values, posinf=0, neginf=0)
         low, high = np.quantile(finite, [0.025, 0.975])
         return Figure(value=value, low=min(low, value), high=max(high, value))
+
+    def figures(self, held: HeldOut) -> Figures:
+        """Each of the `metrics` on those `held` records, by name. None where it is undefined."""
+        return {
+            "quality": held.resampled(self.quality),
+            "loss": held.resampled(lambda *given: float(self.precise_losses(*given).mean())),
+            **{each.name: held.resampled(each.code) for each in self.more_metrics if each.code},
+        }
 
     def baseline(self, labels: Tensor) -> float:
         """The quality of the best answer that ignores the inputs."""

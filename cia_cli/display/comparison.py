@@ -1,17 +1,19 @@
 """The tables of `cia compare` and `cia sweep`, and what `cia canaries` says."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Group, RenderableType
 
 from cia_cli.display.console import table, text, warnings
 from cia_cli.reports import wording
-from cia_cli.reports.figures import decimal, percent
+from cia_cli.reports.figures import decimal, metric, percent
+from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.comparison import (
     CanariesDocument,
     Cell,
+    ComparedRun,
     ComparisonDocument,
     SweepDocument,
     is_about_the_participant,
@@ -26,11 +28,10 @@ def comparison_tables(document: ComparisonDocument) -> RenderableType:
     runs = document.runs
     names = [Path(each.run).name for each in runs]
     names = names if len(set(names)) == len(names) else [each.run for each in runs]
-    quality = " or ".join(dict.fromkeys(each.quality for each in runs))
     worst = [each.worst_site for each in runs]
     figures: dict[str, list[str]] = {
         "Severity": [each.severity for each in runs],
-        f"Test {quality}": [percent(each.test_accuracy) for each in runs],
+        **_qualities(runs),
         "Widest view": [each.adversary for each in runs],
         "Attack": [each.attack or "not tested" for each in runs],
         "AUC": [decimal(each.auc) for each in runs],
@@ -47,6 +48,20 @@ def comparison_tables(document: ComparisonDocument) -> RenderableType:
         *warnings(document.warnings),
         text(f"Plot: {document.plot}", "bold"),
     )
+
+
+def _qualities(runs: Sequence[ComparedRun]) -> dict[str, list[str]]:
+    """The rows on quality, by their headings. An audit from before the metrics has only one."""
+    rows = {}
+    if not all(each.metrics for each in runs):
+        quality = " or ".join(dict.fromkeys(each.quality for each in runs))
+        rows[f"Test {quality}"] = [percent(each.test_accuracy) for each in runs]
+    for name in dict.fromkeys(name for each in runs for name in each.metrics):
+        rows[name] = [metric(name, r.metrics[name]) if name in r.metrics else "" for r in runs]
+        if any(worst := [each.worst_site_metrics.get(name) for each in runs]):
+            shown = (f"{each.site}: {metric(name, each, False)}" if each else "" for each in worst)
+            rows["  worst site's " + name] = list(shown)
+    return rows
 
 
 def canaries_summary(document: CanariesDocument) -> RenderableType:
@@ -73,6 +88,7 @@ def latest_cell(document: SweepDocument) -> str:
 def sweep_summary(document: SweepDocument) -> RenderableType:
     return Group(
         _table(document.cells),
+        *_metrics_tables(document.cells),
         text(f"\n{wording.swept(document.cells)} Brackets hold 95% intervals.", "dim"),
         *warnings(_warnings(document.cells)),
         text(f"Table: {document.csv}\nPlot: {document.plot}", "bold"),
@@ -88,6 +104,20 @@ def _rows(cells: Sequence[Cell]) -> list[list[str]]:
 def _table(cells: Sequence[Cell], first: int = 0) -> RenderableType:
     columns = _PARTICIPANTS_COLUMNS if is_about_the_participant(cells) else _COLUMNS
     return table(columns, _rows(cells)[first:])
+
+
+def _metrics_tables(cells: Sequence[Cell]) -> Iterator[RenderableType]:
+    """The values alone. Their intervals are in the CSV file."""
+    labelled = zip((row[0] for row in _rows(cells)), cells, strict=True)
+    audited = [(label, cell.findings) for label, cell in labelled if cell.findings]
+    tables: dict[str, list[tuple[str, Mapping[str, Figure | None]]]] = {
+        "Quality": [(label, each.metrics) for label, each in audited],
+        "At the worst site": [(label, each.worst_site_metrics) for label, each in audited],
+    }
+    for title, runs in tables.items():
+        if names := list(dict.fromkeys(name for _, own in runs for name in own)):
+            rows = ([label, *(metric(n, own.get(n), False) for n in names)] for label, own in runs)
+            yield from (text(""), table([title, *names], rows))
 
 
 def _participants_figures(cell: Cell) -> list[str]:

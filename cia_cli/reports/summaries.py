@@ -63,8 +63,11 @@ def _rows(findings: Findings) -> Iterator[dict[str, Any]]:
     state = "failed attack" if any(each.failed for each in findings.skipped) else "audited"
     ends = _ends(train_accuracy=findings.train_accuracy, test_accuracy=findings.test_accuracy)
     fit = ends | ({} if findings.quality == "accuracy" else {"quality": findings.quality})
+    fit |= _ends(**{f"metrics.{name}": each for name, each in findings.metrics.items()})
+    for name, worst in findings.worst_site_metrics.items():
+        fit |= _ends(**{f"metrics.site.{name}": worst})
     if not (documents or findings.properties):
-        yield {"state": "not tested"}
+        yield {"state": "not tested", **fit}
     for each in findings.properties:
         named = {"attack": each.property.method, "view": each.view}
         figures = _ends(property_auc=each.property.auc)

@@ -53,7 +53,7 @@ def verdict(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
             "The audit could not see: its attacks missed a leak that was put into a rehearsal on "
             "this model. That they found none here says nothing."
         )
-    if findings.verdict == "no evidence" and any(each.outcome == "above" for each in gate):
+    if findings.verdict == "no evidence" and any(each.outcome == each.fails for each in gate):
         return "The gate is not passed. No attack beat chance, but that does not prove the limit."
     if findings.verdict == "no evidence" and not passed(gate):
         return "The gate is not passed. No attack beat chance, but the limit could not be judged."
@@ -253,12 +253,13 @@ def judgement(judged: Judgement) -> str:
     reason = f": {judged.reason}" if judged.reason else ""
     if judged.outcome == "not judged":
         return f"Not judged against {limit}{reason}."
-    if judged.figure == "epsilon" or (judged.outcome == "above" and judged.reason):
+    end = judged.upper_end if judged.fails == "above" else judged.lower_end
+    if judged.figure == "epsilon" or (judged.outcome != "within" and judged.reason):
         return f"{judged.outcome.capitalize()} the limit {limit}{reason}."
-    if judged.outcome == "above":
-        return f"Above the limit {limit}: the interval reaches {judged.upper_end:.4g}."
+    if judged.outcome != "within":
+        return f"{judged.outcome.capitalize()} the limit {limit}: the interval reaches {end:.4g}."
     without = f", {judged.reason}" if judged.reason else ""
-    return f"Within the limit {limit}: the intervals end at {judged.upper_end:.4g}{without}."
+    return f"Within the limit {limit}: the intervals end at {end:.4g}{without}."
 
 
 def skips(skipped: Sequence[Skipped]) -> Iterator[str]:

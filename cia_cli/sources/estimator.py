@@ -1,7 +1,7 @@
 """A fitted scikit-learn model, as a table of its predictions and those of its clones."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from cia_cli.base.progress import Listener, Note
 from cia_cli.base.settings import RuntimeOptions
 from cia_cli.core.records import Records
 from cia_cli.core.stream import held
+from cia_cli.core.task import Task
 from cia_cli.data.attached import FEWEST, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
@@ -61,7 +62,9 @@ def open_estimator(
     out: str | Path | None,
     settings: Mapping[str, Any],
     listener: Listener,
+    require_fitting: Callable[[Task], None],
 ) -> RunCase:
+    """`require_fitting` may refuse the estimator's task, before any clone is trained."""
     for key in (key for key in settings if not key.startswith(_OPEN)):
         raise InputError(
             f"'{key}' has no meaning for an estimator.",
@@ -73,6 +76,7 @@ def open_estimator(
     profile = amended(_START, settings)
     sides = _read(estimator, {"members": members, "non_members": non_members}, profile)
     asking = Asking.of(estimator, sides, profile.task)
+    require_fitting(task_named(asking.task))
     profile = profile.model_copy(update={"task": asking.task})
     audited = np.concatenate([asking.audited(estimator, side) for side in sides])
     inputs = stacked(*(side.inputs for side in sides))
@@ -105,6 +109,7 @@ def open_estimator(
             notes=tuple(notes),
             premises=premises,
             caveats=caveats,
+            gives_margins=asking.method == "decision_function",
         ).write(folder)
         case = open_case(folder, None, None, listener)
     except BaseException:

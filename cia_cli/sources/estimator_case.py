@@ -24,6 +24,7 @@ from cia_cli.runs.stored import store
 from cia_cli.schema.documents.base import Part
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import StoredFile
+from cia_cli.schema.metrics import Answers
 from cia_cli.schema.profile import CACHE_KEY, DataOptions, Profile, amended
 from cia_cli.sources.predictions_case import PredictionsCase
 
@@ -47,6 +48,8 @@ class Facts(Part):
     caveats: list[Caveat]
     of_inputs: list[Premise] | None = None
     """None until an audit has checked them."""
+    gives_margins: bool = False
+    """Whether the outputs only rank the classes, as those of `decision_function` do."""
 
     def write(self, folder: Path) -> None:
         write_atomically(folder / _FACTS, self.model_dump_json().encode())
@@ -67,6 +70,10 @@ class EstimatorCase(PredictionsCase):
     @cached_property
     def copies(self) -> Ints:
         return self.same_inputs
+
+    @property
+    def answers(self) -> Answers | None:
+        return "scores" if self.facts.gives_margins and self.labelled else super().answers
 
     def without_model(self, records: Records) -> Records:
         """Their inputs. A later audit has none, and goes by what the first one found."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from scipy import special
 from scipy.spatial import KDTree
 
 from cia_cli.base.arrays import Floats, Ints
@@ -15,6 +16,7 @@ from cia_cli.core.stream import held
 from cia_cli.data.outputs import Outputs
 from cia_cli.data.predictions import LOT, own_margins
 from cia_cli.models.layout import Layout
+from cia_cli.schema.metrics import Answers
 from cia_cli.schema.specs import MembershipAttack, Spec, ViewName
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.run_case import RunCase
@@ -27,6 +29,7 @@ from cia_cli.threat.views import View
 _STEPS_APART, _COMPARED = 100, 3
 # More rows than this with one output, or any with the highest, only show that the model is certain.
 _MOST_COPIES = 50
+_LEAST_SHARE = float(np.finfo(float).eps)
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,21 @@ class PredictionsCase(RunCase):
         copied = tied[apart & ~certain]
         alone[copied] = len(given) + tie[copied]
         return alone
+
+    @property
+    def answers(self) -> Answers | None:
+        """How much the outputs say. None if there are no labels to hold them against."""
+        if not self.labelled:
+            return None
+        return "classes" if self.outputs.form == "classes" else "probabilities"
+
+    @property
+    def stated_outputs(self) -> Floats:
+        """For the metrics. A probability of 0 costs what it does in scikit-learn's log loss."""
+        if self.outputs.form != "probabilities":
+            return self.outputs.values
+        shares = self.outputs.given.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
+        return np.asarray(special.logit(shares) if self.outputs.of_flags else np.log(shares))
 
     @cached_property
     def layout(self) -> Layout:

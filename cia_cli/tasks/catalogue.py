@@ -39,6 +39,10 @@ def task_named(name: str | None) -> Task:
             raise TypeError(f"it is {type(task).__name__}")
         if task.labels not in FORMS:
             raise ValueError(f"its labels are not among {tuple(FORMS)}")
+        if not all(metric.code for metric in task.more_metrics):
+            raise ValueError("one of its more_metrics has no code")
+        if len({metric.name for metric in task.metrics}) < len(task.metrics):
+            raise ValueError("two of its metrics have one name")
     return task
 
 

@@ -9,13 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from cia_cli.base.arrays import Ints
+from cia_cli.core.held_out import Figures, HeldOut
 from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.task import Task, called
+from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.metrics import OF_TOKENS
 from cia_cli.schema.specs import LabelForm
+from cia_cli.stats.quality import mean_error
 from cia_cli.tasks import vocabulary
+from cia_cli.tasks.metrics import share_of
 
 _LENGTHS = ("shortest quarter", "second quarter", "third quarter", "longest quarter")
 _USUAL_VOCABULARY = 50_000
+_LARGEST_EXPONENT = 700
 # Marks on a head: whether the model changes what it gives, as Gemma does by a cap.
 _PLAIN, _BENT = "_cia_gives_the_logits", "_cia_logits_are_changed"
 
@@ -29,6 +35,7 @@ class LanguageModel(Task):
 
     labels: ClassVar[LabelForm] = "tokens"
     quality_name = "token accuracy"
+    metrics = OF_TOKENS
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:
         labels = batch.labels[:, 1:]
@@ -40,6 +47,15 @@ class LanguageModel(Task):
 
     def quality(self, outputs: Tensor, labels: Tensor) -> float:
         return float(outputs[:, 2::3].sum() / _counts(labels).sum())
+
+    def figures(self, held: HeldOut) -> Figures:
+        """Each token counts alike, so a long text weighs more than a short one."""
+        counts, right = _counts(held.labels).numpy(), held.outputs[:, 2::3].sum(dim=1).numpy()
+        losses, perplexity = self.losses(held.outputs, held.labels).numpy(), None
+        loss = mean_error(losses, held.groups, counts) if counts.any() else None
+        if loss and loss.high < _LARGEST_EXPONENT:
+            perplexity = Figure(**{end: math.exp(each) for end, each in loss})
+        return {"token_accuracy": share_of(right, counts, held.groups), "perplexity": perplexity}
 
     def baseline(self, labels: Tensor) -> float:
         tokens = labels[:, 1:][labels[:, 1:] != IGNORED]

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from cia_cli.core.held_out import Figures, HeldOut
 from cia_cli.core.task import Task
 from cia_cli.schema.documents.base import Figure
+from cia_cli.schema.metrics import OF_CLASSES, OF_FLAGS, OF_NUMBERS
 from cia_cli.stats.intervals import proportion
+from cia_cli.tasks.metrics import log_loss, of_classes, of_flags, of_numbers
 
 
 class Classification(Task):
@@ -13,6 +16,7 @@ class Classification(Task):
 
     labels = "class"
     quality_name = "accuracy"
+    metrics = OF_CLASSES
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return nn.functional.cross_entropy(outputs, labels, reduction="none")
@@ -39,6 +43,9 @@ class Classification(Task):
     def measure(self, outputs: Tensor, labels: Tensor) -> Figure:
         return proportion(int((outputs.argmax(dim=1) == labels).sum()), len(labels))
 
+    def figures(self, held: HeldOut) -> Figures:
+        return of_classes(held) | log_loss(self, held)
+
     def baseline(self, labels: Tensor) -> float:
         return int(labels.bincount().max()) / len(labels)
 
@@ -48,6 +55,7 @@ class MultiLabel(Task):
 
     labels = "flags"
     quality_name = "micro-F1"
+    metrics = OF_FLAGS
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return nn.functional.softplus((1 - 2 * labels) * outputs).mean(dim=1)
@@ -61,6 +69,9 @@ class MultiLabel(Task):
         said, true = outputs > 0, labels > 0
         return 2 * int((said & true).sum()) / max(int(said.sum() + true.sum()), 1)
 
+    def figures(self, held: HeldOut) -> Figures:
+        return of_flags(held) | log_loss(self, held)
+
     def baseline(self, labels: Tensor) -> float:
         """Always naming the few commonest labels."""
         hits = labels.sum(dim=0).sort(descending=True).values.cumsum(dim=0)
@@ -73,6 +84,7 @@ class Regression(Task):
 
     standardised = True
     quality_name = "R²"
+    metrics = OF_NUMBERS
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (outputs - labels).square().mean(dim=1)
@@ -81,3 +93,6 @@ class Regression(Task):
         """The share of the variance that is explained, averaged over the outputs."""
         unexplained = (outputs - labels).square().mean(dim=0) / labels.var(dim=0, correction=0)
         return 1 - float(unexplained.mean())
+
+    def figures(self, held: HeldOut) -> Figures:
+        return of_numbers(held)

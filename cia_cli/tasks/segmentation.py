@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from cia_cli.base.arrays import Ints
+from cia_cli.core.held_out import Figures, HeldOut
 from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.task import Task, called
+from cia_cli.schema.metrics import OF_PIXELS
 from cia_cli.schema.specs import LabelForm
+from cia_cli.stats.quality import ratios
+from cia_cli.tasks.metrics import log_loss, share_of
 
 _LEAST_LOSS, _AT_ONCE = 1e-12, 2**24
 
@@ -23,6 +27,7 @@ class Segmentation(Task):
 
     labels: ClassVar[LabelForm] = "pixels"
     quality_name = "mean IoU"
+    metrics = OF_PIXELS
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:
         logits, labels = called(network, batch).float(), batch.labels.long()
@@ -43,6 +48,17 @@ class Segmentation(Task):
     def quality(self, outputs: Tensor, labels: Tensor) -> float:
         overlap, union = outputs[:, 1:].sum(dim=0).chunk(2)
         return float((overlap / union).nanmean())
+
+    def figures(self, held: HeldOut) -> Figures:
+        overlap, union = (each.numpy() for each in held.outputs[:, 1:].chunk(2, dim=1))
+        by_class = ratios(overlap, union, held.groups)
+        # A wrong pixel lies in two classes' unions, and a right one in one union and its overlap.
+        pixels = (overlap + union).sum(axis=1) / 2
+        return log_loss(self, held) | {
+            "mean_iou": by_class.mean(),
+            "mean_dice": by_class.as_f1().mean(),
+            "pixel_accuracy": share_of(overlap.sum(axis=1), pixels, held.groups),
+        }
 
     def baseline(self, labels: Tensor) -> float:
         areas = _areas(labels).sum(dim=0)

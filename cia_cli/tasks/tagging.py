@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from cia_cli.core.held_out import Figures, HeldOut
 from cia_cli.core.records import IGNORED, Records
 from cia_cli.core.task import called
+from cia_cli.schema.metrics import OF_TAGS
+from cia_cli.stats.intervals import share_by_group
+from cia_cli.tasks.metrics import log_loss, share_of
 from cia_cli.tasks.segmentation import Segmentation
 
 
@@ -16,6 +20,7 @@ class TokenClassification(Segmentation):
 
     labels = "tags"
     quality_name = "token accuracy"
+    metrics = OF_TAGS
 
     def forward(self, network: nn.Module, batch: Records) -> Tensor:
         logits = called(network, batch).double()
@@ -33,6 +38,13 @@ class TokenClassification(Segmentation):
 
     def quality(self, outputs: Tensor, labels: Tensor) -> float:
         return float(outputs[:, 1].sum() / (labels != IGNORED).sum())
+
+    def figures(self, held: HeldOut) -> Figures:
+        right, tagged = held.outputs[:, 1].numpy(), (held.labels != IGNORED).sum(dim=1).numpy()
+        return log_loss(self, held) | {
+            "token_accuracy": share_of(right, tagged, held.groups),
+            "exact_match": share_by_group(right == tagged, held.groups),
+        }
 
     def baseline(self, labels: Tensor) -> float:
         tags = labels[labels != IGNORED]

@@ -36,7 +36,7 @@ def judge(limit: Limit, findings: Findings) -> Judgement:
     for held in map(findings.adversary, HOLDS[adversary.name]):
         if any(figure.low > limit.value for figure in limit.figures(held)):
             return outcome(outcome="above", reason=f"it holds the view {held.name}, which is above")
-    if reason := _why_unproved(findings, findings.unmet(adversary.name)):
+    if reason := why_unproved(findings, findings.unmet(adversary.name)):
         return outcome(outcome="not judged", reason=reason)
     if limit.field == "site" and (reason := _unsettled_site(limit, adversary)):
         return outcome(outcome="not judged", reason=reason)
@@ -61,12 +61,12 @@ def _judge_epsilon(limit: Limit, findings: Findings) -> Judgement:
     privacy = [each for each in findings.premises if each.name == "privacy"]
     if not privacy:
         return outcome(outcome="not judged", reason="nothing shows that this epsilon holds")
-    if why := _why_unproved(findings, [each for each in privacy if not each.holds]):
+    if why := why_unproved(findings, [each for each in privacy if not each.holds]):
         return outcome(outcome="not judged", reason=why)
     return outcome(outcome="within", reason=privacy[0].cause)
 
 
-def _why_unproved(findings: Findings, unmet: list[Premise]) -> str | None:
+def why_unproved(findings: Findings, unmet: list[Premise]) -> str | None:
     if not findings.premises:
         return "no premise was checked"
     if not unmet:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cia_cli.base.errors import InputError, unknown_name
-from cia_cli.schema.documents.audit import RATES, AdversaryResult
+from cia_cli.schema.documents.audit import RATES, AdversaryResult, Side
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.specs import MAY_USE
 
@@ -17,21 +17,29 @@ _FIGURES = {
     **{name: (field, RATES[0]) for name, field in _AT_A_RATE.items()},
     **{f"{name}@{rate}": (field, rate) for name, field in _AT_A_RATE.items() for rate in RATES},
 }
+AT_EVERY_SITE = "site."
 
 
-def parse_limits(assignments: Sequence[str]) -> dict[str, float]:
+def is_on_quality(name: str) -> bool:
+    """Whether a limit is on a metric. One on the leak names its adversary, or is the epsilon."""
+    return name != "epsilon" and "." not in name.removeprefix(AT_EVERY_SITE)
+
+
+def parse_limits(assignments: Sequence[str], fails: Side = "above") -> dict[str, float]:
     """Reads `server.tpr=0.05` strings. Of two limits on one figure, the stricter holds."""
     limits: dict[str, float] = {}
     for assignment in assignments:
         name, _, text = (part.strip() for part in assignment.partition("="))
         try:
-            Limit.named(name, value := float(text))
+            value = float(text)
         except ValueError as error:
+            example = "server.tpr=0.05" if fails == "above" else "accuracy=0.8"
             raise InputError(
-                f"--fail-above '{assignment}' gives no number.",
-                "Write it as --fail-above server.tpr=0.05.",
+                f"The limit '{assignment}' gives no number.", f"Write it as {example}."
             ) from error
-        limits[name] = min(value, limits.get(name, value))
+        if fails == "above" and not is_on_quality(name):
+            Limit.named(name, value)
+        limits[name] = (min if fails == "above" else max)(value, limits.get(name, value))
     return limits
 
 

@@ -1,5 +1,6 @@
 """`cia audit`: trains or takes a run, attacks it, judges it and writes the report."""
 
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -11,6 +12,7 @@ from cia_cli.base.files import replaceable_file, write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.references import trusting
 from cia_cli.core.stream import Round
+from cia_cli.core.task import Task
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.train import train_watched
 from cia_cli.kinds.audit.effort import sampled
@@ -30,8 +32,9 @@ from cia_cli.sources.opening import open_after_training, open_for_output, open_n
 from cia_cli.sources.predictions import run_of_predictions
 from cia_cli.sources.published import as_vouched, require_fitting_base
 from cia_cli.verdict.gate import judge
-from cia_cli.verdict.limits import Limit
+from cia_cli.verdict.limits import Limit, is_on_quality
 from cia_cli.verdict.premises import checked_facts
+from cia_cli.verdict.quality import QualityLimit, judge_quality
 from cia_cli.verdict.severity import severity
 from cia_cli.verdict.steps import next_steps
 from cia_cli.workflows import provenance, unknown
@@ -53,6 +56,7 @@ def audit(
     skip: str | Sequence[str] = (),
     quick: bool = False,
     fail_above: Mapping[str, float] | None = None,
+    fail_below: Mapping[str, float] | None = None,
     vouch: str | Sequence[str] = (),
     weights: str | Path | None = None,
     base: str | Path | None = None,
@@ -84,7 +88,9 @@ def audit(
         only: The attacks to run, by name. None given: all.
         skip: The attacks to leave out.
         quick: Whether to run the strongest attacks alone, on a sample of the records.
-        fail_above: Limits by figure. Their outcomes are the result's `gate`.
+        fail_above: Limits on the leak, or on a metric such as log_loss of which less is better.
+            Their outcomes are the result's `gate`.
+        fail_below: Limits on a metric such as accuracy, or site.accuracy for every site's.
         vouch: Facts that only you know, to close open premises: members, non-members, model,
             independence, privacy or no-base. The report says what was vouched for.
         weights: A safetensors or .npz file, or a folder from save_pretrained, in place of a run.
@@ -114,7 +120,11 @@ def audit(
         named |= {"records.members": members, "records.non_members": non_members}
     settings = {**(settings or {}), **{k: str(v) for k, v in named.items() if v is not None}}
     selection = Selection.named(only, skip, quick)
-    limits = [Limit.named(name, value) for name, value in (fail_above or {}).items()]
+    above, below = (fail_above or {}).items(), (fail_below or {}).items()
+    limits = [Limit.named(name, value) for name, value in above if not is_on_quality(name)]
+    on_quality = [QualityLimit(*each, "above") for each in above if is_on_quality(each[0])]
+    on_quality += [QualityLimit(*each, "below") for each in below]
+    gated, require_metrics = bool(limits or on_quality), partial(_require_metrics, on_quality)
     vouched, source = checked_facts(vouch), source_of(run) if run else None
     require_run_or_training(run, profile, resume)
     models: dict[str, object] = {"a run": run, "--weights": weights, "--predictions": predictions}
@@ -124,9 +134,9 @@ def audit(
     scores = scores and replaceable_file(scores, "--scores", "a file of p-values", unknown.OPENING)
     ranking = None if riskiest is None else ranking_path(riskiest, selection, scores, out)
     handed_over, to_train = {*given} - {"a training"}, profile or settings.get("data.source")
-    if limits and not (handed_over or _is_named(to_train, out, resume)):
+    if gated and not (handed_over or _is_named(to_train, out, resume)):
         raise GateError(
-            "--fail-above does not judge a run that was picked by default.",
+            "A gate does not judge a run that was picked by default.",
             "Name the run, or say what to train with --profile or --data.",
         )
     with trusting(trust):
@@ -134,7 +144,8 @@ def audit(
             if weights is not None:
                 case = open_weights(weights, checkpoints, out, settings, progress)
             elif estimator is not None:
-                case = open_estimator(estimator, members, non_members, out, settings, progress)
+                sides = members, non_members
+                case = open_estimator(estimator, *sides, out, settings, progress, require_metrics)
             elif predictions is not None:
                 case = open_new(run_of_predictions(predictions, out, settings), {}, progress)
             elif run and source:
@@ -142,11 +153,18 @@ def audit(
             elif run is not None:
                 case = open_for_output(run, out, settings, progress)
             else:
-                watch = partial(_watch, selection)
+                watch = partial(_watch, selection, on_quality)
                 trained = train_watched(profile, settings, out, resume, progress, watch)
                 case = open_after_training(trained.run, profile, settings, progress)
         except UnfaithfulError as error:
-            raise GateError(error.cause, error.remedy) if limits else error from None
+            raise GateError(error.cause, error.remedy) if gated else error from None
+        try:
+            require_metrics(case.task)
+        except InputError:
+            # A run that was just made of the user's files would be in the way of the next try.
+            if source or weights is not None or predictions is not None:
+                shutil.rmtree(case.run.folder)
+            raise
         if "model.base" in settings:
             require_fitting_base(case)
         case = as_vouched(case, vouched)
@@ -161,12 +179,14 @@ def audit(
         write_atomically(path, unknown.p_value_csv(findings.unknown, with_labels=bool(scores)))
         written = findings.unknown.model_copy(update={"file": str(path)})
         findings = findings.model_copy(update={"unknown": written})
+    gate = [judge(limit, findings) for limit in limits]
+    gate += [judge_quality(limit, findings) for limit in on_quality]
     document = AuditDocument(
         **dict(findings),
         run=str(case.run.folder),
         report=str(case.run.output / REPORT),
         created=datetime.now(UTC),
-        gate=[judge(limit, findings) for limit in limits],
+        gate=gate,
         severity=severity(findings),
         next_steps=next_steps(findings, str(case.run.folder)),
         settings=provenance.settings(case),
@@ -180,8 +200,16 @@ def audit(
         return document.model_copy(update={"riskiest": write_ranking(ranking, case, findings)})
 
 
-def _watch(selection: Selection, plan: Plan) -> Callable[[RunWriter, Round], None] | None:
-    """A sensitive column that the data lacks is refused before any training."""
+def _require_metrics(limits: Sequence[QualityLimit], task: Task) -> None:
+    for limit in limits:
+        limit.require_among(task.metrics)
+
+
+def _watch(
+    selection: Selection, limits: Sequence[QualityLimit], plan: Plan
+) -> Callable[[RunWriter, Round], None] | None:
+    """A metric or a sensitive column that the run would lack is refused before any training."""
+    _require_metrics(limits, plan.dataset.task)
     sensitive_columns(TrainingCase.of_plan(plan))
     return while_training(selection.chosen)(plan)
 

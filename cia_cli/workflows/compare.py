@@ -75,6 +75,8 @@ def _row(run: str, audit: AuditDocument, differences: dict[str, Any]) -> Compare
         severity=audit.severity or severity(audit),
         quality=audit.quality,
         test_accuracy=audit.test_accuracy,
+        metrics=audit.metrics,
+        worst_site_metrics=audit.worst_site_metrics,
         adversary=adversary.name,
         attack=trial.method if trial else None,
         auc=trial.auc if trial else None,
@@ -90,5 +92,7 @@ def _warnings(rows: Sequence[ComparedRun], audits: Sequence[AuditDocument]) -> I
     if len({(audit.quality, audit.settings.get("data.source")) for audit in audits}) > 1:
         yield "The runs differ in their data or task, so their figures are not alike."
     for row, audit in zip(rows, audits, strict=True):
+        if not row.metrics and any(each.metrics for each in rows):
+            yield f"The audit of {row.run} was stored without metrics. Audit it again for those."
         if audit.doubt:
             yield f"The figures of {row.run} may be too low: {audit.doubt}."

@@ -13,6 +13,7 @@ from cia_cli.kinds.audit.caveats import about_findings
 from cia_cli.kinds.audit.recoveries import recoveries, sensitive_columns
 from cia_cli.kinds.audit.selection import Attempts, Selection
 from cia_cli.kinds.base import on_stored_rounds
+from cia_cli.kinds.quality import metrics_of, site_metrics, worst_sites
 from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, BlindControl, Findings
 from cia_cli.schema.documents.participant import PropertyDocument
 from cia_cli.schema.documents.premises import Caveat, Fact
@@ -35,6 +36,8 @@ def examine(
 ) -> Findings:
     """The `limits` tell the checks which rates and sites the premises have to cover."""
     attempts, columns = Attempts(case, selection, limits), sensitive_columns(case)
+    # First, so that a fault in a user's metric shows before the long work.
+    metrics, by_site = metrics_of(case), site_metrics(case)
     attempts.attempt_all()
 
     adversaries, assessments = [], []
@@ -60,6 +63,9 @@ def examine(
         train_accuracy=case.final.train_accuracy,
         test_accuracy=case.final.test_accuracy,
         quality=case.task.quality_name,
+        metrics=metrics,
+        site_metrics=by_site,
+        worst_site_metrics=worst_sites(case, by_site),
         defences=case.defences,
         declared_defences=list(case.declared_defences),
         epsilon=bound_epsilon(case, assessments),

@@ -17,6 +17,7 @@ from cia_cli.schema.documents.base import Document, Figure, Part
 from cia_cli.schema.documents.defences import Claim, DefenceUse, EpsilonBound, claim_of
 from cia_cli.schema.documents.participant import EmbeddingDocument, PropertyDocument
 from cia_cli.schema.documents.premises import Caveat, Fact, Premise, PremiseName
+from cia_cli.schema.documents.quality import SiteFigure, SiteQuality
 from cia_cli.schema.documents.recovery import (
     AttributeDocument,
     ExtractionDocument,
@@ -34,6 +35,7 @@ WORST_SITE, NARROWER_VIEW = "worst site", "narrower view"
 _KEEPS_OLDER_KEYS = ConfigDict(extra="allow")
 Verdict = Literal["leak", "no evidence", "not tested"]
 Severity = Literal["critical", "high", "moderate", "low", "unknown", "none found"]
+Side = Literal["above", "below"]
 AnyAttack = Annotated[
     MembershipDocument
     | SourceDocument
@@ -290,6 +292,11 @@ class Findings(Part):
     """Of the clients that were tried as the participant, the one that finds most."""
     quality: str = "accuracy"
     """What the accuracies measure, which follows from the task."""
+    metrics: dict[str, Figure | None] = Field(default_factory=dict)
+    """The task's, on the held-out records. The main one is first. Null where it is undefined."""
+    site_metrics: list[SiteQuality] = Field(default_factory=list)
+    """The same for each site, if the held-out records have sites."""
+    worst_site_metrics: dict[str, SiteFigure] = Field(default_factory=dict)
     not_applicable: list[Skipped] = Field(default_factory=list)
     """Attacks on what the run does not have: an embedding, or a property."""
     recorded: bool = False
@@ -375,9 +382,13 @@ class Findings(Part):
 class Judgement(Part):
     figure: str
     limit: float
-    upper_end: float | None
+    fails: Side = "above"
+    """On which side of the limit the gate fails."""
+    upper_end: float | None = None
     """The highest among the adversary's attacks. For epsilon: the claim, or what refutes it."""
-    outcome: Literal["within", "above", "not judged"]
+    lower_end: float | None = None
+    """In place of that, for a gate that fails below its limit."""
+    outcome: Literal["within", "above", "below", "not judged"]
     reason: str | None = None
 
 

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import Field
+
 from cia_cli.schema.documents.audit import Exposure, Findings, Severity
 from cia_cli.schema.documents.base import Document, Figure, Part
+from cia_cli.schema.documents.quality import SiteFigure
 from cia_cli.schema.specs import ViewName
 
 
@@ -15,6 +18,9 @@ class ComparedRun(Part):
     severity: Severity
     quality: str
     test_accuracy: Figure
+    metrics: dict[str, Figure | None] = Field(default_factory=dict)
+    """Empty for an audit that was stored without them."""
+    worst_site_metrics: dict[str, SiteFigure] = Field(default_factory=dict)
     adversary: ViewName
     """The widest view that was tested."""
     attack: str | None
