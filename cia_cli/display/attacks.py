@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
-from cia_cli.display.console import line, table, text, warnings
+from cia_cli.display.console import line, table, text, warnings, whole
 from cia_cli.reports.figures import decimal, percent
 from cia_cli.reports.recovery import Recovery, account
 from cia_cli.reports.summaries import summary
@@ -133,7 +133,11 @@ def _footer(document: AttackDocument) -> RenderableType:
         and any(p.mia.fpr and p.mia.fpr.value == 0 < p.mia.fpr.high for p in document.points)
     ):
         remarks.append(_UNSURE)
-    return Group(text(f"\n{_scope(document)}", "dim"), *warnings(remarks))
+    parts = [text(f"\n{_scope(document)}", "dim"), *warnings(remarks)]
+    if document.stronger:
+        weak = "\nThis attack is a weak one, so a low figure says little. For the strongest, run:"
+        parts += [text(weak, "bold"), whole(document.stronger)]
+    return Group(*parts)
 
 
 def _scope(document: AttackDocument) -> str:
@@ -153,11 +157,11 @@ def _scope(document: AttackDocument) -> str:
 def recovery_tables(document: Recovery) -> RenderableType:
     said = account(document)
     finding = text(f"\n{said.finding}", "bold red" if said.leak else "bold")
-    figures = *recovery_figures(document), *_details(document)
+    figures = *_recovery_figures(document), *_details(document)
     return Group(*figures, *warnings(document.warnings), finding)
 
 
-def recovery_figures(document: Recovery) -> Iterator[RenderableType]:
+def _recovery_figures(document: Recovery) -> Iterator[RenderableType]:
     said = account(document)
     yield text(f"\n{said.title}", "bold")
     yield table(said.headings, said.rows)

@@ -31,6 +31,13 @@ def line(words: str, style: str = "") -> Text:
     return text(spelt_out(words), style)
 
 
+def whole(words: str, style: str = "") -> Text:
+    """A command or a path. The terminal wraps it, so that it can be copied in one piece."""
+    shown = line(words, style)
+    shown.no_wrap, shown.overflow = True, "ignore"
+    return shown
+
+
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> Table:
     """A table whose first `left` columns are aligned left and the others right."""
     result = Table(box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, show_edge=False)
@@ -48,7 +55,7 @@ def warnings(messages: Iterable[str]) -> list[Text]:
 
 
 def show(renderable: RenderableType) -> None:
-    console().print(renderable)
+    console().print(renderable, crop=False)
 
 
 def tell(*messages: Text) -> None:

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from cia_cli.reports.figures import percent
-from cia_cli.reports.wording import rate, skips
-from cia_cli.schema.documents.audit import RATES, Findings
+from cia_cli.reports.wording import passed, skips
+from cia_cli.schema.documents.audit import RATES, AuditDocument, Findings, Severity
 from cia_cli.schema.documents.premises import Status
 from cia_cli.verdict.steps import trained_on_few
 
@@ -16,6 +15,23 @@ def premise_rows(findings: Findings) -> Iterator[tuple[str, Status, str]]:
     for each in findings.premises:
         whose = "" if everyone <= {*each.adversaries} else f"For {', '.join(each.adversaries)}: "
         yield each.name, each.status, whose + each.words
+
+
+def premises_that_hold(findings: Findings) -> Iterator[str]:
+    """Those that hold for every adversary without the user's word."""
+    doubted = {each.name for each in findings.premises if each.status not in ("known", "shown")}
+    if names := list(dict.fromkeys(p.name for p in findings.premises if p.name not in doubted)):
+        yield f"Known or shown: {', '.join(names)}."
+
+
+def tone(audit: AuditDocument, level: Severity) -> str:
+    """The style of the verdict's box. Only a pass without a serious leak looks like one."""
+    outcomes = {each.outcome for each in audit.gate}
+    if level in ("critical", "high") or outcomes & {"above", "below"}:
+        return "alarm"
+    if level in ("moderate", "unknown") or not passed(audit.gate):
+        return "warning"
+    return "passed" if outcomes else ""
 
 
 def vouching(findings: Findings) -> Iterator[str]:
@@ -35,11 +51,6 @@ def worst_off(findings: Findings) -> Iterator[str]:
         ]
         if named:
             yield f"Worst off: {', and '.join(named)}."
-        if (person := adversary.person) and person.tpr:
-            yield (
-                f"Of the {person.members:,} people or groups scored, {percent(person.tpr)} are "
-                f"recognised as having taken part, at {rate(person.fpr_target)} false alarms."
-            )
 
 
 def covered(findings: Findings) -> Iterator[str]:
@@ -78,4 +89,4 @@ def not_covered(findings: Findings) -> Iterator[str]:
         )
         yield "Outputs alone do not show whether the non-members' inputs are like the members'."
     if findings.claim_is_untested:
-        yield "The claimed epsilon was not tested, for lack of canaries."
+        yield "The claimed epsilon was not tested, for lack of canaries (--canaries)."

@@ -20,6 +20,7 @@ from cia_cli.schema.documents.audit import (
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.comparison import Cell, is_about_the_participant
 from cia_cli.schema.documents.participant import EmbeddingFigures, PropertyFigures
+from cia_cli.verdict.limits import is_on_quality
 
 TITLES = {
     "model": "Holder of the model",
@@ -28,7 +29,7 @@ TITLES = {
     "server": "Server without secure aggregation",
 }
 VERDICTS = {"leak": "leak found", "no evidence": "no leak found", "not tested": "not tested"}
-_SUBJECTS = {
+SUBJECTS = {
     "model": "whoever holds the final model",
     "participant": "a participant",
     "aggregate": "a server with secure aggregation",
@@ -53,7 +54,10 @@ def verdict(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
             "The audit could not see: its attacks missed a leak that was put into a rehearsal on "
             "this model. That they found none here says nothing."
         )
-    if findings.verdict == "no evidence" and any(each.outcome == each.fails for each in gate):
+    failed = [each.figure for each in gate if each.outcome == each.fails]
+    if findings.verdict == "no evidence" and failed and all(map(is_on_quality, failed)):
+        return "The gate is not passed. No attack beat chance, but the model's quality falls short."
+    if findings.verdict == "no evidence" and failed:
         return "The gate is not passed. No attack beat chance, but that does not prove the limit."
     if findings.verdict == "no evidence" and not passed(gate):
         return "The gate is not passed. No attack beat chance, but the limit could not be judged."
@@ -66,9 +70,9 @@ def verdict(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
             "These attacks found no leak. That does not show that there is none: a small leak, "
             "or one that needs another attack, would not be seen."
         )
-    who = [_SUBJECTS[each.name] for each in findings.adversaries if each.verdict == "leak"]
-    to = "every attacker tested" if len(who) == len(_SUBJECTS) else _listed(who)
-    of_records = [name for each in findings.adversaries for name in _on_records(each)]
+    who = [SUBJECTS[each.name] for each in findings.adversaries if each.verdict == "leak"]
+    to = "every attacker tested" if len(who) == len(SUBJECTS) else _listed(who)
+    of_records = [name for each in findings.adversaries for name in on_records(each)]
     others = "".join(f" {custom(each)}" for each in findings.custom if each.leak)
     others += "".join(f" {a.finding}" for a in map(account, findings.recoveries) if a.leak)
     if not (of_records or others):
@@ -102,7 +106,8 @@ def headline(findings: Findings, gate: Sequence[Judgement] = ()) -> str:
         return "gate not passed"
     unsure = (outcome(a) for a in findings.adversaries[::-1] if a.withheld or is_blind(a))
     words = VERDICTS[findings.verdict]
-    return next(unsure, words) if findings.verdict == "not tested" else words
+    words = next(unsure, words) if findings.verdict == "not tested" else words
+    return f"{words}, gate {'passed' if passed(gate) else 'not passed'}" if gate else words
 
 
 def custom(document: CustomDocument) -> str:
@@ -114,7 +119,7 @@ def _attack(shown_by: str) -> str:
     return f"{shown_by} ".replace(" ", between, 1).rstrip()
 
 
-def _on_records(adversary: AdversaryResult) -> list[str]:
+def on_records(adversary: AdversaryResult) -> list[str]:
     """The membership and source attacks that beat chance."""
     tried = {WORST_SITE, *(trial.method for trial in adversary.tried)}
     return [name for name in adversary.shown_by if name in tried or name.startswith("source ")]
@@ -127,7 +132,7 @@ def finding(adversary: AdversaryResult) -> str:
     only_others = adversary.verdict != "not tested" and not adversary.strongest
     words = ["Membership was not tested." if only_others else _about_members(adversary)]
     words += [_about_property(auc)] if (auc := adversary.property_auc) else []
-    known = (*_on_records(adversary), *(n for n in adversary.shown_by if n.startswith("property ")))
+    known = (*on_records(adversary), *(n for n in adversary.shown_by if n.startswith("property ")))
     words += [f"The {_attack(n)} found a leak." for n in adversary.shown_by if n not in known]
     return " ".join(words)
 
@@ -185,7 +190,7 @@ def blind(control: BlindControl) -> str:
 def unknown(records: UnknownRecords) -> str:
     unlike = f" {records.unlike:,} differ from those even without the model, and are not judged."
     return (
-        f"Of {records.count:,} records of unknown membership, {_SUBJECTS[records.adversary]} flags "
+        f"Of {records.count:,} records of unknown membership, {SUBJECTS[records.adversary]} flags "
         f"{records.flagged:,} at {rate(records.fpr_target)} false alarms. That rate holds if they "
         "come from the same source as the non-members."
     ) + unlike * bool(records.unlike)
@@ -208,7 +213,7 @@ def _about_members(adversary: AdversaryResult) -> str:
     if adversary.withheld:
         return f"It tells the two sets apart, which is no sign of membership: {adversary.reason}."
     tried, at = list(dict.fromkeys(each.method for each in adversary.tried)), trial.rates[0]
-    if not (shown_by := _on_records(adversary)):
+    if not (shown_by := on_records(adversary)):
         auc = math.ceil(1000 * max(each.auc.high for each in adversary.tried)) / 1000
         missed = f"an AUC of up to {auc:g}"
         if tprs := [tpr.high for each in adversary.tried if (tpr := each.rates[0].tpr)]:

@@ -109,6 +109,7 @@ def open_estimator(
             notes=tuple(notes),
             premises=premises,
             caveats=caveats,
+            records=dataset.records.fingerprint,
             gives_margins=asking.method == "decision_function",
         ).write(folder)
         case = open_case(folder, None, None, listener)

@@ -48,6 +48,8 @@ class Facts(Part):
     caveats: list[Caveat]
     of_inputs: list[Premise] | None = None
     """None until an audit has checked them."""
+    records: str | None = None
+    """A digest of the records that it was asked about."""
     gives_margins: bool = False
     """Whether the outputs only rank the classes, as those of `decision_function` do."""
 

@@ -1,50 +1,123 @@
-"""What to do next, as shell commands that each have their reason as a comment."""
+"""The one thing to do next, as a shell command and its reason.
 
-import shlex
+Each step leads on: from a leak to protection, from an open premise to a gate that can be judged,
+and from a pass to a report to sign.
+"""
 
-from cia_cli.schema.documents.audit import Findings
-from cia_cli.verdict.severity import severity
+from typing import NamedTuple
+
+from cia_cli.schema.documents.audit import Findings, Judgement
+from cia_cli.schema.documents.premises import Premise
+from cia_cli.schema.documents.signing import FollowUp
+from cia_cli.verdict.commands import Commands, as_set, repeated
+from cia_cli.verdict.gate import judge
+from cia_cli.verdict.limits import Limit, is_on_quality
+from cia_cli.verdict.quality import PREMISES
 
 _FEW_TRAINED = 0.5
-_FROM_A_TABLE = "cia audit --predictions FILE"
+# Where the user has set no limit. The AUC stands in if there are too few records for the TPR.
+_USUAL_TPR, _USUAL_AUC = 0.1, 0.6
 
 
-def next_steps(findings: Findings, run: str) -> list[str]:
-    name, steps = shlex.quote(run), []
+class Step(NamedTuple):
+    command: str
+    why: str
 
-    def again(suffix: str, flags: str) -> str:
-        return f"cia audit --profile {name} {flags} --out {shlex.quote(f'{run}-{suffix}')}"
+    def __str__(self) -> str:
+        return f"{self.command}  # {self.why}"
 
-    if findings.from_predictions:
-        if findings.problems:
-            steps.append((_FROM_A_TABLE, "after mending what the failed premises name"))
-        elif any(each.why == "gap" for each in findings.skipped):
-            steps.append((_FROM_A_TABLE, "with ref1_ columns from a model of other records"))
-    elif findings.problems and findings.rows is None:
-        given = "--members PATH --non-members PATH"
-        steps.append((f"cia audit {name} {given}", "after mending what the failed premises name"))
-    if any(each.why == "choice" for each in findings.skipped):
-        steps.append((f"cia audit {name}", "run the attacks that were left out"))
-    blind = any(each.control.outcome == "missed" for each in findings.adversaries)
-    if blind and findings.recorded and not findings.from_predictions:
-        steps.append((f"cia audit {name} --set training.KEY=VALUE", "say how the clients trained"))
-    if findings.claim_is_untested:
-        own = "cia canaries --data PATH --count 400 --out canaries"
-        simulated = again("canaries", "--canaries 100")
-        steps.append((own if findings.recorded else simulated, "test the claimed epsilon"))
-    elif findings.verdict == "leak" and not (findings.claim or findings.from_predictions):
-        if findings.recorded:
-            steps.append(("cia sweep --profile defences --data PATH", "see which defence holds"))
+
+def next_step(findings: Findings, follow_up: FollowUp, commands: Commands) -> Step:
+    gate, usual = commands.gate, _usual_limit(findings)
+    on_leak = [each for each in gate if not is_on_quality(each.figure)]
+    if failed := _to_protect(findings, on_leak, usual):
+        return _protection(follow_up, commands, failed)
+    unjudged = [each for each in gate if each.outcome == "not judged"]
+    unmet = [premise for each in unjudged for premise in _unmet(findings, each)]
+    unmet += [] if on_leak else findings.unmet(findings.widest.name)
+    too_unsure = any(each.outcome == "above" for each in on_leak)
+    left_out = any(each.why == "choice" for each in findings.skipped)
+    if left_out and (unjudged or too_unsure or not on_leak):
+        return Step(commands.audit(), "run the attacks that were left out")
+    if too_unsure or any(each.name == "size" for each in unmet):
+        return _more_records(follow_up, commands)
+    if unmet:
+        return _closing(follow_up, commands, unmet)
+    if unjudged:
+        what = f"once {unjudged[0].figure} can be measured"
+        return _again(follow_up, commands, what)
+    if any(each.outcome != "within" for each in gate):
+        return Step(commands.copy_report(), "keep this report, and train a better model")
+    if on_leak:
+        return Step(commands.copy_report(), "keep a copy to sign, which no audit overwrites")
+    return Step(commands.audit("--fail-above", f"{usual.name}={usual.value}"), "hold it to a limit")
+
+
+def _usual_limit(findings: Findings) -> Limit:
+    widest = findings.widest
+    if widest.strongest and not widest.strongest.rates[0].tpr:
+        return Limit.named(f"{widest.name}.auc", _USUAL_AUC)
+    if not widest.strongest and findings.adversary("participant").property_auc:
+        return Limit.named("participant.property", _USUAL_AUC)
+    return Limit.named(f"{widest.name}.tpr", _USUAL_TPR)
+
+
+def _to_protect(findings: Findings, on_leak: list[Judgement], usual: Limit) -> dict[str, float]:
+    """The limits that only another training can meet. A leak that is within them needs none."""
+    failed = {}
+    for each in on_leak or [judge(usual, findings)]:
+        if each.figure == "epsilon":
+            needs_training = each.outcome == "above" or not (findings.claim or findings.recorded)
         else:
-            steps.append((again("dp", "--defence dp-sgd"), "train again with privacy"))
-            steps.append((f"cia compare {name} {shlex.quote(f'{run}-dp')}", "see what it costs"))
-    if trained_on_few(findings):
-        steps.append((again("larger", "--set split.members=0.8"), "train on more of the rows"))
-    if severity(findings) == "none found":
-        flags = "".join(f" --vouch {fact}" for fact in findings.vouched)
-        gate = f"--fail-above {findings.widest.name}.tpr=0.05"
-        steps.append((f"cia audit {name}{flags} {gate}", "gate it"))
-    return [f"{command}  # {why}" for command, why in steps]
+            needs_training = each.outcome == "above" and findings.verdict == "leak"
+        if needs_training:
+            failed[each.figure] = each.limit
+    return failed
+
+
+def _protection(follow_up: FollowUp, commands: Commands, limits: dict[str, float]) -> Step:
+    if follow_up.source in ("simulated", "recorded"):
+        return Step(commands.protect(limits), "find a training that leaks less")
+    if follow_up.ranked:
+        return Step(
+            commands.copy_report(), "keep this report, and train a model that overfits less"
+        )
+    ranking = commands.audit("--riskiest", commands.named("riskiest.csv"))
+    return Step(ranking, "see which records are most exposed")
+
+
+def _unmet(findings: Findings, judged: Judgement) -> list[Premise]:
+    if "." in judged.figure and not is_on_quality(judged.figure):
+        adversary = judged.figure.partition(".")[0]
+        own = (each.name for each in findings.adversaries if each.name == adversary)
+        return findings.unmet(next(own))
+    names = ("privacy",) if judged.figure == "epsilon" else PREMISES
+    return [each for each in findings.premises if each.name in names and not each.holds]
+
+
+def _more_records(follow_up: FollowUp, commands: Commands) -> Step:
+    if follow_up.larger_split:
+        larger = commands.train("larger", *as_set(follow_up.larger_split))
+        return Step(larger, "hold more records out, to narrow the intervals")
+    return _again(follow_up, commands, "once there are more records, to narrow the intervals")
+
+
+def _closing(follow_up: FollowUp, commands: Commands, unmet: list[Premise]) -> Step:
+    """Vouching is offered only where nothing else stands in the way."""
+    if others := [each.name for each in unmet if each.status == "failed" or not each.vouch]:
+        return _again(follow_up, commands, f"once you have done what the premise {others[0]} asks")
+    facts = sorted({each.vouch for each in unmet if each.vouch})
+    why = "only if you know what the open premises say, and have no evidence to give"
+    return Step(commands.audit(*repeated("--vouch", facts)), why)
+
+
+def _again(follow_up: FollowUp, commands: Commands, when: str) -> Step:
+    """For what only the user can change. A run reads the user's files anew for each audit."""
+    if follow_up.source == "estimator":
+        return Step(commands.copy_report(), f"keep this report, and audit from Python again {when}")
+    if follow_up.source == "simulated" and "records.members" not in follow_up.reopening.settings:
+        return Step(commands.train("again"), f"train and audit again {when}")
+    return Step(commands.audit(), f"audit again {when}")
 
 
 def trained_on_few(findings: Findings) -> bool:

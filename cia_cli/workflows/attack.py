@@ -1,8 +1,8 @@
 """`cia attack mia`, `sia`, `chain` and `custom`: one attack on a stored run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from cia_cli.base.references import trusting
 from cia_cli.core.truth import NOBODY
 from cia_cli.kinds.base import common_fields, kinds, scores_of
 from cia_cli.kinds.chain import Chain
-from cia_cli.kinds.membership import MembershipStage, membership_document
+from cia_cli.kinds.membership import ORACLE, MembershipStage, membership_document
 from cia_cli.kinds.source import judge_sources, source_accuracy
 from cia_cli.schema.documents.attacks import (
     ChainDocument,
@@ -25,12 +25,15 @@ from cia_cli.schema.documents.attacks import (
     SourceDocument,
 )
 from cia_cli.schema.registry import installed
-from cia_cli.schema.specs import ChainAttack, SourceAttack
+from cia_cli.schema.specs import ChainAttack, SourceAttack, Spec
 from cia_cli.sources.opening import open_case
 from cia_cli.sources.run_case import RunCase
 from cia_cli.threat.views import fully_stored_rounds
+from cia_cli.verdict.commands import Commands, repeated
+from cia_cli.workflows.follow_up import reopening, strongest
 
 _SCORE_COLUMNS = ("record", "member", "owner", "score", "flagged", "guess", "label", "part", "row")
+DocumentT = TypeVar("DocumentT", MembershipDocument, SourceDocument, ChainDocument)
 
 
 def attack_mia(
@@ -64,12 +67,14 @@ def attack_mia(
     stage = MembershipStage.named(method, fpr, prior)
     score_file = score_path(scores)
     with trusting(trust):
-        case = open_case(run, data, settings, progress).seen_by(*stage.specs)
+        case = (whole := open_case(run, data, settings, progress)).seen_by(*stage.specs)
         verdicts = stage.verdicts(case)
         if score_file:
             rows = case.rows("evaluate")
             write_scores(score_file, case, rows, verdicts[0].scores, verdicts[0].flagged)
-        return membership_document(case, stage.specs, verdicts, prior)
+        document = membership_document(case, stage.specs, verdicts, prior)
+        used = {"--method": stage.spec}
+        return _with_stronger(document, whole, used, data, settings, *_rates(stage))
 
 
 def attack_sia(
@@ -119,7 +124,8 @@ def attack_sia(
             accuracy = source_accuracy(case, guess, rows)
             point = RoundAccuracy(round=number, accuracy=accuracy)
             figures = figures.model_copy(update={"by_round": [*figures.by_round, point]})
-        return SourceDocument(**fields, sia=figures)
+        document = SourceDocument(**fields, sia=figures)
+        return _with_stronger(document, case, {"--method": spec}, data, settings)
 
 
 def _chosen_round(case: RunCase, wanted: int | None) -> int:
@@ -173,7 +179,7 @@ def attack_chain(
     source, rule = installed().find(SourceAttack, sia), installed().find(ChainAttack, method)
     score_file = score_path(scores)
     with trusting(trust):
-        case = open_case(run, data, settings, progress).seen_by(*stage.specs, source)
+        case = (whole := open_case(run, data, settings, progress)).seen_by(*stage.specs, source)
         round = _chosen_round(case, round)
         rows = case.rows("evaluate")
 
@@ -187,7 +193,36 @@ def attack_chain(
             named = chain.attribute(verdicts[0].scores, verdicts[0].flagged)
             guess = np.where(named == NOBODY, by_client.argmax(axis=1), named)
             write_scores(score_file, case, rows, verdicts[0].scores, named != NOBODY, guess)
-        return chain.document(stage.specs, verdicts, prior)
+        document, used = (
+            chain.document(stage.specs, verdicts, prior),
+            {"--mia": stage.spec, "--sia": source},
+        )
+        return _with_stronger(document, whole, used, data, settings, *_rates(stage))
+
+
+def _with_stronger(
+    document: DocumentT,
+    case: RunCase,
+    used: Mapping[str, Spec | None],
+    data: str | Path | None,
+    settings: Mapping[str, Any] | None,
+    *flags: str,
+) -> DocumentT:
+    """`used` has the attacks by the flags that name them. None is the oracle."""
+    best = {flag: spec and strongest(case, spec) for flag, spec in used.items()}
+    if all(best[flag] is spec for flag, spec in used.items()):
+        return document
+    given = {**(settings or {}), **({} if data is None else {"data.source": str(data)})}
+    named = (word for flag, spec in best.items() for word in (flag, spec.name if spec else ORACLE))
+    commands = Commands(document.run, reopening(case, given))
+    return document.model_copy(
+        update={"stronger": commands.attack(document.attack, *named, *flags)}
+    )
+
+
+def _rates(stage: MembershipStage) -> Iterator[str]:
+    yield from repeated("--fpr", filter(None, stage.rates))
+    yield from repeated("--prior", filter(None, [stage.prior]))
 
 
 def attack_custom(

@@ -31,16 +31,19 @@ from cia_cli.sources.fine_tune import open_weights
 from cia_cli.sources.opening import open_after_training, open_for_output, open_new
 from cia_cli.sources.predictions import run_of_predictions
 from cia_cli.sources.published import as_vouched, require_fitting_base
+from cia_cli.verdict.commands import Commands
 from cia_cli.verdict.gate import judge
 from cia_cli.verdict.limits import Limit, is_on_quality
 from cia_cli.verdict.premises import checked_facts
 from cia_cli.verdict.quality import QualityLimit, judge_quality
 from cia_cli.verdict.severity import severity
-from cia_cli.verdict.steps import next_steps
+from cia_cli.verdict.steps import next_step
 from cia_cli.workflows import provenance, unknown
 from cia_cli.workflows.findings import examine
+from cia_cli.workflows.follow_up import follow_up
 from cia_cli.workflows.report import REPORT, store_audit
 from cia_cli.workflows.riskiest import ranking_path, write_ranking
+from cia_cli.workflows.subject import remember_weights, subject_of
 
 _P_VALUES = "p-values.csv"
 
@@ -143,6 +146,7 @@ def audit(
         try:
             if weights is not None:
                 case = open_weights(weights, checkpoints, out, settings, progress)
+                remember_weights(case, weights)
             elif estimator is not None:
                 sides = members, non_members
                 case = open_estimator(estimator, *sides, out, settings, progress, require_metrics)
@@ -168,6 +172,9 @@ def audit(
         if "model.base" in settings:
             require_fitting_base(case)
         case = as_vouched(case, vouched)
+        # A new run keeps the settings that made it, unless it is a recording.
+        further = settings if run or weights is not None else {}
+        subject, facts = subject_of(case), follow_up(case, further, vouched, ranking is not None)
         specs = [spec for spec in selection.chosen if not selection.excludes(spec, case)]
         case = sampled(case) if quick else case
         if wait := estimate(case, specs):
@@ -181,6 +188,8 @@ def audit(
         findings = findings.model_copy(update={"unknown": written})
     gate = [judge(limit, findings) for limit in limits]
     gate += [judge_quality(limit, findings) for limit in on_quality]
+    folder = case.run.folder.resolve() if case.run.folder.name in ("", "..") else case.run.folder
+    commands = Commands(str(folder), facts.reopening, facts.vouched, gate)
     document = AuditDocument(
         **dict(findings),
         run=str(case.run.folder),
@@ -188,7 +197,9 @@ def audit(
         created=datetime.now(UTC),
         gate=gate,
         severity=severity(findings),
-        next_steps=next_steps(findings, str(case.run.folder)),
+        next_steps=[str(next_step(findings, facts, commands))],
+        subject=subject,
+        follow_up=facts,
         settings=provenance.settings(case),
         versions=provenance.versions(case),
     )

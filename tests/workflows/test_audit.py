@@ -107,9 +107,10 @@ def test_the_strongest_attack_is_chosen_on_the_select_records_alone(memorised_ru
 def test_finding_nothing_says_what_was_tried_and_what_was_missed(cia, unseen_run):
     shown = cia.ok("audit", unseen_run, "--skip", "prediction").stdout
     page = (unseen_run / "report.html").read_text("utf-8")
+    assert re.search(r"Tried trajectory, .*fedmia.*AUC of up to 0\.5.*have been missed", page)
     for words in (shown, page):
         assert "found no leak" in words
-        assert re.search(r"Tried trajectory, .*fedmia.*AUC of up to 0\.5.*have been missed", words)
+        assert re.search(r"Of 100 records .* may still let a server .* recognise up to \d", words)
         assert "Skipped: prediction (left out by --skip)" in words
         assert not re.search(r"\b(safe|secure\b(?! aggregation))", words, re.IGNORECASE)
 
@@ -164,7 +165,7 @@ def test_a_failing_plugin_is_named_and_the_others_still_run(cia, run, install):
     assert (
         "Failed: broken (The membership attack 'broken' failed: ZeroDivisionError" in result.stdout
     )
-    assert "Strongest: loss" in result.stdout
+    assert re.search(r"\nserver .* loss +0\.\d", result.stdout)
     (judged,) = audit(run, only="broken,trajectory", fail_above={"server.auc": 1}).gate
     assert "the attack broken failed" in judged.reason
 

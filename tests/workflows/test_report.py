@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -63,7 +64,13 @@ def test_in_a_browser_names_stay_text_and_nothing_else_is_loaded(audited, browse
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert len(widths) == 5
     assert min(widths) > 500
-    assert page.evaluate("document.documentElement.scrollWidth") <= 800
+    for width in (800, 360):
+        page.set_viewport_size({"width": width, "height": 600})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.set_viewport_size({"width": 1280, "height": 800})
+    first = page.locator(".facts").bounding_box()
+    assert first["y"] + first["height"] <= 800
+    assert shlex.split(page.inner_text("#next-step"))[:3] == ["cia", "protect", FOLDER]
 
 
 def test_neither_the_page_nor_the_document_holds_the_seed(audited):

@@ -1,7 +1,6 @@
 """The positive control, the worst off, the report's first screen, and comparisons."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -94,18 +93,23 @@ def test_people_are_recognised_if_they_took_part_and_at_chance_if_not():
     assert leaking.server.person.members == leaking.server.counts.members / 3
     assert unseen.server.person.auc.low < 0.5
     assert {3 * site.groups - site.members for site in leaking.server.sites} == {0}
-    assert "people or groups scored" in Path(leaking.report).read_text("utf-8")
+    found = (
+        f"Of 100 people in the training data, about {100 * leaking.server.person.tpr.value:.0f} "
+    )
+    assert found in Path(leaking.report).read_text("utf-8")
 
 
 @pytest.mark.slow
-def test_the_next_steps_run_as_they_are_printed_and_a_partial_audit_spares_the_full_one(cia, data):
+def test_a_comparison_shows_what_differs_and_a_partial_audit_spares_the_full_one(cia, data):
     few = QUICK | {"shadows.count": 1, "membership.prediction.steps": 1, "training.local_epochs": 2}
     first = cia.json("audit", "--data", data, *flags(few), "--out", "it's")
     page = Path(first["report"]).read_text("utf-8")
     assert re.search(r"Only 2\d% of the 400 rows", page)
     assert "Chain accuracy</th>" not in page.partition('id="server"')[0]
-    private, comparison, _ = (shlex.split(step, comments=True)[1:] for step in first["next_steps"])
-    cia.ok(*private, "--only", "trajectory")
+    cia.ok(
+        "audit", "--profile", "it's", "--defence", "dp-sgd", "--only", "trajectory", "--out", "dp"
+    )
+    comparison = "compare", "it's", "dp"
     compared = cia.json(*comparison)
     plain, defended = compared["runs"]
     assert (list(plain["differences"]), plain["differences"]["defence.dp-sgd"]) == (

@@ -102,8 +102,8 @@ class Attempts:
         place = {(spec.kind, spec.name): n for n, spec in enumerate(specs)}
         for spec in track(sorted(specs, key=turn), "Attacks", len(specs), case.listener):
             if self._attempt(spec):
-                self.outcomes.sort(key=lambda each: place[each.spec.kind, each.spec.name])
                 case.listener(Partial(tuple(self.documents(case.participant))))
+        self.outcomes.sort(key=lambda each: place[each.spec.kind, each.spec.name])
         for listing in (self.skipped, self.not_applicable):
             listing.sort(key=lambda each: place.get((each.kind, each.name), -1))
 

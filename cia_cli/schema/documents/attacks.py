@@ -89,6 +89,8 @@ class AttackDocument(Document):
     evaluated_member_share: float
     """The share among the evaluated records. It differs from `member_share` under --prior."""
     warnings: list[str]
+    stronger: str | None = None
+    """After a weak attack that was run by itself: the command for the strongest that applies."""
 
     def shows_leak(self) -> tuple[str, bool] | None:
         """The attack's name in a verdict, and its answer. None if it is weighed against others."""

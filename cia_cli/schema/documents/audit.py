@@ -25,6 +25,7 @@ from cia_cli.schema.documents.recovery import (
     ReconstructionDocument,
     SecretsDocument,
 )
+from cia_cli.schema.documents.signing import FollowUp, Subject
 from cia_cli.schema.specs import ViewName
 
 RATES = (0.01, 0.001)
@@ -402,6 +403,9 @@ class AuditDocument(Findings, Document):
     severity: Severity | None = None
     """Null in an audit that was stored without one."""
     next_steps: list[str] = Field(default_factory=list)
-    """Shell commands, each with its reason as a comment."""
+    """The shell command to run next, with its reason as a comment. Older audits have several."""
+    subject: Subject | None = None
+    """Null in an audit that was stored without it, as `follow_up` is."""
+    follow_up: FollowUp | None = None
     riskiest: Ranking | None = None
     """It is not kept in the stored audit."""
