@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cia_cli.workflows.compare import compare as compare
     from cia_cli.workflows.participant import attack_embedding as attack_embedding
     from cia_cli.workflows.participant import attack_property as attack_property
+    from cia_cli.workflows.protect.search import protect as protect
     from cia_cli.workflows.recover import attack_attribute as attack_attribute
     from cia_cli.workflows.recover import attack_extract as attack_extract
     from cia_cli.workflows.recover import attack_reconstruct as attack_reconstruct

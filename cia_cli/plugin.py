@@ -18,6 +18,7 @@ from cia_cli.schema.specs import EmbeddingAttack as EmbeddingAttack
 from cia_cli.schema.specs import MembershipAttack as MembershipAttack
 from cia_cli.schema.specs import PropertyAttack as PropertyAttack
 from cia_cli.schema.specs import ReconstructionAttack as ReconstructionAttack
+from cia_cli.schema.specs import Search as Search
 from cia_cli.schema.specs import SourceAttack as SourceAttack
 from cia_cli.schema.specs import Spec as Spec
 from cia_cli.schema.specs import T2IAttack as T2IAttack

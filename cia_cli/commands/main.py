@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 from cia_cli.base.errors import CiaError, is_full_disk
 from cia_cli.base.references import trust
 from cia_cli.base.version import __version__
-from cia_cli.commands import attack, audit, listings, t2i
+from cia_cli.commands import attack, audit, listings, protect, t2i
 from cia_cli.commands.invocation import load_plugins
 from cia_cli.display.console import show_error
 
@@ -53,6 +53,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(audit.app)
+app.add_typer(protect.app)
 app.add_typer(audit.fl, name="fl")
 app.add_typer(attack.app, name="attack")
 app.add_typer(t2i.app, name="t2i")

@@ -30,7 +30,7 @@ from cia_cli.runs.noise_secret import RemovedSecret, needs_secret
 from cia_cli.schema.documents.defences import DefenceUse, Handover
 from cia_cli.schema.manifest import Architecture
 from cia_cli.schema.profile import MAX_ROUNDS, Profile, ScenarioOptions
-from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task
+from cia_cli.signals.checks import outputs_of, require_outputs, require_sound_task, voids_privacy
 from cia_cli.stats.caps import largest_group
 from cia_cli.training.augmentation import augmented
 from cia_cli.training.defences import Defences
@@ -159,6 +159,7 @@ class Plan:
     @cached_property
     def outline(self) -> Outline:
         model = self.architecture.name
+        in_library = is_on_hub(model) or model.startswith(TIMM_PREFIX)
         return Outline(
             self.profile.training,
             {client: len(rows) for client, rows in self.holdings.items()},
@@ -166,7 +167,7 @@ class Plan:
             by_batch=self.profile.federation.protocol == "sgd",
             drawn=self.scenario.size if self.scenario else None,
             start={name: self.start[name] for name in Layout.of(self.architecture).trained},
-            pretrained=is_on_hub(model) or model.startswith(TIMM_PREFIX),
+            pretrained=in_library or self.profile.model.base is not None,
         )
 
     @cached_property
@@ -184,6 +185,16 @@ class Plan:
     def handovers(self) -> list[Handover]:
         """How to do the same in the user's own stack, for each defence that can say."""
         return [one for each in self.defences.safeguards if (one := each.handover(self.outline))]
+
+    def require_private(self) -> None:
+        """Refuses a model for which the epsilon that a defence promises would not hold."""
+        if any(use.guarantee for use in self.defences.uses) and (
+            flaw := voids_privacy(self.architecture, self.start, self.members, self.runtime)
+        ):
+            raise InputError(
+                f"A defence promises an epsilon, and the model would void it: {flaw}.",
+                "Use GroupNorm or LayerNorm, track_running_stats=False, and no max_norm.",
+            )
 
     def require_secret(self) -> bytes | None:
         """The secret, if the run has one. Work that needs a removed one is refused."""

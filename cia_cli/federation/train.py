@@ -33,7 +33,6 @@ from cia_cli.schema.profile import (
     shipped_profiles,
     with_data,
 )
-from cia_cli.signals.checks import voids_privacy
 from cia_cli.tasks.catalogue import task_named
 from cia_cli.training.defences import Defences
 
@@ -123,13 +122,7 @@ def _start(
     secret_noise = not profile.seeded_noise and Defences.of(profile, profile.defence).may_add_noise
     plan = Plan.draw(profile, dataset, new_secret() if secret_noise else None)
     plan, defences = adapted(plan, is_free, listener)
-    if any(use.guarantee for use in defences) and (
-        flaw := voids_privacy(plan.architecture, plan.start, plan.members, plan.runtime)
-    ):
-        raise InputError(
-            f"A defence promises an epsilon, and the model would void it: {flaw}.",
-            "Use GroupNorm or LayerNorm, track_running_stats=False, and no max_norm.",
-        )
+    plan.require_private()
     require_room(plan, out or runs_root(), rounds_done=0)
     require_memory(plan, listener)
     manifest = new_manifest(

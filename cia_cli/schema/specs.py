@@ -4,7 +4,7 @@ Listing plugins imports this module, so it must not import torch.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, cast, get_args
 
@@ -198,6 +198,26 @@ class T2IAttack(Spec):
     """If the user names no attack, the one with the highest preference among the usable runs."""
 
 
+@dataclass(frozen=True)
+class Search:
+    """The options of a defence that `cia protect` varies. Each range is on a logarithmic scale.
+
+    Args:
+        strength: The option that trades quality for privacy.
+        strongest: Its value at which the least leaks.
+        weakest: Its value at which the most does.
+        against: The widest view that it is worth trying against.
+        others: Further options, each with its lowest and its highest value.
+    """
+
+    strength: str
+    _: KW_ONLY
+    strongest: float
+    weakest: float
+    against: ViewName = "server"
+    others: tuple[tuple[str, float, float], ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Defence(Spec):
     """`code(options)` gives a `Safeguard`."""
@@ -208,6 +228,8 @@ class Defence(Spec):
     """The widest view that it leaves an attacker."""
     marks: tuple[Mark, ...] = ()
     """How it shows in the updates. A recording must bear that out for it to explain anything."""
+    search: Search | None = None
+    """How `cia protect` tries it. Without this, a search keeps it as the run has it."""
 
 
 BUILT_IN_SPECS: tuple[type[Spec], ...] = (

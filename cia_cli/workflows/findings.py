@@ -6,7 +6,7 @@ from cia_cli.base.progress import track
 from cia_cli.checks.base import Inspection, answers
 from cia_cli.checks.blind import blind_control_of_records
 from cia_cli.data.named import NAMES
-from cia_cli.kinds.audit.adversary import adversary_result, assessments_of
+from cia_cli.kinds.audit.adversary import adversary_result, assessments_of, with_property
 from cia_cli.kinds.audit.assessment import delta_for
 from cia_cli.kinds.audit.canaries import bound_epsilon
 from cia_cli.kinds.audit.caveats import about_findings
@@ -14,8 +14,7 @@ from cia_cli.kinds.audit.recoveries import recoveries, sensitive_columns
 from cia_cli.kinds.audit.selection import Attempts, Selection
 from cia_cli.kinds.base import on_stored_rounds
 from cia_cli.kinds.quality import metrics_of, site_metrics, worst_sites
-from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, BlindControl, Findings
-from cia_cli.schema.documents.participant import PropertyDocument
+from cia_cli.schema.documents.audit import AdversaryResult, BlindControl, Findings
 from cia_cli.schema.documents.premises import Caveat, Fact
 from cia_cli.schema.documents.recovery import ExtractionDocument
 from cia_cli.schema.specs import MAY_USE, Spec
@@ -56,7 +55,7 @@ def examine(
     repeated = (each.extraction for each in documents if isinstance(each, ExtractionDocument))
 
     findings = Findings(
-        adversaries=[_with_property(adversary, documents) for adversary in adversaries],
+        adversaries=[with_property(adversary, documents) for adversary in adversaries],
         attacks=documents,
         skipped=attempts.skipped,
         not_applicable=attempts.not_applicable,
@@ -76,7 +75,7 @@ def examine(
         participant=participant,
         recorded=case.run.manifest.recording is not None,
         from_predictions="weights" not in case.offers,
-        blind=_blind_control(case),
+        blind=blind_control(case),
         unknown=judge_unknown(case, assessments),
     )
     inspection = Inspection(case, findings, assessments, limits)
@@ -94,14 +93,7 @@ def _caveats(case: RunCase, findings: Findings, ran: Sequence[Spec]) -> Iterator
     yield from about_findings(case, findings)
 
 
-def _with_property(adversary: AdversaryResult, documents: Sequence[AnyAttack]) -> AdversaryResult:
-    usable = [each for each in documents if each.view in MAY_USE[adversary.name]]
-    aucs = [d.property.auc for d in usable if isinstance(d, PropertyDocument) and d.property.auc]
-    highest = max(aucs, key=lambda auc: auc.high, default=None)
-    return adversary.model_copy(update={"property_auc": highest})
-
-
-def _blind_control(case: RunCase) -> BlindControl | None:
+def blind_control(case: RunCase) -> BlindControl | None:
     """A split that cia drew needs none, and nor does the standard one of a named data set."""
     own_test_part = case.truth.rows("calibrate").min() >= case.dataset.train_size
     if not (case.is_attached or (own_test_part and case.profile.data.source not in NAMES)):

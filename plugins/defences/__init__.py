@@ -4,7 +4,7 @@ from functools import partial
 
 from pydantic import Field, field_serializer
 
-from cia_cli.plugin import Defence, Options, hookimpl
+from cia_cli.plugin import Defence, Options, Search, hookimpl
 
 
 class NoiseOptions(Options):
@@ -43,6 +43,7 @@ class WeightDecayOptions(Options):
 def register_defences() -> list[Defence]:
     defence = partial(Defence, version="1")
     noisy = partial(defence, marks=("noisy",))
+    of_noise = partial(Search, "noise", strongest=0.5, weakest=0.001, others=(("clip", 0.1, 10),))
     return [
         noisy(
             name="client-noise",
@@ -50,6 +51,7 @@ def register_defences() -> list[Defence]:
             paper="Wei et al., arXiv 1911.00222",
             code=f"{__name__}.noise:ClientNoise",
             options=NoiseOptions,
+            search=of_noise(),
         ),
         noisy(
             name="server-noise",
@@ -57,6 +59,7 @@ def register_defences() -> list[Defence]:
             paper="McMahan et al., arXiv 1710.06963",
             code=f"{__name__}.noise:ServerNoise",
             options=NoiseOptions,
+            search=of_noise(against="participant"),
         ),
         noisy(
             name="dp-sgd",
@@ -65,6 +68,7 @@ def register_defences() -> list[Defence]:
             paper="Abadi et al., arXiv 1607.00133",
             code=f"{__name__}.dp_sgd:DpSgd",
             options=DpSgdOptions,
+            search=Search("epsilon", strongest=0.5, weakest=500, others=(("clip", 0.3, 10),)),
         ),
         defence(
             name="top-k",
@@ -103,6 +107,7 @@ def register_defences() -> list[Defence]:
             paper="Srivastava et al., JMLR 2014",
             code=f"{__name__}.regularisation:Dropout",
             options=DropoutOptions,
+            search=Search("rate", strongest=0.8, weakest=0.1, against="model"),
         ),
         defence(
             name="weight-decay",
@@ -110,5 +115,6 @@ def register_defences() -> list[Defence]:
             paper="Krogh and Hertz, NIPS 1991",
             code=f"{__name__}.regularisation:WeightDecay",
             options=WeightDecayOptions,
+            search=Search("strength", strongest=0.3, weakest=1e-4, against="model"),
         ),
     ]

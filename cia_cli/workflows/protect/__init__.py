@@ -1,0 +1,1 @@
+"""`cia protect`: searches for a training that stays within limits, and confirms it."""

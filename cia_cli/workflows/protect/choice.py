@@ -1,0 +1,63 @@
+"""Which of the trials to confirm. It reads nothing but their figures."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import mean
+
+from cia_cli.schema.documents.protect import SearchTrial
+from cia_cli.workflows.protect.aims import Aims
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The trials of one setting. A single one may have been lucky, so they are averaged."""
+
+    trials: Sequence[SearchTrial]
+    merit: float
+    excess: float
+
+    @property
+    def first(self) -> SearchTrial:
+        return self.trials[0]
+
+    @property
+    def cap(self) -> float:
+        """The TPR that no attack can pass. It is above 1 where there is no guarantee at all."""
+        guarantee = self.first.guarantee
+        return math.inf if guarantee is None else round(guarantee.tpr_cap or 1, 2)
+
+
+def standings(trials: Sequence[SearchTrial], aims: Aims) -> list[Standing]:
+    """Of the settings that were attacked, and have never failed."""
+    alike: dict[str, list[SearchTrial]] = {}
+    for trial in trials:
+        alike.setdefault(json.dumps(trial.settings, sort_keys=True), []).append(trial)
+    found = []
+    for own in alike.values():
+        excesses = [each.excess for each in own if each.excess is not None]
+        if excesses and all(each.state != "failed" for each in own):
+            merit = mean(aims.merit(each.metrics) for each in own)
+            found.append(Standing(own, merit, mean(excesses)))
+    return found
+
+
+def leader(among: Sequence[Standing], aims: Aims) -> Standing | None:
+    """The best that is within the limits, or one as good with a stronger guarantee."""
+    if not (within := [each for each in among if each.excess <= 0]):
+        return None
+    least = least_merit(within, aims)
+    as_good = (each for each in within if each.merit >= least)
+    return min(as_good, key=lambda each: (each.cap, -each.merit))
+
+
+def least_merit(among: Sequence[Standing], aims: Aims) -> float:
+    """A trial with less could not be chosen."""
+    within = (each for each in among if each.excess <= 0)
+    best = max(within, key=lambda each: each.merit, default=None)
+    return best.merit - aims.tolerance(best.first.metrics) if best else -math.inf
+
+
+def nearest(among: Sequence[Standing]) -> Standing | None:
+    return min(among, key=lambda each: each.excess, default=None)

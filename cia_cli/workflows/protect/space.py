@@ -1,0 +1,179 @@
+"""What a search may vary, for each defence, and the training that a point of that space means."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_args
+
+from optuna.distributions import FloatDistribution, IntDistribution
+
+from cia_cli.base.errors import InputError, unknown_name
+from cia_cli.base.progress import silent
+from cia_cli.federation.adapting import adapted
+from cia_cli.federation.plan import Plan
+from cia_cli.models.layout import Layout
+from cia_cli.schema.documents.defences import Guarantee
+from cia_cli.schema.profile import load_profile, options_for, setting
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import Defence, Search, ViewName
+from cia_cli.training.defences import Defences
+from cia_cli.workflows.protect.aims import Aims
+
+Point = dict[str, float]
+Span = FloatDistribution | IntDistribution
+Ranges = Mapping[str, tuple[float, float]]
+
+RATE, PARTS = "rate", "parts"
+"""A factor on the learning rate that suits the rest, and how many of the last parts train."""
+_LEARNING_RATE, _MOMENTUM = "training.learning_rate", "training.momentum"
+_BLOCK = re.compile(r".*?\.\d+(?=\.)|(?:[^.]*\.)?embeddings(?=\.)|.*(?=\.)|.*")
+
+
+@dataclass(frozen=True)
+class Family:
+    """One defence, with the recipes that it is tried under."""
+
+    spec: Defence
+    search: Search
+    original: Plan
+    ranges: Ranges
+    most_epsilon: float | None
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def strength(self) -> str:
+        return f"defence.{self.name}.{self.search.strength}"
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The strongest and the weakest value of the `strength`."""
+        span = self.spans[self.strength]
+        rising = self.search.strongest < self.search.weakest
+        return (span.low, span.high) if rising else (span.high, span.low)
+
+    @cached_property
+    def parts(self) -> dict[str, int]:
+        """The blocks and layers that train, in order, with their sizes.
+
+        There is one part alone for a model from scratch, whose random layers are of little use.
+        """
+        outline, sizes = self.original.outline, dict[str, int]()
+        for name in Layout.of(self.original.architecture).trained:
+            part = match[0] if outline.pretrained and (match := _BLOCK.match(name)) else ""
+            sizes[part] = sizes.get(part, 0) + outline.start[name].numel()
+        return sizes
+
+    @cached_property
+    def spans(self) -> dict[str, Span]:
+        plan, search, own = self.original, self.search, self.original.profile.training
+        ends = sorted((search.strongest, search.weakest))
+        bounds: dict[str, tuple[float, float]] = {self.strength: (ends[0], ends[1])}
+        bounds |= {f"defence.{self.name}.{key}": (low, high) for key, low, high in search.others}
+        largest, protocol = max(map(len, plan.holdings.values())), plan.profile.federation.protocol
+        counts = {"training.batch_size": (min(own.batch_size, largest), largest)}
+        if protocol != "sgd":
+            counts["training.local_epochs"] = (1, 2 * own.local_epochs)
+        if protocol != "central":
+            # Rounds are what a federation pays for, so it is asked for no more than it has.
+            counts["federation.rounds"] = (math.ceil(len(plan.schedule) / 3), len(plan.schedule))
+        counts[PARTS] = (1, len(self.parts))
+        bounds |= {_LEARNING_RATE: (0, 0)} if _LEARNING_RATE in self.ranges else {RATE: (1 / 3, 3)}
+        bounds |= {_MOMENTUM: (0, 0.9)} if own.optimiser == "sgd" else {}
+        spans: dict[str, Span] = {}
+        for key, usual in (bounds | counts).items():
+            low, high = self.ranges.get(key, usual)
+            if key.endswith(".epsilon") and self.most_epsilon:
+                low, high = min(low, self.most_epsilon), min(high, self.most_epsilon)
+            if key in counts:
+                spans[key] = IntDistribution(int(low), int(high), log=True)
+            else:
+                spans[key] = FloatDistribution(low, high, log=key != _MOMENTUM)
+        return spans
+
+    def settled(self, point: Point) -> tuple[Point, dict[str, Any]]:
+        """The whole point and its settings. What the `point` leaves out suits the defence."""
+        point = {PARTS: len(self.parts), RATE: 1} | point
+        point = {key: _inside(self.spans[key], point[key]) for key in point if key in self.spans}
+        plan = self._planned(point)
+        if outside := {k: v for k, v in self._point_of(plan).items() if k not in point}:
+            point |= {key: _inside(self.spans[key], value) for key, value in outside.items()}
+            is_inside = all(point[key] == value for key, value in outside.items())
+            plan = plan if is_inside else self._planned(point)
+        plan.require_private()
+        training, keys = plan.profile.training, [key for key in point if "." in key]
+        settings = {key: point[key] for key in keys if key.startswith("defence.")}
+        settings |= {key: point[key] for key in sorted(keys) if key not in settings}
+        settings[_LEARNING_RATE] = _rounded(training.learning_rate * point.get(RATE, 1))
+        was = dict(self.original.profile.training)
+        changed = {f"training.{key}": value for key, value in training if value != was[key]}
+        return point, settings | {k: v for k, v in changed.items() if k not in settings}
+
+    def guarantee_at(self, strength: float) -> Guarantee | None:
+        uses = self._planned({self.strength: strength}).defences.uses
+        return next(use.guarantee for use in uses if use.name == self.name)
+
+    def _planned(self, point: Point) -> Plan:
+        original, own = self.original, self.original.profile.training
+        fixed: dict[str, Any] = {key: value for key, value in point.items() if "." in key}
+        if (count := int(point.get(PARTS, len(self.parts)))) < len(self.parts):
+            last = dict(list(self.parts.items())[-count:])
+            fixed["training.train_only"] = list(last)
+            # A step that is to change the outputs as much has to move fewer weights further.
+            longer = math.sqrt(sum(self.parts.values()) / sum(last.values()))
+            fixed = {_LEARNING_RATE: own.learning_rate * longer} | fixed
+        profile = load_profile(original.profile, {f"defence.{self.name}": {}} | fixed)
+        plan = Plan.draw(profile, original.dataset, stored=original.architecture)
+        kept = {*point, "training.train_only"}
+        return adapted(plan, lambda name, key: name == self.name and key not in kept, silent)[0]
+
+    def _point_of(self, plan: Plan) -> Point:
+        options = options_for(self.spec, plan.profile)
+        own = {f"defence.{self.name}.{key}": value for key, value in options}
+        own["federation.rounds"] = len(plan.schedule)
+        keys = (key for key in self.spans if "." in key)
+        return {key: own[key] if key in own else setting(plan.profile, key) for key in keys}
+
+
+def families(original: Plan, aims: Aims, ranges: Ranges) -> list[Family]:
+    """Those that could meet the limits. One that comes with a guarantee is first."""
+    every = list(_families(original, aims, ranges))
+    known = {key for each in every for key in each.spans if "." in key} | {_LEARNING_RATE}
+    for key, (low, high) in ranges.items():
+        if key not in known:
+            raise unknown_name("setting to search", key, known)
+        if not (low <= high and (low > 0 or (low == 0 and key == _MOMENTUM))):
+            raise InputError(
+                f"The range {low:g}:{high:g} of {key} is empty, or reaches 0.",
+                f"Write it as --range {key}=LOW:HIGH, with 0 < LOW <= HIGH.",
+            )
+        for end in (low, high):
+            load_profile(original.profile, {key: end})
+    return sorted(every, key=lambda each: each.search.strength != "epsilon")
+
+
+def _families(original: Plan, aims: Aims, ranges: Ranges) -> Iterator[Family]:
+    views, profile = get_args(ViewName), original.profile
+    widest = max(map(views.index, aims.views), default=0)
+    for name, spec in installed().of_kind(Defence).items():
+        if (search := spec.search) is None or views.index(search.against) < widest:
+            continue
+        on_updates = Defences.of(profile, [name]).act_in("send", "receive", "release")
+        if on_updates and profile.federation.protocol == "central":
+            continue
+        if aims.epsilon is None or search.strength == "epsilon":
+            yield Family(spec, search, original, ranges, aims.epsilon)
+
+
+def _inside(span: Span, value: float) -> float:
+    if isinstance(span, IntDistribution):
+        return min(max(round(value), span.low), span.high)
+    return min(max(_rounded(value), span.low), span.high)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
