@@ -13,6 +13,7 @@ from PIL import Image
 from benchmarks.peers import run_peer
 
 NON_MEMBERS = 5000
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SECONDS: list[float] = []
 """The processor time of each training's epochs, without loading and saving."""
 
@@ -84,13 +85,14 @@ def language_model(data: Path, work: Path, seed: int) -> None:
     tokenizer.save_pretrained(work / "model")
 
 
-def classifier(data: Path, work: Path, seed: int) -> None:
+def classifier(
+    data: Path, work: Path, seed: int, name: str = MINILM, members: int = 1000, rate: float = 5e-5
+) -> None:
     """G: all of MiniLM, on the tweets' sentiment."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    name = "sentence-transformers/all-MiniLM-L6-v2"
     rows = [{"text": r["text"], "label": r["sentiment"]} for r in tweets(data, seed)]
-    write(work, rows, 1000)
+    write(work, rows, members)
     classes = sorted({r["label"] for r in rows})
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForSequenceClassification.from_pretrained(
@@ -102,8 +104,8 @@ def classifier(data: Path, work: Path, seed: int) -> None:
         labels = torch.tensor([classes.index(rows[n]["label"]) for n in batch])
         return model(**fed, labels=labels).loss
 
-    batches = order(1000, 16, 3)
-    fit(model, map(loss, batches), len(batches), 5e-5)
+    batches = order(members, 16, 3)
+    fit(model, map(loss, batches), len(batches), rate)
     model.save_pretrained(work / "model")
     tokenizer.save_pretrained(work / "model")
     name_base(work, name)

@@ -14,21 +14,24 @@ app = typer.Typer()
 _RUN = typer.Argument(help="A simulated run, a recording or a fine-tune. Default: the newest.")
 _LIMIT = "What must hold, as in server.tpr=0.1, epsilon=8 or log_loss=0.7. Repeatable."
 _RANGE = "The values to try, as in training.batch_size=16:64. One value fixes it. Repeatable."
-_MEMBERS = tuple(each for each in flags.OWN_RECORDS if "members" in each.spelling)
-_BASE = tuple(each for each in flags.OWN_FILES if each.key == "model.base")
+# What an audit of a recording or a fine-tune takes to find its model and read its records.
+_OF_RECORDS = {
+    *("records.members", "records.non_members", "records.site", "records.accuracy", "model.base"),
+    *("data.label", "data.inputs", "data.client_column", "data.group_column"),
+}
+_EVERY = *flags.FEDERATION, *flags.OWN_RECORDS, *flags.OWN_FILES
 
 
 @app.command()
 @takes(
     argument("--limit FIGURE=LIMIT", _LIMIT, list[str], default=REQUIRED, name="limits"),
-    argument("--trials N", "How many trainings to try.", int, default=20),
+    argument("--trials N", "How many trainings to try.", int, default=12),
     argument("--metric NAME", "The quality to make as good as can be.", shown="the task's main"),
     argument("--range KEY=LOW:HIGH", _RANGE, list[str], name="ranges"),
     argument("--vouch FACT", "State what only you know, as for an audit. Repeatable.", list[str]),
     argument("--out DIR", "The search's folder.", Path, shown="under runs/searches"),
     *flags.MOVED,
-    *_MEMBERS,
-    *_BASE,
+    *(each for each in _EVERY if each.key in _OF_RECORDS),
 )
 def protect(invoke: Invocation, run: Annotated[str | None, _RUN] = None) -> None:
     """Search for the best training within limits, and confirm it. Run it again to resume."""

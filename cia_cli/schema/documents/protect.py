@@ -25,9 +25,10 @@ class SearchTrial(Measured):
     """Its figures are on the search's own records, and by the quick attacks alone."""
 
     number: int
-    state: Literal["within", "above", "outdone", "failed"]
-    """`within`: a confirmation would likely pass. `outdone`: its quality is too low for it to be
-    chosen, so it was not attacked. `failed`: it diverged, or could not be trained or attacked."""
+    state: Literal["proved", "within", "above", "outdone", "failed"]
+    """`proved`: its guarantee meets the limits, so it needed no attack. `within`: a confirmation
+    would likely pass. `outdone`: its quality is too low for it to be chosen, so it was not
+    attacked. `failed`: it diverged, or could not be trained or attacked."""
     reason: str | None = None
     """Why it failed."""
     excess: float | None = None

@@ -43,7 +43,7 @@ def protect(
     run: str | Path | None = None,
     *,
     limits: Mapping[str, float],
-    trials: int = 20,
+    trials: int = 12,
     metric: str | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     vouch: str | Sequence[str] = (),
@@ -74,7 +74,7 @@ def protect(
     on_leak = limits_on_leak(limits)
     if not 1 <= trials <= _MOST_TRIALS:
         cause = f"A search has 1 to {_MOST_TRIALS:,} trials, and {trials:,} are asked for."
-        raise InputError(cause, "Leave out --trials for 20.")
+        raise InputError(cause, "Leave out --trials for 12.")
     vouched, ranges = checked_facts(vouch), ranges or {}
     with trusting(trust):
         case = as_vouched(open_case(run, None, settings, progress), vouched)

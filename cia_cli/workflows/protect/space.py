@@ -141,8 +141,8 @@ class Family:
 
 def families(original: Plan, aims: Aims, ranges: Ranges) -> list[Family]:
     """Those that could meet the limits. One that comes with a guarantee is first."""
-    every = list(_families(original, aims, ranges))
-    known = {key for each in every for key in each.spans if "." in key} | {_LEARNING_RATE}
+    usual = _families(original, aims, {})
+    known = {key for each in usual for key in each.spans if "." in key} | {_LEARNING_RATE}
     for key, (low, high) in ranges.items():
         if key not in known:
             raise unknown_name("setting to search", key, known)
@@ -153,7 +153,9 @@ def families(original: Plan, aims: Aims, ranges: Ranges) -> list[Family]:
             )
         for end in (low, high):
             load_profile(original.profile, {key: end})
-    return sorted(every, key=lambda each: each.search.strength != "epsilon")
+    return sorted(
+        _families(original, aims, ranges), key=lambda each: each.search.strength != "epsilon"
+    )
 
 
 def _families(original: Plan, aims: Aims, ranges: Ranges) -> Iterator[Family]:

@@ -21,7 +21,7 @@ from cia_cli.workflows.protect.choice import leader, nearest, standings
 from cia_cli.workflows.protect.space import PARTS, Family, Point
 
 # Shares of the trials: for the first defence's strength, for each other's, and for repeats.
-_FOR_FIRST, _FOR_OTHERS, _FOR_REPEATS = 0.3, 0.1, 0.15
+_FOR_FIRST, _FOR_OTHERS, _FOR_REPEATS = 0.35, 0.08, 0.17
 _HALVINGS_TO_PROVE = 6
 
 
@@ -83,7 +83,7 @@ class Steering:
         parts = max(own, key=lambda each: self.aims.merit(each.metrics)).point[PARTS]
         for trial in (each for each in own if each.point[PARTS] == parts):
             # Where the defence costs nothing, a stronger one may give a guarantee for free.
-            if trial.state == "above" or (trial.state == "within" and self._costs_nothing(trial)):
+            if trial.state == "above" or (trial.excess is not None and self._costs_nothing(trial)):
                 weakest = trial.point[family.strength]
             else:
                 strongest = trial.point[family.strength]

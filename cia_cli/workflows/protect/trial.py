@@ -18,7 +18,7 @@ from cia_cli.schema.documents.audit import RATES, AdversaryResult, Skipped
 from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.defences import DefenceUse, Guarantee
 from cia_cli.schema.documents.protect import SearchTrial
-from cia_cli.schema.specs import MAY_USE, PropertyAttack, SourceAttack, Spec, ViewName
+from cia_cli.schema.specs import PropertyAttack, SourceAttack, Spec, ViewName
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import auc, exactly
 from cia_cli.stats.resolution import distance_of_auc, distance_of_tpr
@@ -55,7 +55,7 @@ class _QuickAttacks(Selection):
         is_quick = spec.cost == "low" or spec.carries_gate
         if is_quick and "training_recipe" not in spec.granted:
             for limit in (each for each in self.limits if each.adversary):
-                if spec.view in MAY_USE[cast(ViewName, limit.adversary)] and _bears(spec, limit):
+                if _bears(spec, limit):
                     return None
         about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
         return Skipped(**about, reason="no trial needs it", failed=False, why="choice")
@@ -64,7 +64,10 @@ class _QuickAttacks(Selection):
 def _bears(spec: Spec, limit: Limit) -> bool:
     if isinstance(spec, SourceAttack):
         return limit.field in ("source", "chain_accuracy", "chain_recall")
-    return limit.field == "property" or not isinstance(spec, PropertyAttack)
+    if isinstance(spec, PropertyAttack):
+        return limit.field == "property"
+    # The narrower views of the rounds take as long again, and seldom show more than the own.
+    return spec.view in ("model", limit.adversary)
 
 
 def tried(
@@ -102,33 +105,31 @@ def leak_of(
 
 def _figures(aims: Aims, case: RunCase, least_merit: float) -> dict[str, Any]:
     dealt, guarantee = case.run.truth(), guarantee_of(case.defences)
-    found: dict[str, Any] = {
-        "metrics": metrics_of(for_quality(case, dealt)),
-        "guarantee": guarantee,
-    }
+    found: dict[str, Any] = {"guarantee": guarantee}
+    found["metrics"] = metrics_of(held_out := for_quality(case, dealt))
     if aims.merit(found["metrics"]) < least_merit:
         return found | {"state": "outdone"}
-    excesses = list(_shortfalls(aims, for_quality(case, dealt)))
+    shortfalls = list(_shortfalls(aims, held_out))
+    if aims.is_proved_by(guarantee) and not shortfalls:
+        # Today's attacks find far less than a guarantee allows.
+        return found | {"state": "proved", "excess": -max(aims.distances.values(), default=1)}
     attempts = Attempts(for_attacks(case, dealt), _QuickAttacks.on(aims.on_leak))
     attempts.attempt_all()
     for each in (each for each in attempts.skipped if each.failed):
-        return found | {
-            "state": "failed",
-            "reason": f"The attack {each.name} failed: {each.reason}",
-        }
+        reason = f"The attack {each.name} failed: {each.reason}"
+        return found | {"state": "failed", "reason": reason}
     tested = {view: assessments_of(view, attempts.case, attempts.outcomes) for view in aims.views}
     documents = attempts.documents(case.participant)
     results = [with_property(adversary_figures(own), documents) for own in tested.values() if own]
-    leakage = {limit.name: leak_of(limit, results, guarantee) for limit in aims.on_leak}
+    leakage, excesses = {each.name: leak_of(each, results, guarantee) for each in aims.on_leak}, []
     for limit in aims.on_leak:
-        own = tested.get(cast(ViewName, limit.adversary), [])
-        if limit.field in BY_DISTANCE and own:
+        if limit.field in BY_DISTANCE and (own := tested[cast(ViewName, limit.adversary)]):
             excesses.append(_distance(limit, own, results) - aims.distances[limit.name])
         elif (figure := leakage[limit.name]) is None:
             excesses.append(_UNMEASURED)
         elif limit.field != "epsilon" or figure.high > limit.value:
             excesses.append(figure.high / limit.value - 1)
-    excess = max(excesses, default=-_UNMEASURED)
+    excess = max([*excesses, *shortfalls], default=-_UNMEASURED)
     state = "within" if excess <= 0 else "above"
     return found | {"state": state, "leakage": leakage, "excess": excess}
 
