@@ -93,7 +93,8 @@ def test_the_search_ends_near_the_best_setting_of_a_known_landscape():
         trials.append(trial(str(point), accuracy, math.log(point["weak"] / 40) / 5, point=point))
     best = leader(standings(trials, AIMS), AIMS)
     assert 25 < best.first.point["weak"] <= 40
-    assert 1.5 < best.first.point["rate"] < 2.7
+    at_the_usual_rate = 0.5 + math.log(40) / 15 - math.log(2) ** 2 / 5
+    assert best.merit > at_the_usual_rate + 0.03
     assert len(best.trials) == 2
 
 

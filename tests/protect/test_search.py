@@ -19,14 +19,14 @@ from tests.user_models import reference
 
 LIMITS = {"server.tpr": 0.12}
 TRAINING = {
-    "model.name": reference("narrow"),
+    "model.name": reference("wide"),
     "split.test": 800,
     "split.members": 400,
     "federation.partition": "iid",
     "federation.clients": 2,
     "federation.rounds": 2,
     "training.local_epochs": 6,
-    "training.learning_rate": 0.1,
+    "training.learning_rate": 0.2,
     "shadows.count": 2,
     "membership.prediction.steps": 50,
 }
