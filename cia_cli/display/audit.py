@@ -32,8 +32,8 @@ def latest(so_far: TrainingProgress | Sequence[AnyAttack]) -> str:
 
 
 def audit_summary(document: AuditDocument) -> RenderableType:
-    # An attack that this run could never have is left to the page.
-    skipped = [each for each in document.skipped if each.why != "run"]
+    # An attack that this run could never have is left to the page. A gap that matters is a premise.
+    skipped = [each for each in document.skipped if each.why not in ("run", "gap")]
     return Group(
         *_adversaries(document),
         *map(line, _other_findings(document)),

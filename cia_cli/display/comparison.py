@@ -36,7 +36,9 @@ def comparison_tables(document: ComparisonDocument) -> RenderableType:
         "Attack": [each.attack or "not tested" for each in runs],
         "AUC": [decimal(each.auc) for each in runs],
         "TPR at FPR 1%": [percent(each.tpr) for each in runs],
-        "Worst site": [f"{site.title}: {site.tpr.value:.0%}" if site else "" for site in worst],
+        "Most exposed site": [
+            f"{site.title}: {site.tpr.value:.0%}" if site else "" for site in worst
+        ],
     }
     values = {key: [each.differences[key] for each in runs] for key in runs[0].differences}
     differences = [[k, *("" if v is None else str(v) for v in row)] for k, row in values.items()]

@@ -42,7 +42,7 @@ def leak_as_people(audit: AuditDocument) -> str | None:
     most = max(tpr.high, _highest(adversary) if units == "records" else 0)
     doubt = " There may be more, since a premise is unmet." * bool(audit.unmet(adversary.name))
     return (
-        f"{opening} these attacks may still let {who} recognise up to {_up(most)}, at "
+        f"{opening} up to {_up(most)} might still be recognised by {who}, with these attacks at "
         f"{rate(target)} false alarms.{doubt}"
     )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from cia_cli.reports.wording import passed, skips
 from cia_cli.schema.documents.audit import RATES, AuditDocument, Findings, Severity
 from cia_cli.schema.documents.premises import Status
+from cia_cli.verdict.limits import is_on_quality
 from cia_cli.verdict.steps import trained_on_few
 
 
@@ -24,6 +25,10 @@ def premises_that_hold(findings: Findings) -> Iterator[str]:
         yield f"Known or shown: {', '.join(names)}."
 
 
+def limits_the_leak(audit: AuditDocument) -> bool:
+    return not all(is_on_quality(each.figure) for each in audit.gate)
+
+
 def tone(audit: AuditDocument, level: Severity) -> str:
     """The style of the verdict's box. Only a pass without a serious leak looks like one."""
     outcomes = {each.outcome for each in audit.gate}
@@ -31,7 +36,7 @@ def tone(audit: AuditDocument, level: Severity) -> str:
         return "alarm"
     if level in ("moderate", "unknown") or not passed(audit.gate):
         return "warning"
-    return "passed" if outcomes else ""
+    return "passed" if limits_the_leak(audit) else ""
 
 
 def vouching(findings: Findings) -> Iterator[str]:

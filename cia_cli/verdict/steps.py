@@ -4,11 +4,12 @@ Each step leads on: from a leak to protection, from an open premise to a gate th
 and from a pass to a report to sign.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from cia_cli.schema.documents.audit import Findings, Judgement
+from cia_cli.schema.documents.audit import AdversaryResult, Findings, Judgement
 from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.documents.signing import FollowUp
+from cia_cli.schema.specs import ViewName
 from cia_cli.verdict.commands import Commands, as_set, repeated
 from cia_cli.verdict.gate import judge
 from cia_cli.verdict.limits import Limit, is_on_quality
@@ -33,18 +34,20 @@ def next_step(findings: Findings, follow_up: FollowUp, commands: Commands) -> St
     if failed := _to_protect(findings, on_leak, usual):
         return _protection(follow_up, commands, failed)
     unjudged = [each for each in gate if each.outcome == "not judged"]
-    unmet = [premise for each in unjudged for premise in _unmet(findings, each)]
+    above = [each for each in on_leak if each.outcome == "above"]
+    unmet = [premise for each in unjudged + above for premise in _unmet(findings, each)]
     unmet += [] if on_leak else findings.unmet(findings.widest.name)
-    too_unsure = any(each.outcome == "above" for each in on_leak)
+    # No attack beat chance, so only the width of its interval puts a figure above the limit.
+    too_unsure = above and not any(each.withheld for each in findings.adversaries)
     left_out = any(each.why == "choice" for each in findings.skipped)
-    if left_out and (unjudged or too_unsure or not on_leak):
+    if left_out and (unjudged or above or not on_leak):
         return Step(commands.audit(), "run the attacks that were left out")
     if too_unsure or any(each.name == "size" for each in unmet):
         return _more_records(follow_up, commands)
     if unmet:
         return _closing(follow_up, commands, unmet)
     if unjudged:
-        what = f"once {unjudged[0].figure} can be measured"
+        what = f"once {unjudged[0].figure} can be judged"
         return _again(follow_up, commands, what)
     if any(each.outcome != "within" for each in gate):
         return Step(commands.copy_report(), "keep this report, and train a better model")
@@ -69,7 +72,9 @@ def _to_protect(findings: Findings, on_leak: list[Judgement], usual: Limit) -> d
         if each.figure == "epsilon":
             needs_training = each.outcome == "above" or not (findings.claim or findings.recorded)
         else:
-            needs_training = each.outcome == "above" and findings.verdict == "leak"
+            needs_training = (
+                each.outcome == "above" and _adversary(findings, each).verdict == "leak"
+            )
         if needs_training:
             failed[each.figure] = each.limit
     return failed
@@ -86,11 +91,13 @@ def _protection(follow_up: FollowUp, commands: Commands, limits: dict[str, float
     return Step(ranking, "see which records are most exposed")
 
 
+def _adversary(findings: Findings, judged: Judgement) -> AdversaryResult:
+    return findings.adversary(cast(ViewName, judged.figure.partition(".")[0]))
+
+
 def _unmet(findings: Findings, judged: Judgement) -> list[Premise]:
     if "." in judged.figure and not is_on_quality(judged.figure):
-        adversary = judged.figure.partition(".")[0]
-        own = (each.name for each in findings.adversaries if each.name == adversary)
-        return findings.unmet(next(own))
+        return findings.unmet(_adversary(findings, judged).name)
     names = ("privacy",) if judged.figure == "epsilon" else PREMISES
     return [each for each in findings.premises if each.name in names and not each.holds]
 
@@ -107,7 +114,7 @@ def _closing(follow_up: FollowUp, commands: Commands, unmet: list[Premise]) -> S
     if others := [each.name for each in unmet if each.status == "failed" or not each.vouch]:
         return _again(follow_up, commands, f"once you have done what the premise {others[0]} asks")
     facts = sorted({each.vouch for each in unmet if each.vouch})
-    why = "only if you know what the open premises say, and have no evidence to give"
+    why = "vouch for the open premises, but only if you know that they hold"
     return Step(commands.audit(*repeated("--vouch", facts)), why)
 
 

@@ -110,7 +110,9 @@ def test_finding_nothing_says_what_was_tried_and_what_was_missed(cia, unseen_run
     assert re.search(r"Tried trajectory, .*fedmia.*AUC of up to 0\.5.*have been missed", page)
     for words in (shown, page):
         assert "found no leak" in words
-        assert re.search(r"Of 100 records .* may still let a server .* recognise up to \d", words)
+        assert re.search(
+            r"Of 100 records .*, up to \d might still be recognised by a server", words
+        )
         assert "Skipped: prediction (left out by --skip)" in words
         assert not re.search(r"\b(safe|secure\b(?! aggregation))", words, re.IGNORECASE)
 

@@ -37,7 +37,8 @@ def words_of(command):
 def printed(document):
     """The page's commands, of which the first is the next step."""
     page = Path(document.report).read_text("utf-8")
-    return [words_of(html.unescape(c)) for c in re.findall('"command"[^>]*>(.*?)</code>', page)]
+    commands = re.findall('"command">(.*?)</code>', re.sub("</?span>", "", page))
+    return [words_of(html.unescape(each)) for each in commands]
 
 
 def followed(cia, *words):
