@@ -62,7 +62,7 @@ def open_estimator(
     out: str | Path | None,
     settings: Mapping[str, Any],
     listener: Listener,
-    require_fitting: Callable[[Task], None],
+    require_fitting: Callable[[Task], None] = lambda task: None,
 ) -> RunCase:
     """`require_fitting` may refuse the estimator's task, before any clone is trained."""
     for key in (key for key in settings if not key.startswith(_OPEN)):
