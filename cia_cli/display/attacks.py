@@ -16,6 +16,7 @@ from cia_cli.schema.documents.attacks import (
     CustomDocument,
     MembershipDocument,
     MembershipUnderWay,
+    RankedDocument,
     SourceDocument,
 )
 from cia_cli.schema.documents.base import Figure
@@ -125,7 +126,7 @@ def _threshold(fpr_target: float | None) -> str:
     return "its own" if fpr_target is None else f"FPR {100 * fpr_target:g}%"
 
 
-def _footer(document: AttackDocument) -> RenderableType:
+def _footer(document: RankedDocument) -> RenderableType:
     remarks = list(document.warnings)
     if (
         isinstance(document, MembershipDocument | ChainDocument)

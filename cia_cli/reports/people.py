@@ -22,9 +22,9 @@ def leak_as_people(audit: AuditDocument) -> str | None:
     at, who = adversary.strongest.rates[0], SUBJECTS[adversary.name]
     if not (at.tpr and at.fpr):
         return (
-            f"There are too few non-members to say how many records {who} recognises. It picks the "
-            f"training record out of two {adversary.strongest.auc.value:.0%} of the time, and a "
-            "guess does 50%."
+            "There are too few non-members to count the records that can be recognised. Given two, "
+            f"{who} picks the one that trained {adversary.strongest.auc.value:.0%} of the time, "
+            "and a guess does 50%."
         )
     units, tpr, fpr, target = "records", at.tpr, at.fpr, at.fpr_target
     # A few people may show nothing where their many records do.

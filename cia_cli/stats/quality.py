@@ -14,6 +14,8 @@ from cia_cli.base.arrays import Flags, Floats, Ints
 from cia_cli.schema.documents.base import Figure
 from cia_cli.stats.intervals import TAIL, auc_by_group, proportion
 
+_AUC_STEPS = 2001
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -69,7 +71,8 @@ def aucs(scores: Floats, true: Flags, groups: Ints) -> Parts:
     """For each column, the AUC of the `true` records against the rest. Each must have both."""
     figures, influences = [], np.empty(scores.shape)
     for place, (own, yes) in enumerate(zip(scores.T, true.T, strict=True)):
-        figures.append(auc_by_group(own, yes, groups))
+        sizes = (len(np.unique(groups[side])) for side in (yes, ~yes))
+        figures.append(_no_surer_than(auc_by_group(own, yes, groups), *sizes))
         ranks, pairs = stats.rankdata(own), yes.sum() * (~yes).sum()
         for side, sign in ((yes, 1), (~yes, -1)):
             beaten = ranks[side] - stats.rankdata(own[side])
@@ -99,6 +102,19 @@ def mean_error(errors: Floats, groups: Ints, counts: Floats | None = None) -> Fi
     weights = np.ones(len(errors)) if counts is None else counts
     value = float(np.average(errors, weights=weights))
     return error(value, (errors - value) * weights / weights.sum(), groups)
+
+
+def _no_surer_than(auc: Figure, some: int, others: int) -> Figure:
+    """A rare class's few records may all score well by luck, which DeLong's interval trusts.
+
+    So it is widened to the score interval of Newcombe (2006), which goes by the counts alone.
+    """
+    true, middle = np.linspace(0, 1, _AUC_STEPS), (some + others) / 2
+    shared = (middle - 1) * ((1 - true) / (2 - true) + true / (1 + true))
+    variances = true * (1 - true) * (1 + shared) / (some * others)
+    likely = true[(true - auc.value) ** 2 <= special.ndtri(TAIL) ** 2 * variances]
+    low, high = likely.min(initial=auc.low), likely.max(initial=auc.high)
+    return Figure(value=auc.value, low=low, high=high)
 
 
 def _gamma_quantile(mean: float, variance: float, level: float) -> float:

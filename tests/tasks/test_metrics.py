@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from sklearn import metrics as sk
 
 from cia_cli.core.held_out import HeldOut
 from cia_cli.core.records import IGNORED, Records
 from cia_cli.plugin import Metric, Task
+from cia_cli.stats.quality import aucs
 from cia_cli.tasks.catalogue import TASKS
 
 
@@ -117,6 +119,13 @@ def test_a_rare_class_without_an_error_is_still_unsure():
     found = TASKS["classification"].figures(held(np.eye(2)[labels], labels))
     assert found["accuracy"].low > 0.99
     assert max(found[name].low for name in ("balanced_accuracy", "macro_f1", "roc_auc")) < 0.8
+
+
+def test_the_auc_of_a_rare_class_is_not_trusted_for_being_lucky():
+    rng, labels = np.random.default_rng(0), np.arange(200) < 10
+    draws = (rng.normal(size=(200, 1)) + 2 * labels[:, None] for _ in range(200))
+    found = [aucs(each, labels[:, None], np.arange(200)).mean() for each in draws]
+    assert sum(each.low <= stats.norm.cdf(2**0.5) <= each.high for each in found) >= 188
 
 
 def test_the_intervals_hold_the_truth_where_a_persons_rows_are_alike():

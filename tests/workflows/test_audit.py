@@ -114,7 +114,7 @@ def test_finding_nothing_says_what_was_tried_and_what_was_missed(cia, unseen_run
             r"Of 100 records .*, up to \d might still be recognised by a server", words
         )
         assert "Skipped: prediction (left out by --skip)" in words
-        assert not re.search(r"\b(safe|secure\b(?! aggregation))", words, re.IGNORECASE)
+        assert not re.search(r"\b(safe(?!tensors)|secure\b(?! aggregation))", words, re.IGNORECASE)
 
 
 def test_under_secure_aggregation_source_inference_is_not_tested(cia, data):
@@ -125,7 +125,10 @@ def test_under_secure_aggregation_source_inference_is_not_tested(cia, data):
     server = document["adversaries"][3]
     assert (server["verdict"], server["strongest"]) == ("not tested", None)
     withheld = {(s["kind"], s["name"]) for s in document["skipped"] if "withholds" in s["reason"]}
-    assert withheld == {("membership", "trajectory"), ("source", "trajectory"), ("source", "loss")}
+    assert withheld == {
+        (s["kind"], s["name"]) for s in document["skipped"] if s["view"] == "server"
+    }
+    assert withheld > {("membership", "trajectory"), ("source", "trajectory"), ("source", "loss")}
     page = Path(document["report"]).read_text("utf-8")
     assert "(source inference): not tested" in page
     assert "withholding the single updates" in page

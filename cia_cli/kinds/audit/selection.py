@@ -114,7 +114,7 @@ class Attempts:
             kind.require(self.case, spec)
             listing, obstacle = self.skipped, self.case.obstacle(spec.view)
             skipped = _skipped(spec, "run", obstacle) if obstacle else None
-            skipped = self.selection.excludes(spec, self.case) or skipped or self._needless(spec)
+            skipped = skipped or self.selection.excludes(spec, self.case) or self._needless(spec)
             if not skipped:
                 self.outcomes += list(self._outcomes(kind, spec))
                 return True

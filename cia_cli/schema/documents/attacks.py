@@ -89,8 +89,6 @@ class AttackDocument(Document):
     evaluated_member_share: float
     """The share among the evaluated records. It differs from `member_share` under --prior."""
     warnings: list[str]
-    stronger: str | None = None
-    """After a weak attack that was run by itself: the command for the strongest that applies."""
 
     def shows_leak(self) -> tuple[str, bool] | None:
         """The attack's name in a verdict, and its answer. None if it is weighed against others."""
@@ -101,18 +99,25 @@ class AttackDocument(Document):
         return self.shows_leak() if self.view in MAY_USE[view] else None
 
 
-class MembershipDocument(AttackDocument):
+class RankedDocument(AttackDocument):
+    """Of a kind that has both weak attacks and strong ones."""
+
+    stronger: str | None = None
+    """After a weak attack that was run by itself: the command for the strongest that applies."""
+
+
+class MembershipDocument(RankedDocument):
     attack: Literal["mia"] = "mia"
     mia: MembershipFigures
     points: list[MembershipPoint]
 
 
-class SourceDocument(AttackDocument):
+class SourceDocument(RankedDocument):
     attack: Literal["sia"] = "sia"
     sia: SourceFigures
 
 
-class ChainDocument(AttackDocument):
+class ChainDocument(RankedDocument):
     attack: Literal["chain"] = "chain"
     mia: MembershipFigures
     sia: SourceFigures
