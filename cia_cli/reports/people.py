@@ -22,9 +22,9 @@ def leak_as_people(audit: AuditDocument) -> str | None:
     at, who = adversary.strongest.rates[0], SUBJECTS[adversary.name]
     if not (at.tpr and at.fpr):
         return (
-            f"There are too few non-members to say how many records {who} recognises. It picks the "
-            f"training record out of two {adversary.strongest.auc.value:.0%} of the time, and a "
-            "guess does 50%."
+            "There are too few non-members to count the records that can be recognised. Given two, "
+            f"{who} picks the one that trained {adversary.strongest.auc.value:.0%} of the time, "
+            "and a guess does 50%."
         )
     units, tpr, fpr, target = "records", at.tpr, at.fpr, at.fpr_target
     # A few people may show nothing where their many records do.
@@ -42,7 +42,7 @@ def leak_as_people(audit: AuditDocument) -> str | None:
     most = max(tpr.high, _highest(adversary) if units == "records" else 0)
     doubt = " There may be more, since a premise is unmet." * bool(audit.unmet(adversary.name))
     return (
-        f"{opening} these attacks may still let {who} recognise up to {_up(most)}, at "
+        f"{opening} up to {_up(most)} might still be recognised by {who}, with these attacks at "
         f"{rate(target)} false alarms.{doubt}"
     )
 
