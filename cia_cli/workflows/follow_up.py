@@ -117,7 +117,7 @@ def _sensitive(case: RunCase) -> str | None:
 
 def _reconstruction(case: RunCase) -> tuple[list[str], str | None]:
     """The flags of the attack with the widest view that keeps to the protocol, or the obstacle."""
-    if case.is_finished:
+    if case.is_finished or case.profile.federation.protocol == "central":
         return [], "It reads the updates of a federated training, and this run has none."
     obstacles = []
     every: Sequence[ReconstructionAttack] = [*installed().of_kind(ReconstructionAttack).values()]

@@ -65,8 +65,10 @@ def _of_records(case: RunCase) -> Iterator[Digest]:
     sources = {"members": records.members, "non-members": records.non_members}
     if "weights" not in case.offers:
         sources = {"predictions": records.members}
-    elif not case.is_attached:
-        sources = {"data": case.profile.data.source}
+    elif not records.members:
+        data = case.profile.data
+        both = {"members": data.source, "non-members": data.non_members}
+        sources = both if data.non_members else {"data": data.source}
     size = case.dataset.train_size
     parts = {"members": slice(size), "non-members": slice(size, None)}
     for role, source in sources.items():
