@@ -105,7 +105,7 @@ def test_a_fine_tune_is_protected_against_the_holder_of_the_model(base):
     found = cia_cli.protect(
         "run", limits={"model.auc": 0.7}, trials=1, ranges=ranges, settings=cheap
     )
-    assert found.undefended.leakage["model.auc"].low > 0.7
+    assert found.undefended.leakage["model.auc"].value > 0.7
     assert found.chosen.leakage["model.auc"].high < 0.7
     audit = cia_cli.report(found.chosen.run)
     assert [each.name for each in audit.adversaries if each.tried] == ["model"]

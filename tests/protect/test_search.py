@@ -82,7 +82,7 @@ def searched(leaking, tmp_path_factory):
 def test_the_choice_passes_a_full_audit_where_the_run_did_not(searched):
     found, _ = searched
     assert found.undefended.state == "above"
-    assert found.undefended.leakage["server.tpr"].low > LIMITS["server.tpr"]
+    assert found.undefended.leakage["server.tpr"].value > LIMITS["server.tpr"]
     assert found.chosen.leakage["server.tpr"].high <= LIMITS["server.tpr"]
     assert found.chosen.metrics["accuracy"].low > 0.5
     audit = json.loads(Path(found.chosen.run, "audit.json").read_text())

@@ -35,8 +35,9 @@ _NON_MEMBERS: Shares = {"calibrate": 0.8, "evaluate": 0.2}
 # Four fifths of these non-members set a false-positive rate of 1%.
 _FEWEST = {True: 30, False: 130}
 _MOST_MEMBERS, _MOST_FOR_QUALITY = 1000, 3000
-# Beyond this many non-members for each member, a distance hardly gets more exact.
-_FOR_EACH_MEMBER, _FEWEST_ATTACKED = 2, 400
+# Beyond this many non-members for each member, a distance hardly gets more exact. With fewer than
+# the second number, the threshold's interval has no upper end.
+_FOR_EACH_MEMBER, _FEWEST_ATTACKED = 2, 465
 
 
 def require_enough(case: TrainingCase) -> None:
