@@ -33,13 +33,14 @@ def leak_as_people(audit: AuditDocument) -> str | None:
     if telling and person and person.tpr and person.fpr:
         units = plural(audit.subject.group_column if audit.subject else None)
         tpr, fpr, target = person.tpr, person.fpr, person.fpr_target
+    # As in a gate, the upper end is the highest of all the attacks'.
+    most = max(tpr.high, _highest(adversary) if units == "records" else 0)
     opening = f"Of 100 {units} in the training data,"
     if adversary.verdict == "leak":
         return (
             f"{opening} {_about(tpr)} can be recognised (between {math.floor(100 * tpr.low)} and "
-            f"{_up(tpr.high)}) by {who}. Of 100 others, it wrongly accuses {_about(fpr)}."
+            f"{_up(most)}) by {who}. Of 100 others, it wrongly accuses {_about(fpr)}."
         )
-    most = max(tpr.high, _highest(adversary) if units == "records" else 0)
     doubt = " There may be more, since a premise is unmet." * bool(audit.unmet(adversary.name))
     return (
         f"{opening} up to {_up(most)} might still be recognised by {who}, with these attacks at "

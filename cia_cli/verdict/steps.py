@@ -33,6 +33,8 @@ def next_step(findings: Findings, follow_up: FollowUp, commands: Commands) -> St
     on_leak = [each for each in gate if not is_on_quality(each.figure)]
     if failed := _to_protect(findings, on_leak, usual):
         return _protection(follow_up, commands, failed)
+    if findings.widest.strongest and not findings.premises:
+        return Step(commands.audit(), "audit it again, since this release checks the premises")
     unjudged = [each for each in gate if each.outcome == "not judged"]
     above = [each for each in on_leak if each.outcome == "above"]
     unmet = [premise for each in unjudged + above for premise in _unmet(findings, each)]

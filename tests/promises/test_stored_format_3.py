@@ -48,6 +48,7 @@ def test_the_report_holds_every_key_and_value_of_the_stored_audit(cia, run):
     page = Path(document["report"]).read_text("utf-8")
     assert {"simulated": "dp-sgd", "recorded": "north"}[run] in page
     assert stored["adversaries"][3]["strongest"]["method"] in page
+    assert "Keep a copy to sign" not in page
     assert read(f"{run}/audit.json") == stored
 
 
