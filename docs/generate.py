@@ -10,7 +10,7 @@ from typer.main import get_command
 
 from cia_cli.commands.main import app
 from cia_cli.schema import manifest
-from cia_cli.schema.documents import attacks, audit, comparison, listings, t2i, training
+from cia_cli.schema.documents import attacks, audit, comparison, listings, protect, t2i, training
 from cia_cli.schema.documents import participant as participant
 from cia_cli.schema.documents import recovery as recovery
 
@@ -25,6 +25,7 @@ MODELS = {
     "compare": comparison.ComparisonDocument,
     "canaries": comparison.CanariesDocument,
     "sweep": comparison.SweepDocument,
+    "protect": protect.ProtectDocument,
     "fl-train": training.TrainingDocument,
     "attack-mia": attacks.MembershipDocument,
     "attack-sia": attacks.SourceDocument,
