@@ -49,6 +49,8 @@ def settings_for(gpt, rate):
 
 def test_planted_secrets_are_exposed_and_extracted_and_withheld_ones_are_not(cia, gpt):
     settings = settings_for(gpt, 0.01) | {"canaries": 20, "data.secret": PIN}
+    # At a constant rate the loss keeps swinging, and rounding decides where the training ends.
+    settings |= {"federation.rounds": 3, "training.local_epochs": 30, "training.schedule": "cosine"}
     document = cia_cli.audit(settings=settings, only="loss")
     found = document.recoveries[0].secrets
 

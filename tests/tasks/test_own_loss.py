@@ -196,7 +196,8 @@ def test_losses_gradients_and_the_rows_read_are_those_of_transformers(kind):
 
 @pytest.mark.parametrize("kind", ["t5", "masked", "tagger"])
 def test_members_are_found_and_others_are_not(kind):
-    model, rows = made(kind), rows_of(kind, 200)
+    # In 32 bits, rounding would lead to another model on each kind of processor.
+    model, rows = made(kind).double(), rows_of(kind, 200)
     collate = {
         "t5": transformers.DataCollatorForSeq2Seq,
         "masked": transformers.DataCollatorForLanguageModeling,
@@ -210,7 +211,7 @@ def test_members_are_found_and_others_are_not(kind):
         optimiser.zero_grad()
         model(**collate(tokens)).loss.backward()
         optimiser.step()
-    case = opened(model, rows)
+    case = opened(model.float(), rows)
 
     outsiders = case.dataset.records[case.rows("evaluate", "calibrate", member=False)]
     for name in ["weight-change", "loss" if kind == "tagger" else "reference-ratio"]:

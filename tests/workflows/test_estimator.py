@@ -58,8 +58,10 @@ def opened(model, members, non_members, **settings):
 
 
 def area(case, name="lira"):
-    scores = scores_of(case, installed().find(MembershipAttack, name), case.rows("evaluate"))
-    return auc(scores[case.is_member("evaluate")], scores[~case.is_member("evaluate")])
+    """On all the records, since which are evaluated follows the last digits of their outputs."""
+    roles = "evaluate", "calibrate", "fit", "select"
+    scores = scores_of(case, installed().find(MembershipAttack, name), case.rows(*roles))
+    return auc(scores[case.is_member(*roles)], scores[~case.is_member(*roles)])
 
 
 def statuses(premises):
