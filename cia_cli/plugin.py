@@ -11,12 +11,14 @@ from cia_cli.schema.documents.defences import ClientNumbers as ClientNumbers
 from cia_cli.schema.documents.defences import Guarantee as Guarantee
 from cia_cli.schema.documents.defences import Handover as Handover
 from cia_cli.schema.documents.premises import Premise as Premise
+from cia_cli.schema.metrics import Metric as Metric
 from cia_cli.schema.specs import ChainAttack as ChainAttack
 from cia_cli.schema.specs import Defence as Defence
 from cia_cli.schema.specs import EmbeddingAttack as EmbeddingAttack
 from cia_cli.schema.specs import MembershipAttack as MembershipAttack
 from cia_cli.schema.specs import PropertyAttack as PropertyAttack
 from cia_cli.schema.specs import ReconstructionAttack as ReconstructionAttack
+from cia_cli.schema.specs import Search as Search
 from cia_cli.schema.specs import SourceAttack as SourceAttack
 from cia_cli.schema.specs import Spec as Spec
 from cia_cli.schema.specs import T2IAttack as T2IAttack

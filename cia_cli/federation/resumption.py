@@ -7,7 +7,7 @@ from typing import Any
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.progress import Listener, Note
-from cia_cli.data.sources import locate
+from cia_cli.data.named import locate
 from cia_cli.federation.adapting import as_adapted
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.simulation import require_memory, require_room, simulate

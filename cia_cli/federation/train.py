@@ -10,11 +10,13 @@ from cia_cli.base.files import require_unused, runs_root, user_path
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.core.stream import Round
 from cia_cli.data.labels import require_classes
-from cia_cli.data.sources import load_dataset, locate
+from cia_cli.data.named import locate
+from cia_cli.data.sources import load_dataset
 from cia_cli.federation.adapting import IsFree, adapted, announce, left_unset
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import resume_run
 from cia_cli.federation.simulation import require_memory, require_room, simulate
+from cia_cli.models.bases import located
 from cia_cli.runs.catalogue import find_run, newest_unfinished_run, reserve_run_folder
 from cia_cli.runs.manifest import MANIFEST, read_manifest
 from cia_cli.runs.noise_secret import new_secret
@@ -24,13 +26,13 @@ from cia_cli.schema.manifest import Simulation
 from cia_cli.schema.profile import (
     Profile,
     RecordsOptions,
+    amended,
     default_profile,
     is_training_key,
     load_profile,
     shipped_profiles,
     with_data,
 )
-from cia_cli.signals.checks import voids_privacy
 from cia_cli.tasks.catalogue import task_named
 from cia_cli.training.defences import Defences
 
@@ -41,6 +43,10 @@ _IGNORED = {
     ("partition", "column"): (("federation.alpha", "federation.clients"), "dirichlet"),
     ("protocol", "sgd"): (("training.local_epochs", "scenario.records"), "fedavg"),
     ("protocol", "fedavg"): (("federation.epochs",), "sgd"),
+    ("protocol", "central"): (
+        tuple(f"federation.{key}" for key in ("clients", "rounds", "epochs", "alpha", "fraction")),
+        "fedavg",
+    ),
 }
 
 Watch = Callable[[Plan], Callable[[RunWriter, Round], None] | None]
@@ -104,11 +110,10 @@ def _start(
         said = f"Using the data set {source}. For the one at ./{local}, give --data ./{local}"
         listener(Note(said))
     profile = with_data(profile, source=source)
-    if profile.model.base:
-        raise InputError(
-            "model.base completes a recording, and has no effect on a training.",
-            "Leave it out, and have the model's factory load those weights.",
-        )
+    if others := profile.data.non_members:
+        profile = with_data(profile, non_members=locate(others))
+    if base := profile.model.base:
+        profile = amended(profile, {"model.base": located(base)})
     if out:
         require_unused(out, TAKEN_REMEDY)
     dataset = load_dataset(profile, task_named(profile.task))
@@ -117,13 +122,7 @@ def _start(
     secret_noise = not profile.seeded_noise and Defences.of(profile, profile.defence).may_add_noise
     plan = Plan.draw(profile, dataset, new_secret() if secret_noise else None)
     plan, defences = adapted(plan, is_free)
-    if any(use.guarantee for use in defences) and (
-        flaw := voids_privacy(plan.architecture, plan.start, plan.members, plan.runtime)
-    ):
-        raise InputError(
-            f"A defence promises an epsilon, and the model would void it: {flaw}.",
-            "Use GroupNorm or LayerNorm, track_running_stats=False, and no max_norm.",
-        )
+    plan.require_private()
     announce(plan.profile, defences, listener)
     require_room(plan, out or runs_root(), rounds_done=0)
     require_memory(plan, listener)

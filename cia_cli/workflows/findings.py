@@ -6,15 +6,15 @@ from cia_cli.base.progress import track
 from cia_cli.checks.base import Inspection, answers
 from cia_cli.checks.blind import blind_control_of_records
 from cia_cli.data.named import NAMES
-from cia_cli.kinds.audit.adversary import adversary_result, assessments_of
+from cia_cli.kinds.audit.adversary import adversary_result, assessments_of, with_property
 from cia_cli.kinds.audit.assessment import delta_for
 from cia_cli.kinds.audit.canaries import bound_epsilon
 from cia_cli.kinds.audit.caveats import about_findings
 from cia_cli.kinds.audit.recoveries import recoveries, sensitive_columns
 from cia_cli.kinds.audit.selection import Attempts, Selection
 from cia_cli.kinds.base import on_stored_rounds
-from cia_cli.schema.documents.audit import AdversaryResult, AnyAttack, BlindControl, Findings
-from cia_cli.schema.documents.participant import PropertyDocument
+from cia_cli.kinds.quality import metrics_of, site_metrics, worst_sites
+from cia_cli.schema.documents.audit import AdversaryResult, BlindControl, Findings
 from cia_cli.schema.documents.premises import Caveat, Fact
 from cia_cli.schema.documents.recovery import ExtractionDocument
 from cia_cli.schema.specs import MAY_USE, Spec
@@ -35,6 +35,8 @@ def examine(
 ) -> Findings:
     """The `limits` tell the checks which rates and sites the premises have to cover."""
     attempts, columns = Attempts(case, selection, limits), sensitive_columns(case)
+    # First, so that a fault in a user's metric shows before the long work.
+    metrics, by_site = metrics_of(case), site_metrics(case)
     attempts.attempt_all()
 
     adversaries, assessments = [], []
@@ -53,13 +55,16 @@ def examine(
     repeated = (each.extraction for each in documents if isinstance(each, ExtractionDocument))
 
     findings = Findings(
-        adversaries=[_with_property(adversary, documents) for adversary in adversaries],
+        adversaries=[with_property(adversary, documents) for adversary in adversaries],
         attacks=documents,
         skipped=attempts.skipped,
         not_applicable=attempts.not_applicable,
         train_accuracy=case.final.train_accuracy,
         test_accuracy=case.final.test_accuracy,
         quality=case.task.quality_name,
+        metrics=metrics,
+        site_metrics=by_site,
+        worst_site_metrics=worst_sites(case, by_site),
         defences=case.defences,
         declared_defences=list(case.declared_defences),
         epsilon=bound_epsilon(case, assessments),
@@ -70,7 +75,7 @@ def examine(
         participant=participant,
         recorded=case.run.manifest.recording is not None,
         from_predictions="weights" not in case.offers,
-        blind=_blind_control(case),
+        blind=blind_control(case),
         unknown=judge_unknown(case, assessments),
     )
     inspection = Inspection(case, findings, assessments, limits)
@@ -88,14 +93,7 @@ def _caveats(case: RunCase, findings: Findings, ran: Sequence[Spec]) -> Iterator
     yield from about_findings(case, findings)
 
 
-def _with_property(adversary: AdversaryResult, documents: Sequence[AnyAttack]) -> AdversaryResult:
-    usable = [each for each in documents if each.view in MAY_USE[adversary.name]]
-    aucs = [d.property.auc for d in usable if isinstance(d, PropertyDocument) and d.property.auc]
-    highest = max(aucs, key=lambda auc: auc.high, default=None)
-    return adversary.model_copy(update={"property_auc": highest})
-
-
-def _blind_control(case: RunCase) -> BlindControl | None:
+def blind_control(case: RunCase) -> BlindControl | None:
     """A split that cia drew needs none, and nor does the standard one of a named data set."""
     own_test_part = case.truth.rows("calibrate").min() >= case.dataset.train_size
     if not (case.is_attached or (own_test_part and case.profile.data.source not in NAMES)):
