@@ -1,6 +1,6 @@
 """Lets each defence change the settings that the user left unset, before a new run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def left_unset(source: str | Path | Profile, settings: Mapping[str, Any]) -> IsF
     return lambda defence, key: key not in given and not (defence in heeded and key in written)
 
 
-def adapted(plan: Plan, is_free: IsFree) -> tuple[Plan, tuple[DefenceUse, ...]]:
+def adapted(plan: Plan, is_free: IsFree, listener: Listener) -> tuple[Plan, tuple[DefenceUse, ...]]:
     """The plan as its defences want it, and their uses, which note what each has replaced."""
     replaced = {}
     for name in plan.profile.defence:
@@ -55,15 +55,12 @@ def adapted(plan: Plan, is_free: IsFree) -> tuple[Plan, tuple[DefenceUse, ...]]:
         replaced[name] = {key: now(key) for key in changes}
         if changes:
             plan = Plan.draw(amended(plan.profile, changes), plan.dataset, plan.secret)
-    uses = plan.defences.uses
-    return plan, tuple(use.model_copy(update={"adapted": replaced[use.name]}) for use in uses)
-
-
-def announce(profile: Profile, uses: Sequence[DefenceUse], listener: Listener) -> None:
+    uses = tuple(u.model_copy(update={"adapted": replaced[u.name]}) for u in plan.defences.uses)
     for use in uses:
-        if changes := [f"{key}={setting(profile, key)}" for key in use.adapted]:
+        if changes := [f"{key}={setting(plan.profile, key)}" for key in use.adapted]:
             said = f"To suit {use.name}, this run has {listed(changes)}."
             listener(Note(f"{said} What you set yourself is never changed."))
+    return plan, uses
 
 
 def as_adapted(profile: Profile, manifest: Manifest, settings: Mapping[str, Any]) -> Profile:

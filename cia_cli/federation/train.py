@@ -12,7 +12,7 @@ from cia_cli.core.stream import Round
 from cia_cli.data.labels import require_classes
 from cia_cli.data.named import locate
 from cia_cli.data.sources import load_dataset
-from cia_cli.federation.adapting import IsFree, adapted, announce, left_unset
+from cia_cli.federation.adapting import IsFree, adapted, left_unset
 from cia_cli.federation.plan import Plan
 from cia_cli.federation.resumption import resume_run
 from cia_cli.federation.simulation import require_memory, require_room, simulate
@@ -121,9 +121,8 @@ def _start(
         require_classes(dataset.classes, profile.data.label)
     secret_noise = not profile.seeded_noise and Defences.of(profile, profile.defence).may_add_noise
     plan = Plan.draw(profile, dataset, new_secret() if secret_noise else None)
-    plan, defences = adapted(plan, is_free)
+    plan, defences = adapted(plan, is_free, listener)
     plan.require_private()
-    announce(plan.profile, defences, listener)
     require_room(plan, out or runs_root(), rounds_done=0)
     require_memory(plan, listener)
     manifest = new_manifest(

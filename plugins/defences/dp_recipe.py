@@ -18,6 +18,8 @@ from .accounting import separation
 
 # Rate x clip in the first round. It is this long because the mean of clipped gradients is short.
 _LONGEST_STEP = 2.5
+# Long steps swing to and fro, so the model settles only if those of the last round are this short.
+_LAST_STEP = 0.5
 # A batch's records are all in memory, even where their gradients are taken in parts.
 _LARGEST_BATCH = 1024
 # Adam and pretrained models need many short steps, so their batches grow by this much only.
@@ -49,9 +51,9 @@ def suited(
 
     rate = own.learning_rate
     if takes_long_steps and has_free_rate:
-        # Long steps swing to and fro, and only settle if the rate falls.
         outline = changed(momentum=0.0, schedule="cosine")
-        rate = _LONGEST_STEP / options.clip / _carried(outline)
+        step = min(_LONGEST_STEP, _LAST_STEP / outline.rate_factors[-1])
+        rate = step / options.clip / _carried(outline)
     # With the user's own multiplier, other batches or epochs would give another epsilon.
     if options.noise is None and not outline.by_batch:
         largest = max(work.records for work in outline.workloads.values())

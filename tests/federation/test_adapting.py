@@ -122,3 +122,12 @@ def test_a_pretrained_model_keeps_short_steps():
     assert adapted(optimiser="adamw", learning_rate=5e-5) == (64, 1e-4)
     assert adapted(learning_rate=0.001) == (64, 0.001)
     assert adapted(learning_rate=0.1)[1] < 0.01
+
+
+def test_steps_are_short_where_the_rate_has_no_rounds_to_fall_over():
+    def rate(rounds):
+        start = {"weight": torch.zeros(10, 64)}
+        outline = Outline(TrainingOptions(), {"a": 5000}, [("a",)] * rounds, False, start=start)
+        return DpSgd(DpSgdOptions()).adapt(outline, lambda key: True)["training.learning_rate"]
+
+    assert (rate(1), rate(2), rate(6)) == (0.5, 1, 2.5)

@@ -112,10 +112,9 @@ def test_a_comparison_shows_what_differs_and_a_partial_audit_spares_the_full_one
     comparison = "compare", "it's", "dp"
     compared = cia.json(*comparison)
     plain, defended = compared["runs"]
-    assert (list(plain["differences"]), plain["differences"]["defence.dp-sgd"]) == (
-        ["defence.dp-sgd"],
-        None,
-    )
+    adapted = cia.json("report", "dp")["defences"][0]["adapted"]
+    assert set(plain["differences"]) == {"defence.dp-sgd", *adapted}
+    assert plain["differences"]["defence.dp-sgd"] is None
     assert plain["auc"]["low"] > defended["auc"]["high"]
     assert "different attacks" in compared["warnings"][0]
     assert "What differs" in cia.ok(*comparison).stdout
