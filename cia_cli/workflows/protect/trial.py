@@ -158,15 +158,13 @@ def _distance(
         sides = [case.rows("evaluate", "calibrate", member=m) for m in (True, False)]
         for attack, trial in assessment.trials.items():
             area, tpr = auc(*(attack.answer[rows] for rows in sides)), trial.rates[0].tpr
-            # The highest of several weak attacks is high by chance, so those count with less.
+            # The search favours trials that look safe by chance, so the leading attack counts with
+            # a standard error more. The highest of the weak ones is high by chance, and gets less.
             leads = attack.spec.carries_gate and attack.spec.view == limit.adversary
-            distances.append(distance_of_auc(area.value if leads else _lower(area)))
+            distances.append(distance_of_auc((area.value + (area.high if leads else area.low)) / 2))
             if tpr and limit.field != "auc":
-                distances.append(distance_of_tpr(_lower(tpr) if leads else tpr.low, RATES[0]))
+                sure = (tpr.value + tpr.low) / 2 if leads else tpr.low
+                distances.append(distance_of_tpr(sure, RATES[0]))
     sites = (site for each in results if each.name == limit.adversary for site in each.sites)
     by_site = (distance_of_tpr(site.tpr.low, RATES[0]) for site in sites if limit.field == "site")
     return max([*distances, *by_site])
-
-
-def _lower(figure: Figure) -> float:
-    return (figure.value + figure.low) / 2
