@@ -57,8 +57,8 @@ def adapted(plan: Plan, is_free: IsFree, listener: Listener) -> tuple[Plan, tupl
             plan = Plan.draw(amended(plan.profile, changes), plan.dataset, plan.secret)
     uses = tuple(u.model_copy(update={"adapted": replaced[u.name]}) for u in plan.defences.uses)
     for use in uses:
-        if changes := [f"{key}={setting(plan.profile, key)}" for key in use.adapted]:
-            said = f"To suit {use.name}, this run has {listed(changes)}."
+        if taken := [f"{key}={setting(plan.profile, key)}" for key in use.adapted]:
+            said = f"To suit {use.name}, this run has {listed(taken)}."
             listener(Note(f"{said} What you set yourself is never changed."))
     return plan, uses
 

@@ -128,6 +128,8 @@ def test_steps_are_short_where_the_rate_has_no_rounds_to_fall_over():
     def rate(rounds):
         start = {"weight": torch.zeros(10, 64)}
         outline = Outline(TrainingOptions(), {"a": 5000}, [("a",)] * rounds, False, start=start)
-        return DpSgd(DpSgdOptions()).adapt(outline, lambda key: True)["training.learning_rate"]
+        # So little noise sets the rate no limit of its own.
+        wanted = DpSgd(DpSgdOptions(noise=0.1)).adapt(outline, lambda key: True)
+        return wanted["training.learning_rate"]
 
     assert (rate(1), rate(2), rate(6)) == (0.5, 1, 2.5)
