@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from cia_cli.base.errors import refusing
 from cia_cli.base.files import user_path, write_atomically
 from cia_cli.base.references import is_reference
-from cia_cli.data.sources import locate
+from cia_cli.data.named import locate
 from cia_cli.schema.documents.signing import Digest, Subject
 from cia_cli.sources.estimator_case import EstimatorCase
 from cia_cli.sources.run_case import RunCase

@@ -5,7 +5,7 @@ An audit fits its attacks on some records and scores them on others. A trial exc
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -60,7 +60,9 @@ def require_sound(case: RunCase, limits: Sequence[Limit], vouched: frozenset[Fac
     """Refuses records on which no confirmation could pass, whatever the training."""
     if all(each.field == "epsilon" for each in limits):
         return
-    findings = Findings.model_construct(adversaries=[], blind=blind_control(case))
+    fit = case.final.model_dump(include={"train_accuracy", "test_accuracy"})
+    unattacked: dict[str, Any] = {"adversaries": [], "attacks": [], "skipped": [], "defences": []}
+    findings = Findings(**fit, **unattacked, delta=0, participant="", blind=blind_control(case))
     inspection = Inspection(case, findings, [], limits)
     answers = [answer for check in _OF_RECORDS for answer in check(inspection)]
     for each in settled(answers, ["model"], vouched):
