@@ -28,6 +28,10 @@ from cia_cli.data.variants import label_names
 from cia_cli.schema.profile import Profile
 
 FEWEST = {"--members": 20, "--non-members": 40}
+GIVE_MORE = (
+    "Give more. To pass a limit on the TPR, plan for 1,000 members and 1,000 non-members or more, "
+    "as docs/limits.md explains."
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Attachment:
             if len(table) < FEWEST[flag]:
                 raise InputError(
                     f"{flag} has {len(table)} records, and needs {FEWEST[flag]} or more.",
-                    "Give more. A 1% false-positive rate takes about 300 non-members.",
+                    GIVE_MORE,
                 )
         require_one_spelling(tables[0], tables[1], profile.data)
         return cls(profile, tables)

@@ -11,7 +11,7 @@ from cia_cli.base.hashing import derive_rng
 from cia_cli.core.records import Records
 from cia_cli.core.task import Task
 from cia_cli.core.truth import Truth
-from cia_cli.data.attached import FEWEST, Attachment
+from cia_cli.data.attached import FEWEST, GIVE_MORE, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.guards import require_memory, within_budget
@@ -97,7 +97,7 @@ def member_flags(table: Table, column: str) -> Flags:
         raise InputError(
             f"{table.where} has {member.sum():,} members and {(~member).sum():,} non-members, and "
             f"needs {fewest[0]} and {fewest[1]} or more.",
-            "Give more. A 1% false-positive rate takes about 300 non-members.",
+            GIVE_MORE,
         )
     return member
 

@@ -18,7 +18,7 @@ from cia_cli.base.settings import RuntimeOptions
 from cia_cli.core.records import Records
 from cia_cli.core.stream import held
 from cia_cli.core.task import Task
-from cia_cli.data.attached import FEWEST, Attachment
+from cia_cli.data.attached import FEWEST, GIVE_MORE, Attachment
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.encoding import Encoding
 from cia_cli.data.guards import require_memory, within_budget
@@ -129,7 +129,7 @@ def _read(estimator: Any, given: Mapping[str, Any], profile: Profile) -> list[Sa
         if len(side.table) < fewest:
             raise InputError(
                 f"{name} has {len(side.table)} records, and needs {fewest} or more.",
-                "Give more. A 1% false-positive rate takes about 300 non-members.",
+                GIVE_MORE,
             )
         if side.labels is not None and (gaps := _gaps(side.labels)):
             raise InputError(f"{gaps:,} labels of {name} are empty.", "Fill or drop those rows.")
