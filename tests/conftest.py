@@ -146,7 +146,8 @@ def pytest_collection_modifyitems(items):
         shares = {"memorised_run", "unseen_run"}.intersection(item.fixturenames)
         return "shared_runs" if shares else item.path.stem
 
-    longest = ("test_real_servers", "test_readme", "test_attacks", "test_property", "shared_runs")
+    longest = ("test_real_servers", "test_readme", "test_tutorial", "test_attacks", "test_property")
+    longest += ("shared_runs",)
     slow = {group(item) for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (group(item) not in longest, group(item) not in slow))
     for item in items:

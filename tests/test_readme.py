@@ -1,10 +1,8 @@
-"""Runs the commands of the README, which include two examples, and the code of the API's page."""
+"""Runs the commands of the README, which include an example, and the code of the API's page."""
 
 import json
 import re
-import runpy
 import shlex
-import sys
 from pathlib import Path
 
 import peft
@@ -12,10 +10,9 @@ import pytest
 import transformers
 
 from cia_cli.schema.documents.audit import AuditDocument
-from tests import hub_models
+from tests import hub_models, pages
 from tests.samples import flags, save
 
-ROOT = Path(__file__).parents[1]
 # tests/test_install.py covers installing.
 NOT_RUN = [["pip", "install", "."], ["make", "test"]]
 FEWER = {"shadows.count": 2} | {
@@ -27,14 +24,9 @@ FEWER = {"shadows.count": 2} | {
 SHORTER = {
     "audit": ["--rounds", 6, "--skip", "prediction", *flags(FEWER)],
     "audit --model": ["--rounds", 1, "--set", "attack.participant=0"],
-    "audit --data": ["--rounds", 6, "--set", "attack.participant=Ash"],
     "attack property": ["--model", "narrow", "--rounds", 120],
     "attack reconstruct": ["--set", "reconstruction.inversion.iterations=20"],
 }
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def save_an_adapter(base):
@@ -53,7 +45,7 @@ def tpr(audit):
 @pytest.mark.slow
 def test_the_readmes_commands(cia, monkeypatch):
     save(hub_models.texts(120), Path("tweets.parquet"))
-    text = "".join(blocks("README.md", "sh"))
+    text = "".join(pages.blocks("README.md", "sh"))
     lines = text.replace("hf:distilbert/distilgpt2", hub_models.gpt(Path("gpt"))).splitlines()
     save_an_adapter("gpt")
     commands = [words for line in lines if (words := shlex.split(line, comments=True))]
@@ -64,8 +56,7 @@ def test_the_readmes_commands(cia, monkeypatch):
             said[name] = cia.json(*arguments, *SHORTER.get(name, ()))
         else:
             assert program == "python"
-            monkeypatch.setattr(sys, "argv", arguments)
-            said[arguments[0]] = runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+            said[arguments[0]] = pages.run_script(arguments, monkeypatch)
 
     assert said["audit --model"]["quality"] == "token accuracy"
     assert said["attack extract"]["run"] == said["audit --model"]["run"]
@@ -80,34 +71,31 @@ def test_the_readmes_commands(cia, monkeypatch):
     embedding = said["attack embedding"]["embedding"]
     assert (embedding["recall"]["value"], embedding["precision"]["low"] > 0.85) == (1, True)
     assert said["attack property"]["property"]["auc"]["low"] > 0.85
-    clinics = AuditDocument(**said["audit --data"])
-    assert {site.name for site in clinics.server.breakdown.by_client if site.fpr} == {
-        *("Ash", "Birch", "Cedar", "Elm")
-    }
-    assert (clinics.server.strongest.auc.low > 0.98, tpr(clinics) > 0.85) == (True, True)
-    assert len(Path("top.csv").read_text().splitlines()) == clinics.rows_trained + 1
-    assert "Birch" in Path(clinics.report).read_text("utf-8")
     assert said["examples/plain_loop.py"]["audit"].server.strongest.auc.low > 0.7
 
 
 @pytest.mark.slow
 def test_the_figures_that_the_readme_quotes_for_the_digits(cia):
     """They are those of trajectory-aggregate, and the digits are fewer than --quick samples."""
-    quoted = " ".join((ROOT / "README.md").read_text("utf-8").split())
-    sentence = r"recognises ([\d.]+)% .*? accusing ([\d.]+)% .*? traces ([\d.]+)% of them"
-    expected = [float(each) for each in re.search(sentence, quoted).groups()]
+    quoted = " ".join(pages.text("README.md").split())
+    summary = (
+        r"trajectory-aggregate ([\d.]+) ([\d.]+)% .*? about (\d+) can be .*? accuses about (\d+)"
+    )
+    area, share, of_100, wrongly = map(float, re.search(summary, quoted).groups())
     only = ("--only", "trajectory,trajectory-aggregate")
     server = AuditDocument(**cia.json("audit", "--quick", *only)).server
-    (at,) = (each.rates[0] for each in server.tried if each.method == "trajectory-aggregate")
+    (attack,) = (each for each in server.tried if each.method == "trajectory-aggregate")
+    at = attack.rates[0]
     found, accused, traced = (100 * each.value for each in (at.tpr, at.fpr, at.chain_recall))
     assert server.strongest.found >= at.tpr.value
     # Another processor rounds otherwise, which can carry a few records over the threshold.
-    assert [found, traced] == pytest.approx(expected[::2], abs=4)
-    assert accused == pytest.approx(expected[1], abs=0.6)
+    assert [found, found, traced] == pytest.approx([share, of_100, share], abs=4)
+    assert accused == pytest.approx(wrongly, abs=0.6)
+    assert attack.auc.value == pytest.approx(area, abs=0.005)
 
 
 def test_the_python_pages_example():
     names = {}
-    exec(blocks("docs/python.md", "python")[0], names)
+    exec(pages.blocks("docs/python.md", "python")[0], names)
     assert names["result"].chain.accuracy is not None
     assert Path(names["audit"].report).exists()
