@@ -1,7 +1,7 @@
 """Audit what trained models give away about their training data.
 
 The public API is the `__all__` of this module, and of `cia_cli.plugin`, `cia_cli.flower`,
-`cia_cli.trainer` and `cia_cli.t2i`. Every other module is internal.
+`cia_cli.nvflare`, `cia_cli.trainer` and `cia_cli.t2i`. Every other module is internal.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""All that a plugin imports. The names needed to register one load no torch."""
+"""Everything that a plugin imports. The names that register a plugin do not load torch."""
 
 from typing import TYPE_CHECKING
 

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests import pages
+
 PARTS = ["", ".plugin", ".flower", ".t2i", ".trainer", *[".nvflare"] * bool(find_spec("nvflare"))]
 MODULES = [import_module(f"cia_cli{part}") for part in PARTS]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
@@ -16,6 +18,11 @@ def undocumented(function, text):
     # In backticks, under Args, or as a field with a docstring of its own.
     forms = r'`{0}\b|^ +{0}: [^=|\n]*(\.$| \w+ \w+ )|^    {0}: .*\n    """'
     return [n for n in names if n[0] != "_" and not re.search(forms.format(n), text, re.MULTILINE)]
+
+
+def test_the_reference_has_every_public_name():
+    headings = re.findall(r"^### (\w+)$", pages.text("docs/python-reference.md"), re.MULTILINE)
+    assert set(PUBLIC) - set(headings) == set()
 
 
 @pytest.mark.parametrize("name", OURS)

@@ -26,6 +26,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Round:
+    """One round of a training. Its models are loaded only when they are called for."""
+
     number: int
     """Counts from 1."""
     start: Loader

@@ -35,7 +35,10 @@ class _OpenRound:
 
 
 class Recorder(AbstractContextManager["Recorder"]):
-    """Call `start_round`, `add_update` for each client, and `end_round`. Then `close`.
+    """Records your own federated training as a run that can be audited.
+
+    In each round, call `start_round`, then `add_update` for each client, and then `end_round`.
+    Use it in a `with` block, or call `close` at the end.
 
     It copies what it is given at once, draws no random number, and never raises. What it could not
     do is logged, listed in `problems`, and repeated by every audit of the run.

@@ -15,16 +15,21 @@ _LARGEST_EPSILON = 50
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """Pairs that all hold. By each, no attack's TPR is above exp(epsilon) x its FPR + delta."""
+    """All that a guarantee promises, as `epsilons` and `deltas` that hold in pairs.
+
+    By each pair, no attack's TPR is above exp(epsilon) x its FPR + delta.
+    """
 
     epsilons: Floats
     deltas: Floats
 
     @classmethod
     def of_pair(cls, epsilon: float, delta: float) -> "Curve":
+        """The curve of a single `epsilon` and its `delta`."""
         return cls(np.array([epsilon]), np.array([delta]))
 
     def highest_tpr(self, fpr: float) -> float:
+        """The TPR that no attack can pass at that `fpr`."""
         allowed = np.exp(np.minimum(self.epsilons, _LARGEST_EPSILON)) * fpr + self.deltas
         return float(allowed.min(initial=1))
 

@@ -94,6 +94,8 @@ class Observer(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class PropertyEvidence:
+    """What a property attack concludes."""
+
     scores: Floats
     """For each round observed: the probability that the others' records had the property."""
     word_weights: Floats | None = None
@@ -108,8 +110,10 @@ class Clock:
 
 @dataclass(frozen=True)
 class ObserverContext(FederatedAdversary):
+    """What a participant's attack is given before it observes the rounds."""
+
     tensors: tuple[str, ...]
-    """The names of those that are trained."""
+    """The names of the tensors that are trained."""
     embedding: str | None
     """The name of the table of words, if the model has one."""
     _attack_seed: int

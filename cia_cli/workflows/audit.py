@@ -88,7 +88,7 @@ def audit(
         out: The new run's folder. None is a new one under the runs folder. With a `run`, it is a
             folder for the report, which otherwise goes into the run.
         resume: Whether to go on with `out`, or with the newest unfinished run.
-        only: The attacks to run, by name. None given: all.
+        only: The names of the attacks to run. By default, all of them run.
         skip: The attacks to leave out.
         quick: Whether to run the strongest attacks alone, on a sample of the records.
         fail_above: Limits on the leak, or on a metric such as log_loss of which less is better.
@@ -105,10 +105,10 @@ def audit(
         preprocess: Your function from a record to the model's input, as path.py:name.
         members: The path of records that trained the model. With an `estimator`, it may be the
             pair (X, y).
-        non_members: Like ones that did not.
+        non_members: Records from the same source that did not train it, in the same form.
         records: Records of unknown membership, which get p-values. They need no labels.
-        canaries: How many to plant in a new run, or the folder that `canaries` wrote.
-        scores: The CSV file for those p-values. None is p-values.csv in the run.
+        canaries: How many canaries to plant in a new run, or the folder that `canaries` wrote.
+        scores: The CSV file for the p-values of `records`. None is p-values.csv in the run.
         riskiest: A CSV file to write, with the row of each member, the most exposed first.
         trust: Whether to import the code that the run names.
         progress: Called with each event of the work. The events are internal.

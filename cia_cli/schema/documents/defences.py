@@ -55,7 +55,11 @@ class EpsilonBound(Part):
 
 
 class ClientNumbers(Part):
-    """What one client needs in order to train as it did in the simulation."""
+    """What one `client` needs in order to train as it did in the simulation.
+
+    `records` is how many it holds, `batch_size` how many make a batch, and `clip` the greatest
+    length of what the noise hides.
+    """
 
     client: str
     records: int
@@ -70,7 +74,10 @@ class ClientNumbers(Part):
 
 
 class Handover(Part):
-    """A defence as it was simulated, in the terms of the user's own stack."""
+    """A `defence` as it was simulated, in the terms of the user's own `stack`.
+
+    `clients` has each client's numbers, and `delta` goes with the epsilon.
+    """
 
     defence: str
     stack: str
