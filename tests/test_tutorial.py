@@ -104,7 +104,8 @@ def check_the_leak(first):
 def check_the_search(search):
     chosen = search.chosen
     assert (chosen.defence, chosen.rests_on) == ("dp-sgd", "guarantee")
-    assert f"its epsilon of {chosen.guarantee.epsilon:.2g} at" in pages.text(PAGE)
+    (epsilon,) = re.findall(rf"its epsilon of ({NUMBER})", pages.text(PAGE))
+    assert chosen.guarantee.epsilon == pytest.approx(float(epsilon), abs=0.05)
     accuracies = [each.metrics["accuracy"].value for each in (search.undefended, chosen)]
     assert accuracies == pytest.approx(quoted("accuracy"), abs=0.05)
     leaks = [each.leakage["server.tpr"].value for each in (search.undefended, chosen)]
