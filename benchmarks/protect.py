@@ -105,7 +105,9 @@ def measure(given: argparse.Namespace, seed: int) -> list[list[object]]:
         return [*rows, [seed, "Nothing chosen", *[""] * 5, seconds]]
     rows.append(row(seed, "Chosen", report(found.chosen.run), seconds))
     print(*rows[-1], sep=" | ", flush=True)
-    audited("Further training", profile=found.profile, out=work / "further", resume=True)
+    # The participant's attack takes a third of the time, and a gate on the server does not read it.
+    further = {"out": work / "further", "resume": True, "skip": "trajectory-participant"}
+    audited("Further training", profile=found.profile, **further)
     if given.beside:
         plain = {"settings": {"defence.dp-sgd": {}}, "out": work / "plain", "resume": True}
         profile = Original.of(open_case(run, None, ALONE, silent), []).plan.profile

@@ -11,6 +11,7 @@ from cia_cli.base.errors import DivergenceError
 from cia_cli.base.progress import Listener
 from cia_cli.kinds.audit.adversary import adversary_figures, assessments_of, with_property
 from cia_cli.kinds.audit.assessment import Assessment
+from cia_cli.kinds.audit.effort import is_too_dear
 from cia_cli.kinds.audit.selection import Attempts, Selection
 from cia_cli.kinds.quality import metrics_of, site_metrics
 from cia_cli.runs.manifest import write_json
@@ -19,6 +20,7 @@ from cia_cli.schema.documents.base import Figure
 from cia_cli.schema.documents.defences import DefenceUse, Guarantee
 from cia_cli.schema.documents.protect import SearchTrial
 from cia_cli.schema.specs import PropertyAttack, SourceAttack, Spec, ViewName
+from cia_cli.sources.case import reads_change
 from cia_cli.sources.run_case import RunCase
 from cia_cli.stats.intervals import auc, exactly
 from cia_cli.stats.resolution import distance_of_auc, distance_of_tpr
@@ -52,11 +54,11 @@ class _QuickAttacks(Selection):
         return cls(frozenset(), frozenset(), limits=limits)
 
     def excludes(self, spec: Spec, case: RunCase | None = None) -> Skipped | None:
-        is_quick = spec.cost == "low" or spec.carries_gate
-        if is_quick and "training_recipe" not in spec.granted:
-            for limit in (each for each in self.limits if each.adversary):
-                if _bears(spec, limit):
-                    return None
+        # Under noise, the attack that is usually the strongest on the rounds may not be.
+        is_quick = spec.cost == "low" or spec.carries_gate or spec.view != "model"
+        is_quick &= "training_recipe" not in spec.granted and not (case and is_too_dear(spec, case))
+        if is_quick and any(_bears(spec, each) for each in self.limits if each.adversary):
+            return None
         about = {"name": spec.name, "kind": spec.kind, "view": spec.view}
         return Skipped(**about, reason="no trial needs it", failed=False, why="choice")
 
@@ -158,12 +160,14 @@ def _distance(
         sides = [case.rows("evaluate", "calibrate", member=m) for m in (True, False)]
         for attack, trial in assessment.trials.items():
             area, tpr = auc(*(attack.answer[rows] for rows in sides)), trial.rates[0].tpr
-            # The search favours trials that look safe by chance, so the leading attack counts with
-            # a standard error more. The highest of the weak ones is high by chance, and gets less.
-            leads = attack.spec.carries_gate and attack.spec.view == limit.adversary
-            distances.append(distance_of_auc((area.value + (area.high if leads else area.low)) / 2))
+            # The search favours trials that look safe by chance, which half a standard error makes
+            # up for. The outputs of a model differ by chance between two sets of records in every
+            # trial alike, so those attacks get as much less.
+            leads = attack.spec.view != "model" or reads_change(attack.spec)
+            end = area.high if leads else area.low
+            distances.append(distance_of_auc(area.value + (end - area.value) / 4))
             if tpr and limit.field != "auc":
-                sure = (tpr.value + tpr.low) / 2 if leads else tpr.low
+                sure = (tpr.value + tpr.low) / 2 if leads and attack.spec.carries_gate else tpr.low
                 distances.append(distance_of_tpr(sure, RATES[0]))
     sites = (site for each in results if each.name == limit.adversary for site in each.sites)
     by_site = (distance_of_tpr(site.tpr.low, RATES[0]) for site in sites if limit.field == "site")
