@@ -72,6 +72,11 @@ class Dataset:
         """
         return np.unique(self.records.hashes, return_inverse=True)[1]
 
+    @property
+    def people(self) -> NDArray[np.str_] | Ints:
+        """Whose each row is. Without groups, a record's copies are taken to be one person's."""
+        return self.content_rank if self.groups is None else self.groups
+
     def in_content_order(self, rows: Ints) -> Ints:
         return rows[np.argsort(self.content_rank[rows], kind="stable")]
 

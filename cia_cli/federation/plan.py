@@ -172,7 +172,7 @@ class Plan:
 
     @cached_property
     def defences(self) -> Defences:
-        rows = largest_group(self.dataset.groups, self.dealt.member)
+        rows = largest_group(self.dataset.people, self.dealt.member)
         defences = Defences.of(self.profile, self.profile.defence, self.begun)
         defences = defences.for_clients(self.outline.workloads, Layout.of(self.architecture), rows)
         if self.scenario is None:

@@ -12,13 +12,13 @@ def defence(use: DefenceUse) -> str:
         return (
             f"{words} The accountant's epsilon is {bound.epsilon:.3g} at delta {bound.delta:g}, "
             "if its noise is secret and the records' preprocessing is public."
-            f"{_cap(bound.tpr_cap, bound.cap_rows)}"
+            f"{cap_of(bound.tpr_cap, bound.cap_rows)}"
         )
     return words if use.options.get("epsilon") else f"{words} It comes with no epsilon."
 
 
 def epsilon(bound: EpsilonBound) -> str:
-    cap = "" if bound.refuted else _cap(bound.tpr_cap, bound.cap_rows)
+    cap = "" if bound.refuted else cap_of(bound.tpr_cap, bound.cap_rows)
     if not bound.canaries:
         return f"The {bound.claim} epsilon is {bound.claimed:.3g} at delta {bound.delta:g}.{cap}"
     words = "The canaries prove no epsilon above 0"
@@ -31,11 +31,13 @@ def epsilon(bound: EpsilonBound) -> str:
     return f"{words} {claim} is {'refuted' if bound.refuted else 'not refuted, nor proved'}.{cap}"
 
 
-def _cap(tpr: float | None, rows: int) -> str:
+def cap_of(tpr: float | None, rows: int) -> str:
     """A further sentence, with the space before it. A cap is rounded up, so that it stays one."""
     if tpr is None:
         return ""
-    whom = "" if rows == 1 else f" for a person with {rows:,} rows, the most that anyone has"
+    whom = (
+        "" if rows == 1 else f" for a person with {rows:,} rows or copies, the most that anyone has"
+    )
     if (tenths := math.ceil(1000 * tpr)) >= 1000:
         return f" That sets no limit to an attack's TPR at 1% FPR{whom}."
     return f" If it holds, no attack can pass a TPR of {tenths / 10:.1f}% at 1% FPR{whom}."

@@ -9,10 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
-from cia_cli.reports import plots, wording
+from cia_cli.reports import plots, privacy, wording
 from cia_cli.reports.figures import decimal, metric, percent
 from cia_cli.schema.documents.base import Figure
-from cia_cli.schema.documents.protect import Confirmation, Measured, ProtectDocument
+from cia_cli.schema.documents.protect import (
+    MOST_CONFIRMATIONS,
+    Confirmation,
+    Measured,
+    ProtectDocument,
+)
 from cia_cli.schema.metrics import METRICS
 from cia_cli.verdict.limits import Limit, is_on_quality
 
@@ -44,12 +49,14 @@ def outcome(document: ProtectDocument) -> str:
 def basis(chosen: Confirmation) -> str:
     if chosen.guarantee is None:
         return "It has no guarantee. It rests on today's attacks alone, and a better one may come."
-    promise = f"epsilon of {chosen.guarantee.epsilon:.3g} at delta {chosen.guarantee.delta:g}"
+    bound = chosen.guarantee
+    promise = (
+        f"Its epsilon is {bound.epsilon:.3g} at delta {bound.delta:g} for each row, if the "
+        f"records' preprocessing is public.{privacy.cap_of(bound.tpr_cap, bound.cap_rows)}"
+    )
     if chosen.rests_on == "guarantee":
-        return f"It rests on a guarantee: with its {promise}, no attack can pass the limits."
-    cap = chosen.guarantee.tpr_cap
-    allowed = "" if cap is None else f", which would allow a TPR of {cap:.0%} at 1% FPR"
-    return f"It has an {promise}{allowed}. So the pass rests on today's attacks alone."
+        return f"The pass rests on a guarantee. {promise}"
+    return f"The pass rests on today's attacks alone, since no guarantee covers it. {promise}"
 
 
 def advice(document: ProtectDocument) -> str:
@@ -62,8 +69,11 @@ def advice(document: ProtectDocument) -> str:
 
 
 def remarks(document: ProtectDocument) -> Iterator[str]:
-    reasons = {(each.defence, each.reason): None for each in document.trials if not each.settings}
-    yield from (f"{name} could not be tried. {reason}" for name, reason in reasons)
+    if document.tries_left <= 0:
+        yield (
+            f"{MOST_CONFIRMATIONS} choices have failed on these records, so this search confirms "
+            "no more. Start another from a run with more records, or with another --seed."
+        )
     if (undefended := document.undefended) and undefended.state == "failed":
         yield f"The run's own recipe failed in the search. {undefended.reason}"
     if document.chosen and (failed := sum(not each.passed for each in document.confirmations)):

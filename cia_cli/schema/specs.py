@@ -208,6 +208,7 @@ class Search:
         weakest: Its value at which the most does.
         against: The widest view that it is worth trying against.
         others: Further options, each with its lowest and its highest value.
+        overruling: Options that would overrule the `strength`, and so are dropped.
     """
 
     strength: str
@@ -216,6 +217,7 @@ class Search:
     weakest: float
     against: ViewName = "server"
     others: tuple[tuple[str, float, float], ...] = ()
+    overruling: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

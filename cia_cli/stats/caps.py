@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
-from cia_cli.base.arrays import Flags, Floats
+from cia_cli.base.arrays import Flags, Floats, Ints
 
 CAP_FPR = 0.01
 # Beyond this, a pair allows every TPR.
@@ -47,8 +48,11 @@ def tpr_cap(curves: Sequence[Curve], rows: int = 1, fpr: float = CAP_FPR) -> flo
     return tpr
 
 
-def largest_group(groups: NDArray[np.str_] | None, member: Flags) -> int:
+def auc_cap(epsilon: float, delta: float) -> float:
+    """The AUC that no attack on a single row can pass."""
+    return min(float(expit(epsilon)) + delta, 1)
+
+
+def largest_group(groups: NDArray[np.str_] | Ints, member: Flags) -> int:
     """The most members that are one person's rows. Rows beyond the `groups` stand alone."""
-    if groups is None:
-        return 1
     return int(np.unique(groups[member[: len(groups)]], return_counts=True)[1].max(initial=1))

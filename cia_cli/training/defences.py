@@ -46,7 +46,8 @@ class Learner:
 class Safeguard:
     """Does nothing. A defence overrides what it needs, and draws from torch's global generator.
 
-    `network` is the client's model, and `workload` all its training.
+    `network` is the client's model, and `workload` all its training. The `outline` has the public
+    facts of the whole federation.
     A `change` is a model minus the round's starting model, as one vector. Return a new vector,
     or the same one untouched.
     """

@@ -83,8 +83,12 @@ def _to_protect(findings: Findings, on_leak: list[Judgement], usual: Limit) -> d
 
 
 def _protection(follow_up: FollowUp, commands: Commands, limits: dict[str, float]) -> Step:
-    if follow_up.source in ("simulated", "recorded"):
-        return Step(commands.protect(limits), "find a training that leaks less")
+    if follow_up.no_protection == "records":
+        return _more_records(follow_up, commands)
+    if follow_up.source in ("simulated", "recorded") and not follow_up.no_protection:
+        # The choice has to pass the gates that this training passed, too.
+        every = limits | {each.figure: each.limit for each in commands.gate}
+        return Step(commands.protect(every), "find a training that leaks less")
     if follow_up.ranked:
         return Step(
             commands.copy_report(), "keep this report, and train a model that overfits less"

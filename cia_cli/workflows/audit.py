@@ -174,7 +174,8 @@ def audit(
         case = as_vouched(case, vouched)
         # A new run keeps the settings that made it, unless it is a recording.
         further = settings if run or weights is not None else {}
-        subject, facts = subject_of(case), follow_up(case, further, vouched, ranking is not None)
+        subject = subject_of(case)
+        facts = follow_up(case, further, vouched, ranking is not None, limits)
         specs = [spec for spec in selection.chosen if not selection.excludes(spec, case)]
         case = sampled(case) if quick else case
         if wait := estimate(case, specs):

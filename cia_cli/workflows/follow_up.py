@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from cia_cli.base.errors import InputError, NotApplicableError
 from cia_cli.base.references import is_reference, trust
@@ -22,6 +22,10 @@ from cia_cli.sources.estimator_case import EstimatorCase
 from cia_cli.sources.remembered import has_own_rows
 from cia_cli.sources.run_case import RunCase
 from cia_cli.verdict.commands import as_set
+from cia_cli.verdict.limits import Limit
+from cia_cli.workflows.protect.aims import require_measurable
+from cia_cli.workflows.protect.original import require_trainable
+from cia_cli.workflows.protect.records import require_enough
 
 # Fewer further records than this share would hardly narrow an interval.
 _WORTH_HOLDING_OUT = 0.25
@@ -30,7 +34,11 @@ _LEFT_TO_THE_ATTACKER = 1000
 
 
 def follow_up(
-    case: RunCase, given: Mapping[str, Any], vouched: Iterable[str], ranked: bool
+    case: RunCase,
+    given: Mapping[str, Any],
+    vouched: Iterable[str],
+    ranked: bool,
+    limits: Sequence[Limit],
 ) -> FollowUp:
     source: Any = "simulated" if case.run.manifest.simulation else "recorded"
     if "weights" not in case.offers:
@@ -42,6 +50,7 @@ def follow_up(
         vouched=sorted(vouched),
         ranked=ranked,
         larger_split=_larger_split(case),
+        no_protection=_no_protection(case, limits),
         sensitive=_sensitive(case),
         writes_text=writes_text(case),
         reconstruction=flags,
@@ -94,6 +103,18 @@ def _can_run(case: RunCase, spec: Spec) -> bool:
         case.grants(spec)
         return True
     return False
+
+
+def _no_protection(case: RunCase, limits: Sequence[Limit]) -> Literal["model", "records"] | None:
+    lacking: Literal["model", "records"] = "model"
+    with suppress(InputError):
+        require_trainable(case)
+        lacking = "records"
+        require_enough(case)
+        for limit in limits:
+            require_measurable(limit, case)
+        return None
+    return lacking
 
 
 def _larger_split(case: RunCase) -> dict[str, int]:

@@ -68,7 +68,13 @@ def register_defences() -> list[Defence]:
             paper="Abadi et al., arXiv 1607.00133",
             code=f"{__name__}.dp_sgd:DpSgd",
             options=DpSgdOptions,
-            search=Search("epsilon", strongest=0.5, weakest=500, others=(("clip", 0.3, 10),)),
+            search=Search(
+                "epsilon",
+                strongest=0.5,
+                weakest=500,
+                others=(("clip", 0.3, 10),),
+                overruling=("noise",),
+            ),
         ),
         defence(
             name="top-k",

@@ -72,6 +72,9 @@ def suited(
         rate *= math.sqrt(outline.training.batch_size / own.batch_size)
         most = math.inf if outline.pretrained else bearable / _gathered(outline, lambda _: 1)[0]
     wanted = {f"training.{key}": value for key, value in outline.training}
+    if options.delta * (records := sum(outline.sizes.values())) >= 1:
+        # Such a delta would allow that whole records are given away.
+        wanted["defence.dp-sgd.delta"] = 10.0 ** -(math.floor(math.log10(records)) + 1)
     if has_free_rate:
         wanted["training.learning_rate"] = _rounded(min(rate, most))
     elif is_sgd and rate > _LEEWAY * most:

@@ -16,12 +16,15 @@ import torch
 from opacus import PrivacyEngine
 
 NOISE = {noises}
+STEPS = {steps}
 # Keep a client's engine over all its rounds, so that engine.get_epsilon({delta}) counts them.
 engine = PrivacyEngine(accountant="prv")
 
 
 def train_round(model, dataset, mean_loss, client, number):
     """What a client does in the round of that number, counting from 1."""
+    if sum(steps for _, _, steps in engine.accountant.history) >= STEPS.get(client, 0):
+        raise RuntimeError("The noise is set for no more steps, so this client must sit out.")
     optimiser = torch.optim.{optimiser}
     private, optimiser, loader = engine.make_private(
         module=model.train(),
@@ -68,6 +71,7 @@ def for_opacus(
     epochs = f"itertools.chain.from_iterable([loader] * {training.local_epochs})"
     lines = _LINES.format(
         noises={each.client: each.noise_multiplier for each in clients},
+        steps={each.client: each.steps for each in clients},
         delta=options.delta,
         optimiser=_optimiser(outline),
         batch_size=training.batch_size,
@@ -108,6 +112,8 @@ def _left_to_the_user(outline: Outline) -> list[str]:
         f"Have the data set augment its records, as {training.augment} does.": (
             training.augment != "none"
         ),
+        "Each client has the noise for as many rounds as the simulation drew it in, and the lines "
+        "refuse more.": min(outline.turns.values()) < len(outline.schedule),
         "The lines leave out FedProx's pull.": training.proximal,
     }
     return [sentence for sentence, applies in sentences.items() if applies]

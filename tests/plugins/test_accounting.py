@@ -49,7 +49,7 @@ def test_a_pair_caps_by_itself_and_the_weakest_curve_counts():
 
 def test_only_members_count_towards_the_largest_group():
     groups, member = np.array(list("aaabbc")), np.array([0, 0, 0, 1, 1, 1, 1], dtype=bool)
-    assert (largest_group(groups, member), largest_group(None, member)) == (2, 1)
+    assert (largest_group(groups, member), largest_group(np.arange(len(member)), member)) == (2, 1)
 
 
 @pytest.mark.parametrize(

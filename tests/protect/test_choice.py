@@ -68,6 +68,7 @@ def test_less_is_better_for_a_loss_and_nothing_is_chosen_above_the_limit():
         ({"server.tpr": 0.1, "epsilon": 3}, True),
         ({"server.tpr": 0.05}, False),
         ({"server.tpr": 0.1, "server.auc": 0.9}, False),
+        ({"server.auc": 0.96}, True),
         ({"epsilon": 2}, False),
     ],
 )

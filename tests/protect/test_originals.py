@@ -94,7 +94,7 @@ def test_a_fine_tune_is_protected_against_the_holder_of_the_model(base):
     with pytest.raises(InputError, match="no adversary server"):
         cia_cli.protect("run", limits={"server.tpr": 0.2})
     plan = Original.of(case, ON_MODEL).plan
-    first = families(plan, Aims.of({"model.auc": 0.7}, None, case), {})[0]
+    first = families(plan, Aims.of({"model.auc": 0.7}, None, case), {}, {})[0]
     assert [*first.parts] == [
         *("bert.embeddings", "bert.encoder.layer.0", "bert.pooler.dense", "classifier")
     ]

@@ -47,7 +47,7 @@ def _cap(case: RunCase, claim: Claim) -> tuple[float, int]:
     for known in (use.guarantee for use in case.defences):
         if known and known.tpr_cap is not None and known.epsilon == claim.epsilon:
             return known.tpr_cap, known.cap_rows
-    rows = largest_group(case.dataset.groups, case.truth.member)
+    rows = largest_group(case.dataset.people, case.truth.member)
     return tpr_cap([Curve.of_pair(claim.epsilon, claim.delta)], rows), rows
 
 

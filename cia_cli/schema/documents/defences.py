@@ -16,7 +16,7 @@ class Guarantee(Part):
     tpr_cap: float | None = None
     """The TPR at 1% FPR that no attack can pass. cia fills it in, and older runs lack it."""
     cap_rows: int = 1
-    """The rows that the cap is for: the most that one person has among the members."""
+    """The rows that the cap is for: the most of one person, or copies of one record."""
 
 
 class DefenceUse(Part):
@@ -51,7 +51,7 @@ class EpsilonBound(Part):
     tpr_cap: float | None = None
     """If the claim holds, no attack has a higher TPR at 1% FPR. Null where nothing is claimed."""
     cap_rows: int = 1
-    """The rows that the cap is for: the most that one person has among the members."""
+    """The rows that the cap is for: the most of one person, or copies of one record."""
 
 
 class ClientNumbers(Part):

@@ -8,6 +8,9 @@ from cia_cli.schema.documents.audit import Judgement
 from cia_cli.schema.documents.base import Document, Figure, Part
 from cia_cli.schema.documents.defences import Guarantee, Handover
 
+# Each is one more chance of passing by luck on the same records.
+MOST_CONFIRMATIONS = 3
+
 
 class Measured(Part):
     """One training, with its quality and its leak."""
@@ -28,7 +31,7 @@ class SearchTrial(Measured):
     state: Literal["proved", "within", "above", "outdone", "failed"]
     """`proved`: its guarantee meets the limits, so it needed no attack. `within`: a confirmation
     would likely pass. `outdone`: its quality is too low for it to be chosen, so it was not
-    attacked. `failed`: it diverged, or could not be trained or attacked."""
+    attacked. `failed`: it diverged, or an attack failed."""
     reason: str | None = None
     """Why it failed."""
     excess: float | None = None
@@ -43,6 +46,7 @@ class Confirmation(Measured):
     run: str
     report: str
     gate: list[Judgement]
+    vouched: list[str]
     rests_on: Literal["guarantee", "attacks"]
     """`guarantee`: its epsilon keeps every attack within the limits, known or not."""
     handovers: list[Handover]
@@ -78,3 +82,7 @@ class ProtectDocument(Document):
     report: str | None = None
     plot: str | None = None
     warnings: list[str] = Field(default_factory=list)
+
+    @property
+    def tries_left(self) -> int:
+        return MOST_CONFIRMATIONS - sum(not each.passed for each in self.confirmations)

@@ -47,6 +47,8 @@ class FollowUp(Part):
     """Whether this audit wrote --riskiest."""
     larger_split: dict[str, int] = Field(default_factory=dict)
     """Settings with which a new simulation holds more records out. Empty if none can be spared."""
+    no_protection: Literal["model", "records"] | None = None
+    """What `cia protect` would lack: a model that it can train again, or records enough."""
     sensitive: str | None = None
     """A column on which attribute inference can be tried."""
     writes_text: bool = False

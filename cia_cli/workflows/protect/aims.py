@@ -14,6 +14,7 @@ from cia_cli.schema.metrics import Metric
 from cia_cli.schema.specs import ViewName
 from cia_cli.sources.case import TrainingCase
 from cia_cli.stats import resolution
+from cia_cli.stats.caps import auc_cap
 from cia_cli.stats.thresholds import calibration_needed
 from cia_cli.verdict.limits import AT_EVERY_SITE, Limit, is_on_quality
 from cia_cli.verdict.quality import QualityLimit
@@ -46,9 +47,15 @@ class Aims:
             is_floor = known and known.higher_is_better
             on_quality.append(QualityLimit(name, limits[name], "below" if is_floor else "above"))
             on_quality[-1].require_among(case.task.metrics)
+            if (
+                name.startswith(AT_EVERY_SITE)
+                and case.sites_of(case.rows("calibrate"))[0].max() < 0
+            ):
+                cause = f"{name} cannot be measured, since the held-out records have no sites."
+                raise InputError(cause, "Name their column with --client-column.")
         on_leak = limits_on_leak(limits)
         for limit in on_leak:
-            _require_measurable(limit, case)
+            require_measurable(limit, case)
         distances = {lim.name: _aim(lim, case) for lim in on_leak if lim.field in BY_DISTANCE}
         return cls(on_leak, tuple(on_quality), metrics[metric or next(iter(metrics))], distances)
 
@@ -77,6 +84,9 @@ class Aims:
         def holds(limit: Limit, guarantee: Guarantee) -> bool:
             if limit.field == "epsilon":
                 return guarantee.epsilon <= limit.value
+            if limit.field == "auc":
+                cap = auc_cap(guarantee.epsilon, guarantee.delta)
+                return guarantee.cap_rows == 1 and cap <= limit.value
             is_capped = limit.field in ("tpr", "site", "recall") and guarantee.tpr_cap is not None
             return is_capped and (guarantee.tpr_cap or 0) <= limit.value
 
@@ -95,7 +105,7 @@ def limits_on_leak(limits: Mapping[str, float]) -> tuple[Limit, ...]:
     return found
 
 
-def _require_measurable(limit: Limit, case: TrainingCase) -> None:
+def require_measurable(limit: Limit, case: TrainingCase) -> None:
     for cause, remedy in _obstacles(limit, case):
         raise InputError(f"No training can meet {limit.name}={limit.value:g}: {cause}.", remedy)
 

@@ -13,8 +13,9 @@ from cia_cli.base.hashing import digest
 from cia_cli.base.progress import Listener, Note
 from cia_cli.federation.plan import Plan
 from cia_cli.schema.documents.premises import Fact
-from cia_cli.schema.documents.protect import Confirmation, SearchTrial
+from cia_cli.schema.documents.protect import MOST_CONFIRMATIONS, Confirmation, SearchTrial
 from cia_cli.schema.profile import TrainingOptions, load_profile
+from cia_cli.verdict.limits import is_on_quality
 from cia_cli.workflows.audit import audit
 from cia_cli.workflows.cells import steps_of
 from cia_cli.workflows.protect.aims import Aims
@@ -22,8 +23,6 @@ from cia_cli.workflows.protect.choice import Standing, leader, nearest
 from cia_cli.workflows.protect.trial import guarantee_of, leak_of
 
 PROFILE = "profile.toml"
-# Each is one more chance of passing by luck on the same records.
-MOST_CONFIRMATIONS = 3
 # In standard deviations of the scores: what a trial can be off by, and a step towards safety.
 _DOUBT, _SAFER = 0.25, 0.05
 
@@ -44,7 +43,7 @@ class Confirmer:
         One that an `earlier` command made counts, and is not made again.
         """
         for failed in (each for each in earlier if not each.passed):
-            table = _safer(table, failed)
+            table = self._instead(table, failed)
         left = MOST_CONFIRMATIONS - sum(not each.passed for each in earlier)
         while left > 0 and (best := leader(table, self.aims) or nearest(table)):
             if best.excess > _DOUBT:
@@ -57,7 +56,16 @@ class Confirmer:
                 continue
             if made.passed:
                 return
-            table, left = _safer(table, made), left - 1
+            table, left = self._instead(table, made), left - 1
+
+    def still_valid(self, stored: Sequence[Confirmation]) -> Iterator[Confirmation]:
+        """With paths that hold from here. Other vouching changes all but a figure that is above."""
+        for each in stored:
+            is_settled = any(judged.outcome in ("above", "below") for judged in each.gate)
+            if is_settled or each.vouched == sorted(self.vouched):
+                run = self.folder / Path(each.run).name
+                paths = {"run": str(run), "report": str(run / Path(each.report).name)}
+                yield each.model_copy(update=paths)
 
     def profile_text(self, settings: dict[str, Any]) -> bytes:
         """With the whole recipe, so that no defence adapts any of it."""
@@ -102,18 +110,19 @@ class Confirmer:
             run=found.run,
             report=found.report,
             gate=found.gate,
+            vouched=sorted(self.vouched),
             rests_on="guarantee" if holds and aims.is_proved_by(guarantee) else "attacks",
             handovers=plan.handovers,
         )
 
-
-def _safer(table: Sequence[Standing], failed: Confirmation) -> list[Standing]:
-    """Those that might pass where that one did not."""
-    own = [each for each in table if each.first.settings == failed.settings]
-    others = [each for each in table if each not in own]
-    if all(each.outcome in ("within", "not judged") for each in failed.gate):
-        # A premise is open, which a guarantee or a smaller leak may close.
-        with_guarantee = [each for each in others if each.first.guarantee]
-        if with_guarantee and not failed.guarantee:
-            return with_guarantee
-    return [each for each in others if all(each.excess <= it.excess - _SAFER for it in own)]
+    def _instead(self, table: Sequence[Standing], failed: Confirmation) -> list[Standing]:
+        """Those that might pass where that one did not."""
+        own = [each for each in table if each.first.settings == failed.settings]
+        others = [each for each in table if each not in own]
+        unmet = [each for each in failed.gate if each.outcome != "within"]
+        if all(is_on_quality(each.figure) for each in unmet):
+            return [each for each in others if all(each.merit > it.merit for it in own)]
+        if all(each.outcome == "not judged" for each in unmet) and not failed.guarantee:
+            # A premise is open, which a guarantee may close.
+            others = [each for each in others if each.first.guarantee] or others
+        return [each for each in others if all(each.excess <= it.excess - _SAFER for it in own)]

@@ -2,8 +2,8 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
@@ -15,24 +15,23 @@ from cia_cli.base.hashing import digest
 from cia_cli.base.parallel import team
 from cia_cli.base.progress import Listener, Note, Partial, Step, silent
 from cia_cli.base.references import trusting
-from cia_cli.federation.plan import Plan
+from cia_cli.base.settings import dotted, overridden
 from cia_cli.reports.protection import own_stack, quality_against_leakage, remarks
 from cia_cli.runs.manifest import write_json
 from cia_cli.schema.documents.protect import ProtectDocument, SearchTrial
 from cia_cli.schema.profile import load_profile
 from cia_cli.sources.case import TrainingCase
 from cia_cli.sources.opening import open_case
-from cia_cli.sources.published import as_vouched
 from cia_cli.verdict.premises import checked_facts
 from cia_cli.workflows.cells import own_folder, side_by_side
 from cia_cli.workflows.protect import choice
 from cia_cli.workflows.protect.aims import Aims, limits_on_leak
 from cia_cli.workflows.protect.confirm import PROFILE, Confirmer
-from cia_cli.workflows.protect.original import Original
+from cia_cli.workflows.protect.original import Original, is_searched
 from cia_cli.workflows.protect.records import require_enough, require_sound
-from cia_cli.workflows.protect.space import Family, Point, families
+from cia_cli.workflows.protect.space import Family, Point, families, usable
 from cia_cli.workflows.protect.steering import Proposal, Steering
-from cia_cli.workflows.protect.trial import PlannedTrial, kept, tried
+from cia_cli.workflows.protect.trial import PlannedTrial, tried
 
 _INDEX, _JOURNAL, _WORK = "protect.json", "trials", "unfinished"
 _PLOT, _LINES = "protect.png", "own_stack.py"
@@ -63,7 +62,8 @@ def protect(
         ranges: By dotted key, the lowest and the highest value to try. Equal ends fix a setting.
         vouch: Facts that only you know, for the premises of the confirmation.
         settings: What `audit` takes with that run: where its data has moved to, or for a
-            recording its model, its records and how it was trained.
+            recording its model, its records and how it was trained. Also a defence's options that
+            are not searched, such as defence.dp-sgd.delta.
         out: The search's folder. None is one under searches/ in the runs folder.
         trust: Whether to import the code that the run names.
         progress: Called with each event of the work. The events are internal.
@@ -77,16 +77,19 @@ def protect(
         raise InputError(cause, "Leave out --trials for 12.")
     vouched, ranges = checked_facts(vouch), ranges or {}
     with trusting(trust):
-        case = as_vouched(open_case(run, None, settings, progress), vouched)
-        original = Original.of(case, on_leak)
+        given = dotted(overridden({}, settings or {}))
+        options = {key: given.pop(key) for key in list(given) if is_searched(key)}
+        case = open_case(run, None, given, progress)
+        original = Original.of(case, on_leak, options)
         aims = Aims.of(limits, metric, TrainingCase.of_plan(original.plan))
         require_enough(TrainingCase.of_plan(original.plan))
         require_sound(case, on_leak, vouched)
+        if aims.epsilon:
+            original.require_private_start(vouched)
+        able, refusals = usable(families(original.plan, aims, ranges, original.options), aims)
         request = digest(original.identity, limits, aims.metric.name, ranges)
         usual = files.runs_root() / "searches" / f"{case.run.folder.resolve().name}-{request[:6]}"
         folder = usual if out is None else files.user_path(out)
-        if not families(original.plan, aims, ranges):
-            raise InputError("No defence that is installed can meet those limits.", "Add one.")
         document = ProtectDocument(
             run=str(case.run.folder),
             folder=str(folder),
@@ -97,20 +100,19 @@ def protect(
         )
         with own_folder(folder / _INDEX, document):
             plan = original.plan_in(folder)
-            search = _Search(plan, aims, families(plan, aims, ranges), folder, progress)
+            confirmer = Confirmer(plan, aims, vouched, folder, progress)
+            search = _Search(confirmer, [replace(each, original=plan) for each in able])
             search.take_up(document)
             search.make_trials()
-            search.confirm(Confirmer(plan, aims, vouched, folder, progress))
-            return search.finished(list(original.doubts(search.document.undefended)))
+            search.confirm()
+            return search.finished([*refusals, *original.doubts(search.document.undefended)])
 
 
-@dataclass
 class _Search:
-    original: Plan
-    aims: Aims
-    families: Sequence[Family]
-    folder: Path
-    progress: Listener
+    def __init__(self, confirmer: Confirmer, families: Sequence[Family]) -> None:
+        self.confirmer, self.families = confirmer, families
+        self.original, self.aims = confirmer.original, confirmer.aims
+        self.folder, self.progress = confirmer.folder, confirmer.progress
 
     def take_up(self, request: ProtectDocument) -> None:
         """With the trials and the confirmations that earlier commands finished."""
@@ -123,13 +125,16 @@ class _Search:
                 "Choose another folder with --out.",
             )
         (self.folder / _JOURNAL).mkdir(exist_ok=True)
-        self.document = request.model_copy(update={"confirmations": stored.confirmations})
+        earlier = list(self.confirmer.still_valid(stored.confirmations))
+        self.document = request.model_copy(update={"confirmations": earlier})
         for path in (self.folder / _JOURNAL).glob("[0-9]*.json"):
             self._add(read(path, model=SearchTrial))
         if done := len(self.document.trials):
             self.progress(Note(f"Going on with {self.folder}, which has {done:,} trial(s)."))
 
     def make_trials(self) -> None:
+        if self.document.tries_left <= 0:
+            return
         if self.document.undefended is None:
             self._make([self._planned(0, None, {}, {}, -math.inf)])
         while (left := self.document.trials_planned - len(self.document.trials)) > 0:
@@ -137,15 +142,14 @@ class _Search:
             assert undefended is not None
             self.progress(Step("Trials", len(trials), len(trials) + left))
             steering = Steering(self.families, self.aims, undefended, trials, len(trials) + left)
-            if not (wave := list(islice(steering.proposals(), min(team.size(), left)))):
-                break
+            wave = islice(steering.proposals(team.size()), min(team.size(), left))
             self._make(list(self._settled(wave)))
         self.progress(Step("Trials", 1, 1))
         shutil.rmtree(self.folder / _WORK, ignore_errors=True)
 
-    def confirm(self, confirmer: Confirmer) -> None:
-        self._update(chosen=None)
-        for made in confirmer.confirmations(self._table, earlier := self.document.confirmations):
+    def confirm(self) -> None:
+        confirmer, earlier = self.confirmer, self.document.confirmations
+        for made in confirmer.confirmations(self._table, earlier):
             every = self.document.confirmations + [made] * (made not in earlier)
             self._update(confirmations=every, chosen=made if made.passed else None)
             write_json(self.folder / _INDEX, self.document)
@@ -154,6 +158,7 @@ class _Search:
         if chosen := self.document.chosen or next(passed, None):
             files.write_atomically(self.folder / PROFILE, confirmer.profile_text(chosen.settings))
             self._update(chosen=chosen, profile=str(self.folder / PROFILE), report=chosen.report)
+            (self.folder / _LINES).unlink(missing_ok=True)
             if chosen.handovers:
                 files.write_atomically(self.folder / _LINES, own_stack(chosen).encode())
                 self._update(own_stack=str(self.folder / _LINES))
@@ -173,19 +178,12 @@ class _Search:
         trials = [*filter(None, [self.document.undefended]), *self.document.trials]
         return choice.standings(trials, self.aims)
 
-    def _settled(self, wave: Sequence[Proposal]) -> Iterator[PlannedTrial]:
+    def _settled(self, wave: Iterable[Proposal]) -> Iterator[PlannedTrial]:
         taken = {each.number for each in self.document.trials}
         for proposal, number in zip(wave, (n for n in count(1) if n not in taken), strict=False):
-            name, least = proposal.family.name, choice.least_merit(self._table, self.aims)
-            try:
-                point, settings = proposal.family.settled(proposal.point)
-            except InputError as error:
-                refused = {"state": "failed", "reason": f"{error.cause} {error.remedy}"}
-                trial = SearchTrial(number=number, defence=name, settings={}, **refused)
-                self._add(kept(self.folder / _JOURNAL, trial))
-                continue
+            family, least = proposal.family, choice.least_merit(self._table, self.aims)
             least = -math.inf if proposal.is_repeat else least
-            yield self._planned(number, name, point, settings, least)
+            yield self._planned(number, family.name, *family.settled(proposal.point), least)
 
     def _planned(
         self, number: int, defence: str | None, point: Point, settings: dict[str, Any], least: float
@@ -198,7 +196,7 @@ class _Search:
     def _make(self, wave: Sequence[PlannedTrial]) -> None:
         cells = [(each, each.folder_in(self.folder / _WORK)) for each in wave]
         work = partial(tried, self.aims, self.folder / _JOURNAL)
-        for trial in side_by_side(work, cells, self.folder / _INDEX, self.progress) if wave else ():
+        for trial in side_by_side(work, cells, self.folder / _INDEX, self.progress):
             self._add(trial)
             self.progress(Partial(self.document))
 

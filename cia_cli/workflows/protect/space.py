@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
@@ -13,9 +13,8 @@ from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.progress import silent
 from cia_cli.federation.adapting import adapted
 from cia_cli.federation.plan import Plan
-from cia_cli.models.layout import Layout
 from cia_cli.schema.documents.defences import Guarantee
-from cia_cli.schema.profile import load_profile, options_for, setting
+from cia_cli.schema.profile import PluginOptions, load_profile, options_for, setting
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Defence, Search, ViewName
 from cia_cli.training.defences import Defences
@@ -40,6 +39,8 @@ class Family:
     original: Plan
     ranges: Ranges
     most_epsilon: float | None
+    options: Mapping[str, Any]
+    """The user's own, for those of the defence's options that are not searched."""
 
     @property
     def name(self) -> str:
@@ -62,11 +63,16 @@ class Family:
 
         There is one part alone for a model from scratch, whose random layers are of little use.
         """
-        outline, sizes = self.original.outline, dict[str, int]()
-        for name in Layout.of(self.original.architecture).trained:
-            part = match[0] if outline.pretrained and (match := _BLOCK.match(name)) else ""
-            sizes[part] = sizes.get(part, 0) + outline.start[name].numel()
+        sizes = dict[str, int]()
+        for name, part in self._part_of.items():
+            sizes[part] = sizes.get(part, 0) + self.original.start[name].numel()
         return sizes
+
+    @cached_property
+    def _part_of(self) -> dict[str, str]:
+        outline = self.original.outline
+        matches = {name: outline.pretrained and _BLOCK.match(name) for name in outline.start}
+        return {name: match[0] if match else "" for name, match in matches.items()}
 
     @cached_property
     def spans(self) -> dict[str, Span]:
@@ -88,6 +94,8 @@ class Family:
         for key, usual in (bounds | counts).items():
             low, high = self.ranges.get(key, usual)
             if key.endswith(".epsilon") and self.most_epsilon:
+                if key in self.ranges and low > self.most_epsilon:
+                    raise InputError(f"The range of {key} lies above its limit.", "Change one.")
                 low, high = min(low, self.most_epsilon), min(high, self.most_epsilon)
             if key in counts:
                 spans[key] = IntDistribution(int(low), int(high), log=True)
@@ -99,16 +107,16 @@ class Family:
         """The whole point and its settings. What the `point` leaves out suits the defence."""
         point = {PARTS: len(self.parts), RATE: 1} | point
         point = {key: _inside(self.spans[key], point[key]) for key in point if key in self.spans}
-        plan = self._planned(point)
-        if outside := {k: v for k, v in self._point_of(plan).items() if k not in point}:
-            point |= {key: _inside(self.spans[key], value) for key, value in outside.items()}
-            is_inside = all(point[key] == value for key, value in outside.items())
-            plan = plan if is_inside else self._planned(point)
-        plan.require_private()
-        training, keys = plan.profile.training, [key for key in point if "." in key]
-        settings = {key: point[key] for key in keys if key.startswith("defence.")}
-        settings |= {key: point[key] for key in sorted(keys) if key not in settings}
-        settings[_LEARNING_RATE] = _rounded(training.learning_rate * point.get(RATE, 1))
+        suited = self._point_of(self._planned(point)).items()
+        point |= {key: _inside(self.spans[key], value) for key, value in suited if key not in point}
+        # From the whole point, so that it always means the same training.
+        (plan := self._planned(point)).require_private()
+        training, options = plan.profile.training, plan.profile.defence[self.name]
+        settings = {self.strength: point[self.strength]}
+        settings |= {f"defence.{self.name}.{key}": value for key, value in options.items()}
+        settings |= {key: point[key] for key in sorted(point) if "." in key}
+        if RATE in point:
+            settings[_LEARNING_RATE] = _rounded(training.learning_rate * point[RATE])
         was = dict(self.original.profile.training)
         changed = {f"training.{key}": value for key, value in training if value != was[key]}
         return point, settings | {k: v for k, v in changed.items() if k not in settings}
@@ -122,13 +130,17 @@ class Family:
         fixed: dict[str, Any] = {key: value for key, value in point.items() if "." in key}
         if (count := int(point.get(PARTS, len(self.parts)))) < len(self.parts):
             last = dict(list(self.parts.items())[-count:])
-            fixed["training.train_only"] = list(last)
+            # The name of a whole part would thaw what the user has frozen in it.
+            tensors = [name for name, part in self._part_of.items() if part in last]
+            fixed["training.train_only"] = tensors if own.train_only else list(last)
             # A step that is to change the outputs as much has to move fewer weights further.
             longer = math.sqrt(sum(self.parts.values()) / sum(last.values()))
             fixed = {_LEARNING_RATE: own.learning_rate * longer} | fixed
-        profile = load_profile(original.profile, {f"defence.{self.name}": {}} | fixed)
+        profile = load_profile(
+            original.profile, {f"defence.{self.name}": dict(self.options)} | fixed
+        )
         plan = Plan.draw(profile, original.dataset, stored=original.architecture)
-        kept = {*point, "training.train_only"}
+        kept = {*point, *(f"defence.{self.name}.{key}" for key in self.options)}
         return adapted(plan, lambda name, key: name == self.name and key not in kept, silent)[0]
 
     def _point_of(self, plan: Plan) -> Point:
@@ -139,9 +151,9 @@ class Family:
         return {key: own[key] if key in own else setting(plan.profile, key) for key in keys}
 
 
-def families(original: Plan, aims: Aims, ranges: Ranges) -> list[Family]:
+def families(original: Plan, aims: Aims, ranges: Ranges, options: PluginOptions) -> list[Family]:
     """Those that could meet the limits. One that comes with a guarantee is first."""
-    usual = _families(original, aims, {})
+    usual = _families(original, aims, {}, options)
     known = {key for each in usual for key in each.spans if "." in key} | {_LEARNING_RATE}
     for key, (low, high) in ranges.items():
         if key not in known:
@@ -154,11 +166,30 @@ def families(original: Plan, aims: Aims, ranges: Ranges) -> list[Family]:
         for end in (low, high):
             load_profile(original.profile, {key: end})
     return sorted(
-        _families(original, aims, ranges), key=lambda each: each.search.strength != "epsilon"
+        _families(original, aims, ranges, options),
+        key=lambda each: each.search.strength != "epsilon",
     )
 
 
-def _families(original: Plan, aims: Aims, ranges: Ranges) -> Iterator[Family]:
+def usable(every: Sequence[Family], aims: Aims) -> tuple[list[Family], list[str]]:
+    """Those that this model can be trained with, and why the others cannot."""
+    able, reasons = [], []
+    for family in every:
+        try:
+            family.settled({family.strength: family.ends[1]})
+            if aims.epsilon and not family.guarantee_at(family.ends[1]):
+                raise InputError("It gives this training no epsilon.", "Limit the leak instead.")
+            able.append(family)
+        except InputError as error:
+            reasons.append(f"{family.name} cannot be tried. {error.cause} {error.remedy}")
+    if not able:
+        raise InputError("No defence could meet those limits.", " ".join(reasons) or "Add one.")
+    return able, reasons
+
+
+def _families(
+    original: Plan, aims: Aims, ranges: Ranges, options: PluginOptions
+) -> Iterator[Family]:
     views, profile = get_args(ViewName), original.profile
     widest = max(map(views.index, aims.views), default=0)
     for name, spec in installed().of_kind(Defence).items():
@@ -167,8 +198,10 @@ def _families(original: Plan, aims: Aims, ranges: Ranges) -> Iterator[Family]:
         on_updates = Defences.of(profile, [name]).act_in("send", "receive", "release")
         if on_updates and profile.federation.protocol == "central":
             continue
+        varied = {search.strength, *search.overruling, *(key for key, _, _ in search.others)}
+        own = {key: value for key, value in options.get(name, {}).items() if key not in varied}
         if aims.epsilon is None or search.strength == "epsilon":
-            yield Family(spec, search, original, ranges, aims.epsilon)
+            yield Family(spec, search, original, ranges, aims.epsilon, own)
 
 
 def _inside(span: Span, value: float) -> float:

@@ -14,7 +14,6 @@ import numpy as np
 import optuna
 from scipy.stats import rankdata
 
-from cia_cli.base.errors import InputError
 from cia_cli.schema.documents.protect import SearchTrial
 from cia_cli.workflows.protect.aims import Aims
 from cia_cli.workflows.protect.choice import leader, nearest, standings
@@ -23,6 +22,8 @@ from cia_cli.workflows.protect.space import PARTS, Family, Point
 # Shares of the trials: for the first defence's strength, for each other's, and for repeats.
 _FOR_FIRST, _FOR_OTHERS, _FOR_REPEATS = 0.35, 0.08, 0.17
 _HALVINGS_TO_PROVE = 6
+# With so few trials, Optuna would spend them on strengths that the halving has ruled out.
+_REACH = 2
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,15 @@ class Steering:
     trials: Sequence[SearchTrial]
     planned: int
 
-    def proposals(self) -> Iterator[Proposal]:
-        """As many as are taken, for processes that work side by side."""
+    def proposals(self, at_once: int = 1) -> Iterator[Proposal]:
+        """As many as are taken, of which `at_once` are made side by side."""
         table = standings(self.trials, self.aims)
         best = leader(table, self.aims) or nearest(table)
-        usable = [each for each in self.families if not self._is_refused(each)]
+        usable = self.families
         ahead = next((each for each in usable if best and each.name == best.first.defence), None)
-        repeats_due = self.planned - len(self.trials) <= round(_FOR_REPEATS * self.planned)
+        repeats_due = self.planned - len(self.trials) <= max(
+            round(_FOR_REPEATS * self.planned), at_once * (at_once > 1)
+        )
         if ahead and best and repeats_due and len(best.trials) == 1:
             yield Proposal(ahead, best.first.point, is_repeat=True)
         for place, family in enumerate(usable):
@@ -55,15 +58,10 @@ class Steering:
                 break
             if (point := self._opening(family, max(round(share * self.planned), 1))) is not None:
                 yield Proposal(family, point)
-        if usable:
-            yield from self._explored(ahead or usable[0])
+        yield from self._explored(ahead or usable[0], best.first.point if ahead and best else {})
 
     def _own(self, family: Family) -> list[SearchTrial]:
         return [each for each in self.trials if each.defence == family.name]
-
-    def _is_refused(self, family: Family) -> bool:
-        """Whether the defence cannot be used on this model at all."""
-        return any(each.state == "failed" and not each.point for each in self._own(family))
 
     def _costs_nothing(self, trial: SearchTrial) -> bool:
         own = self.undefended.metrics
@@ -90,7 +88,7 @@ class Steering:
         is_found = abs(math.log(weakest / strongest)) < math.log(1.3)
         return None if is_found else {family.strength: math.sqrt(strongest * weakest), PARTS: parts}
 
-    def _explored(self, family: Family) -> Iterator[Proposal]:
+    def _explored(self, family: Family, leading: Point) -> Iterator[Proposal]:
         own = self._own(family)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         sampler = optuna.samplers.GPSampler(seed=len(self.trials), n_startup_trials=2)
@@ -108,6 +106,10 @@ class Steering:
         while True:
             with warnings.catch_warnings(action="ignore"):
                 point = study.ask(dict(family.spans)).params
+            if near := leading.get(family.strength):
+                point[family.strength] = np.clip(
+                    point[family.strength], near / _REACH, near * _REACH
+                )
             yield Proposal(family, point)
 
 
@@ -118,16 +120,13 @@ def _proving(family: Family, aims: Aims) -> Point | None:
     def proves(strength: float) -> bool:
         return aims.is_proved_by(family.guarantee_at(strength))
 
-    try:
-        if not proves(strong):
-            return None
-        if proves(weak):
-            return {family.strength: weak}
-        for _ in range(_HALVINGS_TO_PROVE):
-            middle = float(f"{math.sqrt(strong * weak):.2g}")
-            strong, weak = (middle, weak) if proves(middle) else (strong, middle)
-    except InputError:
-        return None  # Its first trial will give the reason.
+    if not proves(strong):
+        return None
+    if proves(weak):
+        return {family.strength: weak}
+    for _ in range(_HALVINGS_TO_PROVE):
+        middle = float(f"{math.sqrt(strong * weak):.2g}")
+        strong, weak = (middle, weak) if proves(middle) else (strong, middle)
     return {family.strength: strong}
 
 

@@ -81,13 +81,8 @@ def tried(
         found = _figures(aims, planned.trained(run, progress), planned.least_merit)
     except DivergenceError as error:
         found = {"state": "failed", "reason": error.cause}
-    trial = kept(journal, SearchTrial(**about, **found))
+    write_json(journal / f"{planned.number}.json", trial := SearchTrial(**about, **found))
     shutil.rmtree(run)
-    return trial
-
-
-def kept(journal: Path, trial: SearchTrial) -> SearchTrial:
-    write_json(journal / f"{trial.number}.json", trial)
     return trial
 
 
