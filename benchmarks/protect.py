@@ -32,7 +32,7 @@ LIMITS = {
 # With no workers, all the work counts as this process's.
 ALONE = {"runtime.workers": 0}
 COLUMNS = ("Seed", "Training", "Accuracy", "Log loss", "TPR at 1%", "Gate", "Epsilon", "Seconds")
-TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+SMALL_MODEL, RATE = "sentence-transformers/paraphrase-MiniLM-L3-v2", 1e-4
 
 
 def timed(work: Callable):
@@ -64,11 +64,11 @@ def simulation(setting: str, work: Path, seed: int) -> dict:
 
 
 def fine_tune(data: Path, work: Path, seed: int) -> dict:
-    """What the audit of a small BERT is given."""
+    """What the audit of a small text classifier is given."""
     if not (work / "model").exists():
         torch.manual_seed(seed)
-        training.classifier(data, work, seed, TINY_BERT, members=2000, rate=3e-4)
-    recipe = {"optimiser": "adamw", "learning_rate": 3e-4, "local_epochs": 3, "batch_size": 16}
+        training.classifier(data, work, seed, SMALL_MODEL, RATE, words=12, non_members=4000)
+    recipe = {"optimiser": "adamw", "learning_rate": RATE, "local_epochs": 3, "batch_size": 16}
     return {
         "weights": work / "model",
         "members": work / "members.parquet",
@@ -84,7 +84,8 @@ def measure(given: argparse.Namespace, seed: int) -> list[list[object]]:
         [],
     )
     work.mkdir(parents=True, exist_ok=True)
-    run = work / "undefended"
+    # Each of a fine-tune's usual 8 shadows would take as long as a trial.
+    run, later = work / "undefended", ALONE | {"shadows.count": 2} if given.data else ALONE
 
     def audited(name: str, **how) -> None:
         rows.append(row(seed, name, *timed(lambda: audit(**how, fail_above=limits))))
@@ -98,7 +99,7 @@ def measure(given: argparse.Namespace, seed: int) -> list[list[object]]:
         audited("Undefended", profile="digits", **first) if given.beside else train(
             "digits", **first
         )
-    asked = {"limits": limits, "settings": ALONE, "trials": given.trials, "out": work / "search"}
+    asked = {"limits": limits, "settings": later, "trials": given.trials, "out": work / "search"}
     found, seconds = timed(lambda: protect(run, **asked))
     print(f"{len(found.confirmations)} confirmation(s); {found.chosen and found.chosen.settings}")
     if found.chosen is None:
@@ -110,7 +111,7 @@ def measure(given: argparse.Namespace, seed: int) -> list[list[object]]:
     audited("Further training", profile=found.profile, **further)
     if given.beside:
         plain = {"settings": {"defence.dp-sgd": {}}, "out": work / "plain", "resume": True}
-        profile = Original.of(open_case(run, None, ALONE, silent), []).plan.profile
+        profile = Original.of(open_case(run, None, later, silent), []).plan.profile
         audited("Plain DP-SGD", run=train(profile, **plain).run)
     return rows
 

@@ -86,13 +86,20 @@ def language_model(data: Path, work: Path, seed: int) -> None:
 
 
 def classifier(
-    data: Path, work: Path, seed: int, name: str = MINILM, members: int = 1000, rate: float = 5e-5
+    data: Path,
+    work: Path,
+    seed: int,
+    name: str = MINILM,
+    rate: float = 5e-5,
+    words: int = 1000,
+    non_members: int = NON_MEMBERS,
 ) -> None:
     """G: all of MiniLM, on the tweets' sentiment."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    rows = [{"text": r["text"], "label": r["sentiment"]} for r in tweets(data, seed)]
-    write(work, rows, members)
+    cut = {" ".join(r["text"].split(" ")[:words]): r["sentiment"] for r in tweets(data, seed)}
+    rows = [{"text": text, "label": label} for text, label in cut.items()]
+    write(work, rows, 1000, non_members)
     classes = sorted({r["label"] for r in rows})
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForSequenceClassification.from_pretrained(
@@ -104,7 +111,7 @@ def classifier(
         labels = torch.tensor([classes.index(rows[n]["label"]) for n in batch])
         return model(**fed, labels=labels).loss
 
-    batches = order(members, 16, 3)
+    batches = order(1000, 16, 3)
     fit(model, map(loss, batches), len(batches), rate)
     model.save_pretrained(work / "model")
     tokenizer.save_pretrained(work / "model")
