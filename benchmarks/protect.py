@@ -59,7 +59,13 @@ def simulation(setting: str, work: Path, seed: int) -> dict:
     columns = {"label": "outcome", "client_column": "clinic", "group_column": "patient"}
     data = {f"data.{key}": value for key, value in columns.items()}
     return (
-        settings | data | {"data.source": f"{work}/clinics.csv", "federation.partition": "column"}
+        settings
+        | data
+        | {
+            "data.source": f"{work}/clinics.csv",
+            "federation.partition": "column",
+            "federation.rounds": 4,
+        }
     )
 
 

@@ -54,6 +54,13 @@ def test_a_lucky_trial_is_undone_by_its_repeat():
     assert chosen(lucky, safe, trial("lucky", 0.9, -1, state="failed")) == "safe"
 
 
+def test_a_trial_that_is_barely_above_is_confirmed_only_in_place_of_a_far_worse_one():
+    aims = Aims(AIMS.on_leak, (), AIMS.metric, {}, error=0.1)
+    above = [trial("barely", 0.9, 0.02), trial("further", 0.93, 0.08), trial("far", 0.99, 0.2)]
+    assert chosen(*above, trial("safe", 0.5, -0.3), aims=aims) == "barely"
+    assert chosen(*above, trial("safe", 0.85, -0.3), aims=aims) == "safe"
+
+
 def test_less_is_better_for_a_loss_and_nothing_is_chosen_above_the_limit():
     by_loss = Aims(AIMS.on_leak, (), METRICS["log_loss"], {})
     assert chosen(trial("high", 0.9, 0), trial("low", 0.5, 0), aims=by_loss) == "low"

@@ -18,6 +18,7 @@ from cia_cli.stats.caps import auc_cap
 from cia_cli.stats.thresholds import calibration_needed
 from cia_cli.verdict.limits import AT_EVERY_SITE, Limit, is_on_quality
 from cia_cli.verdict.quality import QualityLimit
+from cia_cli.workflows.protect.records import distance_error
 
 # An audit passes only if each of its ten or so attacks does. With odds under the first figure for
 # one that finds nothing, it hardly ever would. The search aims at the second.
@@ -34,6 +35,8 @@ class Aims:
     metric: Metric
     distances: Mapping[str, float]
     """By a limit's name: how far the members may stand out (see `stats.resolution`)."""
+    error: float = 0
+    """The standard error of a trial's distance."""
 
     @classmethod
     def of(cls, limits: Mapping[str, float], metric: str | None, case: TrainingCase) -> "Aims":
@@ -57,7 +60,11 @@ class Aims:
         for limit in on_leak:
             require_measurable(limit, case)
         distances = {lim.name: _aim(lim, case) for lim in on_leak if lim.field in BY_DISTANCE}
-        return cls(on_leak, tuple(on_quality), metrics[metric or next(iter(metrics))], distances)
+        main, error = (
+            metrics[metric or next(iter(metrics))],
+            distance_error(case) if distances else 0,
+        )
+        return cls(on_leak, tuple(on_quality), main, distances, error)
 
     @property
     def views(self) -> set[ViewName]:

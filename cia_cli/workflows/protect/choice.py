@@ -9,6 +9,9 @@ from statistics import mean
 from cia_cli.schema.documents.protect import SearchTrial
 from cia_cli.workflows.protect.aims import Aims
 
+# In standard errors of the quality.
+_FAR_BETTER = 5
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -44,12 +47,17 @@ def standings(trials: Sequence[SearchTrial], aims: Aims) -> list[Standing]:
 
 
 def leader(among: Sequence[Standing], aims: Aims) -> Standing | None:
-    """The best that is within the limits, or one as good with a stronger guarantee."""
-    if not (within := [each for each in among if each.excess <= 0]):
+    """The best that is within the limits, or one as good with a stronger guarantee.
+
+    One that may be above by chance alone comes first if it is far better. Its confirmation decides.
+    """
+    least = least_merit(among, aims)
+    as_good = [each for each in among if each.excess <= 0 and each.merit >= least]
+    if not (best := min(as_good, key=lambda each: (each.cap, -each.merit), default=None)):
         return None
-    least = least_merit(within, aims)
-    as_good = (each for each in within if each.merit >= least)
-    return min(as_good, key=lambda each: (each.cap, -each.merit))
+    far_better = best.merit + _FAR_BETTER * aims.tolerance(best.first.metrics)
+    doubtful = [each for each in among if each.excess <= aims.error and each.merit > far_better]
+    return nearest(doubtful) or best
 
 
 def least_merit(among: Sequence[Standing], aims: Aims) -> float:

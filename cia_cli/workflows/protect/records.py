@@ -3,6 +3,7 @@
 An audit fits its attacks on some records and scores them on others. A trial exchanges the two.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -78,8 +79,18 @@ def for_quality(case: CaseT, dealt: Truth) -> CaseT:
 
 
 def for_attacks(case: CaseT, dealt: Truth) -> CaseT:
+    return _exchanged(case, dealt, _attacked(dealt)[1])
+
+
+def distance_error(case: TrainingCase) -> float:
+    return math.sqrt(sum(1 / max(count, 1) for count in _attacked(case.truth)))
+
+
+def _attacked(dealt: Truth) -> tuple[int, int]:
+    """How many members and non-members a trial's attacks are judged on."""
     members = min(len(dealt.rows("fit", member=True)), _MOST_MEMBERS)
-    return _exchanged(case, dealt, max(_FOR_EACH_MEMBER * members, _FEWEST_ATTACKED))
+    wanted = max(_FOR_EACH_MEMBER * members, _FEWEST_ATTACKED)
+    return members, min(len(dealt.rows("fit", member=False)), wanted)
 
 
 def _exchanged(case: CaseT, dealt: Truth, non_members: int) -> CaseT:
