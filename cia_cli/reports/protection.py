@@ -81,6 +81,9 @@ def remarks(document: ProtectDocument) -> Iterator[str]:
             f"{failed} other choice(s) did not pass on the same records, and each try adds to the "
             "chance of a lucky pass."
         )
+    for caveat in document.chosen.caveats if document.chosen else ():
+        if caveat.code == "nothing-learnt":
+            yield f"{caveat.text} More --trials, more records or a higher limit may do better."
     if document.chosen and document.chosen.guarantee:
         yield "No epsilon covers the search's own use of the data, so keep its figures private."
 

@@ -24,6 +24,8 @@ _LAST_STEP = 0.5
 _LARGEST_BATCH = 1024
 # Adam and pretrained models need many short steps, so their batches grow by this much only.
 _GROWTH = 4
+# Under noise, little of a step of Adam's goes the gradient's way, so a fine-tune's rate has to rise.
+_FOR_ADAM = 10
 # How much noise may widen the variance of what passes through one layer, and through them all.
 _LAYER_GAIN, _WHOLE_GAIN = 1.65, 8
 # Pretrained weights bear noise of this share of their own spread.
@@ -70,7 +72,12 @@ def suited(
     else:
         # Adam's steps have the rate's length whatever the noise, so fewer of them may be longer.
         rate *= math.sqrt(outline.training.batch_size / own.batch_size)
-        most = math.inf if outline.pretrained else bearable / _gathered(outline, lambda _: 1)[0]
+        most = bearable / _gathered(outline, lambda _: 1)[0]
+        if outline.pretrained:
+            # A head alone has no later layer that its noise could upset.
+            is_head = sum(each.ndim > 1 for each in outline.start.values()) == 1
+            most = math.inf if is_head else max(most, rate)
+            rate = _FOR_ADAM * own.learning_rate
     wanted = {f"training.{key}": value for key, value in outline.training}
     if options.delta * (records := sum(outline.sizes.values())) >= 1:
         # Such a delta would allow that whole records are given away.

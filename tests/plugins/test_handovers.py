@@ -78,6 +78,8 @@ def test_opacus_gets_the_runs_optimiser_and_clipping_alone_has_no_epsilon():
     handover = DpSgd(DpSgdOptions()).handover(outline)
     # Adam's first step has the length of the rate, whatever the gradient.
     assert by_opacus(handover, handover.clients[0], 1)[1] == pytest.approx(0.01, rel=0.01)
+    with pytest.raises(RuntimeError, match="must sit out"):
+        by_opacus(handover, handover.clients[0], len(BOTH) + 1)
     assert DpSgd(DpSgdOptions(noise=0)).handover(outline).epsilon is None
 
 

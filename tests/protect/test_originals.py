@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
 import transformers
@@ -19,7 +20,7 @@ from cia_cli.workflows.protect.original import Original
 from cia_cli.workflows.protect.space import PARTS, families
 from tests import hub_models
 from tests.recording import loop
-from tests.samples import save
+from tests.samples import QUICK, noisy_table, save
 from tests.user_models import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -116,3 +117,51 @@ def test_a_fine_tune_whose_base_is_unknown_is_not_trained_on_from_itself(base):
     case = open_weights("model", None, "run", fine_tuned(base), silent)
     with pytest.raises(InputError, match="that it began from"):
         Original.of(case, ON_MODEL)
+
+
+def test_a_recording_that_began_from_trained_weights_gets_no_epsilon_unless_vouched_for(recorded):
+    with cia_cli.Recorder("late") as recorder:
+        recorder.start_round(model := loop.federate(rounds=2))
+        for site in loop.SITES:
+            recorder.add_update(site, local := loop.local_model(model, site), count=100)
+        recorder.end_round(local)
+    original = Original.of(open_case("late", None, recorded, silent), [])
+    assert torch.equal(original.plan_in(Path()).start["0.weight"], model[0].weight)
+    original.require_private_start(frozenset({"privacy"}))
+    with pytest.raises(InputError, match="began from weights of your own"):
+        cia_cli.protect("late", limits={"epsilon": 1}, trust=True)
+
+    # The first model has learnt the members, so the attacks refute what the user vouched for.
+    profile = original.plan_in(Path()).profile
+    private = {"defence.dp-sgd.epsilon": 0.2, "training.learning_rate": 1e-4}
+    run = cia_cli.train(profile, settings=private, out="private").run
+    found = cia_cli.audit(run, only="loss", fail_above={"epsilon": 1}, vouch="privacy")
+    assert found.gate[0].outcome == "not judged"
+    assert any("an attack has an AUC" in each.cause for each in found.problems)
+
+
+def test_a_run_with_dp_sgd_is_searched_from_its_own_recipe_and_keeps_its_delta(data):
+    settings = QUICK | {"data.source": str(data), "defence.dp-sgd": {"delta": 1e-8, "noise": 2}}
+    case = open_case(cia_cli.train(settings=settings).run, None, None, silent)
+    original = Original.of(case, ON_MODEL)
+    assert original.plan.profile.training.momentum == 0.9 != case.profile.training.momentum
+    aims = Aims.of({"model.auc": 0.9}, None, case)
+    family = families(original.plan, aims, {}, original.options)[0]
+    point, chosen = family.settled({family.strength: 3})
+    assert (chosen["defence.dp-sgd.delta"], "defence.dp-sgd.noise" in chosen) == (1e-8, False)
+    assert family.settled(point) == (point, chosen)
+
+
+def test_the_cap_of_a_record_that_is_there_four_times_is_that_of_four_rows():
+    def cap(copies):
+        sides = {"source": pa.concat_tables([noisy_table(100)] * copies)}
+        sides["non_members"] = noisy_table(200, seed=1)
+        given = {
+            f"data.{key}": str(save(own, Path(f"{key}.parquet"))) for key, own in sides.items()
+        }
+        settings = QUICK | given | {"federation.rounds": 1, "defence.dp-sgd.epsilon": 3}
+        return cia_cli.train(settings=settings).defences[0].guarantee
+
+    once, often = cap(1), cap(4)
+    assert (once.cap_rows, often.cap_rows) == (1, 4)
+    assert once.tpr_cap < 0.06 < 0.3 < often.tpr_cap

@@ -165,6 +165,8 @@ def test_where_nothing_meets_the_limit_the_nearest_is_named(leaking, cia):
         ("--limit server.trp=0.1", "Did you mean 'tpr'"),
         ("--limit accuracy=0.8", "needs a limit on the leak"),
         ("--limit server.tpr=0.2 --limit acuracy=0.8", "Did you mean 'accuracy'"),
+        ("--limit server.tpr=0.2 --limit site.accuracy=0.5", "have no sites"),
+        ("--limit epsilon=2 --range defence.dp-sgd.epsilon=4:8", "lies above its limit"),
         ("--limit server.tpr=0.2 --metric r2", "Unknown metric 'r2'"),
         ("--limit server.tpr=0.2 --range training.batch=4:8", "training.batch_size"),
         ("--limit server.tpr=0.2 --range training.batch_size=8:4", "is empty"),

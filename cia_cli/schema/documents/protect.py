@@ -7,6 +7,7 @@ from pydantic import Field
 from cia_cli.schema.documents.audit import Judgement
 from cia_cli.schema.documents.base import Document, Figure, Part
 from cia_cli.schema.documents.defences import Guarantee, Handover
+from cia_cli.schema.documents.premises import Caveat
 
 # Each is one more chance of passing by luck on the same records.
 MOST_CONFIRMATIONS = 3
@@ -47,6 +48,7 @@ class Confirmation(Measured):
     report: str
     gate: list[Judgement]
     vouched: list[str]
+    caveats: list[Caveat]
     rests_on: Literal["guarantee", "attacks"]
     """`guarantee`: its epsilon keeps every attack within the limits, known or not."""
     handovers: list[Handover]

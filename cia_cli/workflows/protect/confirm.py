@@ -110,6 +110,7 @@ class Confirmer:
             run=found.run,
             report=found.report,
             gate=found.gate,
+            caveats=found.caveats,
             vouched=sorted(self.vouched),
             rests_on="guarantee" if holds and aims.is_proved_by(guarantee) else "attacks",
             handovers=plan.handovers,

@@ -78,7 +78,8 @@ class Steering:
             return {family.strength: own[0].point[family.strength], PARTS: depths[0]}
         if len(own) >= count + (whole > 1):
             return None
-        parts = max(own, key=lambda each: self.aims.merit(each.metrics)).point[PARTS]
+        best = max(own, key=lambda each: (self.aims.merit(each.metrics), -each.point[PARTS]))
+        parts = best.point[PARTS]
         for trial in (each for each in own if each.point[PARTS] == parts):
             # Where the defence costs nothing, a stronger one may give a guarantee for free.
             if trial.state == "above" or (trial.excess is not None and self._costs_nothing(trial)):
