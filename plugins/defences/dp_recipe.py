@@ -24,7 +24,7 @@ _LAST_STEP = 0.5
 _LARGEST_BATCH = 1024
 # Adam and pretrained models need many short steps, so their batches grow by this much only.
 _GROWTH = 4
-# Under noise, little of a step of Adam's goes the gradient's way, so a fine-tune's rate has to rise.
+# Under noise, little of a step of Adam's follows the gradient, so a fine-tune's rate has to rise.
 _FOR_ADAM = 10
 # How much noise may widen the variance of what passes through one layer, and through them all.
 _LAYER_GAIN, _WHOLE_GAIN = 1.65, 8

@@ -24,11 +24,11 @@ from cia_cli.workflows.protect.steering import Steering
 AIMS = Aims((Limit.named("server.tpr", 0.1),), (), METRICS["accuracy"], {})
 
 
-def trial(name, accuracy, excess, cap=None, **more):
+def trial(name, accuracy, excess, cap=None, strength=1, **more):
     figure = Figure(value=accuracy, low=accuracy - 0.04, high=accuracy + 0.04)
     return SearchTrial(
         **{"number": 1, "defence": "noise", "state": "above" if excess > 0 else "within"} | more,
-        settings={"name": name},
+        settings={"strength": strength, "name": name},
         metrics={"accuracy": figure, "log_loss": figure},
         excess=excess,
         guarantee=cap and Guarantee(epsilon=3, delta=1e-5, tpr_cap=cap),
@@ -59,6 +59,14 @@ def test_a_trial_that_is_barely_above_is_confirmed_only_in_place_of_a_far_worse_
     above = [trial("barely", 0.9, 0.02), trial("further", 0.93, 0.08), trial("far", 0.99, 0.2)]
     assert chosen(*above, trial("safe", 0.5, -0.3), aims=aims) == "barely"
     assert chosen(*above, trial("safe", 0.85, -0.3), aims=aims) == "safe"
+
+
+def test_a_weak_defence_that_looks_safe_by_chance_is_judged_with_its_neighbours():
+    trials = [trial("proved", 0.4, -0.36, strength=4, state="proved")]
+    trials += [trial("strong", 0.84, -0.05, strength=30), trial("middle", 0.88, 0.1, strength=90)]
+    trials += [trial("lucky", 0.9, -0.02, strength=200), trial("weak", 0.9, 0.25, strength=400)]
+    assert chosen(*trials) == "lucky"
+    assert chosen(*trials, aims=Aims(AIMS.on_leak, (), AIMS.metric, {}, error=0.09)) == "strong"
 
 
 def test_less_is_better_for_a_loss_and_nothing_is_chosen_above_the_limit():

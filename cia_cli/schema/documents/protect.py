@@ -40,6 +40,11 @@ class SearchTrial(Measured):
     point: dict[str, float] = Field(default_factory=dict)
     """Its place in the space that is searched."""
 
+    @property
+    def strength(self) -> float:
+        """The defence's, which is the first of the settings."""
+        return float(next(iter(self.settings.values())))
+
 
 class Confirmation(Measured):
     """A full audit of a fresh training, on records that no trial was judged on."""

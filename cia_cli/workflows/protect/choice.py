@@ -11,6 +11,10 @@ from cia_cli.workflows.protect.aims import Aims
 
 # In standard errors of the quality.
 _FAR_BETTER = 5
+# In standard errors of a trial's distance: an excess that is no chance.
+_CLEARLY = 4
+# How far a recipe's true distance lies from that of others at the same strength.
+_OFF_THE_LINE = 0.06
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,33 @@ def standings(trials: Sequence[SearchTrial], aims: Aims) -> list[Standing]:
         excesses = [each.excess for each in own if each.excess is not None]
         if excesses and all(each.state != "failed" for each in own):
             merit = mean(aims.merit(each.metrics) for each in own)
-            found.append(Standing(own, merit, mean(excesses)))
+            found.append(Standing(own, merit, _steadied(own[0], excesses, trials, aims.error)))
     return found
+
+
+def _steadied(
+    own: SearchTrial, excesses: Sequence[float], trials: Sequence[SearchTrial], error: float
+) -> float:
+    """Their mean, drawn towards what the defence's other trials show at that strength.
+
+    On few records, two trials differ more by chance than by their settings. The leak is taken to
+    grow with the logarithm of the defence's weakness, from nothing where its guarantee is enough.
+    """
+    alike = [t for t in trials if t.defence == own.defence and t.excess is not None]
+    proved = next((each for each in alike if each.state == "proved"), None)
+    if not (proved and error and own.state != "proved" and mean(excesses) < _CLEARLY * error):
+        return mean(excesses)
+
+    def weakness(trial: SearchTrial) -> float:
+        return abs(math.log(trial.strength / proved.strength))
+
+    # Even where nothing leaks, the highest of several attacks shows about one standard error.
+    nothing = (proved.excess or 0) + error
+    near = (t for t in alike if t.state != "proved" and (t.excess or 0) < _CLEARLY * error)
+    points = [(weakness(each), (each.excess or 0) - nothing) for each in near]
+    slope = sum(x * y for x, y in points) / (sum(x * x for x, _ in points) or 1)
+    weight = (error / _OFF_THE_LINE) ** 2
+    return (sum(excesses) + weight * (nothing + slope * weakness(own))) / (len(excesses) + weight)
 
 
 def leader(among: Sequence[Standing], aims: Aims) -> Standing | None:

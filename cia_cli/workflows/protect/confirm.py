@@ -24,7 +24,7 @@ from cia_cli.workflows.protect.trial import guarantee_of, leak_of
 
 PROFILE = "profile.toml"
 # In standard deviations of the scores: what a trial can be off by, and a step towards safety.
-_DOUBT, _SAFER = 0.25, 0.05
+_DOUBT, _SAFER = 0.25, 0.03
 
 
 @dataclass(frozen=True)

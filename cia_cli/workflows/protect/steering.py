@@ -81,6 +81,8 @@ class Steering:
         best = max(own, key=lambda each: (self.aims.merit(each.metrics), -each.point[PARTS]))
         parts = best.point[PARTS]
         for trial in (each for each in own if each.point[PARTS] == parts):
+            if trial.excess is not None and abs(trial.excess) < self.aims.error:
+                return None  # A trial cannot place the limit more exactly.
             # Where the defence costs nothing, a stronger one may give a guarantee for free.
             if trial.state == "above" or (trial.excess is not None and self._costs_nothing(trial)):
                 weakest = trial.point[family.strength]
