@@ -17,6 +17,8 @@ RowMap = Callable[[torch.Tensor], torch.Tensor]
 """A linear map of the last axis."""
 
 _MOST_OF_THE_USUAL = 2
+# So many entries are built at a time, since the pages of a larger block would be fetched anew.
+_BUILT_ON_CPU = 2**21
 
 
 def wide(values: torch.Tensor) -> torch.Tensor:
@@ -88,6 +90,14 @@ class Factors:
         return pairs.sum(dim=(1, 2)).clamp_min(0)
 
     def products(self, matrices: torch.Tensor) -> torch.Tensor:
+        (records, positions, width), count = self.inputs.shape, len(matrices)
+        # Building writes every entry to memory, which costs as much as many positions.
+        if positions + 4 * count + 48 < positions * count or self.is_long:
+            most = _BUILT_ON_CPU // (records * width) if matrices.is_cpu else matrices.shape[1]
+            rows = max(most, 1)
+            blocks = zip(self.errors.split(rows, dim=2), matrices.split(rows, dim=1), strict=True)
+            parts = [Built(errors.mT @ self.inputs).products(own) for errors, own in blocks]
+            return torch.stack(parts).sum(dim=0) if len(parts) > 1 else parts[0]
         projected = self.inputs @ matrices.flatten(0, 1).T
         each = projected.unflatten(2, matrices.shape[:2]).mul_(self.errors[:, :, None])
         return torch.sum(wide(each.sum(dim=3)), dim=1)
@@ -178,16 +188,6 @@ def smallest(gradients: Gradients) -> Gradients:
     """The same gradients, in the form that takes the least room."""
     is_long = isinstance(gradients, Factors) and gradients.is_long
     return Built(gradients.built()) if is_long else gradients
-
-
-def suited_to(gradients: Gradients, products: int) -> Gradients:
-    """The same gradients, in the form that is best for so many products."""
-    if not isinstance(gradients, Factors):
-        return gradients
-    positions = gradients.inputs.shape[1]
-    # Building writes every entry to memory, which costs as much as many positions.
-    is_cheaper = positions + 4 * products + 48 < positions * products or gradients.is_long
-    return Built(gradients.built()) if is_cheaper else gradients
 
 
 def added(parts: Sequence[Gradients]) -> Gradients:

@@ -14,7 +14,6 @@ from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
 from cia_cli.signals.backward import Pass, trained_tensors
 from cia_cli.signals.batches import in_order
-from cia_cli.signals.factors import suited_to
 from cia_cli.signals.moments import TINY
 from cia_cli.signals.passes import Batch, Passes
 from cia_cli.signals.viewed import Viewed
@@ -22,7 +21,7 @@ from cia_cli.signals.viewed import Viewed
 Stacks = dict[str, Tensor]
 """For each tensor, updates x outputs x inputs."""
 
-_MOST_STACKED = 2**28
+_MOST_STACKED, _MOST_WITH_ROOM = 2**28, 4
 
 
 def gradient_norms(passes: Passes, records: Records) -> Tensor:
@@ -63,7 +62,9 @@ def cosines(
     """
     result, pairs = torch.zeros(len(records), len(ends)), Viewed.in_all(records)
     like = passes.runtime.device, torch.bfloat16 if rounded else torch.float32
-    for columns, stacks, lengths in stacked(passes, passes.survey.matrices, start, ends, copies=1):
+    # Each block of updates takes a pass over the records, and no cosine depends on the blocks.
+    most = passes.runtime.fitting(torch.float32.itemsize, _MOST_WITH_ROOM * _MOST_STACKED)
+    for columns, stacks, lengths in stacked(passes, passes.survey.matrices, start, ends, 1, most):
         stacks.update({name: stack.to(*like) for name, stack in stacks.items()})
         over_lengths = partial(_over_lengths, stacks)
         for rows, each in passes.over(pairs, stacks, over_lengths, rounded=rounded):
@@ -72,22 +73,32 @@ def cosines(
 
 
 def stacked(
-    passes: Passes, tensors: Iterable[str], start: Weights, ends: Sequence[Loader], copies: int
+    passes: Passes,
+    tensors: Iterable[str],
+    start: Weights,
+    ends: Sequence[Loader],
+    copies: int,
+    most: int | None = None,
 ) -> Iterator[tuple[slice, Stacks, Tensor]]:
-    """As many updates at a time as leave room for so many `copies`, with their whole lengths."""
+    """As many updates at a time as leave room for so many `copies`, with their whole lengths.
+
+    That room is for `most` numbers.
+    """
     matrices = {name: passes.survey.matrices[name] for name in tensors}
     size = max(copies * sum(each.shape.numel() for each in matrices.values()), 1)
-    # A metric is fitted on the first block, so its size must not follow the budget.
-    width = max(_MOST_STACKED // size, 1)
+    # A metric is fitted on the first block, so by default its size does not follow the budget.
+    width = max((most or _MOST_STACKED) // size, 1)
     for first in range(0, len(ends) if matrices else 0, width):
         chunk = ends[first : first + width]
         stacks = {name: torch.empty(len(chunk), *each.shape) for name, each in matrices.items()}
         squares = torch.zeros(len(chunk))
         for place, end in enumerate(load() for load in chunk):
             for name, stack in stacks.items():
-                change = start[name] - end[name]
-                stack[place] = matrices[name].folding.matrix(change)
-                squares[place] += change.square().sum()
+                folding = matrices[name].folding
+                change = torch.sub(*map(folding.matrix, (start[name], end[name])), out=stack[place])
+                # Noise also reaches the entries that no gradient does.
+                change = start[name] - end[name] if folding.window else change
+                squares[place] += torch.linalg.vector_norm(change, dim=-1).square().sum()
         yield slice(first, first + width), stacks, squares.sqrt().clamp_min(TINY)
         stacks.clear()
 
@@ -96,8 +107,7 @@ def _over_lengths(stacks: Stacks, batch: Batch) -> Tensor:
     """The products, each over its gradient's length."""
     products, squares = [], []
     for name, stack in stacks.items():
-        parts = (suited_to(each, len(stack)) for each in batch.gradients(name))
-        pairs = [(part.products(stack), part.squared_norms()) for part in parts]
+        pairs = [(part.products(stack), part.squared_norms()) for part in batch.gradients(name)]
         products.append(torch.cat([pair[0] for pair in pairs]))
         squares.append(torch.cat([pair[1] for pair in pairs]))
     lengths = torch.stack(squares).sum(dim=0).sqrt().clamp_min(TINY)

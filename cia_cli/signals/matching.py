@@ -12,7 +12,6 @@ from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
 from cia_cli.signals.deflation import Deflation, gather, is_worthwhile
-from cia_cli.signals.factors import suited_to
 from cia_cli.signals.gradients import stacked
 from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.passes import Batch, Passes
@@ -158,7 +157,7 @@ def _matched(filters: Mapping[str, _Filters], batch: Batch) -> tuple[torch.Tenso
     products, squares = [], []
     for name, each in filters.items():
         for part in batch.gradients(name):
-            products.append(suited_to(part, len(each.matrices)).products(each.matrices))
+            products.append(part.products(each.matrices))
             squares += [torch.stack([part.mapped(*m).squared_norms() for m in each.lengths], dim=1)]
     lengths = torch.cat(squares).clamp_min(TINY).sqrt()
     values = torch.cat(products).view(*lengths.shape, -1) / lengths[..., None]
