@@ -112,14 +112,18 @@ def test_the_noise_that_the_weights_gather_stays_bearable_at_the_least_epsilon(
 
 
 def test_a_pretrained_model_keeps_short_steps():
-    def adapted(**training):
-        sizes, start = {"a": 250, "b": 250}, {"weight": torch.full((8, 384), 0.03)}
+    def adapted(layers=2, **training):
+        sizes = {"a": 250, "b": 250}
+        start = {f"{n}.weight": torch.full((8, 384), 0.03) for n in range(layers)}
         options = TrainingOptions(batch_size=16, local_epochs=1, **training)
         outline = Outline(options, sizes, [("a", "b")] * 3, False, start=start, pretrained=True)
         wanted = DpSgd(DpSgdOptions(epsilon=1)).adapt(outline, lambda key: True)
         return wanted["training.batch_size"], wanted["training.learning_rate"]
 
-    assert adapted(optimiser="adamw", learning_rate=5e-5) == (64, 1e-4)
+    assert adapted(optimiser="adamw", learning_rate=5e-5) == (64, 5e-4)
+    # The noise limits Adam's rate too, unless only a head trains.
+    assert adapted(optimiser="adamw", learning_rate=2e-3) == (64, 4e-3)
+    assert adapted(1, optimiser="adamw", learning_rate=2e-3) == (64, 2e-2)
     assert adapted(learning_rate=0.001) == (64, 0.001)
     assert adapted(learning_rate=0.1)[1] < 0.01
 

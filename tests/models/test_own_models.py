@@ -163,7 +163,9 @@ def test_code_in_a_manifest_is_imported_only_if_named_again_or_trusted(cia, data
         assert "mine.py:wide, and importing it would run it" in cia.refusal(*command)
     cia.ok("runs")
     assert not Path("ran").exists()
-    assert cia.json(*attack, "--trust") == cia.json(*attack, "--model", "mine.py:wide")
+    trusted, named = cia.json(*attack, "--trust"), cia.json(*attack, "--model", "mine.py:wide")
+    # The command for a stronger attack repeats the user's own flags.
+    assert trusted | {"stronger": None} == named | {"stronger": None}
     assert Path("ran").exists()
     cia.refusal(*attack)
 

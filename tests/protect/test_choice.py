@@ -104,14 +104,14 @@ def test_the_search_ends_near_the_best_setting_of_a_known_landscape():
     trials, undefended = [], trial("undefended", 1, 3)
     while len(trials) < 12:
         (next_one,) = islice(Steering([family], AIMS, undefended, trials, 12).proposals(), 1)
-        point = {"rate": 1, PARTS: 1} | next_one.point
+        point = {key: float(n) for key, n in ({"rate": 1, PARTS: 1} | next_one.point).items()}
         accuracy = 0.5 + math.log(point["weak"]) / 15 - math.log(point["rate"] / 2) ** 2 / 5
         trials.append(trial(str(point), accuracy, math.log(point["weak"] / 40) / 5, point=point))
     best = leader(standings(trials, AIMS), AIMS)
     assert 25 < best.first.point["weak"] <= 40
     at_the_usual_rate = 0.5 + math.log(40) / 15 - math.log(2) ** 2 / 5
     assert best.merit > at_the_usual_rate + 0.03
-    assert len(best.trials) == 2
+    assert len(best.trials) == 3
 
 
 def test_the_forecast_of_an_interval_agrees_with_audits_of_normal_scores():

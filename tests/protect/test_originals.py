@@ -119,7 +119,9 @@ def test_a_fine_tune_whose_base_is_unknown_is_not_trained_on_from_itself(base):
         Original.of(case, ON_MODEL)
 
 
-def test_a_recording_that_began_from_trained_weights_gets_no_epsilon_unless_vouched_for(recorded):
+def test_a_recording_that_began_from_trained_weights_gets_no_epsilon(recorded, monkeypatch):
+    # The model is too narrow to show that by itself.
+    monkeypatch.setattr("cia_cli.sources.published._looks_trained", lambda *_: True)
     with cia_cli.Recorder("late") as recorder:
         recorder.start_round(model := loop.federate(rounds=2))
         for site in loop.SITES:

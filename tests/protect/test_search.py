@@ -148,7 +148,7 @@ def test_where_nothing_meets_the_limit_the_nearest_is_named(leaking, cia):
     found = json.loads(result.stdout)
     assert (result.exit_code, found["chosen"], found["profile"]) == (3, None, None)
     assert found["nearest"]["leakage"]["server.auc"]["value"] > 0.58
-    assert found["nearest"]["settings"]["training.batch_size"] == 16
+    assert found["trials"][0]["settings"]["training.batch_size"] == 16
     assert "Nothing that was tried" in cia(*asked, "--range", "training.batch_size=16").stdout
 
 

@@ -91,7 +91,7 @@ def test_a_table_that_leaks_cannot_be_protected_so_its_members_are_ranked(cia):
     assert f"about {100 * tpr.value:.0f} can be recognised" in Path(last[-1]).read_text("utf-8")
 
 
-def test_a_leak_leads_to_protection_within_the_limits_that_failed(memorised_run):
+def test_a_leak_leads_to_protection_within_all_its_limits(memorised_run):
     run = shutil.copytree(memorised_run, "run", ignore=shutil.ignore_patterns("*audit.json"))
     events, given = [], {"only": "trajectory,loss", "quick": True}
     audit = cia_cli.audit(run, **given, progress=events.append)
@@ -114,7 +114,8 @@ def test_a_leak_leads_to_protection_within_the_limits_that_failed(memorised_run)
 
     limits = {"server.auc": 0.6, "server.tpr": 1}
     gated = cia_cli.audit(run, **given, fail_above=limits, vouch="no-base")
-    assert printed(gated)[0][2:] == ["--limit", "server.auc=0.6", "--vouch", "no-base"]
+    every = ["--limit", "server.auc=0.6", "--limit", "server.tpr=1.0"]
+    assert printed(gated)[0][2:] == [*every, "--vouch", "no-base"]
     within = cia_cli.audit(run, **given, fail_above={"server.tpr": 1})
     assert (within.verdict, printed(within)[0][0]) == ("leak", "report")
 

@@ -151,5 +151,5 @@ def test_cells_that_share_a_run_keep_their_own_attack_options(cia, command):
 
 def test_runs_keep_the_names_that_the_first_release_gave_them():
     """Otherwise a sweep that it began would train everything again."""
-    planned = sweeping._Planned(None, {}, {}, load_profile("defences", {}))
+    planned = sweeping.Planned({}, load_profile("defences", {}))
     assert planned.folder_in(Path()).name == "73596fb04d79"

@@ -50,7 +50,7 @@ class Steering:
         repeats_due = self.planned - len(self.trials) <= max(
             round(_FOR_REPEATS * self.planned), at_once * (at_once > 1)
         )
-        if ahead and best and repeats_due and len(best.trials) == 1:
+        if ahead and best and repeats_due:
             yield Proposal(ahead, best.first.point, is_repeat=True)
         for place, family in enumerate(usable):
             share = _FOR_OTHERS if place else _FOR_FIRST
