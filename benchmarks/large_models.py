@@ -48,10 +48,9 @@ VOCABULARY, RECORDS = 128_256, 3
 # Those of Llama 3.2 and 3.1: the width, the inner width, the layers and the heads.
 SIZES = {
     "1.2B": (2048, 8192, 16, 32),
-    "3.2B": (3072, 8192, 28, 24),
     "8B": (4096, 14336, 32, 32),
 }
-COUNTED = ("1.2B", 512), ("3.2B", 1024), ("8B", 1024), ("8B", 4096)
+COUNTED = ("1.2B", 512), ("8B", 1024)
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -27,7 +27,7 @@ def control_of_model(assessment: Assessment) -> PositiveControl:
     case = assessment.case
     if on_change := [each.spec for each in assessment.membership if reads_change(each.spec)]:
         size = min(_RECORDS_EACH, len(rehearsal.spare_rows(case)) // 3)
-        return _of_one_round(case, on_change, 1, size)
+        return _of_one_round(case, on_change, 1, size, size // 2)
     size = min(_RECORDS_EACH, len(rehearsal.spare_rows(case)) // 2)
     plain = [spec for spec in quick_attacks(case, "model") if size and not spec.granted]
     if isinstance(case, PredictionsCase):
@@ -55,9 +55,15 @@ def control_of_rounds(assessment: Assessment) -> PositiveControl:
     return _of_one_round(case, specs, _CLIENTS, size)
 
 
-def _of_one_round(case: RunCase, specs: Iterable[Spec], clients: int, size: int) -> PositiveControl:
-    staging = clients, size, rehearsal.plausible_recipes(case)[0], Defences()
-    return _best((s, partial(rehearsal.rehearsed_scores, case, s, *staging)) for s in specs if size)
+def _of_one_round(
+    case: RunCase, specs: Iterable[Spec], clients: int, *sizes: int
+) -> PositiveControl:
+    options = rehearsal.plausible_recipes(case)[0]
+    return _best(
+        (spec, partial(rehearsal.rehearsed_scores, case, spec, clients, size, options, Defences()))
+        for spec in specs
+        for size in filter(None, sizes)
+    )
 
 
 def _best(

@@ -126,4 +126,6 @@ class Confirmer:
         if all(each.outcome == "not judged" for each in unmet) and not failed.guarantee:
             # A premise is open, which a guarantee may close.
             others = [each for each in others if each.first.guarantee] or others
-        return [each for each in others if all(each.excess <= it.excess - _SAFER for it in own)]
+        # The attacks that a trial lacks may suit one defence alone, so the others keep their place.
+        most = min((each.excess for each in own), default=0) - _SAFER
+        return [e for e in others if e.first.defence != failed.defence or e.excess <= most]
