@@ -6,7 +6,7 @@ non-members', were both normal.
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 from scipy.stats import norm
@@ -29,6 +29,7 @@ def distance_of_tpr(tpr: float, rate: float) -> float:
     return _quantile(tpr) - _quantile(rate)
 
 
+@cache
 def tpr_upper_end(
     members: int, calibration: int, rate: float, distance: float, odds: float
 ) -> float:
