@@ -104,7 +104,7 @@ def check_the_leak(first):
 def check_the_search(search):
     chosen = search.chosen
     assert (chosen.defence, chosen.rests_on) == ("dp-sgd", "guarantee")
-    (epsilon,) = re.findall(rf"its epsilon of ({NUMBER})", pages.text(PAGE))
+    (epsilon,) = re.findall(rf"Its epsilon is ({NUMBER})", pages.text(PAGE))
     assert chosen.guarantee.epsilon == pytest.approx(float(epsilon), abs=0.05)
     accuracies = [each.metrics["accuracy"].value for each in (search.undefended, chosen)]
     assert accuracies == pytest.approx(quoted("accuracy"), abs=0.05)
