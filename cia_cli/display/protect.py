@@ -16,11 +16,13 @@ _ROWS_ON_SCREEN = 15
 
 def live_trials(document: ProtectDocument) -> RenderableType:
     columns = ["", "Defence", "Batch", "Epochs", "Rate", document.metric, _first(document), ""]
-    return table(columns, [_row(document, each) for each in _all(document)][-_ROWS_ON_SCREEN:], 2)
+    return table(
+        columns, [_row(document, each) for each in document.every_trial][-_ROWS_ON_SCREEN:], 2
+    )
 
 
 def latest_trial(document: ProtectDocument) -> str:
-    trial = _all(document)[-1]
+    trial = document.every_trial[-1]
     *_, quality, leak, state = _row(document, trial)
     name = f"Trial {trial.number}/{document.trials_planned}" if trial.number else "As it is"
     figures = [f"{document.metric} {quality}"] * bool(quality)
@@ -38,10 +40,6 @@ def protect_summary(document: ProtectDocument) -> RenderableType:
         line(protection.basis(chosen) if chosen else protection.advice(document)),
         *_files(document),
     )
-
-
-def _all(document: ProtectDocument) -> list[SearchTrial]:
-    return [*filter(None, [document.undefended]), *document.trials]
 
 
 def _first(document: ProtectDocument) -> str:

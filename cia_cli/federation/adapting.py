@@ -1,6 +1,6 @@
 """Lets each defence change the settings that the user left unset, before a new run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,11 +68,14 @@ def as_adapted(profile: Profile, manifest: Manifest, settings: Mapping[str, Any]
     if manifest.simulation is None:
         return profile
     given, stored = _keys(settings), manifest.simulation.profile
-    uses = [use for use in manifest.defences if use.name in profile.defence]
-    # Where two defences changed one setting, the first has the value that the run began with.
-    before = {key: value for use in reversed(uses) for key, value in use.adapted.items()}
+    before = replaced_by([use for use in manifest.defences if use.name in profile.defence])
     keys = [key for key in before if key not in given and setting(profile, key) == before[key]]
     return amended(profile, {key: setting(stored, key) for key in keys}) if keys else profile
+
+
+def replaced_by(uses: Sequence[DefenceUse]) -> dict[str, Any]:
+    """The values that the run began with. Where two defences changed one, the first has it."""
+    return {key: value for use in reversed(uses) for key, value in use.adapted.items()}
 
 
 def _keys(settings: Mapping[str, Any]) -> set[str]:

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,7 @@ def open_case(
         listener(Note("The run is read-only, so it will not remember this command's settings."))
     if run.manifest.simulation:
         whole = profile and as_adapted(profile, run.manifest, {})
-        case = _as_begun(open_simulated(run, run.manifest.simulation, settings, whole))
+        case = open_simulated(run, run.manifest.simulation, settings, whole)
     elif run.manifest.recording and run.manifest.recording.predictions:
         case = open_predictions(run, run.manifest.recording.predictions, settings)
     elif run.manifest.recording and (trained := run.manifest.recording.trained):
@@ -66,12 +65,6 @@ def open_case(
     _ = case.participant  # A name that is no client's is refused before any work.
     run.bound_cache()
     return with_published(case)
-
-
-def _as_begun(case: RunCase) -> RunCase:
-    """A training that is played again must add the noise that it added the first time."""
-    plan, defences = case.plan, case.run.manifest.defences
-    return replace(case, plan=plan and cache(lambda: plan().as_begun(defences)))
 
 
 def open_for_output(

@@ -86,4 +86,5 @@ def _plan_again(run: Run, profile: Profile, dataset: Dataset, truth: Truth) -> P
             "split.",
             f"Use the NumPy that trained it ({run.manifest.libraries['numpy']}), or a new run.",
         )
-    return plan
+    # A training that is played again must add the noise that it added the first time.
+    return plan.as_begun(run.manifest.defences)

@@ -91,5 +91,10 @@ class ProtectDocument(Document):
     warnings: list[str] = Field(default_factory=list)
 
     @property
+    def every_trial(self) -> list[SearchTrial]:
+        """With the undefended one first."""
+        return [*filter(None, [self.undefended]), *self.trials]
+
+    @property
     def tries_left(self) -> int:
         return MOST_CONFIRMATIONS - sum(not each.passed for each in self.confirmations)

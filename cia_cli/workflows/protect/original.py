@@ -16,6 +16,7 @@ from cia_cli.core.weights import Weights
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.named import locate
 from cia_cli.data.sources import load_dataset
+from cia_cli.federation.adapting import replaced_by
 from cia_cli.federation.plan import Plan
 from cia_cli.reports.figures import metric
 from cia_cli.schema.documents.premises import ON_ROUNDS, Fact
@@ -158,18 +159,20 @@ def require_trainable(case: RunCase) -> None:
 
 def is_searched(key: str) -> bool:
     """Whether a setting belongs to a defence that the search tries."""
-    specs = installed().of_kind(Defence).items()
-    return any(key.startswith(f"defence.{name}.") for name, spec in specs if spec.search)
+    return any(key.startswith(f"defence.{name}.") for name in _searched())
+
+
+def _searched() -> set[str]:
+    return {name for name, spec in installed().of_kind(Defence).items() if spec.search}
 
 
 def _before_adapting(case: RunCase) -> Profile:
     """A recipe that was made to suit a defence does badly without it."""
-    uses = reversed(case.run.manifest.defences)
-    return amended(case.profile, {key: was for use in uses for key, was in use.adapted.items()})
+    return amended(case.profile, replaced_by(case.run.manifest.defences))
 
 
 def _for_search(profile: Profile, limits: Sequence[Limit]) -> Profile:
-    searched = {name for name, spec in installed().of_kind(Defence).items() if spec.search}
+    searched = _searched()
     defences = {name: own for name, own in profile.defence.items() if name not in searched}
     changed = {"defence": defences, "records": RecordsOptions(), "description": "", "repeat": 0}
     profile = profile.model_copy(update=changed)

@@ -81,8 +81,8 @@ def protect(
         options = {key: given.pop(key) for key in list(given) if is_searched(key)}
         case = open_case(run, None, given, progress)
         original = Original.of(case, on_leak, options)
-        aims = Aims.of(limits, metric, TrainingCase.of_plan(original.plan))
-        require_enough(TrainingCase.of_plan(original.plan))
+        aims = Aims.of(limits, metric, simulated := TrainingCase.of_plan(original.plan))
+        require_enough(simulated)
         require_sound(case, on_leak, vouched)
         if aims.epsilon:
             original.require_private_start(vouched)
@@ -175,8 +175,7 @@ class _Search:
 
     @property
     def _table(self) -> list[choice.Standing]:
-        trials = [*filter(None, [self.document.undefended]), *self.document.trials]
-        return choice.standings(trials, self.aims)
+        return choice.standings(self.document.every_trial, self.aims)
 
     def _settled(self, wave: Iterable[Proposal]) -> Iterator[PlannedTrial]:
         taken = {each.number for each in self.document.trials}

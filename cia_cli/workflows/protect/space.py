@@ -116,7 +116,7 @@ class Family:
         settings |= {f"defence.{self.name}.{key}": value for key, value in options.items()}
         settings |= {key: point[key] for key in sorted(point) if "." in key}
         if RATE in point:
-            settings[_LEARNING_RATE] = _rounded(training.learning_rate * point[RATE])
+            settings[_LEARNING_RATE] = rounded(training.learning_rate * point[RATE])
         was = dict(self.original.profile.training)
         changed = {f"training.{key}": value for key, value in training if value != was[key]}
         return point, settings | {k: v for k, v in changed.items() if k not in settings}
@@ -207,8 +207,8 @@ def _families(
 def _inside(span: Span, value: float) -> float:
     if isinstance(span, IntDistribution):
         return min(max(round(value), span.low), span.high)
-    return min(max(_rounded(value), span.low), span.high)
+    return min(max(rounded(value), span.low), span.high)
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.2g}")

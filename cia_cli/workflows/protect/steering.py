@@ -17,7 +17,7 @@ from scipy.stats import rankdata
 from cia_cli.schema.documents.protect import SearchTrial
 from cia_cli.workflows.protect.aims import Aims
 from cia_cli.workflows.protect.choice import leader, nearest, standings
-from cia_cli.workflows.protect.space import PARTS, Family, Point
+from cia_cli.workflows.protect.space import PARTS, Family, Point, rounded
 
 # Shares of the trials: for the first defence's strength, for each other's, and for repeats.
 _FOR_FIRST, _FOR_OTHERS, _FOR_REPEATS = 0.35, 0.08, 0.17
@@ -45,20 +45,23 @@ class Steering:
         """As many as are taken, of which `at_once` are made side by side."""
         table = standings(self.trials, self.aims)
         best = leader(table, self.aims) or nearest(table)
-        usable = self.families
-        ahead = next((each for each in usable if best and each.name == best.first.defence), None)
+        ahead = next(
+            (each for each in self.families if best and each.name == best.first.defence), None
+        )
         repeats_due = self.planned - len(self.trials) <= max(
             round(_FOR_REPEATS * self.planned), at_once * (at_once > 1)
         )
         if ahead and best and repeats_due:
             yield Proposal(ahead, best.first.point, is_repeat=True)
-        for place, family in enumerate(usable):
+        for place, family in enumerate(self.families):
             share = _FOR_OTHERS if place else _FOR_FIRST
             if place and best and best.excess <= 0 and self._costs_nothing(best.first):
                 break
             if (point := self._opening(family, max(round(share * self.planned), 1))) is not None:
                 yield Proposal(family, point)
-        yield from self._explored(ahead or usable[0], best.first.point if ahead and best else {})
+        yield from self._explored(
+            ahead or self.families[0], best.first.point if ahead and best else {}
+        )
 
     def _own(self, family: Family) -> list[SearchTrial]:
         return [each for each in self.trials if each.defence == family.name]
@@ -128,7 +131,7 @@ def _proving(family: Family, aims: Aims) -> Point | None:
     if proves(weak):
         return {family.strength: weak}
     for _ in range(_HALVINGS_TO_PROVE):
-        middle = float(f"{math.sqrt(strong * weak):.2g}")
+        middle = rounded(math.sqrt(strong * weak))
         strong, weak = (middle, weak) if proves(middle) else (strong, middle)
     return {family.strength: strong}
 

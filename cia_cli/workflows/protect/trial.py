@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from cia_cli.base.errors import DivergenceError
 from cia_cli.base.progress import Listener
+from cia_cli.core.held_out import Figures
 from cia_cli.kinds.audit.adversary import adversary_figures, assessments_of, with_property
 from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.kinds.audit.effort import is_too_dear
@@ -106,7 +107,7 @@ def _figures(aims: Aims, case: RunCase, least_merit: float) -> dict[str, Any]:
     found["metrics"] = metrics_of(held_out := for_quality(case, dealt))
     if aims.merit(found["metrics"]) < least_merit:
         return found | {"state": "outdone"}
-    shortfalls = list(_shortfalls(aims, held_out))
+    shortfalls = list(_shortfalls(aims, held_out, found["metrics"]))
     if aims.is_proved_by(guarantee) and not shortfalls:
         # Today's attacks find far less than a guarantee allows.
         return found | {"state": "proved", "excess": -max(aims.distances.values(), default=1)}
@@ -131,11 +132,11 @@ def _figures(aims: Aims, case: RunCase, least_merit: float) -> dict[str, Any]:
     return found | {"state": state, "leakage": leakage, "excess": excess}
 
 
-def _shortfalls(aims: Aims, case: RunCase) -> Iterator[float]:
+def _shortfalls(aims: Aims, case: RunCase, metrics: Figures) -> Iterator[float]:
     """Of each limit on the quality that is not met."""
     for limit in aims.on_quality:
         is_by_site = limit.name != limit.metric
-        every = [site.metrics for site in site_metrics(case)] if is_by_site else [metrics_of(case)]
+        every = [site.metrics for site in site_metrics(case)] if is_by_site else [metrics]
         for figure in filter(None, (each.get(limit.metric) for each in every)):
             if (excess := limit.excess(figure)) > 0:
                 yield excess / (figure.high - figure.low or math.inf) or _UNMEASURED
