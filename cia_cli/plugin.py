@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from cia_cli.threat.observers import ObserverContext as ObserverContext
     from cia_cli.threat.observers import PropertyContext as PropertyContext
     from cia_cli.threat.observers import PropertyEvidence as PropertyEvidence
-    from cia_cli.training.augmentation import augmented_alike as augmented_alike
+    from cia_cli.training.augmentation import possible_views as possible_views
     from cia_cli.training.defences import Learner as Learner
     from cia_cli.training.defences import Safeguard as Safeguard
     from cia_cli.training.outline import Outline as Outline

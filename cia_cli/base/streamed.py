@@ -17,7 +17,7 @@ Maker = Callable[[], Tensor]
 _BLOCK_BYTES = 2**22
 _PROPERTIES = "shape dtype ndim device layout nbytes is_cpu is_cuda requires_grad _version"
 _METHODS = "__len__ size dim numel element_size is_floating_point is_inference"
-_NEEDS_NO_VALUES = {
+NEEDS_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in _METHODS.split()),
 }
@@ -64,7 +64,7 @@ class Streamed(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NEEDS_NO_VALUES:
+        if func in NEEDS_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")

@@ -9,7 +9,7 @@ from cia_cli.base.errors import listed
 from cia_cli.checks.base import Inspection, check
 from cia_cli.federation.caveats import has_learnt
 from cia_cli.schema.documents.audit import AdversaryResult
-from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import HOLDS, MembershipAttack, PropertyAttack
 from cia_cli.sources.run_case import RunCase
@@ -58,9 +58,6 @@ def _weaknesses(inspection: Inspection, adversary: AdversaryResult) -> Iterator[
     if "weights" in case.offers and not left_out and (adversary.coverage or 0) < _LEAST_COVERAGE:
         cause = f"the attacks read only {adversary.coverage or 0:.0%} of the trained parameters"
         yield cause, "Add a plugin with a rule for the model's other layers."
-    if view in ON_ROUNDS and case.profile.training.augment != "none" and not findings.claim:
-        cause = "the attacks on updates try only a few of the views that augmentation makes"
-        yield cause, "Train with a defence that has an epsilon, or without augmentation."
     if case.plan and not (case.recipe.defences.may_add_noise or _has_learnt(case)):
         cause = "the model has learnt nothing, so it says nothing about one that has"
         yield cause, "Check the data, and train for longer or at another learning rate."

@@ -9,6 +9,9 @@ from cia_cli.schema.documents.premises import Status
 from cia_cli.verdict.limits import is_on_quality
 from cia_cli.verdict.steps import trained_on_few
 
+HEADLINES = {"searched": "Chosen by a search.", "weak-attacks": "No guarantee."}
+"""The caveats that stand beside the verdict, by their codes."""
+
 
 def premise_rows(findings: Findings) -> Iterator[tuple[str, Status, str]]:
     """Each as its name, its status and why. Only one that is not everyone's names adversaries."""

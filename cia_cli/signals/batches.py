@@ -93,15 +93,16 @@ class Footprint:
         return cls(max(each, 1) / widths.max())
 
     def batches(
-        self, widths: Ints, runtime: Runtime, work: Callable[[Ints], T]
+        self, widths: Ints, runtime: Runtime, work: Callable[[Ints], T], sharing: int = 1
     ) -> Iterator[tuple[Ints, T]]:
         """Places among those `widths`, with what the `work` makes of them.
 
         A batch has texts of one width, so that none is padded for the sake of another.
+        So many places as are `sharing` a record count as one towards the largest batch.
         """
         for width in np.unique(widths)[::-1]:
             places, each = np.flatnonzero(widths == width), int(self.each * width) + 1
-            most = min(runtime.largest_batch, self.most / width)
+            most = min(sharing * runtime.largest_batch, self.most / width)
             most = most if runtime.accelerated else min(most, MOST_ON_CPU / each)
             batcher = record_batcher(runtime.fitting(each, max(int(most), 1)))
 

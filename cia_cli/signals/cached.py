@@ -27,7 +27,7 @@ from cia_cli.signals.sharing import Signal, scored
 from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
-_VERSION = 4
+_VERSION = 5
 _DIGESTS: WeakKeyDictionary[Loader, str] = WeakKeyDictionary()
 
 
@@ -125,6 +125,11 @@ class Signals:
             changed |= {n for n in unsure if not torch.allclose(model[n], end[n], 5e-7, atol=0)}
         return survey.largest(share, changed)
 
+    def multiplications(self, model: Weights, own: Records) -> int:
+        """About how many one record takes in the trained layers, on its way forward."""
+        matrices = self._scorer.survey(model, own).matrices.values()
+        return sum(m.rows * m.shape.numel() for m in matrices if m.has_rule and not m.is_table)
+
     def matches(
         self, round: Round, ends: Sequence[Loader], records: Records, how: Matching
     ) -> tuple[Floats, Floats]:
@@ -132,7 +137,8 @@ class Signals:
 
         Returns:
             Records x views x metrics x tensors x ends: the product in that metric, over the
-            gradient's length. And records x views: the size of the error at the model's outputs.
+            gradient's length. And records x views: that length in the first metric, over all the
+            tensors. It is small for a record that the model already fits.
         """
         start, self.tensors_read = round.start(), {*(self.tensors_read or ()), *how.tensors}
         at = how.taken_at() if how.taken_at else start

@@ -4,36 +4,41 @@ Whitening along two axes leaves what records share as whole matrices, such as a 
 update is regressed on the own records' gradients, and a record is matched with the residual.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.holding import Stored
-from cia_cli.signals.factors import Gradients
-from cia_cli.signals.moments import TINY, AxisMap, on_both_axes
+from cia_cli.signals.factors import Factors, Gradients
+from cia_cli.signals.moments import TINY, AxisMap, gram, on_both_axes
 from cia_cli.signals.passes import Batch, Passes
 from cia_cli.signals.scratch import Scratch
+from cia_cli.signals.solving import solved
+from cia_cli.signals.survey import Matrix
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import Metric
 
-# A wider matrix has so many entries that a few thousand records explain next to none of it.
-_WIDEST = 64
+# A wider matrix is dear to build, and of a larger one a few thousand records explain next to none.
+_WIDEST, _LARGEST = 64, 2**18
+# The entries of all the tensors that are matched.
+_LARGEST_FOR_PAIRS = 2**22
+# Of those entries. Fewer are not worth a pass over the own records.
+_LEAST_SHARE = 0.1
 # In numbers: one tensor's gradients in memory, and all tensors' on the disk.
 _MOST_IN_MEMORY, _MOST_ON_DISK = 2**28, 2**33
-_RIDGE, _STEPS, _SETTLED = 0.1, 200, 1e-4
-
-
-def is_worthwhile(metric: Metric) -> bool:
-    is_narrow = min(metric.outputs.height, metric.inputs.width) <= _WIDEST
-    return is_narrow and not metric.outputs.is_diagonal
+# In multiplications, for the products of all pairs of own records. That bounds their number.
+_MOST_FOR_PAIRS = 2**40
+_LEAST_RIDGE, _STEPS, _SETTLED = 0.1, 200, 1e-4
 
 
 @dataclass(eq=False)
-class Deflation:
+class Deflation(ABC):
     """The own records' gradients of one tensor, in one metric."""
 
     tensor: str
@@ -46,6 +51,75 @@ class Deflation:
     @property
     def shape(self) -> torch.Size:
         return torch.Size([self.metric.outputs.height, self.metric.inputs.width])
+
+    @property
+    def row_length(self) -> int:
+        return self.shape.numel()
+
+    @abstractmethod
+    def rows(self, gradients: Gradients) -> Tensor:
+        """One for each record, as it is kept. It stands for a gradient of length 1."""
+
+    @abstractmethod
+    def filters(self, updates: Tensor) -> Tensor:
+        """As `Metric.filters`, of what the own records leave unexplained."""
+
+    def add(self, rows: Tensor) -> None:
+        self._parts.append(self.scratch.store(rows, self.runtime))
+
+    def _own(self) -> Tensor:
+        none = torch.empty(0, self.row_length, device=self.runtime.device)
+        return torch.cat([none, *(part() for part in self._parts)])
+
+    def _ridge(self, records: int) -> float:
+        """Records that are about as many as the entries would explain a member's trace too."""
+        crowding = 2 * records / self.shape.numel()
+        return max(_LEAST_RIDGE, crowding * min(crowding, 1))
+
+
+class ByPairs(Deflation):
+    """Solves the regression outright, from the products of all pairs of own records."""
+
+    def rows(self, gradients: Gradients) -> Tensor:
+        white = gradients.mapped(self.metric.outputs, self.metric.inputs)
+        return normalize(white.built().flatten(1), eps=TINY).half()
+
+    def filters(self, updates: Tensor) -> Tensor:
+        maps = self.metric.outputs, self.metric.inputs
+        white = on_both_axes(*maps, updates.to(self.runtime.device)).contiguous()
+        left = white - self._explained(self._own(), white)
+        return on_both_axes(*(each.transposed() for each in maps), left).contiguous()
+
+    def _explained(self, own: Tensor, updates: Tensor) -> Tensor:
+        weights = self._weights(gram(own.T), own @ updates.flatten(1).T)
+        return (weights @ own).view(updates.shape)
+
+    def _weights(self, pairs: Tensor, products: Tensor) -> Tensor:
+        pairs.diagonal().add_(self._ridge(len(pairs)))
+        return torch.cholesky_solve(products, torch.linalg.cholesky_ex(pairs).L).T
+
+
+class ByFactors(ByPairs):
+    """With one position, two gradients' product is their inputs' times their errors'."""
+
+    @property
+    def row_length(self) -> int:
+        return sum(self.shape)
+
+    def rows(self, gradients: Gradients) -> Tensor:
+        assert isinstance(gradients, Factors)
+        white = gradients.mapped(self.metric.outputs, self.metric.inputs)
+        return torch.cat([normalize(t[:, 0], eps=TINY) for t in (white.errors, white.inputs)], 1)
+
+    def _explained(self, own: Tensor, updates: Tensor) -> Tensor:
+        errors, inputs = own.split(list(self.shape), dim=1)
+        products = Factors(inputs[:, None], errors[:, None]).products(updates)
+        weights = self._weights(gram(errors.T).mul_(gram(inputs.T)), products)
+        return torch.stack([(errors * each[:, None]).T @ inputs for each in weights])
+
+
+class BySteps(Deflation):
+    """For a narrow matrix, which may be too long for the pairs, or for a map of each record."""
 
     @cached_property
     def _steps(self) -> tuple[Metric, Metric]:
@@ -60,21 +134,15 @@ class Deflation:
         return Metric(first, metric.inputs), Metric(then, same[1], metric.weights)
 
     def rows(self, gradients: Gradients) -> Tensor:
-        """As they are kept: at a length of 1."""
         squares = gradients.mapped(*self.lengths).squared_norms()
         unit = gradients.scaled(squares.clamp_min(TINY).rsqrt())
         first, _ = self._steps
         return unit.mapped(first.outputs, first.inputs).built().half().flatten(1)
 
-    def add(self, rows: Tensor) -> None:
-        self._parts.append(self.scratch.store(rows, self.runtime))
-
     def filters(self, updates: Tensor) -> Tensor:
-        """As `Metric.filters`, of what the own records leave unexplained."""
         first, rest = self._steps
         mapped = on_both_axes(first.outputs, first.inputs, updates.to(self.runtime.device))
-        none = mapped.new_empty(0, self.shape.numel())
-        own = torch.cat([none, *(part() for part in self._parts)])
+        ridge = self._ridge(len(own := self._own()))
 
         def products(matrices: Tensor) -> Tensor:
             return rest.filters(matrices).flatten(1) @ own.T
@@ -82,44 +150,46 @@ class Deflation:
         def summed(weights: Tensor) -> Tensor:
             return (weights @ own).view(mapped.shape)
 
-        weights = _solved(lambda w: products(summed(w)) + _RIDGE * w, products(mapped))
+        def times(weights: Tensor) -> Tensor:
+            return products(summed(weights)) + ridge * weights
+
+        left = mapped - summed(solved(times, products(mapped), _STEPS, _SETTLED))
         back = first.outputs.transposed(), first.inputs.transposed()
-        return on_both_axes(*back, rest.filters(mapped - summed(weights))).contiguous()
+        return on_both_axes(*back, rest.filters(left)).contiguous()
 
 
-def gather(deflations: Sequence[Deflation], passes: Passes, own: Viewed) -> None:
+def ways_to_deflate(
+    metrics: Mapping[str, Metric], matrices: Mapping[str, Matrix]
+) -> dict[str, type[Deflation]]:
+    """For those of the tensors where it is worthwhile."""
+    sizes = {n: matrices[n].shape.numel() for n, m in metrics.items() if not m.outputs.is_diagonal}
+    ways = {name: way for name in sizes if (way := _way(metrics[name], matrices[name]))}
+    if sum(sizes.values()) > _LARGEST_FOR_PAIRS:
+        ways = {name: way for name, way in ways.items() if way is not ByPairs}
+    return ways if sum(map(sizes.__getitem__, ways)) >= _LEAST_SHARE * sum(sizes.values()) else {}
+
+
+def _way(metric: Metric, matrix: Matrix) -> type[Deflation] | None:
+    is_product = metric.weights is None
+    if is_product and matrix.rows == 1 < min(matrix.shape):
+        return ByFactors
+    if min(metric.outputs.height, metric.inputs.width) <= _WIDEST:
+        return BySteps
+    return ByPairs if is_product and matrix.shape.numel() <= _LARGEST else None
+
+
+def gather(deflations: Sequence[Deflation], passes: Passes, own: Viewed, keep: bool) -> None:
     """Gives them all the `own` records' gradients, from one pass."""
-    if not (sizes := [each.shape.numel() for each in deflations]):
+    if not (sizes := [each.row_length for each in deflations]):
         return
-    own = own.first(min(_MOST_ON_DISK // sum(sizes), _MOST_IN_MEMORY // max(sizes)))
+    paired = sum(each.row_length for each in deflations if isinstance(each, ByPairs))
+    limits = _MOST_ON_DISK / sum(sizes), _MOST_IN_MEMORY / max(sizes)
+    own = own.first(int(min(*limits, (_MOST_FOR_PAIRS / max(paired, 1)) ** 0.5)))
     tensors = {each.tensor for each in deflations}
 
     def rows(batch: Batch) -> list[Tensor]:
         return [torch.cat(list(map(d.rows, batch.gradients(d.tensor)))) for d in deflations]
 
-    for _, found in passes.over(own, tensors, rows, keep=False):
+    for _, found in passes.over(own, tensors, rows, keep=keep):
         for each, theirs in zip(deflations, found, strict=True):
             each.add(theirs)
-
-
-def _solved(times: Callable[[Tensor], Tensor], wanted: Tensor) -> Tensor:
-    """For each row, the x with `times(x) = wanted`, by conjugate gradients.
-
-    That takes far less work than the products of all pairs of records would.
-    """
-
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        return (a * b).sum(dim=1, keepdim=True)
-
-    scale = wanted.norm(dim=1, keepdim=True).clamp_min(TINY)
-    found, left = torch.zeros_like(wanted), wanted / scale
-    direction, size = left, dot(left, left)
-    for _ in range(_STEPS):
-        if (size < _SETTLED**2).all():
-            break
-        moved = times(direction)
-        step = size / dot(direction, moved).clamp_min(TINY)
-        found, left, before = found + step * direction, left - step * moved, size
-        size = dot(left, left)
-        direction = left + size / before.clamp_min(TINY) * direction
-    return torch.mul(found, scale)

@@ -11,10 +11,11 @@ from cia_cli.base.hashing import digest
 from cia_cli.core.records import Records
 from cia_cli.core.stream import Loader
 from cia_cli.core.weights import Weights
-from cia_cli.signals.deflation import Deflation, gather, is_worthwhile
+from cia_cli.signals.deflation import Deflation, gather, ways_to_deflate
 from cia_cli.signals.gradients import stacked
 from cia_cli.signals.moments import TINY, AxisMap
 from cia_cli.signals.passes import Batch, Passes
+from cia_cli.signals.sampled import filters_of_sampled, is_sampled
 from cia_cli.signals.scratch import Scratch
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import METRICS, OwnMoments, filled_in, without_adam
@@ -34,11 +35,15 @@ class Matching:
     `-half-adam` to undo half of it.
     """
     deflated: bool = False
-    """Whether to take out of each narrow matrix what the `own` records' gradients explain."""
-    fitted_at: Loader | None = None
-    """One model at which the own records are read for all rounds. None is each round's start."""
+    """Whether to take out of the updates what the `own` records' gradients explain, in the
+    tensors that are small enough or have one position.
+    """
     taken_at: Loader | None = None
     """The model at which the gradients are taken. None is the round's start."""
+    is_only_use: bool = False
+    """Whether no other call will take gradients at that model. None are then kept, and BatchNorm
+    gets its statistics from more records.
+    """
     views: Mapping[str, Callable[[Records], Records]] = field(default_factory=dict)
     """The forms in which clients may have seen a record, under names that tell them apart in the
     cache. What one makes of a record must not depend on the batch. With none, it is taken as it is.
@@ -46,15 +51,8 @@ class Matching:
 
     @property
     def identity(self) -> object:
-        at = [digest(self.fitted_at())] if self.fitted_at else []
-        further = *at, *["deflated"] * self.deflated
-        return (
-            digest(self.own.hashes.tobytes()),
-            self.tensors,
-            self.metrics,
-            list(self.views),
-            *further,
-        )
+        own = digest(self.own.hashes.tobytes())
+        return own, self.tensors, self.metrics, list(self.views), self.deflated, self.is_only_use
 
 
 @dataclass
@@ -80,9 +78,9 @@ class _Fitter:
         return filled_in(updates, self.own) if self.kind == "banded" else updates
 
     def filters(self, updates: torch.Tensor) -> torch.Tensor:
-        if self.deflation:
-            return self.deflation.filters(updates).to(updates.device)
-        return self.metric.filters(updates)
+        if self.kind.startswith("scaled") and is_sampled(updates, self.own):
+            return filters_of_sampled(updates, self.own)
+        return (self.deflation or self.metric).filters(updates).to(updates.device)
 
 
 @dataclass(frozen=True)
@@ -109,14 +107,14 @@ def matches(
     moments: Mapping[str, OwnMoments],
     scratch: Scratch,
 ) -> torch.Tensor:
-    """Records x views x values: the log of `Pass.scales`, then metrics x tensors x ends."""
+    """Records x views x values: the log of the gradient's length, then metrics x tensors x ends."""
     tensors, pairs, device = how.tensors, Viewed.in_all(records, how.views), passes.runtime.device
     fitters = {
         name: [_Fitter(k, moments[name], passes.survey.matrices[name].rows) for k in how.metrics]
         for name in tensors
     }
     values = torch.zeros(len(pairs), len(how.metrics), len(tensors), len(ends))
-    scales = torch.zeros(len(pairs), 1)
+    lengths = torch.zeros(len(pairs), 1)
     for columns, stacks, _ in stacked(passes, tensors, start, ends, 2 * len(how.metrics)):
         plain = {name: [f.plain(stacks[name]) for f in fitters[name]] for name in tensors}
         stacks.clear()
@@ -125,11 +123,10 @@ def matches(
         filters = {
             name: _Filters.of(each, plain.pop(name), device) for name, each in fitters.items()
         }
-        # No other attack takes gradients where one that deflates does.
-        keep = not how.deflated or columns.stop < len(ends)
+        keep = not how.is_only_use or columns.stop < len(ends)
         for rows, found in passes.over(pairs, tensors, partial(_matched, filters), keep=keep):
-            values[rows, :, :, columns], scales[rows, 0] = found
-    return torch.cat([scales, values.flatten(1)], dim=1).view(
+            values[rows, :, :, columns], lengths[rows, 0] = found
+    return torch.cat([lengths, values.flatten(1)], dim=1).view(
         len(records), len(pairs) // len(records), -1
     )
 
@@ -142,18 +139,20 @@ def _fit(
     scratch: Scratch,
 ) -> None:
     runtime, deflations = passes.runtime, []
-    for name in fitters:
-        for fitter, plain in zip(fitters[name], updates[name], strict=True):
-            fitter.fit(plain, runtime.device)
-            if how.deflated and is_worthwhile(fitter.metric):
-                metric = fitter.metric.to(runtime.device)
-                fitter.deflation = Deflation(name, metric, fitter.lengths, scratch, runtime)
-                deflations.append(fitter.deflation)
-    gather(deflations, passes, Viewed.in_turn(how.own, how.views))
+    for place in range(len(how.metrics)):
+        of_metric = {name: each[place] for name, each in fitters.items()}
+        for name, fitter in of_metric.items():
+            fitter.fit(updates[name][place], runtime.device)
+        metrics = {name: fitter.metric for name, fitter in of_metric.items() if how.deflated}
+        for name, way in ways_to_deflate(metrics, passes.survey.matrices).items():
+            fitter, metric = of_metric[name], metrics[name].to(runtime.device)
+            fitter.deflation = way(name, metric, fitter.lengths, scratch, runtime)
+            deflations.append(fitter.deflation)
+    gather(deflations, passes, Viewed.in_turn(how.own, how.views), keep=not how.is_only_use)
 
 
 def _matched(filters: Mapping[str, _Filters], batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-    """Records x metrics x tensors x updates, and the logs of the records' scales."""
+    """Records x metrics x tensors x updates, and the logs of their lengths in the first metric."""
     products, squares = [], []
     for name, each in filters.items():
         for part in batch.gradients(name):
@@ -162,4 +161,5 @@ def _matched(filters: Mapping[str, _Filters], batch: Batch) -> tuple[torch.Tenso
     lengths = torch.cat(squares).clamp_min(TINY).sqrt()
     values = torch.cat(products).view(*lengths.shape, -1) / lengths[..., None]
     by_tensor = values.cpu().unflatten(0, (len(filters), -1))
-    return by_tensor.movedim(0, 2), batch.scales.log().float()
+    whole = lengths[:, 0].view(len(filters), -1).norm(dim=0).cpu()
+    return by_tensor.movedim(0, 2), batch.scales.log().float() + whole.log()

@@ -76,7 +76,7 @@ class Covariance:
         if diagonal:
             return cls((rows.square().sum(dim=0),))
         parts = rows.tensor_split(-(-rows.shape[1] // _WIDEST_BLOCK), dim=1)
-        return cls(tuple(map(_gram, parts)))
+        return cls(tuple(map(gram, parts)))
 
     def __add__(self, other: "Covariance") -> "Covariance":
         return Covariance(tuple(a + b for a, b in zip(self.blocks, other.blocks, strict=True)))
@@ -133,11 +133,12 @@ class Covariance:
         return torch.cat(variances).clamp_min(0), AxisMap(directions)
 
 
-def _gram(rows: torch.Tensor) -> torch.Tensor:
+def gram(rows: torch.Tensor) -> torch.Tensor:
+    """The products of all pairs of columns."""
     if not rows.is_cpu:
         return rows.T @ rows
     # NumPy sees that the result is symmetric, and does half the work.
-    values = rows.contiguous().numpy()
+    values = (rows if rows.T.is_contiguous() else rows.contiguous()).numpy()
     return torch.from_numpy(values.T @ values)
 
 

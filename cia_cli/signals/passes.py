@@ -145,7 +145,7 @@ class Passes:
         if not len(places := np.flatnonzero(lacking)):
             return
         widths = widths_of(self.skeleton, pairs.records)[pairs.rows]
-        keeping = self._to_keep(widths) if keep else []
+        keeping = self._to_keep(widths) if keep and pairs.sharing == 1 else []
         ruled = (name for name in keeping if self.survey.matrices[name].has_rule)
         noted = self._only({*tensors, *ruled})
         precision = partial(self.runtime.gradient_precision, self.skeleton)
@@ -163,11 +163,12 @@ class Passes:
                 return (part for part, _ in compact.get(name) or self._compact(made, name))
 
             done = read(ordered, made.scales, parts)
-            self._keep([pairs.names[place] for place in ordered], made.scales, compact)
+            if compact:
+                self._keep([pairs.names[place] for place in ordered], made.scales, compact)
             return done
 
-        for _, done in self.survey.footprint.batches(widths[places], self.runtime, fresh):
-            yield done
+        batches = self.survey.footprint.batches(widths[places], self.runtime, fresh, pairs.sharing)
+        yield from (done for _, done in batches)
 
     def _compact(self, made: Pass, name: str) -> Iterator[tuple[Gradients, bool]]:
         """In the form in which they are kept, so that no result depends on whether they were.
@@ -215,8 +216,7 @@ class Passes:
         scales: torch.Tensor,
         compact: dict[str, list[tuple[Gradients, bool]]],
     ) -> None:
-        if not (compact and self.shelf):
-            return
+        assert self.shelf
         put = partial(self.shelf.scratch.put, runtime=self.runtime, on_disk=self.shelf.on_disk)
         parts = {n: [(len(p), changed(p, put)) for p, _ in each] for n, each in compact.items()}
         if all(None not in vars(part).values() for each in parts.values() for _, part in each):

@@ -23,7 +23,7 @@ from cia_cli.signals.survey import Survey
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.whitening import OwnMoments
 
-_FEWEST_OWN, _MOST_READ_ONCE, _FOR_STATISTICS = 500, 600, 1024
+_FEWEST_OWN, _FOR_STATISTICS = 500, 1024
 # Of the trained entries, in the largest tensors: all that the attacks on rounds match.
 _SHARE_KEPT = 0.95
 
@@ -89,20 +89,14 @@ class Scorer:
         passes = self._with_statistics(
             self.passes(model, records, count), model, [result, *ends], how
         )
-        if how.deflated and passes.shelf:
+        if how.is_only_use and passes.shelf:
             alone = replace(passes.shelf, tensors=how.tensors, expected=_FEWEST_OWN, on_disk=True)
             passes = replace(passes, shelf=alone)
-        if how.fitted_at:
-            # Taken once for every round and metric, they can afford more records.
-            there = self.passes(at := how.fitted_at(), records, count)
-            there = self._with_statistics(there, at, [result, *ends], how)
-            moments = self._moments(there, how, _MOST_READ_ONCE, squares=True)
-        else:
-            # Enough for two rows to each entry of the widest input.
-            matrices = (passes.survey.matrices[name] for name in how.tensors)
-            needed = max(_FEWEST_OWN, *(2 * each.shape[1] // each.rows for each in matrices))
-            with_adam = any(name.endswith("-adam") for name in how.metrics)
-            moments = self._moments(passes, how, needed, with_adam)
+        # Enough for two rows to each entry of the widest input.
+        matrices = (passes.survey.matrices[name] for name in how.tensors)
+        needed = max(_FEWEST_OWN, *(2 * each.shape[1] // each.rows for each in matrices))
+        with_adam = any(name.endswith("-adam") for name in how.metrics)
+        moments = self._moments(passes, how, needed, with_adam)
         # A file of its own, which goes as soon as these records are scored.
         return matching.matches(passes, records, start, ends, how, moments, self.scratch.another())
 
@@ -127,7 +121,7 @@ class Scorer:
         if not (live := live_statistics(self.skeleton, model, (load() for load in later))):
             return passes
         own = Viewed.in_turn(how.own, how.views).first(
-            _FOR_STATISTICS if how.deflated else OWN_BATCH
+            _FOR_STATISTICS if how.is_only_use else OWN_BATCH
         )
 
         def network() -> nn.Module:

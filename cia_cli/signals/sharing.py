@@ -62,7 +62,7 @@ def _here(scorer: Scorer, signal: Signal, records: Records, given: dict[str, Any
 def _loaded(given: Any) -> Any:
     """Another machine need not have the run, so its loaders are replaced by what they load."""
     if isinstance(given, Matching):
-        return replace(given, fitted_at=_loaded(given.fitted_at), taken_at=None)
+        return replace(given, taken_at=None)
     if isinstance(given, list | tuple):
         return list(map(_loaded, given))
     return held(given()) if callable(given) else given

@@ -49,6 +49,11 @@ class OwnMoments:
         blocks = 2 * sum(each.nbytes for each in (*self.outputs.blocks, *self.inputs.blocks))
         return blocks + (0 if self.squares is None else self.squares.nbytes)
 
+    @property
+    def standardised(self) -> list[tuple[torch.Tensor, Covariance]]:
+        """For each axis, the scales that even out its variances, and the covariance after them."""
+        return [each.standardised(_SCALE_DAMPING) for each in (self.outputs, self.inputs)]
+
     def to(self, device: torch.device) -> "OwnMoments":
         squares = None if self.squares is None else self.squares.to(device)
         return OwnMoments(self.outputs.to(device), self.inputs.to(device), squares)
@@ -143,8 +148,7 @@ def scaled_metric(updates: torch.Tensor, own: OwnMoments) -> Metric:
 
     Dropout and random-k add noise too, but as much to each entry as the entry is large.
     """
-    rows, outputs = own.outputs.standardised(_SCALE_DAMPING)
-    columns, inputs = own.inputs.standardised(_SCALE_DAMPING)
+    (rows, outputs), (columns, inputs) = own.standardised
     banded = banded_metric(updates * torch.outer(rows, columns), OwnMoments(outputs, inputs, None))
     of_outputs = banded.outputs.transposed().scaled(rows).transposed()
     of_inputs = banded.inputs.transposed().scaled(columns).transposed()
@@ -186,15 +190,24 @@ def without_adam(updates: torch.Tensor, own: OwnMoments, share: float) -> torch.
     return updates * (own.squares + _ADAM_FLOOR).sqrt() ** share
 
 
+def is_cut(updates: torch.Tensor) -> bool:
+    """Whether their small entries are missing, as after top-k."""
+    largest = updates.abs().amax(dim=(1, 2), keepdim=True)
+    return bool((_smallest(updates) > _LEAST_CUT * largest).all())
+
+
+def _smallest(updates: torch.Tensor) -> torch.Tensor:
+    sizes = updates.abs().where(updates != 0, torch.inf)
+    return sizes.amin(dim=(1, 2), keepdim=True).nan_to_num(posinf=0)
+
+
 def filled_in(updates: torch.Tensor, own: OwnMoments) -> torch.Tensor:
     """Predicts the entries that were cut for being small, from those that were sent.
 
     Updates that show no such cut come back as they are.
     """
-    sent, sizes = updates != 0, updates.abs()
-    cuts = sizes.where(sent, torch.inf).amin(dim=(1, 2), keepdim=True).nan_to_num(posinf=0)
-    is_cut = (cuts > _LEAST_CUT * sizes.amax(dim=(1, 2), keepdim=True)).all()
-    if not is_cut or sent.float().mean() > 0.9 or own.outputs.is_diagonal:
+    sent, cuts = updates != 0, _smallest(updates)
+    if not is_cut(updates) or sent.float().mean() > 0.9 or own.outputs.is_diagonal:
         return updates
     of_outputs, outputs = _leading(*own.outputs.principal_axes, _LEADING_OUTPUTS)
     of_inputs, inputs = _leading(*own.inputs.principal_axes, _LEADING_INPUTS)

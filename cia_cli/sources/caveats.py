@@ -59,11 +59,11 @@ def about_run(case: RunCase, on_stored_rounds: Sequence[Spec]) -> Iterator[Cavea
 
 
 def _about_rounds(case: RunCase) -> Iterator[Caveat]:
-    if case.profile.training.augment != "none":
+    if case.profile.training.augment not in ("none", "flip"):
         yield Caveat.of(
             "augmentation",
-            "The clients augment their records, and the attacks on updates try only a few views "
-            "of each. Where an attack has the option `views`, a higher one may find more.",
+            "The clients augment their records. The attacks on updates try every crop on a small "
+            "network, and otherwise a sample of the views. There, a higher `views` may find more.",
         )
     if case.layout.has_statistics:
         yield Caveat.of(

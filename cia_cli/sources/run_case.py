@@ -184,7 +184,9 @@ class RunCase(TrainingCase):
             *([self.base.weights()] if self.base and reads_change(spec) else []),
         )
         view = self.view(spec.view, last_round)
-        context = AttackContext(view, signals, seed, cache, scope, _grants=grants)
+        is_cut = last_round < self.run.last_round
+        whole = self.view(spec.view, self.run.last_round) if is_cut else None
+        context = AttackContext(view, signals, seed, cache, scope, _grants=grants, _whole=whole)
         answer = self.call(spec, context, candidates)
         # An attack on the rounds counts as reading only the tensors that it is seen to match.
         if read := self.layout.trained if spec.view == "model" else signals.tensors_read:

@@ -1,7 +1,7 @@
 """What attacks on a stored run are handed: a view of it, one update, or a table of predictions."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,15 @@ class AttackContext(FederatedAdversary):
     _attack_seed: int
     _cache: Cache
     _cache_scope: object
+    _whole: View | None = field(default=None, kw_only=True)
+
+    @property
+    def uncut_view(self) -> View:
+        """The `view` with its later rounds, where a plot by round has left them out.
+
+        Use it only to choose how hard to look, so that the plot takes no work of its own.
+        """
+        return self._whole or self.view
 
     @property
     def task(self) -> Task:

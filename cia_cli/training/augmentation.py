@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product, starmap
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.references import is_reference, load_reference, users_code
+from cia_cli.core.crops import Crop, has_masks, margin, padded
 from cia_cli.core.records import IGNORED, Records
 
 AUGMENT_FLAG = "--set training.augment=REF"
-_PADDING = 8
-"""A side is padded by this fraction of it: 4 pixels of CIFAR's 32."""
 
 
 def augmented(name: str, batch: Records) -> Records:
@@ -23,21 +23,28 @@ def augmented(name: str, batch: Records) -> Records:
         return batch
     if is_reference(name):
         return _by_users_code(name, load_reference(name, AUGMENT_FLAG), batch)
-    return _moved(batch, _drawn(name, batch, len(batch)))
+    return _moved(batch, _drawn(name, batch))
 
 
-def augmented_alike(name: str, seed: int, batch: Records) -> Records:
-    """Every record gets the draw of that `seed`, so that its view does not depend on the batch.
+def possible_views(name: str, like: Records, draws: int) -> list[Callable[[Records], Records]]:
+    """Every view that the `training.augment` of that `name` can make of records `like` these.
 
-    `name` is the value of `training.augment`. Pictures of the `batch` that stream stay so, and
-    are changed as they are decoded.
+    Of a user's own function there are so many `draws`. A view treats all records alike, whatever
+    their batch. Pictures that stream stay so, and are changed as they are decoded.
     """
-    if name == "none" or not len(batch):
-        return batch
-    if not is_reference(name):
-        return _moved(batch, _seeded(seed, _drawn, name, batch, 1))
+    if name == "none":
+        return []
+    if is_reference(name):
+        return [partial(_by_one_draw, name, seed) for seed in range(draws)]
+    _require_pictures(name, like)
+    margins = map(margin, like.shape[1:])
+    starts = (range(2 * each + 1) if name == "crop-flip" else [each] for each in margins)
+    return list(starmap(Crop, product((False, True), *starts)))
+
+
+def _by_one_draw(name: str, seed: int, batch: Records) -> Records:
     transform = partial(_seeded, seed, load_reference(name, AUGMENT_FLAG))
-    if _has_masks(batch):
+    if has_masks(batch):
         return _by_users_code(name, transform, batch)
     return batch.mapped(partial(_one_by_one, name, transform))
 
@@ -48,68 +55,56 @@ def _seeded(seed: int, function: Callable[..., Any], *given: Any) -> Any:
         return function(*given)
 
 
-def _has_masks(batch: Records) -> bool:
-    return batch.labels.ndim == 3
-
-
-def _drawn(name: str, batch: Records, count: int) -> Tensor:
-    """For each of `count` views: the rows and then the columns that it shows of a padded picture.
-
-    A view takes its top, its left and its flip from the generator in turn, as torchvision's
-    RandomCrop and RandomHorizontalFlip do. Stored runs are played again by those draws.
-    """
+def _require_pictures(name: str, batch: Records) -> None:
     if len(batch.shape) != 3:
         raise InputError(
             f"training.augment={name} is for pictures, and the records have shape {batch.shape}.",
             "Leave it out, or name your own function as path.py:name.",
         )
-    if _has_masks(batch) and batch.labels.shape[1:] != batch.shape[1:]:
+    if has_masks(batch) and batch.labels.shape[1:] != batch.shape[1:]:
         raise InputError(
             f"training.augment={name} needs masks of their pictures' size.",
             "Bring them and the pictures to one size, such as with --set data.size=64.",
         )
-    state, crops, lines = torch.get_rng_state(), name == "crop-flip", []
+
+
+def _drawn(name: str, batch: Records) -> Tensor:
+    """For each record: the rows and then the columns that its view shows of the padded picture.
+
+    A view takes its top, its left and its flip from the generator in turn, as torchvision's
+    RandomCrop and RandomHorizontalFlip do. Stored runs are played again by those draws.
+    """
+    _require_pictures(name, batch)
+    count, state, crops, lines = len(batch), torch.get_rng_state(), name == "crop-flip", []
     shape = count, 3 if crops else 1
     for axis, side in enumerate(batch.shape[1:]):
-        start: Tensor | int = _margin(side)
+        start: Tensor | int = margin(side)
         if crops:
             # Each number takes one word of the generator, so the same words are read in each way.
-            start = torch.randint(2 * _margin(side) + 1, shape)[:, axis, None]
+            start = torch.randint(2 * margin(side) + 1, shape)[:, axis, None]
             torch.set_rng_state(state)
         lines.append(start + torch.arange(side).expand(count, -1))
     (rows, columns), flipped = lines, torch.rand(shape)[:, -1:] < 0.5
     return torch.cat([rows, columns.flip(1).where(flipped, columns)], dim=1)
 
 
-def _margin(side: int) -> int:
-    return max(side // _PADDING, 1)
-
-
 def _moved(batch: Records, lines: Tensor) -> Records:
-    if len(lines) == 1:
-        moved = batch.mapped(partial(_shown, lines, 0))
-    else:
-        # Only CUDA is known to have read the source by the time that such a copy returns.
-        lines = lines.to(batch.labels.device, non_blocking=batch.labels.is_cuda)
-        moved = replace(batch, stored=_shown(lines, 0, batch.stored))
-    if _has_masks(batch):
+    # Only CUDA is known to have read the source by the time that such a copy returns.
+    lines = lines.to(batch.labels.device, non_blocking=batch.labels.is_cuda)
+    moved = replace(batch, stored=_shown(lines, 0, batch.stored))
+    if has_masks(batch):
         return replace(moved, labels=_shown(lines, IGNORED, batch.labels[:, None])[:, 0])
     return moved
 
 
 def _shown(lines: Tensor, fill: int, pictures: Tensor) -> Tensor:
-    count, channels, height, width = pictures.shape
-    padded = nn.functional.pad(pictures, [_margin(width)] * 2 + [_margin(height)] * 2, value=fill)
-    if len(lines) == 1:  # One view for all is a slice, and its lines need not go to the device.
-        top, left, right = lines[0, [0, height, -1]].tolist()
-        view = padded.narrow(2, top, height).narrow(3, min(left, right), width)
-        return view.flip(3) if right < left else view.contiguous()
-    rows = lines[:, None, :height, None].expand(count, channels, height, padded.shape[3])
-    return padded.gather(2, rows).gather(3, lines[:, None, None, height:].expand(pictures.shape))
+    (count, channels, height, _), whole = pictures.shape, padded(pictures, fill)
+    rows = lines[:, None, :height, None].expand(count, channels, height, whole.shape[3])
+    return whole.gather(2, rows).gather(3, lines[:, None, None, height:].expand(pictures.shape))
 
 
 def _by_users_code(name: str, transform: Any, batch: Records) -> Records:
-    if not _has_masks(batch):
+    if not has_masks(batch):
         return replace(batch, stored=_one_by_one(name, transform, batch.stored))
     from torchvision.tv_tensors import Image, Mask
 

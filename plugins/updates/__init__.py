@@ -17,7 +17,12 @@ class PlainOptions(Options):
 class TrajectoryOptions(Options):
     null_records: int = Field(1000, ge=10, description="the attacker's records that set the null")
     known_members: int = Field(400, ge=0, description="the members that weigh layers and metrics")
-    views: int = Field(8, ge=1, le=64, description="of each record, where the clients augment")
+    views: int | None = Field(
+        None,
+        ge=1,
+        le=10_000,
+        description="of each record, where the clients augment: by default 8 to 200, by their cost",
+    )
 
 
 class ChangeOptions(Options):
@@ -37,7 +42,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
         "cost": "high",
     }
     trajectory: dict[str, Any] = {
-        "version": "3",
+        "version": "4",
         "paper": f"After {_FEDMIA}",
         "options": TrajectoryOptions,
         "grants": ("own_records", "known_members"),
@@ -49,7 +54,7 @@ def register_attacks() -> list[MembershipAttack | SourceAttack]:
     return [
         MembershipAttack(
             name="weight-change",
-            version="1",
+            version="2",
             summary="Finds a record's gradient in the change from a public base to its fine-tune.",
             paper=f"After {_FEDMIA}",
             code=f"{__name__}.weight_change:score",

@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 from cia_cli.plugin import AttackContext, Floats, Ints, Records, moved_rows
 
-from .search import Weights
+from .models import Weights
 
 # Tokens that more of the own records hold than this are all taken to be as common.
 _COMMON = 8

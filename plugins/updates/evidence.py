@@ -17,6 +17,8 @@ from cia_cli.plugin import AttackContext, Flags, Floats
 SIZE_POWER = 0.75
 # The z-score of a view that a client did train on.
 _Z_OF_A_HIT = 3.0
+# By about so much, the mixture of the views shows a member better than their mean does.
+_GAIN_BY_MIXTURE = 1.5
 _TINY = 1e-12
 _MOST_FOR_ADAPTERS = 200
 _RIDGE = 0.05
@@ -30,28 +32,34 @@ class ClientScores:
     """Records x parts x clients. A part is one tensor in one metric."""
     expected: Floats
     """How large a member's z-score should be in each part, compared with the others."""
+    traces: Floats
+    """Records x clients, or one column for all: the same, compared with the other records."""
 
     def __add__(self, other: "ClientScores") -> "ClientScores":
-        return ClientScores(np.hstack([self.z, other.z]), np.append(self.expected, other.expected))
+        z, expected = np.hstack([self.z, other.z]), np.append(self.expected, other.expected)
+        return ClientScores(z, expected, self.traces)
 
 
-def of_round(matches: Floats, errors: Floats, null: Flags, expected: Floats) -> ClientScores:
-    """Of records x views x tensors x clients, and of each view's error at the model's outputs."""
+def of_round(matches: Floats, lengths: Floats, null: Flags, expected: Floats) -> ClientScores:
+    """Of records x views x tensors x clients, and of the length of each view's gradient."""
     z = standardised(matches, null)
     views, clients = z.shape[1], z.shape[3]
     for tensor in np.moveaxis(z, 2, 0):
         rows, null_rows = tensor.reshape(-1, clients), tensor[null].reshape(-1, clients)
         tensor[:] = surprise(rows, null_rows).reshape(tensor.shape)
+    # A record that the model already fits adds nothing to an update.
+    traces = lengths.mean(axis=1, keepdims=True)
+    traces = traces / np.linalg.norm(traces[null])
     if views == 1:
-        return ClientScores(z[:, 0], expected)
-    shares = errors / errors.sum(axis=1, keepdims=True)
+        return ClientScores(z[:, 0], expected, traces)
+    shares = lengths / lengths.sum(axis=1, keepdims=True)
     mean = np.einsum("nv,nvtk->ntk", shares / np.linalg.norm(shares, axis=1, keepdims=True), z)
-    # A client saw few of the views. Where one of them stands out, the mean would hide it.
+    # A client saw few of the views, and any of them may be one. Their mean would hide those.
     by_view = standardised(expected_weights(z[null, 0], expected) @ z, null)
-    log_ratio = logsumexp(_Z_OF_A_HIT * (by_view - _Z_OF_A_HIT / 2), axis=1, b=1 / views)
-    hit = np.logaddexp(0, log_ratio)[:, None]
-    both = standardised(np.hstack([mean, hit]), null)
-    return ClientScores(both, np.append(expected, np.linalg.norm(expected)))
+    mixture = logsumexp(_Z_OF_A_HIT * by_view, axis=1, keepdims=True)
+    both = standardised(np.hstack([mean, mixture]), null)
+    of_mixture = _GAIN_BY_MIXTURE * np.linalg.norm(expected)
+    return ClientScores(both, np.append(expected, of_mixture), traces)
 
 
 def null_size(context: AttackContext, wanted: int, at_hand: int) -> int:

@@ -1,26 +1,23 @@
 """Looks for records in the rounds, beside members and non-members that the attacker knows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy.stats import rankdata
 
 from cia_cli.plugin import AttackContext, Floats, Matching, NotApplicableError, Records, Round
 
 from . import TrajectoryOptions
 from .evidence import SIZE_POWER, ClientScores, learnt_weights, null_size, of_round, standardised
+from .models import Loader, gradient_points, without_decay
 from .views import Views
 
-Weights = dict[str, torch.Tensor]
-Loader = Callable[[], Weights]
-
 _FEWEST_OWN, _MOST_FOR_METRICS, _KNOWN_FOR_LOSSES = 4, 2000, 32
-_ROUNDS_SERVED, _MOST_CHANGE_IN_LOSS = 3, 0.1
-_DECAY_STRIDE = 7
-# Of the update's length. Less than this is taken for the estimate's own error.
-_LEAST_DECAY = 0.1
+# By about so much, deflation raises a member's z-score.
+_GAIN_BY_DEFLATION = 1.2
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,18 @@ class Sighting:
     """The models that training led to."""
     credited: Sequence[tuple[int, int]]
     """Pairs of an end and a client, by their places: whose records may be in which."""
+
+
+class Look(NamedTuple):
+    """One way of matching the records with the rounds."""
+
+    metrics: Sequence[str]
+    share: float
+    """Of the trained entries, in the largest tensors."""
+    views: Views
+    halfway: bool
+    """Whether the gradients are taken halfway through each round, rather than at its start."""
+    deflated: bool
 
 
 @dataclass
@@ -62,37 +71,40 @@ class RoundSearch:
         self.own = own[cut:][:_MOST_FOR_METRICS]
         """They fit the metrics, in which they then look too ordinary to serve as the null."""
 
-    def evidence(self, metrics: Sequence[str], share: float, views: Views) -> ClientScores:
-        """Each client's z-scores over its rounds, in the tensors that hold that `share` of all."""
-        context, first = self.context, self.sightings[0]
-        later = [context.view.final_model, *first.ends]
-        # What an adapter learns hardly changes what flows through it: one metric serves all rounds.
-        share, at = (1, first.round.result) if context.signals.is_adapted else (share, None)
-        sizes = context.signals.matrix_sizes(first.round.start(), later, self.own, share)
-        if not sizes:
-            return ClientScores(np.zeros((len(self.records), 1, self.clients)), np.ones(1))
-        how = Matching(
-            own=self.own, tensors=tuple(sizes), metrics=tuple(metrics), views=views, fitted_at=at
+    def evidence(self, look: Look, last_round: float = np.inf) -> ClientScores:
+        """Each client's z-scores over its rounds, up to that one."""
+        context, first, (metrics, share, views, halfway, deflated) = (
+            self.context,
+            self.sightings[0],
+            look,
         )
-        expected = np.array(list(sizes.values())) ** SIZE_POWER
+        later = [context.uncut_view.final_model, *first.ends]
+        sizes = context.signals.matrix_sizes(first.round.start(), later, self.own, share)
+        squares = np.zeros((len(self.records), self.clients))
+        if not sizes:
+            return ClientScores(squares[:, None], np.ones(1), squares)
+        how = Matching(
+            own=self.own, tensors=(*sizes,), metrics=(*metrics,), views=views, deflated=deflated
+        )
+        expected = np.array(list(sizes.values())) ** SIZE_POWER * _GAIN_BY_DEFLATION**deflated
         parts = len(metrics) * (len(sizes) + (len(views) > 1))
-        sums, squares = (np.zeros((len(self.records), n, self.clients)) for n in (parts, 1))
-        points = gradient_points(context, [s.round for s in self.sightings], self._some_known)
-        pairs = zip(self.sightings, points, strict=True)
-        for seen, point in context.track(pairs, "Matching gradients with updates", len(points)):
+        sums = np.zeros((len(self.records), parts, self.clients))
+        rounds = [seen.round for seen in self.sightings]
+        points = gradient_points(context, rounds, self._some_known) if halfway else repeat(None)
+        count = sum(round.number <= last_round for round in rounds)
+        pairs = zip(self.sightings[:count], points, strict=False)
+        for seen, point in context.track(pairs, "Matching gradients with updates", count):
             start, how = seen.round.start(), replace(how, taken_at=point)
             ends = [without_decay(start, load) for load in seen.ends]
-            matches, errors = context.signals.matches(seen.round, ends, self.records, how)
+            matches, lengths = context.signals.matches(seen.round, ends, self.records, how)
             by_metric = np.moveaxis(matches, 2, 0)
-            one, *rest = (of_round(each, errors, self.null, expected) for each in by_metric)
+            one, *rest = (of_round(each, lengths, self.null, expected) for each in by_metric)
             found = sum(rest, one)
-            # A record that the model already fits adds nothing to an update.
-            weights = errors.mean(axis=1)[:, None]
             for place, client in seen.credited:
-                sums[:, :, client] += weights * found.z[:, :, place]
-                squares[:, :, client] += weights**2
-        totals = sums / np.sqrt(np.maximum(squares, np.finfo(float).tiny))
-        return ClientScores(standardised(totals, self.null), found.expected)
+                sums[:, :, client] += found.traces * found.z[:, :, place]
+                squares[:, client] += found.traces[:, 0] ** 2
+        traces = np.sqrt(np.maximum(squares, np.finfo(float).tiny))
+        return ClientScores(standardised(sums / traces[:, None], self.null), found.expected, traces)
 
     def scores(self, evidence: ClientScores) -> Floats:
         """Records x clients."""
@@ -112,49 +124,3 @@ class RoundSearch:
         known = self.known[tried]
         error = np.sqrt((1 / known.sum() + 1 / (~known).sum()) / 12)
         return float((ranks[known].mean() - ranks[~known].mean()) / error)
-
-
-def gradient_points(
-    context: AttackContext, rounds: Sequence[Round], members: Records
-) -> list[Loader | None]:
-    """Where an adapter's gradients are taken. While it learns slowly, one pass serves three rounds.
-
-    For each round, that is the result of the first of its three, or None for its own start.
-    A record's gradient turns as the model fits it, so the `members`' loss must be about the same.
-    """
-    if not (context.signals.is_adapted and len(members)):
-        return [None] * len(rounds)
-    points: list[Loader | None] = []
-    first = rounds[0]
-    for round in rounds:
-        first = first if round.number - first.number < _ROUNDS_SERVED else round
-        models = round.start, first.result
-        here, there = (context.signals.losses(load(), members).mean() for load in models)
-        points.append(first.result if abs(here - there) < _MOST_CHANGE_IN_LOSS * here else None)
-    return points
-
-
-def without_decay(start: Weights, load: Loader) -> Loader:
-    """The loader of the model that `load` gives, as if weight decay had not shrunk it.
-
-    Decay adds a multiple of the starting weights. That hides nothing, since the attacker knows
-    them, but left in, it fills the quiet directions on which whitening relies.
-    """
-    end = load()
-    # Frozen tensors do not decay, though averaging may round them.
-    floats = (name for name, each in start.items() if each.is_floating_point())
-    moved = [n for n in floats if not torch.allclose(_some(start[n]), _some(end[n]), 1e-6, 0)]
-    # Matrices only: BatchNorm's statistics do not decay, and move far more than weights.
-    if not (names := [name for name in moved if start[name].ndim > 1]):
-        return load
-    before, after = (torch.cat([_some(model[name]) for name in names]) for model in (start, end))
-    change = before - after
-    # The records move most weights little, and either way, so the median sees only the decay.
-    shrinkage = float((change / before)[before != 0].nanmedian())
-    if not shrinkage * before.norm() > _LEAST_DECAY * change.norm():
-        return load
-    return lambda: {n: w + shrinkage * start[n] if n in moved else w for n, w in load().items()}
-
-
-def _some(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.flatten()[::_DECAY_STRIDE]

@@ -7,7 +7,7 @@ import torch
 
 from cia_cli.plugin import Round
 
-from .search import Weights
+from .models import Weights
 
 # Of the entries that changed. A smaller head adds nothing to them.
 _LEAST_NEW = 0.05

@@ -2,8 +2,8 @@
 
 1. Take a record's gradient halfway between the base and the release, in each tensor whose start is
    public. Each published checkpoint splits the change into one more round.
-2. Match it with the change, in a metric that whitens the attacker's own records' gradients. Where a
-   matrix is narrow, as an adapter's is, first take out of the change what those gradients explain.
+2. Match it with the change, in a metric that whitens the attacker's own records' gradients. Where
+   that is worthwhile, as for an adapter, first take out of the change what those explain.
 3. Make z-scores against other records of the attacker's own, and sum them over the tensors.
 4. Add what the embedding's rows show.
 
@@ -31,7 +31,7 @@ from cia_cli.plugin import (
 from . import ChangeOptions
 from .embedding_rows import log_ratios
 from .evidence import SIZE_POWER, standardised
-from .search import Loader, Weights, without_decay
+from .models import Loader, Weights, halfway, without_decay
 from .starts import changes
 from .views import Views, mirrored, views_of
 
@@ -97,7 +97,7 @@ class _Search:
     ) -> Floats:
         """Records x rounds, from the gradients halfway through these rounds."""
         signals, null = self.context.signals, self.null
-        start, end, table = rounds[0].start(), rounds[-1].result(), signals.embedding
+        start, table = rounds[0].start(), signals.embedding
         tall = {n: t for n, t in start.items() if n != table and t.ndim and len(t) >= _TALLEST}
         ends = [_as_from(start, each, tall) for each in rounds]
         sizes = signals.matrix_sizes(start, ends, self.own, _SHARE)
@@ -110,10 +110,11 @@ class _Search:
             metrics=tuple(metric for reading in readings for metric in reading),
             views=self.views,
             deflated=True,
-            taken_at=lambda: {name: _halfway(start[name], end[name]) for name in start},
+            taken_at=halfway(rounds),
+            is_only_use=True,
         )
         whole = replace(rounds[0], result=rounds[-1].result)
-        matches, errors = signals.matches(whole, ends, self.records, how)
+        matches, lengths = signals.matches(whole, ends, self.records, how)
         z, is_table = standardised(matches, null), np.array([name == table for name in sizes])
         weights = np.array(list(sizes.values())) ** SIZE_POWER * ~is_table
         by_metric = standardised(np.einsum("nvmtr,t->nvmr", z, weights), null)
@@ -121,7 +122,7 @@ class _Search:
         by_reading = standardised(np.stack([part.sum(axis=2) for part in parts], axis=2), null)
         of_table = how.metrics.index(_FOR_TABLES) if _FOR_TABLES in how.metrics else 0
         z = by_reading + _TABLE_WEIGHT * z[:, :, of_table, is_table].sum(axis=2)[:, :, None]
-        shares = errors / np.linalg.norm(errors, axis=1, keepdims=True)
+        shares = lengths / np.linalg.norm(lengths, axis=1, keepdims=True)
         guesses = [np.einsum("nv,nvmr->nmr", shares, z)]
         guesses += [z[:, 0]] * (len(self.views) > 1 and not self.context.recipe.declared)
         # Each is a guess at how the model trained, and the right one shows a member best.
@@ -180,7 +181,3 @@ def _as_from(start: Weights, round: Round, left_out: Weights) -> Loader:
         return after | {n: after[n] + (start[n] - before[n]) for n in floats} | left_out
 
     return load
-
-
-def _halfway(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
-    return start.lerp(end, 0.5) if start.is_floating_point() else end

@@ -28,7 +28,7 @@ from cia_cli.data.encoders.pictures import Encoded, Pictures, Transformed
 from cia_cli.data.encoders.tensors import Preprocessed
 from cia_cli.data.table import Table, read_parts
 from cia_cli.schema.profile import DataOptions, PictureTransform
-from cia_cli.training.augmentation import augmented_alike
+from cia_cli.training.augmentation import possible_views
 from tests.samples import png
 
 PIXELS = np.random.default_rng(0).integers(256, size=(240, 8, 8, 3), dtype=np.uint8)
@@ -156,7 +156,7 @@ def test_changed_records_do_not_keep_their_hashes():
 
 @pytest.mark.parametrize("name", ["crop-flip", f"{__name__}:darker"])
 def test_a_view_of_pictures_that_stream_streams(name, both, decoded):
-    streamed, held = (augmented_alike(named_by_user(name), 3, each) for each in both)
+    streamed, held = (possible_views(named_by_user(name), each, 4)[3](each) for each in both)
     assert len(decoded) == 1
     assert torch.equal(streamed[7:9].inputs, held[7:9].inputs)
     assert not torch.equal(held.stored, both[1].stored)

@@ -95,7 +95,7 @@ def undeclared(case):
 
 def first_metric_alone(case, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("cia_plugins.updates.trajectory._ENOUGH", 0)
+        patch.setattr("cia_plugins.updates.effort._ENOUGH", 0)
         return strength(case)
 
 
@@ -151,7 +151,7 @@ def test_it_adapts_to_rounded_updates(table, monkeypatch):
 
 
 @pytest.mark.slow
-def test_it_tries_the_views_of_augmenting_clients_and_passes_no_gate(pictures, monkeypatch):
+def test_it_tries_the_views_of_augmenting_clients_and_their_run_is_judged(pictures, monkeypatch):
     case = trained(
         "on_pictures", pictures, **{"training.augment": "flip", "training.local_epochs": 1}
     )
@@ -160,8 +160,7 @@ def test_it_tries_the_views_of_augmenting_clients_and_passes_no_gate(pictures, m
     limits, model = {"server.auc": 1}, case.profile.model.name
     document = audit(case.run.folder, model=model, only="loss,trajectory", fail_above=limits)
     (judged,) = document.gate
-    assert (judged.outcome, "only a few of the views" in judged.reason) == ("not judged", True)
-    assert "augmentation" not in str(document.unmet("model"))
+    assert judged.outcome == "within", judged.reason
 
 
 @pytest.mark.slow

@@ -6,11 +6,18 @@ import torch
 from scipy import stats
 from sklearn.covariance import LedoitWolf
 
+from benchmarks.counting import counted
 from cia_cli import attack_mia, attack_sia, train
+from cia_cli.base.progress import silent
 from cia_cli.core.stream import held
 from cia_cli.runs.reader import Run
-from cia_plugins.updates.evidence import learnt_weights, surprise
-from cia_plugins.updates.search import without_decay
+from cia_cli.schema.registry import installed
+from cia_cli.schema.specs import MembershipAttack
+from cia_cli.sources.opening import open_case
+from cia_cli.stats.intervals import auc
+from cia_plugins.updates.evidence import learnt_weights, of_round, surprise
+from cia_plugins.updates.likelihood import by_likelihood
+from cia_plugins.updates.models import without_decay
 from tests.samples import MEMORISING, QUICK
 
 
@@ -76,3 +83,37 @@ def test_weights_go_to_the_parts_that_show_the_known_members():
     members[np.arange(400), 2, rng.integers(4, size=400)] += 3
     weights = learnt_weights(members, null, expected=np.array([10.0, 5, 1]))
     assert weights[2] > 4 * weights[:2].max()
+
+
+def test_a_fair_z_score_counts_only_where_a_member_would_have_no_more():
+    rng = np.random.default_rng(0)
+    traces, z = np.exp(rng.normal(size=(6000, 1))).repeat(3, axis=1), rng.normal(size=(6000, 3))
+    z[:2000, 1] += 3 * traces[:2000, 1] * rng.normal(1, 0.3, 2000)
+    known = np.arange(6000) < 400
+    at_any, at_each = by_likelihood(z, traces, known)
+    before, after = (auc(each[400:2000], each[2000:]) for each in (z.max(axis=1), at_any))
+    assert after.low > before.high
+    np.testing.assert_array_equal(at_each.argmax(axis=1), z.argmax(axis=1))
+    np.testing.assert_allclose(by_likelihood(z, np.ones_like(z), known)[1], z)
+    chance = by_likelihood(z[2000:], traces[2000:], known[:4000])[0]
+    assert auc(chance[400:2000], chance[2000:]).low < 0.5
+
+
+def test_the_mixture_finds_one_view_among_many_that_their_mean_hides():
+    rng = np.random.default_rng(0)
+    matches, null = rng.normal(size=(900, 100, 1, 2)), np.arange(900) >= 300
+    matches[np.arange(300), rng.integers(100, size=300), 0, 0] += 4.5
+    found = of_round(matches, np.ones((900, 100)), null, np.ones(1)).z
+    (mean, mixture), (_, elsewhere) = ([auc(z[~null], z[null]) for z in c] for c in found.T)
+    assert mixture.low > 0.9 > 0.7 > mean.high
+    assert elsewhere.low < 0.5 < elsewhere.high
+
+
+def test_a_plot_by_round_takes_no_gradients_of_its_own(data):
+    case = open_case(train(settings=QUICK | {"data.source": str(data)}).run, None, {}, silent)
+    spec, records = installed().find(MembershipAttack, "trajectory"), case.records("evaluate")
+    whole = case.attack(spec, records)
+    with counted() as passes:
+        early = case.attack(spec, records, last_round=1)
+    assert passes.made == 0
+    assert not np.allclose(early, whole)

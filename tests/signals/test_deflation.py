@@ -6,7 +6,7 @@ from torch import nn
 
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK, Records
-from cia_cli.signals.deflation import Deflation
+from cia_cli.signals.deflation import ByFactors, ByPairs, BySteps
 from cia_cli.signals.factors import Factors
 from cia_cli.signals.moments import Covariance, on_both_axes
 from cia_cli.signals.scratch import Scratch
@@ -15,24 +15,30 @@ from cia_cli.signals.whitening import METRICS, OwnMoments
 from tests.samples import CPU
 
 
-@pytest.mark.parametrize("kind", ["own", "low-rank"])
-def test_a_deflated_match_is_that_of_a_ridge_regression(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("way", "kind", "positions"),
+    [(BySteps, "own", 3), (BySteps, "low-rank", 3), (ByPairs, "pooled", 3), (ByFactors, "own", 1)],
+)
+def test_a_deflated_match_is_that_of_a_ridge_regression(tmp_path, way, kind, positions):
     torch.manual_seed(0)
-    own, candidates = (Factors(torch.randn(n, 3, 12) + 1, torch.randn(n, 3, 20)) for n in (50, 7))
+    own, candidates = (
+        Factors(torch.randn(n, positions, 12) + 1, torch.randn(n, positions, 20)) for n in (50, 7)
+    )
     updates = torch.randn(2, 20, 3) @ torch.randn(3, 12)
     moments = OwnMoments(*map(Covariance.of, own.samples()), None)
     metric = METRICS[kind](updates, moments)
-    assert metric.inputs.width == {"own": 12, "low-rank": 3}[kind]
-    deflation = Deflation("weight", metric, metric.length_maps(3), Scratch(tmp_path), CPU)
+    assert metric.inputs.width == (3 if kind == "low-rank" else 12)
+    deflation = way("weight", metric, metric.length_maps(positions), Scratch(tmp_path), CPU)
     for rows in (slice(30), slice(30, None)):
         deflation.add(deflation.rows(Factors(own.inputs[rows], own.errors[rows])))
+    ridge = 100 / 60 if kind == "low-rank" else (100 / 240) ** 2
 
     def whitened(matrices):
         return on_both_axes(metric.outputs, metric.inputs, matrices).flatten(1)
 
     basis, g, d = whitened(own.built()), whitened(candidates.built()), whitened(updates)
     basis = nn.functional.normalize(basis)
-    weights = torch.linalg.solve(basis @ basis.T + 0.1 * torch.eye(50), basis @ g.T).T
+    weights = torch.linalg.solve(basis @ basis.T + ridge * torch.eye(50), basis @ g.T).T
     expected = g @ d.T - weights @ (basis @ d.T)
     found = candidates.products(deflation.filters(updates))
     assert (found - expected).norm() < 0.01 * expected.norm() < 0.1 * (g @ d.T - expected).norm()

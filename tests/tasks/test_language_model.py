@@ -1,5 +1,6 @@
 """Language models, from the text to the verdict."""
 
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,7 +25,7 @@ from cia_cli.signals import outputs, scratch
 from cia_cli.signals.cached import Signals
 from cia_cli.sources.opening import open_case
 from cia_cli.tasks.catalogue import task_named
-from cia_plugins.updates.search import gradient_points
+from cia_plugins.updates.models import gradient_points
 from tests import hub_models
 from tests.hub_models import texts
 from tests.samples import save
@@ -140,15 +141,16 @@ def test_every_view_of_the_rounds_finds_an_adapters_members(adapted):
 
 
 def test_one_pass_serves_three_rounds_unless_the_members_are_being_fitted():
-    losses = [6, 5.8, 5.6, 5.5, 5.4, 3, 1, 0.5]
-    rounds = [
-        SimpleNamespace(number=n + 1, start=held(losses[n]), result=held(losses[n + 1]))
-        for n in range(7)
-    ]
-    signals = SimpleNamespace(is_adapted=True, losses=lambda model, records: np.array(model))
-    points = gradient_points(SimpleNamespace(signals=signals), rounds, ["member"])
-    assert [point and point() for point in points] == [5.8, 5.8, 5.8, 5.4, 5.4, None, None]
-    assert gradient_points(SimpleNamespace(signals=signals), rounds, []) == [None] * 7
+    losses = [{"loss": torch.tensor(each)} for each in (6, 5.8, 5.6, 5.4, 5.2, 3, 1, 0.5)]
+    rounds = [SimpleNamespace(start=held(a), result=held(b)) for a, b in pairwise(losses)]
+    signals = SimpleNamespace(is_adapted=True, losses=lambda model, records: model["loss"])
+
+    def points(members):
+        found = gradient_points(SimpleNamespace(signals=signals), rounds, members)
+        return [float(point()["loss"]) for point in found]
+
+    assert points(["member"]) == pytest.approx([5.7, 5.7, 5.7, 5.3, 4.1, 2, 0.75])
+    assert points([]) == pytest.approx([5.9, 5.7, 5.5, 5.3, 4.1, 2, 0.75])
 
 
 def test_records_that_never_trained_are_at_chance(adapted):

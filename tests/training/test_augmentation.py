@@ -9,7 +9,7 @@ from torchvision.tv_tensors import Image, Mask
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import RuntimeOptions
 from cia_cli.core.records import IGNORED, Records
-from cia_cli.training.augmentation import augmented, augmented_alike
+from cia_cli.training.augmentation import augmented, possible_views
 
 CPU = Runtime.create(RuntimeOptions(device="cpu"))
 
@@ -37,13 +37,15 @@ def test_a_batch_gets_the_draws_that_torchvision_gives_its_records_in_turn(name,
     assert torch.equal(views.labels, torch.stack(masks))
 
 
-def test_a_view_is_one_draw_for_every_record_and_leaves_the_generator_alone():
-    batch, state = scenes(5), torch.get_rng_state()
-    views = augmented_alike("crop-flip", 7, batch)
+@pytest.mark.parametrize("name", ["flip", "crop-flip"])
+def test_the_possible_views_are_those_that_training_draws(name):
+    batch, state = scenes(2), torch.get_rng_state()
+    views = [view(batch) for view in possible_views(name, batch, 0)]
     assert torch.equal(torch.get_rng_state(), state)
-    for view, record in zip(views.batches(1), batch.batches(1), strict=True):
-        with CPU.seeded(7):
-            assert view.fingerprint == augmented("crop-flip", record).fingerprint
+    assert len(views) == len({view.fingerprint for view in views})
+    with CPU.seeded(7):
+        drawn = augmented(name, batch[torch.zeros(20 * len(views), dtype=int)])
+    assert set(drawn.hashes) == {view.hashes[0] for view in views}
 
 
 class Counting(TorchDispatchMode):
@@ -63,6 +65,6 @@ def test_the_operations_do_not_grow_with_the_batch():
     for batch in (scenes(2), scenes(64)):
         with Counting() as counting:
             augmented("crop-flip", batch)
-            augmented_alike("crop-flip", 0, batch)
+            possible_views("crop-flip", batch, 0)[0](batch)
         counts.append(counting.operations)
     assert counts[0] == counts[1]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cia_cli.base.errors import listed
+from cia_cli.kinds.audit.control import LITTLE
 from cia_cli.kinds.audit.effort import for_more_own
 from cia_cli.schema.documents.audit import RATES, AdversaryResult, Findings
 from cia_cli.schema.documents.premises import Caveat
@@ -42,8 +43,22 @@ def about_findings(case: RunCase, findings: Findings) -> Iterator[Caveat]:
             "A server can read the embedding's rows too, and with each client's update it learns "
             "whose words they are. Its figures are for whole records, and do not count words.",
         )
+    yield from _about_blindness(findings.adversaries)
     yield from _about_the_choice(findings.adversaries)
     yield from _about_owners(case, findings.adversaries)
+
+
+def _about_blindness(adversaries: Sequence[AdversaryResult]) -> Iterator[Caveat]:
+    expected = ((each.name, each.control.at_real_size) for each in adversaries)
+    if blind := {name: tpr for name, tpr in expected if tpr is not None and tpr < LITTLE}:
+        views = f"the {listed(list(blind))} view{'s' * (len(blind) > 1)}"
+        yield Caveat.of(
+            "weak-attacks",
+            f"With {views}, the attacks find little here even without a defence: at most about "
+            f"{max(*blind.values(), RATES[0]):.0%} of the members, at the clients' real size. So "
+            "a low figure comes from the model and its recipe, and is no guarantee. A better "
+            "attack may find far more, and only an epsilon bounds that.",
+        )
 
 
 def _about_the_threshold(case: RunCase, adversaries: Sequence[AdversaryResult]) -> Iterator[Caveat]:

@@ -8,6 +8,7 @@ from cia_cli.base.arrays import Floats
 from cia_cli.base.errors import WorkerError
 from cia_cli.kinds.audit import rehearsal
 from cia_cli.kinds.audit.assessment import Assessment
+from cia_cli.kinds.audit.real_size import at_real_size, rounds_of_a_client
 from cia_cli.kinds.membership import quick_attacks
 from cia_cli.schema.documents.audit import RATES, PositiveControl
 from cia_cli.schema.specs import Spec
@@ -20,6 +21,8 @@ from cia_cli.training.defences import Defences
 
 _CLIENTS, _RECORDS_EACH = 3, 32
 _STEPS_TO_MEMORISE, _FAST, _FOUND_AUC = 40, 10, 0.7
+LITTLE = 0.2
+"""A TPR at 1% FPR. It is twice the limit that a release is usually held to."""
 
 
 def control_of_model(assessment: Assessment) -> PositiveControl:
@@ -52,7 +55,19 @@ def control_of_rounds(assessment: Assessment) -> PositiveControl:
     if not specs:
         reason = f"no membership attack with the view '{view}' was run on stored rounds"
         return PositiveControl(outcome="not run", reason=reason)
-    return _of_one_round(case, specs, _CLIENTS, size)
+    control = _of_one_round(case, specs, _CLIENTS, size)
+    highest = max(
+        (t.rates[0].tpr.value for t in assessment.trials.values() if t.rates[0].tpr), default=1
+    )
+    if control.outcome != "found" or highest >= LITTLE:
+        return control
+    # Almost any attack finds so few records. An undefended simulation is its own rehearsal.
+    tpr: float | None = highest
+    if not case.plan or case.recipe.defences.uses:
+        spec = next(spec for spec in specs if spec.name == control.method)
+        expected = at_real_size(case, spec, Defences(), rounds=rounds_of_a_client(case))
+        tpr = expected.tpr if expected else None
+    return control.model_copy(update={"at_real_size": tpr})
 
 
 def _of_one_round(

@@ -148,6 +148,10 @@ class PositiveControl(Part):
     method: str | None = None
     reason: str | None = None
     """Why it was not run."""
+    at_real_size: float | None = None
+    """The TPR at 1% FPR to expect of this model and recipe with no defence, at the clients' real
+    size. It is estimated only where the audit found little.
+    """
 
 
 class PersonLeak(Part):
