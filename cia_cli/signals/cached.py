@@ -24,6 +24,7 @@ from cia_cli.signals.matching import Matching
 from cia_cli.signals.scorer import Scorer
 from cia_cli.signals.scratch import Scratch
 from cia_cli.signals.sharing import Signal, scored
+from cia_cli.signals.survey import Survey
 from cia_cli.tasks.catalogue import task_named
 
 # Raise it when a signal's values change, so that cached ones are not used.
@@ -118,17 +119,16 @@ class Signals:
         Only the largest are listed: those that hold that `share` of all, and every embedding.
         """
         self.tensors_read = self.tensors_read or set()
-        survey, changed = self._scorer.survey(model, own), set[str]()
+        survey, changed = self.survey(model, own), set[str]()
         for end in (load() for load in ends):
             # Averaging rounds a frozen tensor's last digit.
             unsure = survey.matrices.keys() - changed
             changed |= {n for n in unsure if not torch.allclose(model[n], end[n], 5e-7, atol=0)}
         return survey.largest(share, changed)
 
-    def multiplications(self, model: Weights, own: Records) -> int:
-        """About how many one record takes in the trained layers, on its way forward."""
-        matrices = self._scorer.survey(model, own).matrices.values()
-        return sum(m.rows * m.shape.numel() for m in matrices if m.has_rule and not m.is_table)
+    def survey(self, model: Weights, own: Records) -> Survey:
+        """The trained `matrices`, a record's `multiplications`, and its `affordable_views`."""
+        return self._scorer.survey(model, own)
 
     def matches(
         self, round: Round, ends: Sequence[Loader], records: Records, how: Matching

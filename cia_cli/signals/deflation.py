@@ -131,7 +131,7 @@ class BySteps(Deflation):
         same = [AxisMap((torch.ones(n, device=self.runtime.device),)) for n in self.shape]
         is_narrow = self.shape[0] <= _WIDEST
         first, then = (metric.outputs, same[0]) if is_narrow else (same[0], metric.outputs)
-        return Metric(first, metric.inputs), Metric(then, same[1], metric.weights)
+        return Metric(first, metric.inputs), Metric(then, same[1])
 
     def rows(self, gradients: Gradients) -> Tensor:
         squares = gradients.mapped(*self.lengths).squared_norms()
@@ -170,12 +170,13 @@ def ways_to_deflate(
 
 
 def _way(metric: Metric, matrix: Matrix) -> type[Deflation] | None:
-    is_product = metric.weights is None
-    if is_product and matrix.rows == 1 < min(matrix.shape):
+    if metric.weights is not None:  # That is for noise, which no record explains.
+        return None
+    if matrix.rows == 1 < min(matrix.shape):
         return ByFactors
     if min(metric.outputs.height, metric.inputs.width) <= _WIDEST:
         return BySteps
-    return ByPairs if is_product and matrix.shape.numel() <= _LARGEST else None
+    return ByPairs if matrix.shape.numel() <= _LARGEST else None
 
 
 def gather(deflations: Sequence[Deflation], passes: Passes, own: Viewed, keep: bool) -> None:

@@ -19,6 +19,10 @@ from cia_cli.signals.batches import MOST_ON_CPU, Footprint, at_full_length, widt
 from cia_cli.signals.factors import Built, Factors, Lookups
 from cia_cli.signals.tap import Folding
 
+# In multiplications, for all the views of one record together.
+_FOR_VIEWS = 2**27
+_FEWEST_VIEWS, _MOST_VIEWS = 8, 200
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -75,6 +79,17 @@ class Survey:
             if not checkpoint(network):
                 raise
         return cls(matrices, measured(), axes, any(rounded), is_checkpointed=True)
+
+    @property
+    def multiplications(self) -> int:
+        """About how many one record takes in the trained layers, on its way forward."""
+        dense = (each for each in self.matrices.values() if each.has_rule and not each.is_table)
+        return max(sum(each.rows * each.shape.numel() for each in dense), 1)
+
+    @property
+    def affordable_views(self) -> int:
+        """How many of each record are worth matching, where the training augments."""
+        return min(max(_FOR_VIEWS // self.multiplications, _FEWEST_VIEWS), _MOST_VIEWS)
 
     def largest(self, share: float, among: Container[str] | None = None) -> dict[str, int]:
         """The entries of the tensors that hold that `share` of all, and of every embedding.

@@ -17,9 +17,8 @@ _METRICS = {
 _FIRST_SHARE, _SECOND_SHARE = 0.9, 0.95
 # Of the known members, at 1% of the null. On a large model that trained plainly, half will do.
 _ENOUGH_IF_DEAR, _ENOUGH = 0.5, 0.9
-# In multiplications for one record: what makes a model large, and what its views may take together.
-_LARGE, _FOR_VIEWS = 2**22, 2**27
-_FEWEST_VIEWS, _MOST_VIEWS = 8, 200
+# In multiplications for one record.
+_LARGE = 2**22
 # In standard errors, and as a share of what the records themselves show.
 _CLEAR, _MIRRORED_SHARE = 3, 0.5
 
@@ -31,10 +30,13 @@ def searched(search: RoundSearch) -> tuple[list[Look], ClientScores]:
     optimiser = "sgd" if recipe.options.optimiser == "sgd" else "adam"
     likely, *others = _METRICS[f"adapter, {optimiser}" if is_adapted else optimiser]
     share, wider = (1, 1) if is_adapted else (_FIRST_SHARE, _SECOND_SHARE)
-    work = max(context.signals.multiplications(search.sightings[0].round.start(), own), 1)
-    most = search.options.views or min(max(_FOR_VIEWS // work, _FEWEST_VIEWS), _MOST_VIEWS)
+    survey = context.signals.survey(search.sightings[0].round.start(), own)
+    most, is_large = (
+        search.options.views or survey.affordable_views,
+        survey.multiplications > _LARGE,
+    )
     is_noisy = recipe.defences.may_add_noise
-    is_dear = recipe.declared and not recipe.defences.uses and (is_adapted or work > _LARGE)
+    is_dear = recipe.declared and not recipe.defences.uses and (is_adapted or is_large)
     closest = Look([likely], share, views_of(recipe, own, most), halfway=True, deflated=True)
     # Other attacks share the gradients at each round's start, but not an adapter's or a view's.
     is_shared = not (is_adapted or closest.views)

@@ -13,12 +13,14 @@ from cia_cli.signals.survey import Survey
 from cia_cli.sources.case import reads_change
 from cia_cli.sources.published import ENOUGH_OWN
 from cia_cli.sources.run_case import RunCase
+from cia_cli.training.augmentation import possible_views
 
 _WORTH_SAYING = 120
 # The attacker's own records that go with the candidates, and all the records of a control.
 _OWN_SCORED, _OWN_FOR_OUTPUTS, _REHEARSED = 2000, 10_000, 650
 # What the attacks on gradients usually read: views, a share of the entries, and further metrics.
-_VIEWS, _SHARE, _FURTHER_METRICS = 8, 0.9, 3
+_VIEWS, _SHARE, _FURTHER_METRICS = 8, 0.9, 4
+_MOST_PASSES = 32
 # An adapter's pass serves so many rounds, and a fine-tune's checkpoints share so many passes.
 _ROUNDS_SERVED = _GRADIENT_POINTS = 3
 # A step of training, with its optimiser, beside a pass that only reads gradients.
@@ -99,7 +101,7 @@ class _Work:
         case, costs, rounds = self.case, self.costs, max(len(self.case.checkpoints), 1)
         tensors, metrics = self.survey.largest(1), 1 if case.architecture.has_adapter else 2
         guessed = not case.recipe.declared and len(case.architecture.input_shape) == 3
-        views, points = self._views(2 if guessed else 1), min(rounds, _GRADIENT_POINTS)
+        views, points = self._views(_VIEWS) or (2 if guessed else 1), min(rounds, _GRADIENT_POINTS)
         scored = views * (points * self.candidates + _REHEARSED)
         each = costs.gradient + costs.match(tensors, math.ceil(rounds / points), metrics)
         own = self.own(ENOUGH_OWN if case.architecture.has_adapter else _REHEARSED)
@@ -107,13 +109,17 @@ class _Work:
         return scored * each + points * own * costs.gradient + fits
 
     def on_rounds(self, metrics: int) -> float:
-        case, costs, views = self.case, self.costs, self._views(1)
+        case, costs = self.case, self.costs
+        views = self._views(self.survey.affordable_views) or 1
         attacks = [s for s in self.specs if s.view != "model" and s.kind == "membership"]
         if not attacks:
             return 0
         records, rounds = self.candidates + self.own(_OWN_SCORED), len(case.rounds)
         points = math.ceil(rounds / _ROUNDS_SERVED) if case.scorer.is_adapted else rounds
-        total = (points * records + _REHEARSED) * views * costs.gradient
+        # Where the first metric finds little, the gradients are taken again, halfway.
+        points *= 1 + (metrics > 1 and views == 1 and not case.scorer.is_adapted)
+        # Of many crops, each takes only a part of a pass.
+        total = (points * records + _REHEARSED) * min(views, _MOST_PASSES) * costs.gradient
         clients = math.ceil(sum(len(round.updates) for round in case.rounds) / rounds)
         if any(spec.cost == "high" for spec in attacks):
             total += rounds * records * costs.match(self.survey.matrices, clients, 0)
@@ -134,5 +140,6 @@ class _Work:
         scored = trainer.count * (self.candidates + self.own(_OWN_FOR_OUTPUTS))
         return training / self.case.runtime.workers + scored * self.costs.forward
 
-    def _views(self, otherwise: int) -> int:
-        return otherwise if self.case.recipe.options.augment == "none" else _VIEWS
+    def _views(self, most: int) -> int:
+        augment = self.case.recipe.options.augment
+        return min(len(possible_views(augment, self.case.dataset.records[:1], most)), most)
