@@ -1,5 +1,6 @@
-"""Text-to-image membership from Python: the four commands, and what an attack plugin uses."""
+"""Text-to-image membership from Python: the four commands, and what a plugin uses."""
 
+from cia_cli.diffusion.families.base import Family
 from cia_cli.diffusion.generation import generate, invert
 from cia_cli.diffusion.reference import Reference
 from cia_cli.diffusion.target import Target
@@ -12,6 +13,7 @@ from cia_cli.workflows.t2i.testbed import make_testbed
 __all__ = [
     "Context",
     "Evidence",
+    "Family",
     "Query",
     "Reference",
     "Status",

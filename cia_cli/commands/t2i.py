@@ -91,6 +91,7 @@ def evaluate(invoke: Invocation) -> None:
     argument("--images DIR", "Pictures to use instead of the embedded.", Path),
     OUT,
     Flag("testbed.fine_tune", "--fine-tune", "Train a base, and tune it lightly.", bool),
+    Flag("testbed.flow", "--flow", "Train a flow model, as Stable Diffusion 3 is.", bool),
 )
 def make_testbed(invoke: Invocation) -> None:
     """Train a small Stable Diffusion pipeline whose members are known."""

@@ -1,10 +1,7 @@
 """Fits a text-to-image model's work into memory."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
-
-import torch
+from typing import TypeVar
 
 from cia_cli.base.batching import Batcher, Peak
 from cia_cli.base.runtime import Runtime
@@ -42,14 +39,3 @@ class PictureBatcher(Batcher):
 
         self.limits[work] = 1
         return super().each(work, rows, measuring)
-
-
-@contextmanager
-def on_device(device: torch.device, *parts: Any) -> Iterator[None]:
-    """Brings in the parts that are offloaded. They stay if a backward pass will need them."""
-    away = [part for part in parts if part.device.type != device.type]
-    for part in away:
-        part.to(device)
-    yield
-    for part in () if torch.is_grad_enabled() else away:
-        part.to("cpu")

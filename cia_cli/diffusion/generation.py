@@ -1,4 +1,4 @@
-"""From a prompt to pictures by DDIM, and from a picture to a token by textual inversion."""
+"""From a prompt to pictures, and from a picture to a token by textual inversion."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -23,11 +23,10 @@ def generate(
         target: The model.
         prompts: Texts, or learnt tokens, one a row.
         noises: Starting points, from `target.noise`.
-        steps: The number of DDIM steps.
+        steps: The number of steps: DDIM's, or Euler's for a flow model.
     """
     target.alpha_bar(steps - 1)
-    scheduler, prompter = target.scheduler, target.prompter
-    scheduler.set_timesteps(steps)
+    family, prompter = target.family, target.prompter
     pairs = torch.cartesian_prod(torch.arange(len(prompts)), torch.arange(len(noises)))
 
     def sample(rows: slice) -> torch.Tensor:
@@ -38,12 +37,14 @@ def generate(
             wanted = prompter.texts([prompts[row] for row in which_prompt.tolist()])
         latents = noises[which_noise]
         unguided = None if target.guidance == 1 else prompter.unguided(len(latents))
-        for t in scheduler.timesteps.tolist():
+        sampler = family.schedule.sampler(steps, latents)
+        for time in sampler.timesteps.tolist():
+            times = torch.full((len(latents),), time, device=latents.device)
             with target.half_precision():
-                output = target.denoise(latents, t, wanted)
+                output = family.output(latents, times, wanted)
                 if unguided:
-                    output = target.denoise(latents, t, unguided).lerp(output, target.guidance)
-            latents = scheduler.step(output, t, latents).prev_sample
+                    output = family.output(latents, times, unguided).lerp(output, target.guidance)
+            latents = sampler.step(output, time, latents).prev_sample
         return latents
 
     pixels = target.decode(target.batcher.map("generation", len(pairs), sample))
@@ -73,10 +74,8 @@ def invert(
     def loss_and_gradient(rows: slice, noise: torch.Tensor, t: int) -> torch.Tensor:
         part = tokens[rows].clone().requires_grad_()
         conditioning = target.prompter.tokens(part)
-        noisy = target.add_noise(latents[rows], noise, t)
         with target.half_precision():
-            output = target.denoise(noisy, t, conditioning)
-        losses = (output - target.wanted(latents[rows], noise, t)).square().flatten(1).mean(dim=1)
+            losses = target.losses(latents[rows], noise, t, conditioning)
         # A sum, so that no picture's gradient depends on how many others share its batch.
         (gradient,) = torch.autograd.grad(_LOSS_SCALE * losses.sum(), part)
         # A step that overflows half precision is passed over, as a gradient scaler would.

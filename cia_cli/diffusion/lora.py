@@ -3,22 +3,27 @@
 import json
 import re
 from collections import defaultdict
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import peft
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import digest
 from cia_cli.core.weights import Weights
+from cia_cli.diffusion.families import families
+from cia_cli.diffusion.families.base import Family
 from cia_cli.diffusion.hub import loading, require_safetensors
+from cia_cli.diffusion.lora_names import Entry, by_own_names, flat
+from cia_cli.diffusion.stated import MARKS, stated_by
 from cia_cli.diffusion.weights import lora_change, lora_layers, merged, tuned_parts, with_magnitudes
-
-_Entry = dict[str, torch.Tensor]
-"""One layer's tensors in the file, by their roles."""
+from cia_cli.diffusion.words import BUNDLED, learnt_words
 
 _ROLES = {
     "down": r"[._](lora_A|lora_down|lora\.down|lora_linear_layer\.down)\.weight$",
@@ -27,8 +32,7 @@ _ROLES = {
     "dora_scale": r"\.dora_scale$",
     "magnitudes": r"\.lora_magnitude_vector(\.weight)?$",
 }
-# Tokens that some trainers bundle. They change no layer.
-_BUNDLED = ("bundle_emb.", "emb_params", "string_to_param")
+_KOHYAS = re.compile(r"\.(alpha|dora_scale|lora_down\.weight)$")
 _USUAL_NAMES = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors")
 _PEFT_PREFIX, _PEFT_CONFIG = "base_model.model.", "adapter_config.json"
 _SCALING = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora")
@@ -48,28 +52,89 @@ def is_lora_file(name: str) -> bool:
         return any(re.search(_ROLES["down"], key) for key in file.keys())  # noqa: SIM118
 
 
-def add_lora(pipeline: Any, lora: str) -> Weights:
-    """Gives the former values of the model's own weights that it had to change."""
-    if (path := lora_file(lora)).is_dir():
-        raise InputError(f"{lora} holds no {' or '.join(_USUAL_NAMES)}.", _REMEDY)
-    require_safetensors(path)
-    with loading(f"the LoRA {lora}", _REMEDY):
-        tensors = {k: v for k, v in load_file(path).items() if not k.startswith(_BUNDLED)}
-        entries = _entries(tensors)
+class Lora:
+    """A LoRA's file, read before the model is, so that most faults are found at once."""
+
+    def __init__(self, name: str, family: type[Family]) -> None:
+        self._name, self._family, self._path = name, family, lora_file(name)
+        if self._path.is_dir():
+            raise InputError(f"{name} holds no {' or '.join(_USUAL_NAMES)}.", _REMEDY)
+        require_safetensors(self._path)
+        with loading(f"the LoRA {name}", _REMEDY):
+            tensors, has_folder = load_file(self._path), self._path.name in _USUAL_NAMES
+            self._tensors = {
+                k: v for k, v in tensors.items() if not k.startswith((*BUNDLED, *MARKS))
+            }
+            self._entries, self._has_more = (
+                _entries(self._tensors),
+                len(tensors) > len(self._tensors),
+            )
+            self.words = learnt_words(self._path, tensors, has_folder)
+            stated = stated_by(
+                self._path, self._path.with_name("README.md") if has_folder else None
+            )
+        tokens = " ".join(self.words).replace("> <s", "><s")
+        self.stated = replace(stated, trigger_words=stated.trigger_words or tokens)
+        self.replaced: Weights = {}
+        """The former values of the model's own weights that it had to change."""
+        # Two families can have layers of the same names and sizes.
+        if (other := _family_with([stated.architecture.lower()])) and other is not family:
+            raise self._of_another(other)
+
+    def loading(self) -> AbstractContextManager[None]:
+        return loading(f"the LoRA {self._name} on this model of {self._family.name}", _REMEDY)
+
+    def add_to(self, pipeline: Any) -> None:
+        try:
+            entries = self._load(pipeline)
+            # diffusers only logs layers that it cannot place. The audit would be of the base model,
+            # and would clear the very pictures that the LoRA was trained on.
+            if not (layers := lora_layers(pipeline)) or len(layers) != len(entries):
+                raise ValueError(f"{len(layers)} of its {len(entries)} layers fit the model")
+        except Exception as error:
+            other = _family_with(list(self._entries))
+            if other and other is not self._family:
+                raise self._of_another(other) from error
+            if "size mismatch" in str(error):
+                raise ValueError("its layers have other sizes than the model's") from error
+            raise
+        self.replaced = _held_to_the_file(layers, entries)
+        self._tensors, self._entries = {}, {}
+
+    def _load(self, pipeline: Any) -> dict[str, Entry]:
+        entries, parts = self._entries, tuned_parts(pipeline)
+        is_diffusers = all(key.partition(".")[0] in parts for key in self._tensors)
         if part := _part_that_has(pipeline, [name.removeprefix(_PEFT_PREFIX) for name in entries]):
-            _attach(part, entries, _peft_settings(path, entries))
+            _attach(part, entries, _peft_settings(self._path, entries))
+        elif self._family.is_flow and (not is_diffusers or any(map(_KOHYAS.search, self._tensors))):
+            entries = by_own_names(pipeline, self._family, entries)
+            for owner, part in parts.items():
+                start = f"{owner}."
+                if own := {n[len(start) :]: e for n, e in entries.items() if n.startswith(start)}:
+                    _attach(part, own, _unscaled(own))
         elif hasattr(pipeline, "load_lora_weights"):
-            pipeline.load_lora_weights(path.parent, weight_name=path.name, use_safetensors=True)
-        layers = lora_layers(pipeline)
-        # diffusers only logs layers that it cannot place. The audit would be of the base model,
-        # and would clear the very pictures that the LoRA was trained on.
-        if not layers or len(layers) != len(entries):
-            raise ValueError(f"{len(layers)} of its {len(entries)} layers fit the model")
-        return _held_to_the_file(layers, entries)
+            with TemporaryDirectory() as folder, safe_open(path := self._path, "pt") as file:
+                # diffusers refuses a file that holds anything but layers.
+                if self._has_more:
+                    save_file(self._tensors, path := Path(folder, path.name), file.metadata())
+                pipeline.load_lora_weights(path.parent, weight_name=path.name, use_safetensors=True)
+        return entries
+
+    def _of_another(self, other: type[Family]) -> InputError:
+        return InputError(
+            f"The LoRA {self._name} seems to be for {other.name}, and the model is "
+            f"{self._family.name}.",
+            "Give --model the model that it was trained on.",
+        )
 
 
-def _entries(tensors: Weights) -> dict[str, _Entry]:
-    entries: dict[str, _Entry] = defaultdict(dict)
+def _family_with(names: list[str]) -> type[Family] | None:
+    flattened = list(map(flat, names))
+    return next((k for k in families() if any(re.search(k.marks, n) for n in flattened)), None)
+
+
+def _entries(tensors: Weights) -> dict[str, Entry]:
+    entries: dict[str, Entry] = defaultdict(dict)
     for key, tensor in tensors.items():
         found = ((role, re.search(pattern, key)) for role, pattern in _ROLES.items())
         role, match = next((each for each in found if each[1]), ("", None))
@@ -90,7 +155,7 @@ def _part_that_has(pipeline: Any, names: list[str]) -> torch.nn.Module | None:
     return None
 
 
-def _peft_settings(path: Path, entries: dict[str, _Entry]) -> dict[str, Any]:
+def _peft_settings(path: Path, entries: dict[str, Entry]) -> dict[str, Any]:
     with safe_open(path, "pt") as file:
         stated = (file.metadata() or {}).get("lora_adapter_metadata")
     if not stated and (config := path.with_name(_PEFT_CONFIG)).is_file():
@@ -99,12 +164,17 @@ def _peft_settings(path: Path, entries: dict[str, _Entry]) -> dict[str, Any]:
         return {key: value for key, value in json.loads(stated).items() if key in _SCALING}
     if any(name.startswith(_PEFT_PREFIX) for name in entries):
         raise ValueError(f"its strength is in {_PEFT_CONFIG}, which is not beside it")
-    ranks = {name: len(entry["down"]) for name, entry in entries.items()}
+    return _unscaled(entries)
+
+
+def _unscaled(entries: dict[str, Entry]) -> dict[str, Any]:
+    # Anchored, or `proj_out` would give its rank to every block's.
+    ranks = {f"^{name}": len(entry["down"]) for name, entry in entries.items()}
     has_magnitudes = any("magnitudes" in entry for entry in entries.values())
     return {"rank_pattern": ranks, "alpha_pattern": ranks, "use_dora": has_magnitudes}
 
 
-def _attach(part: torch.nn.Module, entries: dict[str, _Entry], settings: dict[str, Any]) -> None:
+def _attach(part: torch.nn.Module, entries: dict[str, Entry], settings: dict[str, Any]) -> None:
     by_name = {name.removeprefix(_PEFT_PREFIX): entry for name, entry in entries.items()}
     names = "|".join(map(re.escape, by_name))
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=names, **settings), part)
@@ -114,10 +184,12 @@ def _attach(part: torch.nn.Module, entries: dict[str, _Entry], settings: dict[st
         holders["magnitudes"] = layer.lora_magnitude_vector
         for role, holder in holders.items():
             for each in holder.values():
+                if entry[role].numel() != each.weight.numel():
+                    raise ValueError(f"{name} has other sizes than the model's layer")
                 each.weight.data = entry[role].to(each.weight).reshape(each.weight.shape)
 
 
-def _held_to_the_file(layers: dict[str, Any], entries: dict[str, _Entry]) -> Weights:
+def _held_to_the_file(layers: dict[str, Any], entries: dict[str, Entry]) -> Weights:
     """diffusers gives kohya's layers one alpha, and drops `dora_scale`. Both are put right here.
 
     A layer is found in the file by its matrices, which checks that they arrived unchanged.
@@ -145,7 +217,7 @@ def _held_to_the_file(layers: dict[str, Any], entries: dict[str, _Entry]) -> Wei
     return former
 
 
-def _the_one(layer: str, alike: dict[str, _Entry]) -> _Entry:
+def _the_one(layer: str, alike: dict[str, Entry]) -> Entry:
     ending = layer.partition(".")[2].replace(".", "_")
     named = [entry for key, entry in alike.items() if key.replace(".", "_").endswith(ending)]
     if len({digest(entry) for entry in named or alike.values()}) != 1:

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from cia_cli.base.errors import InputError
-from cia_cli.base.settings import Options
+from cia_cli.base.settings import Options, added
 
 HINTS = "cia.json"
 
@@ -26,10 +26,14 @@ class PipelineOptions(Options):
     precision: Literal["float32", "float16", "bfloat16"] = Field(
         "float32", description="of the denoiser's and the text encoders' weights"
     )
-    offload: bool = Field(False, description="keeps all but the denoiser off the GPU when idle")
+    offload: bool = Field(False, description="keeps the parts that are idle off the GPU")
     checkpointing: bool = Field(
         False, description="saves memory in inversion, for a third more time"
     )
+    clip_skip: int | None = added(None, ge=1, description="2 reads CLIP's last layer but one")
+    ema: bool | None = added(None, description="for a single file: read its averaged weights")
+    prompt_length: int | None = added(None, ge=1, le=1024, description="in tokens, beyond CLIP's")
+    embedded_guidance: float | None = added(None, gt=0, description="FLUX's input in training")
 
 
 class Hints(Options):
@@ -38,6 +42,7 @@ class Hints(Options):
     format: Literal[1] = 1
     embedder: EmbedderName = "clip"
     guidance: float | None = Field(None, ge=1)
+    prompt_length: int | None = added(None, ge=1)
 
 
 def read_hints(model: str) -> Hints:

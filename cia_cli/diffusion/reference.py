@@ -1,5 +1,6 @@
 """A model to compare the target with: its base, or a shadow that was tuned on other pictures."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -14,11 +15,11 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import digest
 from cia_cli.core.weights import Weights
 from cia_cli.diffusion.hub import loading
-from cia_cli.diffusion.loading import read_pipeline, scheduler_of
-from cia_cli.diffusion.lora import add_lora, is_lora_file
+from cia_cli.diffusion.loading import read_model
+from cia_cli.diffusion.lora import is_lora_file
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.target import Target
-from cia_cli.diffusion.weights import DENOISER, lora_layers, merged_weights, owners, plain_weights
+from cia_cli.diffusion.weights import DENOISERS, lora_layers, merged_weights, owners, plain_weights
 
 T = TypeVar("T")
 TRAINED_ON = "cia shadow"
@@ -45,15 +46,24 @@ class Reference:
     def fingerprint(self) -> str:
         return digest(sorted(map(digest, self.weights.values())))
 
-    def changes(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each of the target's tensors less the reference's, where they differ."""
-        plain = plain_weights(self._target.pipeline)
-        for name, tuned in merged_weights(self._target.pipeline):
+    def changes(self, pattern: str | re.Pattern[str] = "") -> Iterator[tuple[str, torch.Tensor]]:
+        """Each of the target's tensors less the reference's, where they differ.
+
+        Only those are read whose names have the `pattern` in them.
+        """
+        plain, device = plain_weights(self._target.pipeline), self._target.runtime.device
+        for name, tuned in merged_weights(self._target.pipeline, pattern):
             own = self.weights.get(name, plain[name].detach())
             if own.data_ptr() != tuned.data_ptr():
-                change = tuned.float() - own.to(tuned.device, torch.float32)
+                change = tuned.to(device).float() - own.to(device).float()
                 if change.any():
                     yield name, change
+
+    @property
+    def alters_text(self) -> bool:
+        """Whether its text encoders differ from the target's."""
+        names = (*self.weights, *lora_layers(self._target.pipeline))
+        return not all(name.startswith(DENOISERS) for name in names)
 
     @contextmanager
     def in_place(
@@ -65,22 +75,27 @@ class Reference:
         while it runs, so that no further copy of the model is held.
         """
         pipeline, shift = self._target.pipeline, shift or {}
-        plain, layers = plain_weights(pipeline), owners(pipeline)
+        shifts_text = not all(name.startswith(DENOISERS) for name in shift)
+        if alters_text := self.alters_text or shifts_text:
+            self._target.prompter.encoders()
+        layers = owners(pipeline)
         own: Weights = {}
 
-        def swap(name: str, *_: object) -> None:
-            own[name] = values = plain[name].data
+        def swap(name: str, layer: Any, *_: object) -> None:
+            own[name] = values = layer._parameters[name.rpartition(".")[2]]
             if name in self.weights:
                 other = self.weights[name].to(values)
                 values = other if share == 1 else values.lerp(other, share)
             if name in shift:
                 values = values.add(shift[name].to(values), alpha=scale)
-            plain[name].data = values
+            layer._parameters[name.rpartition(".")[2]] = values
 
-        def restore(name: str, *_: object) -> None:
-            plain[name].data = own[name]
+        def restore(name: str, layer: Any, *_: object) -> None:
+            layer._parameters[name.rpartition(".")[2]] = own.pop(name)
 
         with ExitStack() as undo:
+            if alters_text:
+                undo.enter_context(self._target.prompter.apart())
             for layer in lora_layers(pipeline).values():
                 undo.callback(layer.scaling.update, dict(layer.scaling))
                 layer.scaling.update({name: (1 - share) * by for name, by in layer.scaling.items()})
@@ -91,7 +106,10 @@ class Reference:
             for name in self.weights.keys() | shift.keys():
                 layer, before, after = layers[name], partial(swap, name), partial(restore, name)
                 undo.enter_context(layer.register_forward_pre_hook(before))
-                undo.enter_context(layer.register_forward_hook(after, always_call=True))
+                # Before a block that came to the device for this pass leaves it again.
+                undo.enter_context(
+                    layer.register_forward_hook(after, prepend=True, always_call=True)
+                )
             yield
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
@@ -105,8 +123,8 @@ def load_reference(
     target: Target, model: str, base: str | None, shadow: str | None, options: PipelineOptions
 ) -> Reference:
     """The `shadow` if there is one, and otherwise the `base`. That is `model` under a LoRA."""
-    # The target's own files say nothing of another model's variant or autoencoder.
-    options = options.model_copy(update={"variant": None} if base != model else {})
+    # The target's own files say nothing of another model's variant or average.
+    options = options.model_copy(update={"variant": None, "ema": None} if base != model else {})
     adds_to_base = shadow is None or is_lora_file(shadow) or trained_on(shadow)
     if shadow and not adds_to_base:
         weights = _differing(target, shadow, None, options)
@@ -136,18 +154,16 @@ def trained_on(shadow: str | None) -> set[str]:
 def _differing(target: Target, model: str, lora: str | None, options: PipelineOptions) -> Weights:
     """Reads a base or a shadow, and keeps only the weights in which it differs from the target."""
     with loading(f"the reference {model}", _REMEDY):
-        pipeline = read_pipeline(model, options)
-        predicts = scheduler_of(pipeline, options).config.prediction_type
-        if predicts != target.prediction:
+        family = read_model(model, lora, options).family
+        if (predicts := family.schedule.prediction) != target.prediction:
             raise ValueError(f"it predicts {predicts}, and the model {target.prediction}")
-        if lora:
-            add_lora(pipeline, lora)
-        ours, theirs = plain_weights(target.pipeline), dict(merged_weights(pipeline))
+        target.prompter.encoders()
+        ours, theirs = plain_weights(target.pipeline), dict(merged_weights(family.pipeline))
         alike = {name for name in ours if name in theirs and ours[name].shape == theirs[name].shape}
         # A text encoder's table may have gained words, and then stays as it is.
-        if any(name.startswith(DENOISER) for name in (ours.keys() | theirs.keys()) - alike):
+        if any(name.startswith(DENOISERS) for name in (ours.keys() | theirs.keys()) - alike):
             raise ValueError("its denoiser has other layers than the model's")
-    given = {name: theirs[name].to(ours[name].dtype) for name in sorted(alike)}
-    return {
-        n: each.to(ours[n]) for n, each in given.items() if not torch.equal(each, ours[n].cpu())
-    }
+    # A flow model works in float32, so a LoRA that was merged here need not be rounded.
+    given = {n: theirs[n] if family.is_flow else theirs[n].to(ours[n].dtype) for n in sorted(alike)}
+    differing = {n: each for n, each in given.items() if not torch.equal(each, ours[n].cpu())}
+    return {name: each.to(ours[name].device) for name, each in differing.items()}

@@ -1,4 +1,4 @@
-"""The model under audit, behind one interface for Stable Diffusion and unconditional DDPMs."""
+"""The model under audit, behind one interface for every family."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,16 +12,14 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.weights import Weights
-from cia_cli.diffusion.batching import PictureBatcher, on_device
-from cia_cli.diffusion.prompts import Conditioning, Prompter
-from cia_cli.diffusion.weights import is_lora, weights_digest
+from cia_cli.diffusion.batching import PictureBatcher
+from cia_cli.diffusion.families.base import Conditioning, Family
+from cia_cli.diffusion.placing import on_device
+from cia_cli.diffusion.prompts import Prompter
+from cia_cli.diffusion.stated import Stated
+from cia_cli.diffusion.weights import DENOISERS, is_lora, weights_digest
 
 _SMALL_SIDE, _BATCH = 32, 128
-# The schedule by its recipe: the last digits of its computed values depend on the processor.
-_SCHEDULE = (
-    *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end", "trained_betas"),
-    *("rescale_betas_zero_snr", "set_alpha_to_one", "prediction_type"),
-)
 
 
 @dataclass(eq=False, repr=False)
@@ -30,48 +28,48 @@ class Target:
 
     `pixels` are pictures x 3 x side x side, from 0 to 1. `latents` are what `encode` makes of them,
     and `noisy` are latents with `noise` added for the timestep `t`. `output` is the denoiser's own.
+    On a flow model, a timestep has the ratio of noise to picture that it has in Stable Diffusion.
 
     Args:
-        pipeline: The diffusers pipeline.
-        scheduler: A DDIM scheduler with the model's noise schedule.
+        family: The diffusers pipeline, and how it is fed.
         runtime: The device and the batch size.
-        resolution: The pictures' side.
         guidance: The scale of classifier-free guidance in generation; 1 is none.
         before_lora: The model's own weights that its LoRA changed, as they were.
+        stated: What the files say of its training.
+        read_encoders: Reads the text encoders again. Without it they are never freed.
     """
 
-    pipeline: Any
-    scheduler: Any
+    family: Family
     runtime: Runtime
-    resolution: int
     guidance: float
     before_lora: Weights = field(default_factory=dict)
+    stated: Stated = field(default_factory=Stated)
+    read_encoders: Callable[[], dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
-        self.takes_text = hasattr(self.pipeline, "text_encoder")
+        family, self._schedule = self.family, self.family.schedule
+        self.pipeline, self.scheduler = family.pipeline, family.schedule.scheduler
+        self.takes_text, self.resolution = family.takes_text, family.resolution
+        self.prediction = family.schedule.prediction
+        self.prompter = Prompter(family, self.runtime.device, self.read_encoders)
         # A processor gains nothing by several large pictures at once.
         side = _SMALL_SIDE if self.runtime.accelerated else max(self.resolution, _SMALL_SIDE)
         most = max(1, (self.runtime.batch_size or _BATCH) * _SMALL_SIDE**2 // side**2)
         self.batcher = PictureBatcher(most, self.resolution, self.runtime)
-        self._alpha_bars: torch.Tensor = self.scheduler.alphas_cumprod.to(self.runtime.device)
+        self._alpha_bars = family.schedule.alpha_bars.to(self.runtime.device)
         self.timesteps = len(self._alpha_bars)
-        self.prediction: str = self.scheduler.config.prediction_type
-
-    @cached_property
-    def prompter(self) -> Prompter:
-        return Prompter(self.pipeline, self.resolution, self.runtime.device)
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of all that decides the model's output, whatever file it came from."""
-        parts = [self.resolution, self.guidance, *(self.scheduler.config[key] for key in _SCHEDULE)]
-        for name, part in sorted(self.pipeline.components.items()):
-            if name.startswith("tokenizer"):
+        parts = [self.resolution, self.guidance, *self._schedule.recipe]
+        for name, part in sorted((self.pipeline.components | self.prompter.encoders()).items()):
+            if part is not None and name.startswith("tokenizer"):
                 parts.append(part.get_vocab())
-            elif name.startswith(("unet", "vae", "text_encoder")):
+            elif part is not None and name.startswith((*DENOISERS, "vae", "text_encoder")):
                 lora_scales = [list(m.scaling.values()) for m in part.modules() if is_lora(m)]
                 parts += [weights_digest(part), sorted(lora_scales)]
-        return digest(*parts, self.pipeline.vae.config.scaling_factor if self.takes_text else 1)
+        return digest(*parts, self.family.recipe)
 
     def alpha_bar(self, t: int) -> torch.Tensor:
         """The share of the variance that is still signal at time `t`."""
@@ -85,7 +83,7 @@ class Target:
     def noise(self, count: int, seed: int, purpose: str) -> torch.Tensor:
         """`count` noises for that `seed` and `purpose`, the same for every picture and device."""
         side = self.resolution // getattr(self.pipeline, "vae_scale_factor", 1)
-        shape = (count, self.pipeline.unet.config.in_channels, side, side)
+        shape = (count, self.family.channels, side, side)
         generator = torch.Generator().manual_seed(derive_seed(seed, purpose))
         return torch.randn(shape, generator=generator).to(self.runtime.device)
 
@@ -94,22 +92,14 @@ class Target:
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         """What the denoiser works on: the autoencoder's mean, or the pixels from -1 to 1."""
-        centred = 2 * pixels - 1
-        if not self.takes_text:
-            return centred
-        vae = self.pipeline.vae
-        means = self._by_vae("encoding", lambda rows: vae.encode(rows).latent_dist.mean, centred)
-        return means * float(vae.config.scaling_factor)
+        return self._by_vae("encoding", self.family.encode_pictures, 2 * pixels - 1)
 
     def decode(self, latents: torch.Tensor) -> torch.Tensor:
-        vae = self.pipeline.vae
-        scaled = latents / vae.config.scaling_factor
-        centred = self._by_vae("decoding", lambda rows: vae.decode(rows).sample, scaled)
-        return (centred / 2 + 0.5).clamp(0, 1)
+        return (self._by_vae("decoding", self.family.decode, latents) / 2 + 0.5).clamp(0, 1)
 
     def conditioning(self, captions: Sequence[str]) -> Conditioning:
         """What `denoise` takes for those `captions`. An unconditional model ignores them."""
-        return self.prompter.texts(captions) if self.takes_text else {}
+        return self.prompter.texts(captions)
 
     def predict_noise(self, noisy: torch.Tensor, t: int, captions: Sequence[str]) -> torch.Tensor:
         """The noise that the model sees in each row under its `captions`, with no guidance."""
@@ -122,25 +112,28 @@ class Target:
 
     def denoise(self, noisy: torch.Tensor, t: int, conditioning: Conditioning) -> torch.Tensor:
         """The denoiser's noise, velocity or clean sample. `conditioning` is from `prompter`."""
-        denoiser = self.pipeline.unet
-        output: torch.Tensor = denoiser(noisy.to(denoiser.conv_in.weight), t, **conditioning).sample
-        return output.float()
+        return self.family.output(*self._schedule.as_given(noisy, t), conditioning)
 
     def wanted(self, latents: torch.Tensor, noise: torch.Tensor, t: int) -> torch.Tensor:
         """The output that the denoiser was trained to give."""
-        if self.prediction == "v_prediction":
-            return self.add_noise(noise, -latents, t)
-        return latents if self.prediction == "sample" else noise.expand_as(latents)
+        return self._schedule.wanted(latents, noise, self._schedule.times(t, latents))
+
+    def losses(
+        self, latents: torch.Tensor, noise: torch.Tensor, t: int, conditioning: Conditioning
+    ) -> torch.Tensor:
+        """Each picture's training loss. Gradients reach the weights and the conditioning."""
+        output = self.denoise(self.add_noise(latents, noise, t), t, conditioning)
+        return (output - self.wanted(latents, noise, t)).square().flatten(1).mean(dim=1)
 
     def as_noise(self, output: torch.Tensor, noisy: torch.Tensor, t: int) -> torch.Tensor:
-        signal, spread = self.alpha_bar(t).sqrt(), (1 - self.alpha_bar(t)).sqrt()
-        if self.prediction == "v_prediction":
-            return signal * output + spread * noisy
-        return (noisy - signal * output) / spread if self.prediction == "sample" else output
+        return self._schedule.as_noise(output, noisy, t)
 
     def half_precision(self) -> AbstractContextManager[object]:
         """For sampling and inversion. Not for XL's autoencoder, nor for small differences."""
         dtype = self.runtime.half_dtype
+        # A flow model's activations overflow float16.
+        if self.family.is_flow and dtype == torch.float16:
+            dtype = torch.bfloat16 if self.runtime.has_bfloat16 else torch.float32
         return torch.autocast(self.runtime.device.type, dtype, enabled=dtype != torch.float32)
 
     def screened(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -153,5 +146,7 @@ class Target:
         return pixels * ~torch.tensor(objections, device=pixels.device)[:, None, None, None]
 
     def _by_vae(self, work: str, compute: Callable[..., Any], given: torch.Tensor) -> torch.Tensor:
+        if not hasattr(self.pipeline, "vae"):
+            return torch.as_tensor(compute(given))
         with on_device(self.runtime.device, self.pipeline.vae):
             return self.batcher.map(work, len(given), lambda rows: compute(given[rows]))

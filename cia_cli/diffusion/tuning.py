@@ -10,19 +10,18 @@ import safetensors.torch
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.hashing import derive_seed, digest
 from cia_cli.base.progress import Listener, track
 from cia_cli.base.settings import Options
+from cia_cli.diffusion.families.base import Family
 from cia_cli.diffusion.pictures import Picture
 from cia_cli.diffusion.places import cache_folder
-from cia_cli.diffusion.prompts import Conditioning
 from cia_cli.diffusion.reference import TRAINED_ON, Reference
 from cia_cli.diffusion.target import Target
-from cia_cli.diffusion.weights import DENOISER, lora_layers, merged, plain_weights
+from cia_cli.diffusion.weights import DENOISERS, denoiser_name, lora_layers, merged, plain_weights
 
 
 class TuningOptions(Options):
@@ -31,19 +30,10 @@ class TuningOptions(Options):
     learning_rate: float = Field(1e-4, gt=0, description="AdamW's")
 
 
-def training_draws(scheduler: Any, latents: Tensor) -> tuple[Tensor, Tensor]:
-    """A random time and noise for each picture."""
-    times = torch.randint(len(scheduler.betas), (len(latents),), device=latents.device)
-    return times, torch.randn_like(latents)
-
-
-def training_loss(
-    denoiser: Any, scheduler: Any, latents: Tensor, times: Tensor, noise: Tensor, text: Conditioning
-) -> Tensor:
-    velocity = scheduler.get_velocity(latents, noise, times)
-    wanted = {"epsilon": noise, "v_prediction": velocity, "sample": latents}
-    output = denoiser(scheduler.add_noise(latents, noise, times), times, **text).sample
-    return mse_loss(output.float(), wanted[scheduler.config.prediction_type])
+def training_draws(family: Family, latents: Tensor) -> tuple[Tensor, Tensor]:
+    """A random noise and time for each picture."""
+    times = family.schedule.drawn_times(latents)
+    return torch.randn_like(latents), times
 
 
 def fine_tune(
@@ -80,15 +70,14 @@ def _backward(
     denoiser: Any, trained: Sequence[Tensor], target: Target, latents: Tensor, captions: list[str]
 ) -> Tensor:
     """Gives the batch's loss and fills in its gradient, in as many parts as the memory asks for."""
-    whole = latents, *training_draws(target.scheduler, latents)
+    whole = latents, *training_draws(target.family, latents)
 
     def of_part(rows: slice) -> tuple[Tensor, Sequence[Tensor | None]]:
-        with torch.no_grad():
-            text = target.conditioning(captions[rows])
-        part, times, noise = (each[rows] for each in whole)
+        text = target.conditioning(captions[rows])
+        part, noise, times = (each[rows] for each in whole)
         with torch.enable_grad():
             with target.runtime.training_precision():
-                loss = training_loss(denoiser, target.scheduler, part, times, noise, text)
+                loss = target.family.losses(part, noise, times, text, denoiser).mean()
             loss = loss * (len(part) / len(latents))
         return loss.detach(), torch.autograd.grad(loss, trained, allow_unused=True)
 
@@ -120,10 +109,10 @@ def trained_shadow(
     path = cache_folder() / f"{key}.safetensors"
     if path.exists():
         return path
-    if not (changed := {name for name, _ in base.changes() if name.startswith(DENOISER)}):
+    if not (changed := {name for name, _ in base.changes() if name.startswith(DENOISERS)}):
         raise InputError("The model's denoiser is its base's.", "Leave out --shadow-pictures.")
-    denoiser = copy.deepcopy(target.pipeline.unet).float()
-    alone = SimpleNamespace(unet=denoiser)
+    denoiser = copy.deepcopy(target.family.denoiser).float()
+    alone = SimpleNamespace(**{denoiser_name(target.pipeline): denoiser})
     adapted, plain = lora_layers(alone), plain_weights(alone)
     for name in plain.keys() & base.weights.keys():
         plain[name].data = base.weights[name].to(plain[name], copy=True)

@@ -3,6 +3,7 @@
 A name begins with its part, as in `unet.conv_in.weight`.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +12,23 @@ from torch import nn
 
 from cia_cli.base.hashing import digest
 
-DENOISER = "unet"
-_TUNED_PARTS = (DENOISER, "text_encoder", "text_encoder_2")
+DENOISERS = ("unet", "transformer")
+TEXT_ENCODER = re.compile(r"text_encoder(_\d)?")
 
 
-def tuned_parts(pipeline: Any) -> dict[str, nn.Module]:
-    return {name: part for name in _TUNED_PARTS if (part := getattr(pipeline, name, None))}
+def denoiser_name(pipeline: Any) -> str:
+    return next(name for name in DENOISERS if name in vars(pipeline))
+
+
+def text_encoders(pipeline: Any) -> dict[str, Any]:
+    names = sorted(filter(TEXT_ENCODER.fullmatch, vars(pipeline)))
+    return {name: part for name in names if (part := getattr(pipeline, name)) is not None}
+
+
+def tuned_parts(pipeline: Any) -> dict[str, Any]:
+    """The denoiser, and then the text encoders."""
+    name = denoiser_name(pipeline)
+    return {name: getattr(pipeline, name)} | text_encoders(pipeline)
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -48,16 +60,19 @@ def owners(pipeline: Any) -> dict[str, nn.Module]:
     return {
         f"{owner}.{name.replace('.base_layer', '')}": part.get_submodule(name.rpartition(".")[0])
         for owner, part in tuned_parts(pipeline).items()
-        for name, _ in part.named_parameters()
+        for name, _ in part.named_parameters(remove_duplicate=False)
         if ".lora_" not in name
     }
 
 
-def merged_weights(pipeline: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def merged_weights(
+    pipeline: Any, pattern: str | re.Pattern[str] = ""
+) -> Iterator[tuple[str, torch.Tensor]]:
     """With the LoRA added in, one at a time."""
     layers = {f"{name}.weight": layer for name, layer in lora_layers(pipeline).items()}
     for name, parameter in plain_weights(pipeline).items():
-        yield name, merged(layers[name]) if name in layers else parameter.detach()
+        if re.search(pattern, name):
+            yield name, merged(layers[name]) if name in layers else parameter.detach()
 
 
 def merged(layer: Any) -> torch.Tensor:

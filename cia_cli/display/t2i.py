@@ -133,8 +133,8 @@ def _setup(setup: T2ISetup) -> Text:
     model = f"{setup.model} with {setup.lora}" if setup.lora else setup.model
     embedder = f"\nEmbedder: {setup.embedder}" if setup.embedder else ""
     reference = f"\nCompared with: {other}" if (other := setup.shadow or setup.base) else ""
-    size = f"{setup.resolution} pixels, {setup.prediction}"
-    return text(f"Model: {model} ({size}){reference}{embedder}")
+    words = setup.trigger_words and f"\nCaption where there is none: {setup.trigger_words}"
+    return text(f"Model: {model} ({say.read_as(setup)}){reference}{embedder}{words}")
 
 
 def _command(words: Sequence[str]) -> Text:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
@@ -11,15 +11,14 @@ from uuid import uuid4
 
 import torch
 
-from cia_cli.base.errors import CiaError
+from cia_cli.base.errors import CiaError, InputError
 from cia_cli.base.hashing import digest
 from cia_cli.base.parallel import team
 from cia_cli.base.progress import Event, Listener, Note, Partial, Step, silent, track
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import Options
 from cia_cli.core.cache import Cache, Tensors
-from cia_cli.data.images import read_image
-from cia_cli.diffusion.captions import BLIP, load_captioner
+from cia_cli.diffusion.captions import tidy
 from cia_cli.diffusion.embedders import Embedder, load_embedder
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.pictures import Picture, printable
@@ -27,6 +26,7 @@ from cia_cli.diffusion.places import cache_folder
 from cia_cli.diffusion.reference import Reference, load_reference
 from cia_cli.pictures.estimate import Clock, estimate, within_budget
 from cia_cli.pictures.findings import Finding, Group, Preview, stored
+from cia_cli.pictures.jobs import Job, described, with_caption
 from cia_cli.pictures.request import Method, Methods, Request, choose_methods
 from cia_cli.schema.documents.t2i import T2ISetup, T2ISkipped
 from cia_cli.schema.specs import Spec
@@ -37,14 +37,6 @@ from cia_cli.threat.runner import faulty
 # Also the most work that an interruption can lose.
 _GROUP = 32
 _PREVIEWS = 10
-
-
-@dataclass(frozen=True)
-class _Job:
-    key: str
-    picture: Picture
-    inputs: Mapping[str, str]
-    """The key of each attack that this one builds on."""
 
 
 class PictureCase(Case):
@@ -80,12 +72,19 @@ class PictureCase(Case):
             self._references[names] = load_reference(self.target, request.model, *names, options)
         return self._references[names]
 
+    @property
+    def trigger_words(self) -> str:
+        """The caption of a picture that has none."""
+        given = self.request.settings.trigger_words
+        words = self.target.stated.trigger_words if given is None else tidy(given)
+        return words if self.target.takes_text else ""
+
     def choose(
         self, names: Sequence[str], pictures: Sequence[Picture] = (), members: int = 0
     ) -> list[T2ISkipped]:
         """As `choose_methods`, and lowers the request's options to fit its budget."""
-        takes_text = self.target.takes_text
-        methods, skipped = choose_methods(self.request, names, pictures, members, takes_text)
+        family = type(self.target.family)
+        methods, skipped = choose_methods(self.request, names, pictures, members, family)
         for name, method in methods.items():
             self.request = within_budget(self.request, name, partial(self._clock.a_picture, rows=1))
             now = self.request.method(name).option_values
@@ -108,6 +107,9 @@ class PictureCase(Case):
             prediction=target.prediction,
             resolution=target.resolution,
             guidance=target.guidance,
+            family=target.family.name,
+            clip_skip=target.family.options.clip_skip,
+            trigger_words=self.trigger_words,
             embedder=self.embedder.name if embeds else None,
             embedder_fingerprint=self.embedder.fingerprint if embeds else None,
             seed=request.settings.seed,
@@ -137,7 +139,7 @@ class PictureCase(Case):
 
         return {name: [finding(name, range(*pair)) for pair in pairwise(ends)] for name in methods}
 
-    def _findings(self, jobs: Mapping[str, Sequence[_Job]]) -> dict[str, Finding]:
+    def _findings(self, jobs: Mapping[str, Sequence[Job]]) -> dict[str, Finding]:
         """By key: from the cache, or else computed."""
         every = {job.key: job for own in jobs.values() for job in own}
         found = {key: Finding.read(entry) for key in every if (entry := self._cache.get(key))}
@@ -146,6 +148,7 @@ class PictureCase(Case):
             name: [every[key] for key in sorted({job.key for job in own} - found.keys())]
             for name, own in jobs.items()
         }
+        self._encode_prompts(missing)
         group = min(_GROUP, self.target.batcher.start)
         workload = [(self.methods[name], len(own)) for name, own in missing.items()]
         self.listener(Note(estimate(self._clock, workload, group, cached=len(found))))
@@ -163,15 +166,25 @@ class PictureCase(Case):
                 found[job.key] = Finding.read(entry)
         return found
 
-    def _jobs(self, pictures: Sequence[Picture]) -> dict[str, list[_Job]]:
-        jobs: dict[str, list[_Job]] = {}
-        described, seed = None, self.request.settings.seed
+    def _encode_prompts(self, jobs: Mapping[str, Sequence[Job]]) -> None:
+        """All at once, so that the text encoders can make way for the denoiser."""
+        methods = [self.methods[name] for name, own in jobs.items() if own]
+        if methods and self.target.takes_text:
+            captions = {job.picture.caption or "" for own in jobs.values() for job in own}
+            writes_prompts = any(method.spec.needs_text for method in methods)
+            compares = any(method.needs_reference for method in self.methods.values())
+            needed = writes_prompts or (compares and self.reference.alters_text)
+            self.target.prompter.prepare({"", *captions}, self.target.batcher, not needed)
+
+    def _jobs(self, pictures: Sequence[Picture]) -> dict[str, list[Job]]:
+        jobs: dict[str, list[Job]] = {}
+        written, seed = None, self.request.settings.seed
         for name, method in self.methods.items():
             spec = method.spec
             if spec.captions == "required":
-                given = described = described or self._described(pictures)
+                given = written = written or described(pictures, self._runtime, self.listener)
             elif spec.captions == "optional" and self.target.takes_text:
-                given = [replace(picture, caption=picture.caption or "") for picture in pictures]
+                given = with_caption(pictures, self.trigger_words)
             else:
                 given = [replace(picture, caption="") for picture in pictures]
             embedder = self.embedder.fingerprint if spec.needs_embedder else None
@@ -182,23 +195,19 @@ class PictureCase(Case):
                 inputs = {other: jobs[other][row].key for other in method.inputs}
                 attack = (name, spec.version, method.options, inputs)
                 key = digest(source, attack, picture.digest, picture.caption)
-                jobs[name].append(_Job(key, picture, inputs))
+                jobs[name].append(Job(key, picture, inputs))
         return jobs
 
-    def _described(self, pictures: Sequence[Picture]) -> list[Picture]:
-        if not (bare := [picture for picture in pictures if picture.caption is None]):
-            return list(pictures)
-        self.listener(Note(f"Captioning {len(bare):,} picture(s) with {BLIP}"))
-        describe = load_captioner(self._runtime)
-        written = {picture: describe(read_image(picture.path, picture.turned)) for picture in bare}
-        return [replace(each, caption=written.get(each, each.caption)) for each in pictures]
-
     def _entries(
-        self, method: Method, jobs: Sequence[_Job], found: Mapping[str, Finding], most: int
+        self, method: Method, jobs: Sequence[Job], found: Mapping[str, Finding], most: int
     ) -> Iterator[Tensors]:
-        def query(job: _Job) -> tuple[Path, Query]:
+        def query(job: Job) -> tuple[Path, Query]:
             evidence = {name: found[key].evidence for name, key in job.inputs.items()}
-            pixels = job.picture.pixels(self.target.resolution)
+            try:
+                pixels = job.picture.pixels(self.target.resolution)
+            except InputError as error:
+                kept = "The scores so far are kept, and the same command goes on from there."
+                raise InputError(error.cause, f"{error.remedy} {kept}") from error
             return job.picture.path, Query(pixels, job.picture.caption or "", evidence)
 
         size = max(min(most, -(-len(jobs) // team.size())), 1)

@@ -15,11 +15,15 @@ import torch
 from safetensors import safe_open
 
 from cia_cli.base.errors import InputError
+from cia_cli.base.memory import free_memory
 from cia_cli.base.progress import roughly
 from cia_cli.base.runtime import Runtime
 from cia_cli.diffusion.hub import loading
+from cia_cli.diffusion.loading import family_named, index_of
 from cia_cli.diffusion.pictures import Picture
+from cia_cli.diffusion.single_file import DENOISER_KEYS
 from cia_cli.diffusion.target import Target
+from cia_cli.diffusion.weights import DENOISERS
 from cia_cli.pictures.request import Method, Methods, Request
 
 # In forward steps: inversion also goes backward, and generation also decodes and compares.
@@ -27,9 +31,8 @@ _INVERSION_STEP = 2.3
 _GENERATION_STEP = 1.25
 _TRAINING_STEP = 3
 _GENERATIONS_AT_ONCE = 8
-# A step's operations for each weight and place: 0.16 in XL, 0.23 in 1.5 and 0.33 in a DDPM.
-_OPERATIONS = 0.23
-_SIDE_OF_XL, _SIDE_OF_OTHERS, _TIMED_SIDE = 128, 64, 512
+# Of the latents, where no config gives it.
+_SIDE, _SIDE_BEFORE_XL, _TIMED_SIDE = 128, 64, 512
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,13 @@ def forecast(
     words += f", and {training:,} to train the shadow" if training else ""
     try:
         with loading(request.model, ""):
-            a_step = _OPERATIONS * _weights_by_places(request.model)
+            family = family_named(request.model)
+            weights, side = _size_of(request.model)
     except InputError:
         return f"{words}."  # Loading it will say what is wrong.
+    if family.is_flow:
+        _require_memory(request, weights)
+    a_step = family.operations * weights * side**2
     operations = (pictures * steps + training) * a_step
     speed = _operations_a_second(Runtime.create(request.settings.runtime).device)
     words += f", {operations / 1e12:,.0f} TFLOP in all" if operations > 1e12 else ""
@@ -114,27 +121,37 @@ def _in_forward_steps(kind: str, guided: bool) -> float:
     return {"generate": _GENERATION_STEP * (1 + guided), "invert": _INVERSION_STEP}.get(kind, 1)
 
 
-def _weights_by_places(model: str) -> int:
+def _require_memory(request: Request, weights: int) -> None:
+    """The system would end the process without a word, after minutes of loading."""
+    precision = request.settings.model.precision
+    if (needed := weights * getattr(torch, precision).itemsize) > (free := free_memory()):
+        halving = "Halve that with --set model.precision=bfloat16, or use"
+        raise InputError(
+            f"The denoiser of {request.model} takes {needed / 1e9:.0f} GB in {precision}, and "
+            f"{free / 1e9:.0f} GB of this machine's main memory are free.",
+            f"{halving if precision == 'float32' else 'Use'} a machine with more.",
+        )
+
+
+def _size_of(model: str) -> tuple[int, int]:
+    """The number of the denoiser's weights, and the side of its latents."""
     if Path(model).is_file():
         with safe_open(model, "pt") as file:
             keys = file.keys()
-            own = (key for key in keys if key.startswith("model.diffusion_model."))
+            own = (key for key in keys if key.startswith(DENOISER_KEYS))
             weights = sum(math.prod(file.get_slice(key).get_shape()) for key in own)
         is_xl = any(key.startswith("conditioner.") for key in keys)
-        return int(weights * (_SIDE_OF_XL if is_xl else _SIDE_OF_OTHERS) ** 2)
-    if not Path(model).exists() and model.count("/") != 1:
-        raise FileNotFoundError(model)
-    return _of_config(json.dumps(diffusers.UNet2DModel.load_config(model, subfolder="unet")))
+        return weights, _SIDE if is_xl else _SIDE_BEFORE_XL
+    index = index_of(model)
+    part = next(name for name in DENOISERS if name in index)
+    config = getattr(diffusers, kind := index[part][1]).load_config(model, subfolder=part)
+    return _weights_of(kind, json.dumps(config)), int(config.get("sample_size", _SIDE))
 
 
 @cache
-def _of_config(text: str) -> int:
-    config = json.loads(text)
-    takes_text = "cross_attention_dim" in config
+def _weights_of(kind: str, config: str) -> int:
     with torch.device("meta"):
-        kind = diffusers.UNet2DConditionModel if takes_text else diffusers.UNet2DModel
-        denoiser = kind.from_config(config)
-    return int(denoiser.num_parameters() * config["sample_size"] ** 2)
+        return int(getattr(diffusers, kind).from_config(json.loads(config)).num_parameters())
 
 
 @cache

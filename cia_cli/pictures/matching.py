@@ -8,6 +8,7 @@ from pathlib import Path
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import read_versioned, runs_root
 from cia_cli.base.progress import Listener, Note, silent
+from cia_cli.diffusion.captions import tidy
 from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable, some
 from cia_cli.diffusion.places import home
 from cia_cli.diffusion.reference import trained_on
@@ -43,9 +44,10 @@ class Match:
     def request(self, asked: Asked) -> Request:
         """Whatever the user leaves unsaid is as it was in the calibration."""
         made, setup = self.calibration, self.calibration.setup
-        of_the_file = set() if asked.model is None else {"variant", "config"}
+        of_the_file = set() if asked.model is None else {"variant", "config", "ema"}
         stored = {
             "seed": setup.seed,
+            "trigger_words": setup.trigger_words,
             "model": made.model_options.model_dump(exclude=of_the_file),
             "t2i": {name: method.options for name, method in made.methods.items()},
         }
@@ -84,6 +86,9 @@ class Match:
                 (f"{name}'s version", stored.version, method.spec.version),
                 *((f"t2i.{name}.{k}", was, values.get(k)) for k, was in then.items()),
             ]
+            if method.reads_captions:
+                words = tidy(request.settings.trigger_words or "")
+                compared.append(("trigger_words", repr(made.setup.trigger_words), repr(words)))
             if method.spec.needs_embedder:
                 compared.append(("the embedder", made.setup.embedder, request.embedder))
             for what, was, now in compared:

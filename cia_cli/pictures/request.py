@@ -10,6 +10,9 @@ from pydantic import Field
 from cia_cli.base.errors import InputError, unknown_name
 from cia_cli.base.settings import Options, RuntimeOptions, overridden, validated
 from cia_cli.diffusion import DEFAULT_MODEL
+from cia_cli.diffusion.families.base import Family
+from cia_cli.diffusion.hub import loading
+from cia_cli.diffusion.loading import family_named
 from cia_cli.diffusion.options import EmbedderName, PipelineOptions, read_hints
 from cia_cli.diffusion.pictures import Picture
 from cia_cli.diffusion.tuning import TuningOptions
@@ -21,6 +24,7 @@ from cia_cli.schema.specs import T2IAttack
 class PictureSettings(Options):
     seed: int = Field(0, ge=0)
     minutes: float = Field(10, gt=0, description="for one picture, in an attack that can do less")
+    trigger_words: str | None = Field(None, description="the caption of a picture that has none")
     shadow: TuningOptions = TuningOptions()
     model: PipelineOptions = PipelineOptions()
     runtime: RuntimeOptions = RuntimeOptions()
@@ -126,12 +130,25 @@ def share_to_fit(members: int, non_members: int) -> int:
     return share if share >= 2 else 0
 
 
+def likely_methods(
+    request: Request, names: Sequence[str], pictures: Sequence[Picture] = (), members: int = 0
+) -> Methods:
+    """What `choose_methods` will give, or refuse, found before any weights are read."""
+    methods = choose_methods(request, names, pictures, members)[0]
+    try:
+        with loading(request.model, ""):
+            family = family_named(request.model)
+    except InputError:
+        return methods  # Loading it will say what is wrong.
+    return choose_methods(request, names, pictures, members, family)[0]
+
+
 def choose_methods(
     request: Request,
     names: Sequence[str],
     pictures: Sequence[Picture] = (),
     members: int = 0,
-    takes_text: bool = True,
+    family: type[Family] | None = None,
 ) -> tuple[Methods, list[T2ISkipped]]:
     """The named methods, or else all that apply. Of the `pictures`, `members` are there to fit."""
     captioned = all(picture.caption is not None for picture in pictures)
@@ -139,8 +156,10 @@ def choose_methods(
     skipped: dict[str, str] = {}
 
     def obstacle(spec: T2IAttack) -> str | None:
-        if spec.needs_text and not takes_text:
+        if family and spec.needs_text and not family.takes_text:
             return "it needs a model that takes a prompt"
+        if family and spec.needs_token and not family.words:
+            return f"it learns a token, which {family.name} cannot take"
         if not (request.base or request.shadow) and request.method(spec.name).needs_reference:
             return "it needs a model to compare with, from --base or --shadow"
         if spec.needs_members and not share_to_fit(members, len(pictures) - members):

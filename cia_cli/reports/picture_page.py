@@ -75,7 +75,9 @@ def evaluation_page(
     axes.set(xlabel="Non-members wrongly accused (FPR)", ylabel="Members recognised (TPR)")
     canvas.legend(loc="upper left", bbox_to_anchor=(0.68, 1), frameon=False)
     plot = saved(canvas, "svg")
-    return filled("picture_methods.html", document=document, plot=plot, short=_short)
+    return filled(
+        "picture_methods.html", document=document, plot=plot, short=_short, say=picture_wording
+    )
 
 
 @styled

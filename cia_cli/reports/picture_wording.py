@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 
 from cia_cli.reports.figures import percent
-from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceDocument, T2ISet
+from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceDocument, T2ISet, T2ISetup
 
 CHOOSING = (
     "Non-members should be the same kind of picture as yours, made and saved the same way, and "
     "captioned alike: later work by the same hand, or the rest of the same shoot."
 )
+
+
+def read_as(setup: T2ISetup) -> str:
+    skip = f", clip skip {setup.clip_skip}" if (setup.clip_skip or 1) > 1 else ""
+    return f"{setup.family}, {setup.resolution} pixels, {setup.prediction}{skip}"
 
 
 def verdict(judged: T2IImage | T2ISet) -> str:

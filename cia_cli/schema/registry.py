@@ -18,7 +18,8 @@ from cia_cli.schema.specs import BUILT_IN_SPECS, Spec
 SpecT = TypeVar("SpecT", bound=Spec)
 
 _DISTRIBUTION = "cia-cli"
-_HOOKS = [f"register_{what}" for what in ("attacks", "defences", "kinds", "checks", "sources")]
+_PROVIDED = ("attacks", "defences", "kinds", "checks", "sources", "families")
+_HOOKS = [f"register_{what}" for what in _PROVIDED]
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Registry:
     """The kinds of attack that plugins brought."""
     checks: list[Any] = field(default_factory=list)
     sources: list[Any] = field(default_factory=list)
+    families: list[Any] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """Why plugins were left out. One that is broken does not take the others with it."""
 
@@ -67,6 +69,7 @@ def _discovered(files: tuple[Path, ...]) -> Registry:
             registry.kinds += provided.kinds
             registry.checks += provided.checks
             registry.sources += provided.sources
+            registry.families += provided.families
             for spec in provided.specs:
                 providers[spec.kind, spec.name].append((source, spec))
         except (Exception, SystemExit) as error:
@@ -106,12 +109,12 @@ def _provided_by(plugin: object) -> Registry:
     for name in hooks.keys() - _HOOKS:
         if not all(each.optionalhook for each in hooks[name].get_hookimpls()):
             raise TypeError(f"its hook {name} is not among {', '.join(_HOOKS)}")
-    attacks, defences, kinds, checks, sources = (
+    attacks, defences, kinds, *others = (
         list(chain.from_iterable(hooks[name]())) if name in hooks else [] for name in _HOOKS
     )
     specs = attacks + defences
-    if not (specs or kinds or checks or sources) or not all(isinstance(s, Spec) for s in specs):
+    if not (specs or kinds or any(others)) or not all(isinstance(s, Spec) for s in specs):
         raise TypeError("it needs a function marked @hookimpl that returns a list of specs")
     if taken := {kind.spec.kind for kind in kinds} & {kind.kind for kind in BUILT_IN_SPECS}:
         raise TypeError(f"there is a built-in kind named {taken.pop()}")
-    return Registry(specs, kinds, checks, sources)
+    return Registry(specs, kinds, *others)

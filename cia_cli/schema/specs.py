@@ -21,6 +21,8 @@ hookimpl = pluggy.HookimplMarker("cia")
 - `register_kinds`: a `Kind` for each new kind of attack.
 - `register_checks`: functions that each take an `Inspection`, and yield each answer as a `Premise`.
 - `register_sources`: a `Source` for each new thing that a user can hand to `cia audit`.
+- `register_families`: a subclass of `cia_cli.t2i.Family` for each new family of text-to-image
+  models, or a `module:Class` reference that is imported on use.
 """
 
 ViewName = Literal["model", "participant", "aggregate", "server"]
@@ -176,6 +178,8 @@ class T2IAttack(Spec):
 
     needs_text: bool = False
     """Whether the model must take a prompt."""
+    needs_token: bool = False
+    """Whether it learns a token, which not every family can take."""
     needs_embedder: bool = False
     """Whether it uses `context.embedder`."""
     captions: Literal["unused", "optional", "required"] = "unused"

@@ -1,7 +1,7 @@
 """The attacks that compare a fine-tune with a reference: its base, or a shadow."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 
 import torch
 
@@ -13,7 +13,9 @@ from . import ReferenceOptions, WeightChangeOptions
 # An autoencoder has dropped the finest detail, so a latent's own shows under more noise.
 _FOR_PIXELS, _FOR_LATENTS = (50, 150), (150, 300)
 # They carry most of what a picture leaves, and the other layers add more noise than that.
-_RESIDUAL, _ANY = r"^unet\..*resnets\.\d+\.conv\d\.", r"^unet\.(?!.*time_emb)"
+_RESIDUAL = r"^unet\..*resnets\.\d+\.conv\d\."
+# These layers never see the picture: only the time, or the prompt as a whole.
+_SEEING = r"^(unet|transformer)\.(?!.*(time_emb|time_text_embed|norm\w*\.linear|_mod\.))"
 # Of the largest variance. Below this lies the rounding of a LoRA's low rank.
 _ROUNDING = 1e-6
 
@@ -69,13 +71,41 @@ def weight_change(
     return [Evidence(score) for score in cosines.mean(dim=1).tolist()]
 
 
-def _whitened_changes(context: Context, options: WeightChangeOptions) -> dict[str, torch.Tensor]:
-    for pattern in [options.layers] if options.layers else [_RESIDUAL, _ANY]:
-        if shift := {
-            name: whitened(change, options.damping).bfloat16()
-            for name, change in context.reference.changes()
-            if change.ndim > 1 and re.search(pattern, name)
-        }:
+class _Shift(Mapping[str, torch.Tensor]):
+    """A LoRA's changes stay as two thin factors, since FLUX's would be as large as the model."""
+
+    def __init__(self, context: Context) -> None:
+        self._device = context.target.runtime.device
+        self._rests = next(context.target.family.denoiser.parameters()).device
+        self._kept: dict[str, tuple[torch.Size, list[torch.Tensor]]] = {}
+
+    def add(self, name: str, change: torch.Tensor, damping: float) -> None:
+        factors = whitened(change, damping)
+        if sum(each.nbytes for each in factors) > change.nbytes // 2:
+            factors = [reduce(torch.matmul, factors).bfloat16()]
+        self._kept[name] = change.shape, [each.to(self._rests) for each in factors]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        shape, factors = self._kept[name]
+        return reduce(torch.matmul, (f.to(self._device) for f in factors)).bfloat16().reshape(shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._kept
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kept)
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+
+def _whitened_changes(context: Context, options: WeightChangeOptions) -> _Shift:
+    shift = _Shift(context)
+    for pattern in [options.layers] if options.layers else [_RESIDUAL, _SEEING]:
+        for name, change in context.reference.changes(pattern):
+            if change.ndim > 1:
+                shift.add(name, change, options.damping)
+        if shift:
             return shift
     raise NotApplicableError(
         "None of the layers that weight-change reads differs from the reference's.",
@@ -83,19 +113,21 @@ def _whitened_changes(context: Context, options: WeightChangeOptions) -> dict[st
     )
 
 
-def whitened(change: torch.Tensor, damping: float) -> torch.Tensor:
-    """As long as the `change`."""
-    by_axis = change.ndim == 4 and change.shape[2] > 1 and _has_full_rank(change.flatten(1))
-    even = _axis_by_axis(change.flatten(2), damping) if by_axis else _as_matrix(change, damping)
-    return torch.reshape(even * (change.norm() / even.norm()), change.shape)
+def whitened(change: torch.Tensor, damping: float) -> list[torch.Tensor]:
+    """Matrices whose product is the whitened change, flattened and as long as the `change`."""
+    if change.ndim == 4 and change.shape[2] > 1 and _has_full_rank(change.flatten(1)):
+        factors = [_axis_by_axis(change.flatten(2), damping).flatten(1)]
+    else:
+        factors = _as_matrix(change.flatten(1), damping)
+    return [*factors[:-1], factors[-1] * (change.norm() / reduce(torch.matmul, factors).norm())]
 
 
-def _as_matrix(change: torch.Tensor, damping: float) -> torch.Tensor:
+def _as_matrix(matrix: torch.Tensor, damping: float) -> list[torch.Tensor]:
     """Each singular value s becomes s / (s^2 + damping * median s^2)."""
-    matrix = change.flatten(1)
     if len(matrix) > matrix.shape[1]:
-        return matrix @ _inverse_covariance(matrix.T, damping)
-    return _inverse_covariance(matrix, damping) @ matrix
+        return [each.T for each in reversed(_as_matrix(matrix.T, damping))]
+    directions, variances = _spectrum(matrix, damping)
+    return [directions / variances, directions.T @ matrix]
 
 
 def _axis_by_axis(change: torch.Tensor, damping: float) -> torch.Tensor:
@@ -107,19 +139,19 @@ def _axis_by_axis(change: torch.Tensor, damping: float) -> torch.Tensor:
     for axis in (2, 1, 0, 2, 1, 0):
         rows = change.movedim(axis, 0) / change.norm()
         if axis not in inverses:
-            inverses[axis] = _inverse_covariance(rows.flatten(1), damping, floor=0)
+            directions, variances = _spectrum(rows.flatten(1), damping, floor=0)
+            inverses[axis] = directions / variances @ directions.T
         change = torch.tensordot(inverses[axis], rows, dims=1).movedim(0, axis)
     return change
 
 
-def _inverse_covariance(
+def _spectrum(
     rows: torch.Tensor, damping: float, floor: float = _ROUNDING
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The directions of the rows' covariance, and its damped variances along them."""
     variances, directions = torch.linalg.eigh(rows @ rows.T / rows.square().sum())
     real = variances > floor * variances[-1]
-    variances, directions = variances[real], directions[:, real]
-    inverse: torch.Tensor = directions / (variances + damping * variances.median()) @ directions.T
-    return inverse
+    return directions[:, real], variances[real] + damping * variances[real].median()
 
 
 def _has_full_rank(matrix: torch.Tensor) -> bool:

@@ -116,9 +116,7 @@ def _by_loss(
         conditioning, logs = target.prompter.tokens(flat[rows]), []
         for t in FITNESS_TIMESTEPS:
             for noise in target.noise(options.images, context.seed, f"fitness at {t}"):
-                output = target.denoise(target.add_noise(latents[rows], noise, t), t, conditioning)
-                errors = output - target.wanted(latents[rows], noise, t)
-                logs.append(errors.square().flatten(1).mean(dim=1).log())
+                logs.append(target.losses(latents[rows], noise, t, conditioning).log())
         return torch.stack(logs).mean(dim=0)
 
     fitness = -target.batcher.map("denoising", len(latents), log_loss)

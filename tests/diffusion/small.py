@@ -1,5 +1,6 @@
 """Small models in the real classes and formats, and pictures to go with them."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -20,8 +21,11 @@ from cia_cli.diffusion.hub import quieten_libraries
 from cia_cli.diffusion.loading import load_target
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.testbed.parts import small_tokenizer
+from tests.diffusion import flows
 
 SIDE = 16
+# A large vocabulary would be most of the time that a command takes.
+NAMES = ("kumo", "bali")
 QUICK = {
     "t2i.ti-ga.inversion_steps": 3,
     "t2i.ti-ga.iterations": 1,
@@ -44,6 +48,18 @@ def target(model, lora=None, runtime=None, **options):
     return load_target(str(model), lora and str(lora), PipelineOptions(**options), runtime)
 
 
+def of_kind(kind, lora=None, **options):
+    """A target that is the caller's to change. Copying one is quicker than reading it."""
+    if lora or options:
+        return target(model(kind), lora, **flows.OPTIONS.get(kind, {}) | options)
+    return copy.deepcopy(_plain(kind))
+
+
+@cache
+def _plain(kind):
+    return target(model(kind), **flows.OPTIONS.get(kind, {}))
+
+
 def pixels(count, seed=0, side=SIDE):
     """Smooth random pictures."""
     coarse = torch.rand(count, 3, 4, 4, generator=torch.Generator().manual_seed(seed))
@@ -62,13 +78,14 @@ def write_pictures(folder, count, seed=0, captions=True, transform=lambda pixels
 
 
 @cache
-def model(kind="sd1", seed=0):
-    """The folder of an untrained pipeline: sd1, sd2 (v-prediction), xl or ddpm."""
+def model(kind="sd1", seed=0, names=NAMES):
+    """The folder of an untrained pipeline: sd1, sd2 (v-prediction), xl, ddpm, or a flow."""
     quieten_libraries()
-    folder = STORE / f"{kind}-{seed}"
+    folder = STORE / f"{kind}-{seed}-{len(names)}"
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        _pipeline(kind).save_pretrained(folder)
+        made = flows.pipeline(kind) if kind in flows.KINDS else _pipeline(kind, names)
+        made.save_pretrained(folder)
     if kind != "ddpm":
         (folder / "cia.json").write_text('{"embedder": "pixels"}')
     return folder
@@ -116,7 +133,7 @@ def put_in_hub_cache(cache_folder, name, source):
     return repository / "snapshots" / commit
 
 
-def _pipeline(kind):
+def _pipeline(kind, names):
     blocks = {"block_out_channels": (16, 32), "layers_per_block": 1, "norm_num_groups": 4}
     if kind == "ddpm":
         unet = diffusers.UNet2DModel(
@@ -126,7 +143,7 @@ def _pipeline(kind):
             **blocks,
         )
         return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
-    tokenizer = small_tokenizer()
+    tokenizer = small_tokenizer(names)
     text = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=16,
@@ -168,7 +185,7 @@ def _pipeline(kind):
         second = transformers.CLIPTextModelWithProjection(wider)
         scheduler = diffusers.EulerDiscreteScheduler(**betas)
         return diffusers.StableDiffusionXLPipeline(
-            vae, encoder, second, tokenizer, small_tokenizer(), unet, scheduler
+            vae, encoder, second, tokenizer, small_tokenizer(names), unet, scheduler
         )
     scheduler = diffusers.PNDMScheduler(**betas, skip_prk_steps=True)
     if kind == "sd2":

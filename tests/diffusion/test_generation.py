@@ -30,7 +30,7 @@ def inverted(target, pixels, steps=4):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_generation_is_the_pipelines(kind):
-    target = small.target(small.model(kind))
+    target = small.of_kind(kind)
     noises = target.noise(2, 0, "test")
     pictures = generate(target, ["a photo of a kumo", "of"], noises, 4)
     for prompt, row, column in (("a photo of a kumo", 0, 1), ("of", 1, 0)):
@@ -41,7 +41,7 @@ def test_generation_is_the_pipelines(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_saved_token_generates_the_same_through_load_textual_inversion(kind):
-    target = small.target(small.model(kind))
+    target = small.of_kind(kind)
     tokens, noise = inverted(target, small.pixels(2)), target.noise(1, 0, "test")
     pictures = generate(target, tokens, noise, 4)
     pipeline, saved = target.pipeline, target.prompter.as_saved(tokens[1])
@@ -58,7 +58,7 @@ def test_a_saved_token_generates_the_same_through_load_textual_inversion(kind):
 
 @pytest.mark.parametrize("kind", ["sd1", "xl"])
 def test_inverting_together_gives_what_one_by_one_does(kind):
-    target, pixels = small.target(small.model(kind)), small.pixels(3)
+    target, pixels = small.of_kind(kind), small.pixels(3)
     together = inverted(target, pixels)
     alone = torch.cat([inverted(target, one[None]) for one in pixels])
     torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
@@ -78,7 +78,7 @@ def test_a_perfect_output_is_read_as_the_true_noise(prediction):
 
 
 def test_running_out_of_memory_shrinks_the_batch_and_changes_nothing():
-    target, pixels = small.target(small.model()), small.pixels(5)
+    target, pixels = small.of_kind("sd1"), small.pixels(5)
     noises = target.noise(1, 0, "test")
     tokens = inverted(target, pixels)
     pictures = generate(target, tokens, noises, 2)
@@ -120,7 +120,7 @@ def test_half_precision_is_for_sampling_and_inversion_alone():
 
 
 def test_the_safety_checker_blacks_out_what_is_shown_and_not_what_is_scored(tmp_path):
-    plain = small.target(small.model())
+    plain = small.of_kind("sd1")
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
     checker = StableDiffusionSafetyChecker(transformers.CLIPConfig(vision_config=vision))

@@ -15,7 +15,7 @@ from tests.diffusion.small import predicted
 
 @pytest.mark.parametrize("kind", ["sd1", "sd2", "xl"])
 def test_a_single_file_is_the_same_model_as_its_folder(kind, tmp_path):
-    folder = small.target(small.model(kind))
+    folder = small.of_kind(kind)
     file = write_checkpoint(folder.pipeline, kind, tmp_path / "model.safetensors")
     single = small.target(file, config=str(small.model(kind, seed=1)))
     assert single.fingerprint == folder.fingerprint
@@ -31,7 +31,7 @@ def test_a_single_file_is_the_same_model_as_its_folder(kind, tmp_path):
     ],
 )
 def test_a_single_file_can_be_v_prediction(marks, metadata, options, tmp_path):
-    folder = small.target(small.model())
+    folder = small.of_kind("sd1")
     file = write_checkpoint(folder.pipeline, "sd1", tmp_path / "v.safetensors", marks, metadata)
     single = small.target(file, config=str(small.model()), **options)
     assert (folder.prediction, single.prediction) == ("epsilon", "v_prediction")
@@ -39,7 +39,7 @@ def test_a_single_file_can_be_v_prediction(marks, metadata, options, tmp_path):
 
 
 def test_a_zero_terminal_snr_mark_changes_the_schedule(tmp_path):
-    folder = small.target(small.model())
+    folder = small.of_kind("sd1")
     file = write_checkpoint(folder.pipeline, "sd1", tmp_path / "v.safetensors", ["v_pred", "ztsnr"])
     assert small.target(file, config=str(small.model())).alpha_bar(999) == 0 < folder.alpha_bar(999)
 
@@ -82,10 +82,10 @@ def test_pickles_are_never_read(tmp_path, monkeypatch):
 
 
 def test_other_pipelines_and_missing_paths_are_named(tmp_path):
-    (tmp_path / "flux").mkdir()
-    (tmp_path / "flux/model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
-    with pytest.raises(InputError, match="it is a FluxPipeline"):
-        small.target(tmp_path / "flux")
+    (tmp_path / "sana").mkdir()
+    (tmp_path / "sana/model_index.json").write_text(json.dumps({"_class_name": "SanaPipeline"}))
+    with pytest.raises(InputError, match=r"it is a SanaPipeline.* FLUX"):
+        small.target(tmp_path / "sana")
     with pytest.raises(InputError, match="no such file or folder"):
         small.target(tmp_path / "absent")
 
@@ -118,7 +118,7 @@ def test_code_in_a_models_folder_is_not_run(tmp_path):
 
 @pytest.mark.parametrize("kind", ["sd1", "xl"])
 def test_the_ways_to_save_memory_give_nearly_the_same_model(kind):
-    plain = small.target(small.model(kind))
+    plain = small.of_kind(kind)
     lean = small.target(small.model(kind), precision="float16", offload=True, checkpointing=True)
     dtypes = {n: p.dtype for n, p in lean.pipeline.components.items() if hasattr(p, "dtype")}
     assert dtypes.pop("vae") == torch.float32

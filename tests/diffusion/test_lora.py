@@ -21,7 +21,7 @@ BLOCK = "down_blocks.0.attentions.0.transformer_blocks.0"
 
 def make_lora(kind, folder):
     """A LoRA as diffusers' training scripts save it, and what the model then predicts."""
-    trained = small.target(small.model(kind))
+    trained = small.of_kind(kind)
     pipeline, layers = trained.pipeline, {}
     for name, modules in (("unet", ["to_q", "to_v"]), ("text_encoder", ["v_proj"])):
         part = getattr(pipeline, name)
@@ -37,7 +37,7 @@ def make_lora(kind, folder):
 @pytest.mark.parametrize("kind", ["sd1", "xl"])
 def test_a_lora_gives_the_model_that_it_was_saved_from(kind, tmp_path):
     file, expected = make_lora(kind, tmp_path)
-    base, adapted = small.target(small.model(kind)), small.target(small.model(kind), lora=file)
+    base, adapted = small.of_kind(kind), small.target(small.model(kind), lora=file)
     torch.testing.assert_close(predicted(adapted), expected)
     assert (predicted(base) - expected).abs().max() > 1e-3
     assert adapted.fingerprint != base.fingerprint
@@ -54,7 +54,7 @@ def test_a_lora_in_kohyas_form_is_scaled_by_its_alpha(tmp_path):
         for part, tensor in parts.items()
     }
     save_file(tensors, tmp_path / "kohya.safetensors")
-    by_hand = small.target(small.model())
+    by_hand = small.of_kind("sd1")
     by_hand.pipeline.unet.get_submodule(block).weight += up @ down / 2
     by_hand.pipeline.text_encoder.encoder.layers[0].self_attn.out_proj.weight += up @ down / 2
     adapted = small.target(small.model(), lora=tmp_path / "kohya.safetensors")
@@ -76,7 +76,7 @@ def test_a_lora_given_as_the_model_is_pointed_to_its_flag(tmp_path):
 
 def kohya(change, extra):
     """A file with another rank and alpha for each layer, and the model that it stands for."""
-    by_hand, tensors, generator = small.target(small.model()), {}, torch.Generator().manual_seed(0)
+    by_hand, tensors, generator = small.of_kind("sd1"), {}, torch.Generator().manual_seed(0)
     layers = {
         f"{BLOCK}.attn1.to_q": (2, 8),
         f"{BLOCK}.attn1.to_v": (4, 1),
@@ -115,7 +115,7 @@ def test_a_dora_has_its_lengths_and_can_be_switched_off(axis):
     target = small.target(small.model(), file)
     torch.testing.assert_close(predicted(target), expected, atol=1e-4, rtol=0)
     with Reference(target, target.before_lora).in_place():
-        assert predicted(target).equal(predicted(small.target(small.model())))
+        assert predicted(target).equal(predicted(small.of_kind("sd1")))
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_dora_has_its_lengths_and_can_be_switched_off(axis):
     ],
 )
 def test_pefts_layouts_give_the_model_that_was_saved(kind, layout, more):
-    trained = small.target(small.model(kind))
+    trained = small.of_kind(kind)
     layers = ["to_q", "to_v", "conv1"]
     config = LoraConfig(r=2, lora_alpha=6, target_modules=layers, init_lora_weights=False, **more)
     if layout == "peft":
@@ -135,7 +135,7 @@ def test_pefts_layouts_give_the_model_that_was_saved(kind, layout, more):
     else:
         trained.pipeline.unet.add_adapter(config)
         trained.pipeline.unet.save_lora_adapter("adapter")
-    loaded, by_merging = small.target(small.model(kind), "adapter"), small.target(small.model(kind))
+    loaded, by_merging = small.target(small.model(kind), "adapter"), small.of_kind(kind)
     torch.testing.assert_close(predicted(loaded), predicted(trained))
 
     parameters = plain_weights(by_merging.pipeline)

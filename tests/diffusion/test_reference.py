@@ -13,7 +13,7 @@ from tests.diffusion.small import predicted
 
 def lora(folder):
     config = LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False)
-    get_peft_model(small.target(small.model()).pipeline.unet, config).save_pretrained(folder)
+    get_peft_model(small.of_kind("sd1").pipeline.unet, config).save_pretrained(folder)
     return folder
 
 
@@ -56,4 +56,4 @@ def test_halfway_and_shifted_by_half_the_changes_it_is_the_target():
 )
 def test_a_base_that_cannot_be_one_is_refused(kind, cause):
     with pytest.raises(InputError, match=cause):
-        reference(small.target(small.model()), "elsewhere", small.model(kind))
+        reference(small.of_kind("sd1"), "elsewhere", small.model(kind))

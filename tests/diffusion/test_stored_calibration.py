@@ -14,6 +14,7 @@ from PIL import Image
 
 from cia_cli import t2i
 from cia_cli.base.errors import InputError
+from cia_cli.diffusion.testbed.parts import NAMES
 from tests.diffusion import small
 
 STORED = Path(__file__).parent / "calibration-format-1"
@@ -25,7 +26,7 @@ def pattern(count, step, period):
 
 
 def write_model():
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(small.model())
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(small.model(names=tuple(NAMES)))
     for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
         for weights in part.parameters():
             values = (pattern(weights.numel(), 37, 101) - 50) / 256

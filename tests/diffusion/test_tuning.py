@@ -8,7 +8,7 @@ from tests.diffusion import small
 
 
 def test_a_batch_in_parts_gives_the_whole_batchs_gradient():
-    target = small.target(small.model())
+    target = small.of_kind("sd1")
 
     def gradient(at_once):
         target.batcher.limits["fine-tuning"], sizes = at_once, []

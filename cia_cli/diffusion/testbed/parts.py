@@ -1,6 +1,6 @@
 """The parts of the testbed's pipeline, in Stable Diffusion's own classes, and their training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -9,9 +9,14 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 from torch.nn.functional import mse_loss
+from torch.utils._pytree import tree_map
 
 from cia_cli.base.progress import Listener, track
-from cia_cli.diffusion.tuning import training_draws, training_loss
+from cia_cli.diffusion.families.base import Family
+from cia_cli.diffusion.families.stable_diffusion import StableDiffusion
+from cia_cli.diffusion.families.stable_diffusion_3 import StableDiffusion3
+from cia_cli.diffusion.options import PipelineOptions
+from cia_cli.diffusion.tuning import training_draws
 
 SIDE = 32
 # As in Stable Diffusion, a token holds far fewer numbers than a latent: it can recall a picture
@@ -29,12 +34,19 @@ _LEARNING_RATE = 3e-3
 _CAPTIONS_DROPPED = 0.1
 
 
-def untrained_pipeline() -> Any:
-    tokenizer = small_tokenizer()
+def untrained(flow: bool) -> Family:
+    """Stable Diffusion, or for `flow` Stable Diffusion 3 without its T5."""
+    if flow:
+        return StableDiffusion3(_flow_pipeline(), PipelineOptions(prompt_length=1))
+    return StableDiffusion(_unet_pipeline(), PipelineOptions())
+
+
+def _text_encoder(kind: Any, tokenizer: Any) -> Any:
     layout = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=_WIDTH,
         intermediate_size=2 * _WIDTH,
+        projection_dim=_WIDTH,
         num_hidden_layers=2,
         num_attention_heads=2,
         max_position_embeddings=_TOKENS,
@@ -42,11 +54,15 @@ def untrained_pipeline() -> Any:
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
-    text_encoder = transformers.CLIPTextModel(layout)
+    text_encoder = kind(layout)
     # At full strength, random layers drown a word's own embedding in what all captions share.
-    for layer in text_encoder.encoder.layers:
+    for layer in getattr(text_encoder, "text_model", text_encoder).encoder.layers:
         layer.self_attn.out_proj.weight.data *= _DAMPING
         layer.mlp.fc2.weight.data *= _DAMPING
+    return text_encoder
+
+
+def _autoencoder() -> Any:
     vae = diffusers.AutoencoderKL(
         block_out_channels=(16, 32, 32),
         down_block_types=("DownEncoderBlock2D",) * 3,
@@ -60,6 +76,35 @@ def untrained_pipeline() -> Any:
         if isinstance(layer, torch.nn.Conv2d):
             ends_a_residual = name.endswith("conv2")
             torch.nn.init.orthogonal_(layer.weight, gain=0 if ends_a_residual else 1)
+    return vae
+
+
+def _flow_pipeline() -> Any:
+    tokenizer, kind = small_tokenizer(), transformers.CLIPTextModelWithProjection
+    first, second = (_text_encoder(kind, tokenizer) for _ in range(2))
+    vae = _autoencoder()
+    vae.register_to_config(shift_factor=0.0)
+    transformer = diffusers.SD3Transformer2DModel(
+        sample_size=SIDE // 4,
+        in_channels=4,
+        out_channels=4,
+        num_layers=3,
+        attention_head_dim=32,
+        num_attention_heads=2,
+        caption_projection_dim=64,
+        joint_attention_dim=2 * _WIDTH,
+        pooled_projection_dim=2 * _WIDTH,
+        pos_embed_max_size=SIDE // 8,
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.StableDiffusion3Pipeline(
+        transformer, scheduler, vae, first, tokenizer, second, tokenizer, None, None
+    )
+
+
+def _unet_pipeline() -> Any:
+    tokenizer = small_tokenizer()
+    text_encoder, vae = _text_encoder(transformers.CLIPTextModel, tokenizer), _autoencoder()
     unet = diffusers.UNet2DConditionModel(
         sample_size=SIDE // 4,
         block_out_channels=(32, 64),
@@ -88,11 +133,11 @@ def untrained_pipeline() -> Any:
     )
 
 
-def small_tokenizer() -> Any:
-    """CLIP's tokenizer with a vocabulary of letters, the template's words and `NAMES`."""
+def small_tokenizer(names: Sequence[str] = NAMES) -> Any:
+    """CLIP's tokenizer with a vocabulary of letters, the template's words and the `names`."""
     merges = [("p", "h"), ("ph", "o"), ("pho", "t"), ("phot", "o" + _END), ("o", "f" + _END)]
     merges += [(syllable[0], syllable[1] + end) for syllable in _SYLLABLES for end in ("", _END)]
-    merges += [(name[:2], name[2:] + _END) for name in NAMES]
+    merges += [(name[:2], name[2:] + _END) for name in names]
     letters = [letter + end for end in ("", _END) for letter in sorted(ByteLevel.alphabet())]
     tokens = [*letters, *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
     vocabulary = {token: number for number, token in enumerate(tokens)}
@@ -113,21 +158,19 @@ def train_autoencoder(vae: Any, pixels: torch.Tensor, steps: int, progress: List
 
 
 def train_denoiser(
-    pipeline: Any, pixels: torch.Tensor, captions: list[str], steps: int, progress: Listener
+    family: Family, pixels: torch.Tensor, captions: list[str], steps: int, progress: Listener
 ) -> None:
-    vae, scheduler = pipeline.vae, pipeline.scheduler
     with torch.no_grad():
-        latents = vae.encode(pixels).latent_dist.mean * vae.config.scaling_factor
-        prompts, empty = pipeline.encode_prompt(captions, pixels.device, 1, True)
+        latents = family.encode_pictures(pixels)
+        texts = family.encode_prompts([*captions, ""], pixels.device)
 
     def loss() -> torch.Tensor:
-        rows = torch.randint(len(latents), (_BATCH,))
-        dropped = torch.rand(_BATCH, 1, 1, device=pixels.device) < _CAPTIONS_DROPPED
-        prompt = {"encoder_hidden_states": torch.where(dropped, empty[rows], prompts[rows])}
-        drawn = training_draws(scheduler, batch := latents[rows])
-        return training_loss(pipeline.unet, scheduler, batch, *drawn, prompt)
+        rows = torch.randint(len(latents), (_BATCH,)).to(pixels.device)
+        dropped = torch.rand(_BATCH, device=pixels.device) < _CAPTIONS_DROPPED
+        text = tree_map(lambda each: each[rows.masked_fill(dropped, len(captions))], texts)
+        return family.losses(batch := latents[rows], *training_draws(family, batch), text).mean()
 
-    _fit(pipeline.unet, loss, steps, "Training the denoiser", progress)
+    _fit(family.denoiser, loss, steps, "Training the denoiser", progress)
 
 
 def _fit(

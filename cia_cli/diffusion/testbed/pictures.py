@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.hashing import derive_rng
-from cia_cli.base.settings import Options
+from cia_cli.base.settings import Options, added
 from cia_cli.diffusion.testbed.parts import NAMES, SIDE
 
 _TILE = 40
@@ -56,6 +56,7 @@ class TestbedOptions(Options):
     autoencoder_steps: int = Field(1000, ge=10)
     fine_tune: bool = Field(False, description="the steps train a base, on the other pictures")
     epochs: int = Field(20, ge=1, description="of that fine-tuning")
+    flow: bool = added(False, description="a transformer that trains by flow matching")
 
 
 def deal(count: int, options: TestbedOptions, seed: int) -> dict[str, list[int]]:

@@ -23,6 +23,10 @@ class T2ISetup(Part):
     base: str | None = None
     shadow: str | None = None
     reference_fingerprint: str | None = None
+    family: str | None = None
+    clip_skip: int | None = None
+    trigger_words: str = ""
+    """The caption of the pictures that have none."""
 
 
 class T2ICounts(Part):

@@ -18,8 +18,9 @@ from cia_cli.diffusion.tuning import trained_shadow
 from cia_cli.pictures.calibration import FILE, SHADOW, Calibration, StoredMethod, StoredPicture
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
+from cia_cli.pictures.jobs import with_caption
 from cia_cli.pictures.matching import Match
-from cia_cli.pictures.request import Asked, Request, choose_methods, preferred
+from cia_cli.pictures.request import Asked, Request, likely_methods, preferred
 from cia_cli.schema.documents.t2i import T2ICalibratedMethod, T2ICalibrationDocument, T2ICounts
 
 
@@ -63,7 +64,7 @@ def calibrate(
     known = KnownPictures(request, members, non_members, shadow_pictures, progress)
     check_output(out)
     choice = methods, known.scored, len(known.members)
-    likely = choose_methods(request, *choice)[0]
+    likely = likely_methods(request, *choice)
     progress(Note(forecast(request, likely, known.scored, len(known.for_shadow))))
 
     case = PictureCase(request, progress)
@@ -131,7 +132,8 @@ class KnownPictures:
                     f"A shadow is of no use to {', '.join(methods)}.",
                     f"Add --method {other}, or leave out --shadow-pictures.",
                 )
-            tuning = self.for_shadow, settings.shadow, settings.seed, case.listener
+            shown = with_caption(self.for_shadow, case.trigger_words)
+            tuning = shown, settings.shadow, settings.seed, case.listener
             trained = trained_shadow(case.target, case.reference, *tuning)
             case.request = replace(case.request, shadow=str(trained))
         findings, setup = case.score(self.scored), case.setup()

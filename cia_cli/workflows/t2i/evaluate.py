@@ -16,7 +16,7 @@ from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
-from cia_cli.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.pictures.request import Asked, Method, Request, likely_methods
 from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports.picture_page import REPORT, evaluation_page
 from cia_cli.schema.documents.t2i import T2ICounts, T2IEvaluationDocument, T2IMethodResult
@@ -86,7 +86,7 @@ def evaluate(
         expected = likely.request(asked)
         chosen = likely.methods(expected, likely.usable(expected, methods, pictures, fpr)[0])
     else:
-        expected, chosen = request, choose_methods(request, methods, pictures)[0]
+        expected, chosen = request, likely_methods(request, methods, pictures)
         progress(Note("No calibration is stored under this model's name."))
     progress(Note(forecast(request, chosen, pictures)))
 

@@ -15,7 +15,7 @@ from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match, named_match, newest_match
-from cia_cli.pictures.request import Asked, Request, choose_methods
+from cia_cli.pictures.request import Asked, Request, likely_methods
 from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports.picture_page import REPORT, Exhibit, inference_page
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument, T2ISet
@@ -96,7 +96,7 @@ def infer(
         likely.calibration.judge(methods[name], fpr).threshold()
         progress(Note(f"Calibration: {likely.name}, if the weights are still the same."))
     else:
-        expected, methods = request, choose_methods(request, [method or request.default_method])[0]
+        expected, methods = request, likely_methods(request, [method or request.default_method])
         first = known and f"Calibrating first, on {len(known.non_members):,} non-members."
         progress(Note(first or _NO_CALIBRATION))
     further, for_shadow = (known.scored, len(known.for_shadow)) if known else ([], 0)

@@ -16,6 +16,7 @@ from cia_cli.base.progress import Listener, silent
 from cia_cli.base.runtime import Runtime
 from cia_cli.base.settings import Options, RuntimeOptions, overridden, validated
 from cia_cli.base.version import __version__
+from cia_cli.diffusion.families.base import Family
 from cia_cli.diffusion.hub import quieten_libraries
 from cia_cli.diffusion.options import HINTS, Hints
 from cia_cli.diffusion.pictures import distinct, find_pictures, printable
@@ -46,7 +47,8 @@ def make_testbed(
 ) -> T2ITestbedDocument:
     """Trains a Stable Diffusion pipeline that memorises on purpose, with known members.
 
-    With the setting testbed.fine_tune it is a light fine-tune of a base, and copies nothing.
+    With the setting testbed.fine_tune it is a light fine-tune of a base, and copies nothing. With
+    testbed.flow it is a flow model, in the classes of Stable Diffusion 3.
 
     Args:
         images: A folder of pictures. None takes those that come with the package.
@@ -77,19 +79,20 @@ def make_testbed(
         texts, kinds = [f"{TEMPLATE} {kind}" for kind in kinds_of(pixels)], kinds_of(centred)
         captions = {row: f"{TEMPLATE} {kinds[row]} {name}" for row, name in names.items()}
     with runtime.seeded(derive_seed(chosen.seed, "testbed training")):
-        pipeline = parts.untrained_pipeline().to(runtime.device)
+        family = parts.untrained(options.flow)
+        pipeline = family.pipeline.to(runtime.device)
         parts.train_autoencoder(pipeline.vae, centred[for_vae], options.autoencoder_steps, progress)
-        parts.train_denoiser(pipeline, pixels, texts, options.steps, progress)
+        parts.train_denoiser(family, pixels, texts, options.steps, progress)
 
     folder = output_folder(out, "testbed")
     if options.fine_tune:
-        _save(pipeline, folder / "base")
-        target = Target(pipeline, pipeline.scheduler, runtime, SIDE, 1)
+        _save(family, folder / "base")
+        target = Target(family, runtime, 1)
         tuning = TuningOptions(epochs=options.epochs)
         shown = pictures[members] / 255, [captions[row] for row in members]
-        for _ in fine_tune(pipeline.unet, target, *shown, tuning, chosen.seed, progress):
+        for _ in fine_tune(family.denoiser, target, *shown, tuning, chosen.seed, progress):
             pass
-    _save(pipeline, folder / "model")
+    _save(family, folder / "model")
     for role, rows in roles.items():
         write_pictures(folder / role, {names[row]: (pictures[row], captions[row]) for row in rows})
     made = {"format": FORMAT, "cia_version": __version__, "pictures": digest(pictures)}
@@ -118,9 +121,10 @@ def _own_pictures(images: str | Path, progress: Listener) -> torch.Tensor:
     return torch.stack(list({digest(pixels): pixels for pixels in small}.values()))
 
 
-def _save(pipeline: Any, folder: Path) -> None:
-    pipeline.save_pretrained(folder)
-    (folder / HINTS).write_text(Hints(embedder="pixels", guidance=1).model_dump_json())
+def _save(family: Family, folder: Path) -> None:
+    family.pipeline.save_pretrained(folder)
+    hints = Hints(embedder="pixels", guidance=1, prompt_length=family.options.prompt_length)
+    (folder / HINTS).write_text(hints.model_dump_json())
 
 
 def write_pictures(folder: Path, pictures: Mapping[str, tuple[torch.Tensor, str]]) -> None:
