@@ -44,6 +44,9 @@ class Picture:
         captions = (self.caption, *self.other_captions)
         return [replace(each, caption=words) for each in self.orientations for words in captions]
 
+    def has_own_caption(self, trigger_words: str) -> bool:
+        return self.caption not in (None, trigger_words)
+
     def pixels(self, side: int) -> torch.Tensor:
         """The centre square, as training scripts take it: 3 x side x side, from 0 to 1."""
         image = read_image(self.path, self.turned)

@@ -45,6 +45,9 @@ def inference(document: T2IInferenceDocument) -> RenderableType:
         size = f"{counts.calibration_non_members:,} non-members"
         lines.append(text(f"Calibration: {document.calibration} ({size})"))
     notes = [text(line) for line in say.reading(document)]
+    for premise in say.premises(document):
+        words = f"Premise {premise.name}, {premise.status}: {premise.words}"
+        notes.append(text(words, {"failed": "red", "open": "yellow"}.get(premise.status, "")))
     if saved := next((i.contact_sheet or i.embedding for i in images), None):
         notes.append(text(f"Contact sheets and embeddings: {Path(saved).parent}"))
     if document.calibrate_command:

@@ -1,6 +1,6 @@
 """A calibration: the evidence of pictures whose membership is known, as one JSON file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Literal, Self
@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import AwareDatetime, Field, model_validator
 
+from cia_cli.base.arrays import Flags
 from cia_cli.diffusion.options import PipelineOptions
 from cia_cli.diffusion.pictures import Picture
 from cia_cli.pictures.findings import Finding
@@ -34,6 +35,8 @@ class StoredEvidence(Part):
     features: dict[str, list[float]]
     ways: int = 1
     """Of how many orientations and captions it is the best."""
+    mirrored: float | None = None
+    """Its score if the model and its reference change places, where the method tells that."""
 
 
 class StoredPicture(Part):
@@ -44,17 +47,22 @@ class StoredPicture(Part):
     """Format 1 has none."""
 
     @classmethod
-    def of(cls, picture: Picture, findings: Iterable[tuple[Method, Finding]], side: int) -> Self:
+    def of(
+        cls, picture: Picture, findings: Iterable[tuple[Method, Finding]], setup: T2ISetup
+    ) -> Self:
         evidence = {
             method.name: StoredEvidence(
                 score=finding.evidence.score,
                 features=finding.evidence.features if method.spec.fit else {},
                 ways=len(finding.ways),
+                mirrored=max(-e.score for e in finding.ways)
+                if method.spec.is_antisymmetric
+                else None,
             )
             for method, finding in findings
         }
-        looks = [group.round(5).tolist() for group in looks_of(picture, side)]
-        captioned = picture.caption is not None
+        looks = [group.round(5).tolist() for group in looks_of(picture, setup.resolution)]
+        captioned = picture.has_own_caption(setup.trigger_words)
         return cls(digest=picture.digest, captioned=captioned, evidence=evidence, looks=looks)
 
 
@@ -69,6 +77,8 @@ class Calibration(Part):
     non_members: list[StoredPicture] = Field(min_length=1)
     shadow_pictures: list[str] = Field(default_factory=list)
     """The digests of those that trained the shadow, which lies beside this file."""
+    shadow_members: list[StoredPicture] = Field(default_factory=list)
+    """The same pictures, with the evidence of the methods that can be mirrored."""
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -86,6 +96,12 @@ class Calibration(Part):
         return Source(looks) if len(looks) >= FEWEST else None
 
     @property
+    def has_like_members(self) -> bool:
+        """Members from another source would be found for that alone."""
+        looks, source = [[p.looks] for p in self.members if p.looks], self.source
+        return not (looks and source) or bool(source.holds(looks).any())
+
+    @property
     def pictures(self) -> list[StoredPicture]:
         return [*self.members, *self.non_members]
 
@@ -100,15 +116,36 @@ class Calibration(Part):
 
     def judge(self, method: Method, fpr: float) -> Judge:
         """Fits the method, if it is one that is fitted, and scores the other non-members."""
-        stored = [picture.evidence[method.name] for picture in self.pictures]
-        known = [Evidence(each.score, each.features) for each in stored]
-        members, non_members = known[: len(self.members)], known[len(self.members) :]
+
+        def evidence(pictures: Sequence[StoredPicture]) -> list[Evidence]:
+            stored = (picture.evidence[method.name] for picture in pictures)
+            return [Evidence(each.score, each.features) for each in stored]
+
+        members, non_members = self.members, self.non_members
         score: Callable[[Evidence], float] = attrgetter("score")
         if method.spec.fit and (fitted := self.fitted_on(method)):
             fit = replace(method.spec, code=method.spec.fit).load()
-            score = fit(members, non_members[: fitted.non_members], method.options)
+            to_fit, non_members = (
+                non_members[: fitted.non_members],
+                non_members[fitted.non_members :],
+            )
+            score = fit(evidence(members), evidence(to_fit), method.options)
             # The members fitted it, so their scores say nothing of other members'.
-            non_members, members = non_members[fitted.non_members :], []
-        reference, of_members = (np.array([*map(score, each)]) for each in (non_members, members))
+            members = []
+        reference, of_members = (
+            np.array([*map(score, evidence(e))]) for e in (non_members, members)
+        )
         ways = np.quantile([p.evidence[method.name].ways for p in self.non_members], 0.25)
-        return Judge(score, reference, of_members, method.spec.decision, fpr, int(ways))
+        captioned = _captioned([*non_members, *members])
+        judge = Judge(score, reference, of_members, method.spec.decision, fpr, int(ways), captioned)
+        if method.spec.fit or not any(method.name in p.evidence for p in self.shadow_members):
+            return judge
+        sides = non_members, self.shadow_members
+        outside, inside = (np.array([p.evidence[method.name].mirrored for p in s]) for s in sides)
+        captioned = _captioned([*non_members, *self.shadow_members])
+        mirror = replace(judge, reference=outside, members=inside, captioned=captioned)
+        return replace(judge, mirror=mirror)
+
+
+def _captioned(pictures: Sequence[StoredPicture]) -> Flags:
+    return np.array([picture.captioned for picture in pictures], dtype=bool)

@@ -79,6 +79,10 @@ class PictureCase(Case):
         words = self.target.stated.trigger_words if given is None else tidy(given)
         return words if self.target.takes_text else ""
 
+    @property
+    def reads_captions(self) -> bool:
+        return self.target.takes_text and any(m.reads_captions for m in self.methods.values())
+
     def choose(
         self, names: Sequence[str], pictures: Sequence[Picture] = (), members: int = 0
     ) -> list[T2ISkipped]:

@@ -14,7 +14,7 @@ from cia_cli.diffusion.places import home
 from cia_cli.diffusion.reference import trained_on
 from cia_cli.pictures.calibration import FILE, FORMAT, SHADOW, Calibration
 from cia_cli.pictures.case import PictureCase
-from cia_cli.pictures.request import Asked, Method, Methods, Request, preferred
+from cia_cli.pictures.request import Asked, Method, Methods, Request
 from cia_cli.pictures.source import looks_of
 from cia_cli.schema.documents.t2i import T2ISkipped
 from cia_cli.schema.registry import installed
@@ -151,20 +151,10 @@ class Match:
         seen = [[looks_of(each, side) for each in picture.orientations] for picture in pictures]
         return [bool(each) for each in source.holds(seen)]
 
-    def warnings(self, case: PictureCase, pictures: Sequence[Picture]) -> Iterator[str]:
-        """Ways in which these pictures were not scored as the calibration's were."""
-        made, now = self.calibration, case.setup()
-        if made.setup.precision != now.precision:
-            yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
-        if case.target.takes_text and any(each.reads_captions for each in case.methods.values()):
-            then = {picture.captioned for picture in made.non_members}
-            if unlike := sum((picture.caption is not None) not in then for picture in pictures):
-                other = preferred(lambda spec: spec.captions == "unused")
-                yield (
-                    f"The calibration's pictures {'all had' if True in then else 'had no'} "
-                    f"captions, unlike {unlike:,} of these. Their scores are not comparable, so a "
-                    f"verdict can be wrong either way. Caption both alike, or use --method {other}."
-                )
+    def warnings(self, case: PictureCase) -> Iterator[str]:
+        """Ways in which the case does not score as the calibration did."""
+        if (then := self.calibration.setup.precision) != (now := case.setup().precision):
+            yield f"The calibration ran in {then}, and this in {now}."
 
     def _refusal(self, reason: str) -> "MismatchError":
         return MismatchError(

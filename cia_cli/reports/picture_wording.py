@@ -2,13 +2,9 @@
 
 from collections.abc import Iterator
 
-from cia_cli.reports.figures import percent
+from cia_cli.pictures.premises import CHOOSING as CHOOSING
+from cia_cli.schema.documents.premises import Premise
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceDocument, T2ISet, T2ISetup
-
-CHOOSING = (
-    "Non-members should be the same kind of picture as yours, made and saved the same way, and "
-    "captioned alike: later work by the same hand, or the rest of the same shoot."
-)
 
 
 def read_as(setup: T2ISetup) -> str:
@@ -23,6 +19,9 @@ def verdict(judged: T2IImage | T2ISet) -> str:
 def headline(document: T2IInferenceDocument) -> str:
     images, whole = document.images, document.set
     if whole.verdict == "uncalibrated":
+        unmet = {each.name for each in document.premises if not each.holds}
+        if "size" in unmet and whole.p_value is not None:
+            return "No verdict: too few non-members"
         why = "unlike the calibration's pictures" if document.calibration else "no calibration"
         return f"No verdict: {why}"
     if found := sum(image.verdict == "member" for image in images):
@@ -31,17 +30,13 @@ def headline(document: T2IInferenceDocument) -> str:
         return f"{found:,} of {len(images):,} stand out, but the set as a whole shows no evidence"
     if whole.verdict == "member":
         return "Evidence that some of these pictures trained the model"
-    return "No evidence of training"
+    if document.members_found is None:
+        return "No evidence of training, from a test whose power is unknown"
+    finds = f"{100 * document.members_found.value:.0f} of 100 trained pictures"
+    return f"No evidence of training, from a test that finds {finds}"
 
 
 def reading(document: T2IInferenceDocument) -> Iterator[str]:
-    if not document.calibration:
-        return
-    if unlike := sum(image.in_source is False for image in document.images):
-        yield (
-            f"{unlike:,} picture(s) get no verdict. They are unlike the calibration's in colour, "
-            f"detail or layout, which moves a score by itself. {CHOOSING}"
-        )
     if document.set.verdict == "uncalibrated":
         return
     if document.fpr_target is None:
@@ -50,10 +45,11 @@ def reading(document: T2IInferenceDocument) -> Iterator[str]:
         yield f"A member has p <= {document.fpr_target:g}, as will up to that share of non-members."
     if document.counts.distinct_images > 1:
         yield "The set's verdict is about some of its pictures, not about each one."
-    if any(image.verdict == "no evidence" for image in document.images):
-        yield (
-            f"This calibration finds {percent(document.members_found)} of its known members."
-            if document.members_found
-            else "What share of members this would find is unknown. That takes a calibration with "
-            "--members, and a method that is not fitted on them."
-        )
+
+
+def premises(document: T2IInferenceDocument) -> Iterator[Premise]:
+    """Those that a reader must know of: the unmet, and the power behind "no evidence"."""
+    clears = any(each.verdict == "no evidence" for each in (*document.images, document.set))
+    for premise in document.premises:
+        if clears if premise.name == "power" else not premise.holds:
+            yield premise

@@ -196,6 +196,9 @@ class T2IAttack(Spec):
     """The denoiser steps that one picture takes under these options, for the time estimate."""
     needs_reference: bool | Callable[[Any], bool] = False
     """Whether it uses `context.reference`, or does so under these options."""
+    is_antisymmetric: bool = False
+    """Whether its score changes sign if the model and the reference change places. A shadow's own
+    pictures then show how many members it would find."""
     cheaper: Callable[[Any], Mapping[str, int]] | None = None
     """The options to change for about half the work, which is asked until it fits the budget."""
     preference: int = 0

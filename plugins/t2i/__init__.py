@@ -131,7 +131,9 @@ def _attack(place: str, version: str = "1", **traits: Any) -> T2IAttack:
 
 _on_any_model = partial(_attack, captions="optional")
 _on_captions = partial(_attack, needs_text=True, captions="required")
-_against_a_reference = partial(_on_any_model, needs_reference=True, work=_work_of_two_models)
+_against_a_reference = partial(
+    _on_any_model, needs_reference=True, is_antisymmetric=True, work=_work_of_two_models
+)
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 """Writes a small pipeline as one file, under the key names of the original Stable Diffusion."""
 
 import re
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -53,6 +54,17 @@ _OPEN_CLIP = [
     (r"fc2", "c_proj"),
     (r"self_attn", "attn"),
 ]
+_LORA_LAYERS = {"flux": "double_blocks_0_img_attn_proj"}
+
+
+def lora(metadata=None, more=(), path="style.safetensors", kind="sd1"):
+    """Writes a LoRA of one layer, in kohya's names."""
+    layer = _LORA_LAYERS.get(kind, "down_blocks_0_attentions_0_transformer_blocks_0_attn1_to_v")
+    tensors = {"lora_down.weight": torch.ones(1, 16) / 9, "lora_up.weight": torch.eye(16)[:, :1]}
+    tensors = {f"lora_unet_{layer}.{key}": each.contiguous() for key, each in tensors.items()}
+    Path(path).parent.mkdir(exist_ok=True)
+    save_file(tensors | dict(more), path, metadata)
+    return path
 
 
 def write_checkpoint(pipeline, kind, path, marks=(), metadata=None):

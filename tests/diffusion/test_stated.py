@@ -11,19 +11,9 @@ from cia_cli import t2i
 from cia_cli.base.errors import InputError
 from cia_cli.diffusion.stated import stated_by
 from tests.diffusion import small
-from tests.diffusion.checkpoints import write_checkpoint
+from tests.diffusion.checkpoints import lora, write_checkpoint
 
-LAYERS = {"flux": "double_blocks_0_img_attn_proj"}
 USUAL = "run/pytorch_lora_weights.safetensors"
-
-
-def lora(metadata=None, more=(), path="style.safetensors", kind="sd1"):
-    layer = LAYERS.get(kind, "down_blocks_0_attentions_0_transformer_blocks_0_attn1_to_v")
-    tensors = {"lora_down.weight": torch.ones(1, 16) / 9, "lora_up.weight": torch.eye(16)[:, :1]}
-    tensors = {f"lora_unet_{layer}.{key}": each.contiguous() for key, each in tensors.items()}
-    Path(path).parent.mkdir(exist_ok=True)
-    save_file(tensors | dict(more), path, metadata)
-    return path
 
 
 def states(target, prompt="a photo"):

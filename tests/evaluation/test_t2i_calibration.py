@@ -88,10 +88,13 @@ def test_no_evidence_says_what_share_of_members_would_be_found(plugin, cia):
     members = bright_pictures("members", 6, 1)
     small.write_pictures(members, 2, 3, transform=lambda pixels: pixels / 4)
     asked = ("t2i", "infer", small.write_pictures("query", 2, 2), "--calibration")
-    assert "is unknown" in " ".join(cia.ok(*asked, calibrate("bright")).stdout.split())
+    unknown = " ".join(cia.ok(*asked, calibrate("bright")).stdout.split())
+    assert "Premise power, open" in unknown
+    assert "No evidence of training, from a test whose power is unknown" in unknown
     known = calibrate("bright", members=members)
-    assert cia.json(*asked, known)["members_found"]["value"] == 4 / 6
-    assert "finds 66.7%" in cia.ok(*asked, known).stdout
+    found = cia.json(*asked, known)
+    assert (found["members_found"]["value"], found["members_found_by"]) == (4 / 6, "members")
+    assert "a test that finds 67 of 100 trained" in Path(found["report"]).read_text("utf-8")
 
 
 @pytest.mark.usefixtures("any_source")
@@ -212,13 +215,6 @@ def test_a_picture_of_the_calibration_is_known_under_any_name(plugin):
     with pytest.raises(InputError, match=r"in the calibration .*new\.tiff"):
         t2i.evaluate(members, others, calibration=calibration)
     assert "new.tiff" in t2i.infer([others], calibration=calibration, method="bright").warnings[0]
-
-
-def test_a_query_that_lacks_the_captions_of_its_calibration_is_warned_of():
-    asked = {"calibration": calibrate("pia", model="sd1"), "method": "pia"}
-    query = [small.write_pictures("query", 1, 1, captions=False)]
-    assert "all had captions" in t2i.infer(query, **asked).warnings[0]
-    assert "captions" not in " ".join(t2i.infer(query, caption="a", **asked).warnings)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from cia_cli.diffusion.tuning import TuningOptions, fine_tune
 from cia_cli.pictures import estimate
 from cia_cli.pictures.matching import Match
 from cia_cli.pictures.request import Asked, Request
+from cia_cli.stats.intervals import auc
 from tests.diffusion import small
 
 REFERRING = ["reference", "weight-change"]
@@ -64,7 +65,14 @@ def test_one_command_trains_a_shadow_calibrates_and_answers(tuned, cia, monkeypa
     again = cia.json("t2i", "infer", tuned / "in", "--model", tuned / "model")
     assert (again["calibration"], again["images"]) == (first["calibration"], first["images"])
     moved = shutil.move(first["calibration"], "moved")
-    assert t2i.infer(tuned / "out", calibration=moved).set.verdict == "no evidence"
+    cleared = t2i.infer(tuned / "out", calibration=moved)
+    assert (cleared.set.verdict, cleared.members_found_by) == ("no evidence", "shadow")
+    # The shadow trained as the model did, so it must foretell how many members are found.
+    flagged = sum(image["verdict"] == "member" for image in first["images"]) / 8
+    assert cleared.members_found.low <= flagged <= cleared.members_found.high
+    method = Match.at(moved).request(Asked(*[None] * 5, {})).method("weight-change")
+    mirror = stored.judge(method, 0.05).mirror
+    assert auc(mirror.members, mirror.reference).low > 0.5
     with pytest.raises(InputError, match="28 of the pictures were in the calibration"):
         t2i.evaluate(tuned / "in", tuned / "known", calibration=moved)
     with pytest.raises(InputError, match="it compared with"):

@@ -2,7 +2,10 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from cia_cli.schema.documents.base import Document, Figure, Part
+from cia_cli.schema.documents.premises import Premise
 
 PictureVerdict = Literal["member", "no evidence", "uncalibrated"]
 
@@ -80,7 +83,10 @@ class T2IInferenceDocument(Document):
     images: list[T2IImage]
     set: T2ISet
     members_found: Figure | None = None
-    """The share of the calibration's members that pass its threshold. Null if it has none."""
+    """The share of trained pictures that this test finds. Null if nothing shows it."""
+    members_found_by: Literal["members", "shadow"] | None = None
+    """What shows it: the calibration's members, or the pictures that trained its shadow."""
+    premises: list[Premise] = Field(default_factory=list)
     report: str | None = None
     warnings: list[str]
 

@@ -11,7 +11,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
 from cia_cli.base.version import __version__
-from cia_cli.diffusion.pictures import among, from_anywhere, labelled_pictures, some
+from cia_cli.diffusion.pictures import Picture, among, from_anywhere, labelled_pictures, some
 from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.diffusion.reference import trained_on
 from cia_cli.diffusion.tuning import trained_shadow
@@ -65,7 +65,9 @@ def calibrate(
     check_output(out)
     choice = methods, known.scored, len(known.members)
     likely = likely_methods(request, *choice)
-    progress(Note(forecast(request, likely, known.scored, len(known.for_shadow))))
+    progress(
+        Note(forecast(request, likely, known.scored + known.for_shadow, len(known.for_shadow)))
+    )
 
     case = PictureCase(request, progress)
     skipped = case.choose(*choice)
@@ -136,11 +138,11 @@ class KnownPictures:
             tuning = shown, settings.shadow, settings.seed, case.listener
             trained = trained_shadow(case.target, case.reference, *tuning)
             case.request = replace(case.request, shadow=str(trained))
-        findings, setup = case.score(self.scored), case.setup()
-        rows = [
-            StoredPicture.of(picture, zip(methods.values(), own, strict=True), setup.resolution)
-            for picture, *own in zip(self.scored, *findings.values(), strict=True)
-        ]
+        rows, setup, of_shadow = _stored(case, self.scored), case.setup(), []
+        mirrored = {n: m for n, m in methods.items() if m.spec.is_antisymmetric and not m.inputs}
+        if trained and mirrored:
+            case.methods = mirrored
+            of_shadow, case.methods = _stored(case, self.for_shadow), methods
         folder = output_folder(out, "calibration")
         if trained:
             shutil.copy(trained, folder / SHADOW)
@@ -160,6 +162,15 @@ class KnownPictures:
             members=rows[: len(self.members)],
             non_members=rows[len(self.members) :],
             shadow_pictures=[picture.digest for picture in self.for_shadow],
+            shadow_members=of_shadow,
         )
         write_atomically(folder / FILE, calibration.model_dump_json().encode())
         return Match(folder, calibration)
+
+
+def _stored(case: PictureCase, pictures: Sequence[Picture]) -> list[StoredPicture]:
+    findings, setup = case.score(pictures), case.setup()
+    return [
+        StoredPicture.of(picture, zip(case.methods.values(), own, strict=True), setup)
+        for picture, *own in zip(pictures, *findings.values(), strict=True)
+    ]

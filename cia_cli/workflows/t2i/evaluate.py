@@ -16,6 +16,7 @@ from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
+from cia_cli.pictures.premises import captioning_remedy
 from cia_cli.pictures.request import Asked, Method, Request, likely_methods
 from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports.picture_page import REPORT, evaluation_page
@@ -26,6 +27,10 @@ from cia_cli.stats.thresholds import require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
 
 _UNLIKE = "The non-members are unlike the calibration's, so its thresholds do not hold for them."
+_CAPTIONS_DIFFER = (
+    "These pictures have captions where the calibration's have none, or the other way round, so "
+    "its thresholds do not hold for them."
+)
 _SETS_DIFFER = (
     "The blind control beats chance without seeing the model: the two sets differ in more than "
     "membership, and these figures overstate leakage."
@@ -94,7 +99,11 @@ def evaluate(
     if match := match or newest_match(case, methods):
         usable, skipped = match.usable(case.request, methods, pictures, fpr)
         match.apply_to(case, usable)
-        warnings = list(match.warnings(case, pictures))
+        warnings = list(match.warnings(case))
+        then = {picture.captioned for picture in match.calibration.non_members}
+        now = {picture.has_own_caption(case.trigger_words) for picture in pictures}
+        if case.reads_captions and now - then:
+            warnings.append(f"{_CAPTIONS_DIFFER} {captioning_remedy()}")
         if all(alike is False for alike in match.in_source(outside)):
             warnings.append(_UNLIKE)
     else:
@@ -111,8 +120,7 @@ def evaluate(
         seconds = sum(one.seconds for each in (name, *method.inputs) for one in findings[each])
         results.append(_result(method, judge, scores, is_member, seconds))
         curves[name] = roc(scores, is_member)
-    reads_captions = case.target.takes_text and any(m.reads_captions for m in chosen.values())
-    blind = blind_control(inside, outside, case.target.resolution, reads_captions)
+    blind = blind_control(inside, outside, case.target.resolution, case.reads_captions)
     if blind.sets_differ:
         warnings.append(_SETS_DIFFER)
     elif blind.auc is None:

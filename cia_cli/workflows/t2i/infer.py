@@ -1,32 +1,32 @@
 """`infer`: a verdict for each picture, and for the set."""
 
 import json
-import math
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import write_atomically
 from cia_cli.base.progress import Listener, Note, silent
-from cia_cli.diffusion.pictures import Picture, distinct, find_pictures, printable, some
+from cia_cli.diffusion.pictures import Picture, distinct, find_pictures, printable
 from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
+from cia_cli.pictures.judging import Judging
 from cia_cli.pictures.matching import Match, named_match, newest_match
+from cia_cli.pictures.premises import captioning_remedy, of_model
 from cia_cli.pictures.request import Asked, Request, likely_methods
-from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports.picture_page import REPORT, Exhibit, inference_page
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument, T2ISet
-from cia_cli.stats.intervals import share
-from cia_cli.stats.thresholds import calibration_needed, require_rate
+from cia_cli.stats.thresholds import require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
 
 _NO_CALIBRATION = (
     "No calibration is stored under this model's name. Without one there are scores and no "
     "verdicts: --non-members DIR makes it."
 )
+_UNCALIBRATED = T2ISet(p_value=None, verdict="uncalibrated")
 
 
 def infer(
@@ -99,8 +99,11 @@ def infer(
         expected, methods = request, likely_methods(request, [method or request.default_method])
         first = known and f"Calibrating first, on {len(known.non_members):,} non-members."
         progress(Note(first or _NO_CALIBRATION))
-    further, for_shadow = (known.scored, len(known.for_shadow)) if known else ([], 0)
-    progress(Note(forecast(expected, methods, [*pictures, *further], for_shadow)))
+    further, for_shadow = (known.scored, known.for_shadow) if known else ([], [])
+    bare, also_bare = ({each.caption is None for each in side} for side in (pictures, further))
+    if known and bare - also_bare and any(each.reads_captions for each in methods.values()):
+        progress(Note(f"Only one of the two sets has captions. {captioning_remedy()}"))
+    progress(Note(forecast(expected, methods, [*pictures, *further, *for_shadow], len(for_shadow))))
 
     case = PictureCase(request.loaded_like(expected), progress, live=True)
     if match := match or (None if known else newest_match(case, names)):
@@ -120,22 +123,15 @@ def _inference(
 ) -> T2IInferenceDocument:
     """The last of the case's methods is the one that was asked for."""
     *_, method = case.methods.values()
-    judge = match.calibration.judge(method, fpr) if match else None
-    threshold = judge and judge.threshold()
+    if match:
+        match.calibration.judge(method, fpr).threshold()  # It refuses a rate that is too low.
     findings, unique = case.score(pictures), distinct(pictures, case.listener)
     own = findings[method.name]
+    found = list(zip(pictures, own, strict=True))
+    judging = match and Judging(case, match, method, fpr, found, unique)
+    judge, power = (judging.judge, judging.power) if judging else (None, None)
     scores = [judge.score(each.evidence) if judge else each.evidence.score for each in own]
-    together = T2ISet(p_value=None, verdict="uncalibrated")
-    verdicts, warnings, members_found = [together] * len(pictures), [], None
-    if match and judge and threshold:
-        # Copies with other captions have other scores, and each keeps its own.
-        alike = dict(zip((p.digest for p in unique), match.in_source(unique), strict=True))
-        by_way = [judge.scores(finding.ways) for finding in own]
-        scored = list(zip(scores, by_way, (alike[p.digest] for p in pictures), strict=True))
-        verdicts = [judge.verdict([each]) for each in scored]
-        together = judge.verdict([scored[pictures.index(picture)] for picture in unique])
-        members_found = threshold.measure(judge.members, share) if len(judge.members) else None
-        warnings = list(_warnings(case, match, pictures, judge, map(len, by_way)))
+    verdicts = judging.verdicts if judging else [_UNCALIBRATED] * len(pictures)
 
     folder = output_folder(out, "inference")
     evidence = [[each.evidence for each in row] for row in zip(*findings.values(), strict=True)]
@@ -149,7 +145,7 @@ def _inference(
         options=method.option_values,
         calibration=match and match.name,
         calibrate_command=None if match else _calibrate_command(case.request, method.name),
-        fpr_target=threshold and threshold.fpr_target,
+        fpr_target=judge and judge.threshold().fpr_target,
         counts=T2IInferenceCounts(
             images=len(pictures),
             distinct_images=len(unique),
@@ -167,34 +163,15 @@ def _inference(
             )
             for row, picture in enumerate(pictures)
         ],
-        set=together,
-        members_found=members_found,
+        set=judging.set if judging else _UNCALIBRATED,
+        members_found=power.found if power else None,
+        members_found_by=power.source if power else None,
+        premises=judging.premises() if judging else of_model(case.target),
         report=printable(folder / REPORT),
-        warnings=warnings,
+        warnings=list(judging.warnings()) if judging else [],
     )
     write_atomically(folder / REPORT, inference_page(document, exhibits, judge).encode())
     return document
-
-
-def _warnings(
-    case: PictureCase, match: Match, pictures: Sequence[Picture], judge: Judge, ways: Iterable[int]
-) -> Iterator[str]:
-    if more := [count for count in ways if count > judge.ways]:
-        tries = math.ceil(max(more) / judge.ways)
-        needed = calibration_needed(judge.fpr / tries)
-        yield (
-            f"{len(more):,} picture(s) were scored in more orientations or captions than the "
-            f"calibration's, so their p-values are multiplied by up to {tries}, and a verdict "
-            f"takes {needed:,.0f} non-members. Give both sets alike."
-        )
-    if seen := match.overlap(pictures):
-        yield f"In the calibration, so their p-values do not hold: {some(seen)}."
-    yield from match.warnings(case, pictures)
-    unchecked = "" if match.calibration.source else ", which this calibration cannot check"
-    yield (
-        "A p-value holds only if the picture comes from the same source as the calibration's "
-        f'non-members{unchecked}. "No evidence" does not mean "not a member".'
-    )
 
 
 def _calibrate_command(request: Request, method: str) -> str:
