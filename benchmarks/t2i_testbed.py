@@ -85,6 +85,30 @@ def nearest(bed: Path) -> None:
     save_image(torch.cat(sheet[:2]), bed / "nearest.png", nrow=16)
 
 
+def power(bed: Path, scratch: Path) -> None:
+    """The default methods on members and on unseen pictures, and what a shadow foretells."""
+    every = sorted((bed / "calibration/non-members").glob("*.png"))
+    for side, files in {"members": every[::2], "non-members": every[1::2]}.items():
+        (scratch / "unseen" / side).mkdir(parents=True)
+        for file in files:
+            shutil.copy(file, scratch / "unseen" / side)
+    bare = shutil.copytree(bed, scratch / "bare", ignore=lambda *_: ["metadata.jsonl"])
+    sets = {
+        "members, with captions": bed / "evaluation",
+        "members, without": bare / "evaluation",
+        "unseen, without": scratch / "unseen",
+    }
+    names = ["weight-change", "reference", "loss"]
+    rows = [[name, *row] for name in sets for row in figures(bed, sets[name], methods=names)]
+    print_table(["Pictures", "Method", "AUC", "Seconds a picture"], rows)
+    given = {"non_members": bed / "calibration/non-members", "shadow_pictures": 64}
+    given |= {"model": bed / "model", "base": bed / "base", "settings": {"shadow.epochs": 20}}
+    found = t2i.infer([bed / use / "members" for use in ("calibration", "evaluation")], **given)
+    flagged = sum(image.verdict == "member" for image in found.images)
+    foretold = decimal(found.members_found.model_dump())
+    print(f"The shadow foretells {foretold}; {flagged} of {len(found.images)} members are found")
+
+
 def search(bed: Path, scratch: Path) -> None:
     rows = []
     for name, options in SEARCHES.items():
@@ -137,7 +161,7 @@ def sources(bed: Path, scratch: Path, others: list[Path]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=("methods", "search", "sources"))
+    parser.add_argument("step", choices=("methods", "power", "search", "sources"))
     parser.add_argument("testbed", type=Path)
     parser.add_argument("others", type=Path, nargs="*", help="for sources: folders of pictures")
     arguments = parser.parse_args()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from cia_cli.diffusion.target import Target
-from cia_cli.pictures.request import Method, preferred
+from cia_cli.pictures.request import Method
 from cia_cli.pictures.source import FEWEST
 from cia_cli.pictures.verdicts import Judge, Power
 from cia_cli.schema.documents.premises import Premise
@@ -13,6 +13,10 @@ from cia_cli.stats.thresholds import calibration_needed
 CHOOSING = (
     "Non-members should be the same kind of picture as yours, made and saved the same way, and "
     "captioned alike: later work by the same hand, or the rest of the same shoot."
+)
+CAPTIONING = (
+    "Give both sets captions, or neither. To give every picture the same one, use "
+    "--set trigger_words=TEXT in place of --caption."
 )
 _answer = partial(Premise.of, adversaries=("model",))
 
@@ -32,6 +36,11 @@ def of_model(target: Target) -> list[Premise]:
         cause = f"the LoRA trained at {stated.resolution} pixels, and not at {target.resolution}"
         remedy = f"Add --set model.resolution={stated.resolution}."
         doubts.append(_answer("model", "open", cause, remedy))
+    family = target.family
+    if family.denoiser.config.get("guidance_embeds") and not family.options.embedded_guidance:
+        cause = "no file says which guidance the denoiser was told in training"
+        remedy = "Add --set model.embedded_guidance=3.5 for diffusers' scripts. Many others use 1."
+        doubts.append(_answer("model", "open", cause, remedy))
     return doubts or [_answer("model", "known", "it was read whole, and fed as its files state")]
 
 
@@ -40,14 +49,6 @@ def of_non_members(in_source: Sequence[bool | None], unmatched: int) -> list[Pre
     return list(_doubts(in_source, unmatched)) or [
         _answer("non-members", "shown", "they are like your pictures in colour, detail and layout")
     ]
-
-
-def captioning_remedy() -> str:
-    other = preferred(lambda spec: spec.captions == "unused")
-    return (
-        "Caption both sets alike. --set trigger_words=TEXT gives one caption to all that have "
-        f"none, and --method {other} reads no captions."
-    )
 
 
 def _doubts(in_source: Sequence[bool | None], unmatched: int) -> Iterator[Premise]:
@@ -62,7 +63,7 @@ def _doubts(in_source: Sequence[bool | None], unmatched: int) -> Iterator[Premis
             f"{unmatched:,} picture(s) get no verdict, since they have captions where the "
             "calibration's have none, or the other way round, which moves a score by itself"
         )
-        yield _answer("non-members", "open", cause, captioning_remedy())
+        yield _answer("non-members", "open", cause, CAPTIONING)
     if None in in_source:
         cause = "this calibration cannot check that they are like your pictures"
         yield _answer("non-members", "open", cause, f"Calibrate again, on {FEWEST} or more.")

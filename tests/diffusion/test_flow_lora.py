@@ -41,6 +41,8 @@ def test_one_that_diffusers_saved_gives_the_scores_of_the_merged_model(kind):
     ours = t2i.infer(model=small.model(kind), lora="lora", **asked)
     merged = t2i.infer(model="merged", base=small.model(kind), **asked)
     assert ours.method == "weight-change"
+    # diffusers does not record FLUX's guidance input.
+    assert [each.status for each in ours.premises] == ["open" if kind == "flux" else "known"]
     assert ours.images[0].score == pytest.approx(merged.images[0].score, abs=1e-4)
 
 

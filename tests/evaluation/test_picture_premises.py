@@ -48,7 +48,7 @@ def test_captions_on_one_side_leave_a_premise_open_and_give_no_verdict(plugin, o
     assert {(e.verdict, e.p_value) for e in (*found.images, found.set)} == {("uncalibrated", None)}
     assert statuses(found)["non-members"] == "open"
     notes = [event.text.split()[0] for event in events if isinstance(event, Note)]
-    assert notes.index("Only") < notes.index("Loading")
+    assert notes.index("Captions") < notes.index("Loading")
     mended = t2i.infer(query, caption="" if ours else "a", **asked)
     assert (mended.set.verdict, statuses(mended)["non-members"]) == ("no evidence", "shown")
 

@@ -16,7 +16,7 @@ from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
-from cia_cli.pictures.premises import captioning_remedy
+from cia_cli.pictures.premises import CAPTIONING
 from cia_cli.pictures.request import Asked, Method, Request, likely_methods
 from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports.picture_page import REPORT, evaluation_page
@@ -103,7 +103,7 @@ def evaluate(
         then = {picture.captioned for picture in match.calibration.non_members}
         now = {picture.has_own_caption(case.trigger_words) for picture in pictures}
         if case.reads_captions and now - then:
-            warnings.append(f"{_CAPTIONS_DIFFER} {captioning_remedy()}")
+            warnings.append(f"{_CAPTIONS_DIFFER} {CAPTIONING}")
         if all(alike is False for alike in match.in_source(outside)):
             warnings.append(_UNLIKE)
     else:

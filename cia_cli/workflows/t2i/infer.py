@@ -15,7 +15,7 @@ from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.judging import Judging
 from cia_cli.pictures.matching import Match, named_match, newest_match
-from cia_cli.pictures.premises import captioning_remedy, of_model
+from cia_cli.pictures.premises import CAPTIONING, of_model
 from cia_cli.pictures.request import Asked, Request, likely_methods
 from cia_cli.reports.picture_page import REPORT, Exhibit, inference_page
 from cia_cli.schema.documents.t2i import T2IImage, T2IInferenceCounts, T2IInferenceDocument, T2ISet
@@ -102,7 +102,7 @@ def infer(
     further, for_shadow = (known.scored, known.for_shadow) if known else ([], [])
     bare, also_bare = ({each.caption is None for each in side} for side in (pictures, further))
     if known and bare - also_bare and any(each.reads_captions for each in methods.values()):
-        progress(Note(f"Only one of the two sets has captions. {captioning_remedy()}"))
+        progress(Note(f"Captions differ between the two sets. {CAPTIONING}"))
     progress(Note(forecast(expected, methods, [*pictures, *further, *for_shadow], len(for_shadow))))
 
     case = PictureCase(request.loaded_like(expected), progress, live=True)
