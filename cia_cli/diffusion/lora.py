@@ -147,7 +147,7 @@ def _entries(tensors: Weights) -> dict[str, Entry]:
     return entries
 
 
-def _part_that_has(pipeline: Any, names: list[str]) -> torch.nn.Module | None:
+def _part_that_has(pipeline: Any, names: list[str]) -> Any:
     """peft and `save_lora_adapter` write one part's layers under their own names."""
     for part in tuned_parts(pipeline).values():
         if names and set(names) <= dict(part.named_modules()).keys():

@@ -49,7 +49,7 @@ def reading(document: T2IInferenceDocument) -> Iterator[str]:
 
 def premises(document: T2IInferenceDocument) -> Iterator[Premise]:
     """Those that a reader must know of: the unmet, and the power behind "no evidence"."""
-    clears = any(each.verdict == "no evidence" for each in (*document.images, document.set))
+    clears = "no evidence" in (document.set.verdict, *(each.verdict for each in document.images))
     for premise in document.premises:
         if clears if premise.name == "power" else not premise.holds:
             yield premise

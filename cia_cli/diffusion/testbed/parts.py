@@ -168,7 +168,7 @@ def train_denoiser(
         rows = torch.randint(len(latents), (_BATCH,)).to(pixels.device)
         dropped = torch.rand(_BATCH, device=pixels.device) < _CAPTIONS_DROPPED
         text = tree_map(lambda each: each[rows.masked_fill(dropped, len(captions))], texts)
-        return family.losses(batch := latents[rows], *training_draws(family, batch), text).mean()
+        return family.losses(latents[rows], *training_draws(family, latents[rows]), text).mean()
 
     _fit(family.denoiser, loss, steps, "Training the denoiser", progress)
 
