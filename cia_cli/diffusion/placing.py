@@ -19,18 +19,16 @@ def place(family: Family, runtime: Runtime) -> None:
     """A flow model's text encoders rest on the host, as does its denoiser if it would not fit."""
     options, tuned = family.options, tuned_parts(family.pipeline)
     parts = {n: p for n, p in family.pipeline.components.items() if isinstance(p, nn.Module)}
-    for name, part in parts.items():
-        # XL's autoencoder overflows in half precision, and is small.
-        part.to(getattr(torch, options.precision if name in tuned else "float32"))
-        part.eval().requires_grad_(False)
-    size = sum(each.nbytes for part in parts.values() for each in part.parameters())
+    # XL's autoencoder overflows in half precision, and is small.
+    dtypes = {n: getattr(torch, options.precision if n in tuned else "float32") for n in parts}
+    size = sum(dtypes[n].itemsize * each.numel() for n in parts for each in parts[n].parameters())
     offloads = options.offload or (family.is_flow and size > _MOST_OF_THE_ROOM * runtime.room)
     for name, part in parts.items():
         if name in DENOISERS:
             rests = offloads and family.is_flow
         else:
             rests = offloads or (family.is_flow and name in tuned)
-        part.to("cpu" if rests else runtime.device)
+        part.to("cpu" if rests else runtime.device, dtypes[name]).eval().requires_grad_(False)
     first = next(family.denoiser.parameters())
     if family.is_flow and (first.device.type, first.dtype) != (runtime.device.type, torch.float32):
         run_by_blocks(family.denoiser, runtime.device)

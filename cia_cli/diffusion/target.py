@@ -121,7 +121,7 @@ class Target:
     def losses(
         self, latents: torch.Tensor, noise: torch.Tensor, t: int, conditioning: Conditioning
     ) -> torch.Tensor:
-        """Each picture's training loss. Gradients reach the weights and the conditioning."""
+        """Each picture's training loss. Gradients reach the weights and the `conditioning`."""
         output = self.denoise(self.add_noise(latents, noise, t), t, conditioning)
         return (output - self.wanted(latents, noise, t)).square().flatten(1).mean(dim=1)
 

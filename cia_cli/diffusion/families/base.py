@@ -22,6 +22,9 @@ class Family(ABC):
     A subclass names its pipelines, and writes `encode_prompts` and `predict`. Latents are pictures
     x channels x side x side. No method turns gradients off, so an attack can take the loss's.
     The `options` are those of `--set model`, filled in from what the model's files state.
+
+    `noisy` are latents with noise, `times` the scheduler's own for each row, and `text` is from
+    `encode_prompts`. `denoiser` is the pipeline's, or a copy of it that is being trained.
     """
 
     name: ClassVar[str]
@@ -116,7 +119,7 @@ class Family(ABC):
         text: Conditioning,
         denoiser: Any = None,
     ) -> Tensor:
-        """Each picture's training loss under that `noise`."""
+        """The training loss of each of the `latents`, under that `noise`."""
         output = self.output(self.schedule.add_noise(latents, noise, times), times, text, denoiser)
         return (output - self.schedule.wanted(latents, noise, times)).square().flatten(1).mean(1)
 
