@@ -45,6 +45,9 @@ def inference(document: T2IInferenceDocument) -> RenderableType:
         size = f"{counts.calibration_non_members:,} non-members"
         lines.append(text(f"Calibration: {document.calibration} ({size})"))
     notes = [text(line) for line in say.reading(document)]
+    for premise in say.premises(document):
+        words = f"Premise {premise.name}, {premise.status}: {premise.words}"
+        notes.append(text(words, {"failed": "red", "open": "yellow"}.get(premise.status, "")))
     if saved := next((i.contact_sheet or i.embedding for i in images), None):
         notes.append(text(f"Contact sheets and embeddings: {Path(saved).parent}"))
     if document.calibrate_command:
@@ -133,8 +136,8 @@ def _setup(setup: T2ISetup) -> Text:
     model = f"{setup.model} with {setup.lora}" if setup.lora else setup.model
     embedder = f"\nEmbedder: {setup.embedder}" if setup.embedder else ""
     reference = f"\nCompared with: {other}" if (other := setup.shadow or setup.base) else ""
-    size = f"{setup.resolution} pixels, {setup.prediction}"
-    return text(f"Model: {model} ({size}){reference}{embedder}")
+    words = setup.trigger_words and f"\nCaption where there is none: {setup.trigger_words}"
+    return text(f"Model: {model} ({say.read_as(setup)}){reference}{embedder}{words}")
 
 
 def _command(words: Sequence[str]) -> Text:

@@ -8,12 +8,13 @@ from pathlib import Path
 from cia_cli.base.errors import InputError
 from cia_cli.base.files import read_versioned, runs_root
 from cia_cli.base.progress import Listener, Note, silent
+from cia_cli.diffusion.captions import tidy
 from cia_cli.diffusion.pictures import Picture, among, from_anywhere, printable, some
 from cia_cli.diffusion.places import home
 from cia_cli.diffusion.reference import trained_on
 from cia_cli.pictures.calibration import FILE, FORMAT, SHADOW, Calibration
 from cia_cli.pictures.case import PictureCase
-from cia_cli.pictures.request import Asked, Method, Methods, Request, preferred
+from cia_cli.pictures.request import Asked, Method, Methods, Request
 from cia_cli.pictures.source import looks_of
 from cia_cli.schema.documents.t2i import T2ISkipped
 from cia_cli.schema.registry import installed
@@ -43,9 +44,10 @@ class Match:
     def request(self, asked: Asked) -> Request:
         """Whatever the user leaves unsaid is as it was in the calibration."""
         made, setup = self.calibration, self.calibration.setup
-        of_the_file = set() if asked.model is None else {"variant", "config"}
+        of_the_file = set() if asked.model is None else {"variant", "config", "ema"}
         stored = {
             "seed": setup.seed,
+            "trigger_words": setup.trigger_words,
             "model": made.model_options.model_dump(exclude=of_the_file),
             "t2i": {name: method.options for name, method in made.methods.items()},
         }
@@ -84,6 +86,9 @@ class Match:
                 (f"{name}'s version", stored.version, method.spec.version),
                 *((f"t2i.{name}.{k}", was, values.get(k)) for k, was in then.items()),
             ]
+            if method.reads_captions:
+                words = tidy(request.settings.trigger_words or "")
+                compared.append(("trigger_words", repr(made.setup.trigger_words), repr(words)))
             if method.spec.needs_embedder:
                 compared.append(("the embedder", made.setup.embedder, request.embedder))
             for what, was, now in compared:
@@ -146,20 +151,10 @@ class Match:
         seen = [[looks_of(each, side) for each in picture.orientations] for picture in pictures]
         return [bool(each) for each in source.holds(seen)]
 
-    def warnings(self, case: PictureCase, pictures: Sequence[Picture]) -> Iterator[str]:
-        """Ways in which these pictures were not scored as the calibration's were."""
-        made, now = self.calibration, case.setup()
-        if made.setup.precision != now.precision:
-            yield f"The calibration ran in {made.setup.precision}, and this in {now.precision}."
-        if case.target.takes_text and any(each.reads_captions for each in case.methods.values()):
-            then = {picture.captioned for picture in made.non_members}
-            if unlike := sum((picture.caption is not None) not in then for picture in pictures):
-                other = preferred(lambda spec: spec.captions == "unused")
-                yield (
-                    f"The calibration's pictures {'all had' if True in then else 'had no'} "
-                    f"captions, unlike {unlike:,} of these. Their scores are not comparable, so a "
-                    f"verdict can be wrong either way. Caption both alike, or use --method {other}."
-                )
+    def warnings(self, case: PictureCase) -> Iterator[str]:
+        """Ways in which the case does not score as the calibration did."""
+        if (then := self.calibration.setup.precision) != (now := case.setup().precision):
+            yield f"The calibration ran in {then}, and this in {now}."
 
     def _refusal(self, reason: str) -> "MismatchError":
         return MismatchError(

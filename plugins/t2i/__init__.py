@@ -131,7 +131,9 @@ def _attack(place: str, version: str = "1", **traits: Any) -> T2IAttack:
 
 _on_any_model = partial(_attack, captions="optional")
 _on_captions = partial(_attack, needs_text=True, captions="required")
-_against_a_reference = partial(_on_any_model, needs_reference=True, work=_work_of_two_models)
+_against_a_reference = partial(
+    _on_any_model, needs_reference=True, is_antisymmetric=True, work=_work_of_two_models
+)
 
 
 @hookimpl
@@ -143,6 +145,7 @@ def register_attacks() -> list[T2IAttack]:
             paper=_TI_GA_PAPER,
             options=TiGaOptions,
             needs_text=True,
+            needs_token=True,
             needs_embedder=True,
             needs_reference=lambda o: o.fitness == "gain",
             work=_work_of_ti_ga,
@@ -155,6 +158,7 @@ def register_attacks() -> list[T2IAttack]:
             paper=_TI_GA_PAPER,
             options=PaperRuleOptions,
             needs_text=True,
+            needs_token=True,
             builds_on=("ti-ga",),
             fit=f"{__name__}.paper_rule:fit",
             needs_members=True,

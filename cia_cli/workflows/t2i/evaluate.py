@@ -16,7 +16,8 @@ from cia_cli.diffusion.places import check_output, output_folder
 from cia_cli.pictures.case import PictureCase
 from cia_cli.pictures.estimate import forecast
 from cia_cli.pictures.matching import Match, named_match, newest_match, stored_calibrations
-from cia_cli.pictures.request import Asked, Method, Request, choose_methods
+from cia_cli.pictures.premises import CAPTIONING
+from cia_cli.pictures.request import Asked, Method, Request, likely_methods
 from cia_cli.pictures.verdicts import Judge
 from cia_cli.reports.picture_page import REPORT, evaluation_page
 from cia_cli.schema.documents.t2i import T2ICounts, T2IEvaluationDocument, T2IMethodResult
@@ -26,6 +27,10 @@ from cia_cli.stats.thresholds import require_rate
 from cia_cli.workflows.t2i.calibrate import KnownPictures
 
 _UNLIKE = "The non-members are unlike the calibration's, so its thresholds do not hold for them."
+_CAPTIONS_DIFFER = (
+    "These pictures have captions where the calibration's have none, or the other way round, so "
+    "its thresholds do not hold for them."
+)
 _SETS_DIFFER = (
     "The blind control beats chance without seeing the model: the two sets differ in more than "
     "membership, and these figures overstate leakage."
@@ -86,7 +91,7 @@ def evaluate(
         expected = likely.request(asked)
         chosen = likely.methods(expected, likely.usable(expected, methods, pictures, fpr)[0])
     else:
-        expected, chosen = request, choose_methods(request, methods, pictures)[0]
+        expected, chosen = request, likely_methods(request, methods, pictures)
         progress(Note("No calibration is stored under this model's name."))
     progress(Note(forecast(request, chosen, pictures)))
 
@@ -94,7 +99,11 @@ def evaluate(
     if match := match or newest_match(case, methods):
         usable, skipped = match.usable(case.request, methods, pictures, fpr)
         match.apply_to(case, usable)
-        warnings = list(match.warnings(case, pictures))
+        warnings = list(match.warnings(case))
+        then = {picture.captioned for picture in match.calibration.non_members}
+        now = {picture.has_own_caption(case.trigger_words) for picture in pictures}
+        if case.reads_captions and now - then:
+            warnings.append(f"{_CAPTIONS_DIFFER} {CAPTIONING}")
         if all(alike is False for alike in match.in_source(outside)):
             warnings.append(_UNLIKE)
     else:
@@ -111,8 +120,7 @@ def evaluate(
         seconds = sum(one.seconds for each in (name, *method.inputs) for one in findings[each])
         results.append(_result(method, judge, scores, is_member, seconds))
         curves[name] = roc(scores, is_member)
-    reads_captions = case.target.takes_text and any(m.reads_captions for m in chosen.values())
-    blind = blind_control(inside, outside, case.target.resolution, reads_captions)
+    blind = blind_control(inside, outside, case.target.resolution, case.reads_captions)
     if blind.sets_differ:
         warnings.append(_SETS_DIFFER)
     elif blind.auc is None:
