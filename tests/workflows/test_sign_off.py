@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch import nn
 
 import cia_cli
 from cia_cli.plugin import MembershipAttack, NotApplicableError
@@ -55,6 +56,22 @@ def test_finding_nothing_passes_once_the_control_is_found_and_a_gap_is_named(ins
     assert (audit.severity, audit.server.control.outcome) == ("none found", "found")
     assert audit.server.control.tpr.value > 0.5
     assert audit.adversaries[0].control.outcome == "found"
+    assert "<b>No guarantee.</b> With the server view" in Path(audit.report).read_text("utf-8")
+
+
+def linear():
+    return nn.Linear(24, 4)
+
+
+@pytest.mark.parametrize("model", ["narrow", f"{__file__}:linear"], ids=["narrow", "linear"])
+def test_a_defence_gets_no_credit_where_the_attacks_find_little_without_it(memorised_run, model):
+    noise = {"defence.client-noise": {"clip": 1, "noise": 0.3}, "federation.rounds": 1}
+    source = {"data.source": str(memorised_run.parent / "data.parquet"), "model.name": model}
+    run = cia_cli.train(settings=MEMORISING | noise | source).run
+    audit = cia_cli.audit(run, trust=True, only="trajectory")
+    assert audit.server.strongest.rates[0].tpr.value < 0.1
+    is_blind = "weak-attacks" in {each.code for each in audit.caveats}
+    assert is_blind == (audit.server.control.at_real_size < 0.2) == (model != "narrow")
 
 
 def test_an_audit_that_no_attack_on_the_rounds_ran_in_vouches_for_nothing(unseen):
