@@ -29,6 +29,7 @@ _REMEDY = (
     "weights, or a .safetensors checkpoint. A hub model that has only fp16 files needs "
     "--set model.variant=fp16. `cia t2i testbed` trains a small model to try."
 )
+_DEFAULTS = "_use_default_values"
 _OF_SOME_FAMILIES = ("prediction", "clip_skip", "prompt_length", "embedded_guidance")
 _SET_PREDICTION = "Say which is right: --set model.prediction=epsilon or v_prediction."
 
@@ -89,7 +90,10 @@ def read_model(model: str, lora_name: str | None, options: PipelineOptions) -> M
             lora.add_to(pipeline)
             add_words(pipeline, kind, lora.words)
     if not kind.is_flow:
-        pipeline.scheduler.register_to_config(**{**own.betas, **of_lora.betas})
+        betas = {**own.betas, **of_lora.betas}
+        # A scheduler that is made from this one's config drops the keys that it lists as defaults.
+        defaults = [k for k in pipeline.scheduler.config.get(_DEFAULTS, ()) if k not in betas]
+        pipeline.scheduler.register_to_config(**betas, **{_DEFAULTS: defaults})
     family = kind(pipeline, chosen)
     predicts = family.schedule.prediction
     # Trainers write epsilon on a flow model's LoRA too.

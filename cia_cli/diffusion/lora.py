@@ -78,7 +78,7 @@ class Lora:
         self.replaced: Weights = {}
         """The former values of the model's own weights that it had to change."""
         # Two families can have layers of the same names and sizes.
-        if (other := _family_with([stated.architecture.lower()])) and other is not family:
+        if (other := _family_with([stated.architecture.lower()])) and other.marks != family.marks:
             raise self._of_another(other)
 
     def loading(self) -> AbstractContextManager[None]:
@@ -93,7 +93,7 @@ class Lora:
                 raise ValueError(f"{len(layers)} of its {len(entries)} layers fit the model")
         except Exception as error:
             other = _family_with(list(self._entries))
-            if other and other is not self._family:
+            if other and other.marks != self._family.marks:
                 raise self._of_another(other) from error
             if "size mismatch" in str(error):
                 raise ValueError("its layers have other sizes than the model's") from error

@@ -40,8 +40,9 @@ class Prompter:
         self._kept: dict[str, Conditioning] = {}
 
     def texts(self, prompts: Sequence[str]) -> Conditioning:
-        new = self._encoded([each for each in dict.fromkeys(prompts) if each not in self._kept])
-        rows = [new[each] if each in new else self._kept[each] for each in prompts]
+        known = self._kept
+        known = known | self._encoded([p for p in dict.fromkeys(prompts) if p not in known])
+        rows = [known[each] for each in prompts]
         return dict(tree_map(lambda *each: _stacked(each).to(self._device), *rows))
 
     def unguided(self, count: int) -> Conditioning:
@@ -54,8 +55,8 @@ class Prompter:
         wanted = set(prompts)
         if new := sorted(wanted - self._kept.keys()):
             with on_device(self._device, *self.encoders().values()):
-                for part in batcher.each("prompts", len(new), lambda r: self._encoded(new[r])):
-                    if not part.keys() <= self._kept.keys():
+                for _ in batcher.each("prompts", len(new), lambda r: self._encoded(new[r])):
+                    if new[0] not in self._kept:  # There is no room for more.
                         break
         if then_free and self._read_encoders and wanted <= self._kept.keys():
             for name in text_encoders(self._pipeline):
@@ -113,8 +114,9 @@ class Prompter:
             together = tree_map(Tensor.cpu, self._family.encode_prompts(prompts, self._device))
         rows = {p: tree_map(lambda x, at=at: x[at], together) for at, p in enumerate(prompts)}
         size = sum(each[0].nbytes for each in tree_leaves(together))
-        if size * (len(self._kept) + len(rows)) <= _MOST_KEPT:
-            self._kept |= rows
+        # The latest stay, since each is asked for again with every draw of noise.
+        most = max(int(_MOST_KEPT // size), len(rows))
+        self._kept = dict(list((self._kept | rows).items())[-most:])
         return rows
 
     @cached_property

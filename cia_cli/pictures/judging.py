@@ -35,7 +35,7 @@ class Judging:
         sides = [p.has_own_caption(case.trigger_words) for p in pictures]
         judges = {s: whole.among(s) if case.reads_captions else whole for s in set(sides)}
         self._judges = [judges[side] for side in sides]
-        usual = judges[mode(sides)]
+        self._usual = usual = judges[mode(sides)]
         self.judge = usual if usual.is_large_enough() else whole
         """The one whose threshold is shown."""
         # Copies with other captions have other scores, and each keeps its own.
@@ -57,7 +57,7 @@ class Judging:
             *premises.of_model(self._case.target),
             *premises.of_non_members(in_source, unmatched),
             premises.of_power(self.power, self.judge, self._method),
-            premises.of_size(self.judge, self._tries),
+            premises.of_size(self._usual, self._tries),
         ]
 
     def warnings(self) -> Iterator[str]:

@@ -86,5 +86,5 @@ class Viewed:
         plain, places = self.records[rows].to(device), torch.from_numpy(corners).to(device)
         whole = padded(plain.stored)
         cuts = Cuts(torch.cat([whole, whole.flip(-1)]), places, plain.shape[1:])
-        stored = Windows(cuts) if self.sharing > 1 else cuts.cut_out().contiguous()
+        stored = Windows(cuts) if self.sharing > 1 else cuts.cut_out()
         return Records(stored, plain.labels[places[:, 0] % len(rows)], name=plain.name)

@@ -21,7 +21,17 @@ Pair = tuple[int, ...]
 
 # Functions that treat each pixel alone, by their names without underscores at the ends.
 _ACTIVATIONS = "relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish tanh sigmoid"
-_PIXELWISE = {*_ACTIVATIONS.split(), "add", "sub", "mul", "div", "float", "to"}
+_PIXELWISE = {
+    *_ACTIVATIONS.split(),
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "float",
+    "to",
+    "clone",
+    "contiguous",
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Cuts:
         windows = self.maps.permute(0, 2, 3, 1)
         for axis, (size, step) in enumerate(zip(self.size, self.steps, strict=True)):
             windows = windows.unfold(axis + 1, step * (size - 1) + 1, 1)[..., ::step]
-        return windows[self.corners.unbind(1)]
+        return windows[self.corners.unbind(1)].contiguous()
 
     def scanned(
         self, scan: Callable[[Pair], Tensor], kernel: Any, stride: Any, gaps: Any

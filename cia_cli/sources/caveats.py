@@ -62,8 +62,8 @@ def _about_rounds(case: RunCase) -> Iterator[Caveat]:
     if case.profile.training.augment not in ("none", "flip"):
         yield Caveat.of(
             "augmentation",
-            "The clients augment their records. The attacks on updates try every crop on a small "
-            "network, and otherwise a sample of the views. There, a higher `views` may find more.",
+            "The clients augment their records. Except on a small, undefended network, the attacks "
+            "on updates try a sample of the views, and a higher `views` may find more.",
         )
     if case.layout.has_statistics:
         yield Caveat.of(

@@ -39,7 +39,8 @@ class AttackContext(FederatedAdversary):
     def uncut_view(self) -> View:
         """The `view` with its later rounds, where a plot by round has left them out.
 
-        Use it only to choose how hard to look, so that the plot takes no work of its own.
+        Use it only to choose how hard to look and where to take gradients, so that the plot takes
+        no work of its own.
         """
         return self._whole or self.view
 

@@ -19,6 +19,8 @@ _FIRST_SHARE, _SECOND_SHARE = 0.9, 0.95
 _ENOUGH_IF_DEAR, _ENOUGH = 0.5, 0.9
 # In multiplications for one record.
 _LARGE = 2**22
+# Views times updates, for each record and tensor. They are all in memory at once.
+_MOST_MATCHES, _FEWEST_VIEWS, _VIEWS_IF_DEFENDED = 1000, 8, 32
 # In standard errors, and as a share of what the records themselves show.
 _CLEAR, _MIRRORED_SHARE = 3, 0.5
 
@@ -31,10 +33,9 @@ def searched(search: RoundSearch) -> tuple[list[Look], ClientScores]:
     likely, *others = _METRICS[f"adapter, {optimiser}" if is_adapted else optimiser]
     share, wider = (1, 1) if is_adapted else (_FIRST_SHARE, _SECOND_SHARE)
     survey = context.signals.survey(search.sightings[0].round.start(), own)
-    most, is_large = (
-        search.options.views or survey.affordable_views,
-        survey.multiplications > _LARGE,
-    )
+    updates = max(len(seen.ends) for seen in search.sightings)
+    affordable = min(survey.affordable_views, max(_MOST_MATCHES // updates, _FEWEST_VIEWS))
+    most, is_large = search.options.views or affordable, survey.multiplications > _LARGE
     is_noisy = recipe.defences.may_add_noise
     is_dear = recipe.declared and not recipe.defences.uses and (is_adapted or is_large)
     closest = Look([likely], share, views_of(recipe, own, most), halfway=True, deflated=True)
@@ -52,7 +53,9 @@ def searched(search: RoundSearch) -> tuple[list[Look], ClientScores]:
         evidence += search.evidence(look)
 
     if falls_short():
-        add(Look(others, wider, views_of(recipe, own, 1), is_adapted, not (is_dear or is_noisy)))
+        # Under a defence, one of these is the metric that suits, and needs the views too.
+        some = views_of(recipe, own, min(most, _VIEWS_IF_DEFENDED) if is_noisy else 1)
+        add(Look(others, wider, some, is_adapted, deflated=not (is_dear or is_noisy)))
     # Where noise hides the members altogether, the other records are not what is in the way.
     if is_shared and falls_short() and (not is_noisy or search.separation(evidence) > _CLEAR):
         add(closest)

@@ -82,7 +82,7 @@ class RoundSearch:
         sizes = context.signals.matrix_sizes(first.round.start(), later, self.own, share)
         squares = np.zeros((len(self.records), self.clients))
         if not sizes:
-            return ClientScores(squares[:, None], np.ones(1), squares)
+            return ClientScores(squares[:, None], np.ones(1), squares + 1)
         how = Matching(
             own=self.own, tensors=(*sizes,), metrics=(*metrics,), views=views, deflated=deflated
         )

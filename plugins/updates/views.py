@@ -14,9 +14,10 @@ _COMPARED, _TRIED_ON = 64, 8
 
 def views_of(recipe: Recipe, own: Records, most: int) -> Views:
     """All the views, or those few of many random ones that come nearest to all the others."""
-    possible = possible_views(recipe.options.augment, own, max(most, _COMPARED))
+    possible = possible_views(recipe.options.augment, own, _COMPARED)
     places = np.random.default_rng(0).permutation(len(possible))[: max(most, _COMPARED)]
-    if most < len(places):
+    # Few are worth choosing well, and draws of the user's own function may repeat each other.
+    if 0 < len(places) <= _COMPARED:
         tried = own[:_TRIED_ON].to(own.labels.device)
         shown = torch.stack([possible[place](tried).stored.flatten().float() for place in places])
         places = places[_central(shown, most)]

@@ -1,6 +1,7 @@
 """What a LoRA or a checkpoint says of its training is honoured, or refused."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,17 @@ def test_a_lora_says_what_is_predicted_and_on_which_schedule():
     file = lora({"ss_v_parameterization": "True", "ss_zero_terminal_snr": "True"})
     target = small.of_kind("sd1", file)
     assert (target.prediction, target.alpha_bar(999)) == ("v_prediction", 0)
+
+
+def test_a_stated_schedule_holds_where_the_sampler_ships_without_that_key(tmp_path):
+    model, sampler = shutil.copytree(small.model(), tmp_path / "model"), "EulerDiscreteScheduler"
+    index, config = model / "model_index.json", model / "scheduler" / "scheduler_config.json"
+    index.write_text(
+        json.dumps(json.loads(index.read_text()) | {"scheduler": ["diffusers", sampler]})
+    )
+    config.write_text(json.dumps({"_class_name": sampler, "beta_schedule": "scaled_linear"}))
+    file = lora({"ss_v_parameterization": "True", "ss_zero_terminal_snr": "True"})
+    assert small.target(model, file).alpha_bar(999) == 0
 
 
 def test_fluxs_guidance_input_is_that_of_its_training():

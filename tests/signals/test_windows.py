@@ -6,7 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from cia_cli.base.references import named_by_user
 from cia_cli.core.records import Records
+from cia_cli.models.architecture import build, choose_architecture, initial_weights
 from cia_cli.signals.passes import Passes
 from cia_cli.signals.viewed import Viewed
 from cia_cli.signals.windows import Cuts
@@ -91,5 +93,7 @@ def test_the_crops_are_cut_out_only_after_the_convolutions(monkeypatch):
     pairs = Viewed.in_all(records, dict(enumerate(possible_views("crop-flip", records, 0))))
     cut_out, sizes = Cuts.cut_out, []
     monkeypatch.setattr(Cuts, "cut_out", lambda cuts: sizes.append(cuts.size) or cut_out(cuts))
-    Functional().eval().requires_grad_(False)(pairs.batch(np.arange(100), CPU.device)[1].inputs)
+    architecture = choose_architecture(named_by_user(f"{__name__}:Functional"), records.shape, 3)
+    network = build(architecture, initial_weights(architecture, 0, CPU), CPU).requires_grad_(False)
+    network(pairs.batch(np.arange(100), CPU.device)[1].inputs)
     assert sizes == [(1, 3)]

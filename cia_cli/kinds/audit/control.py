@@ -1,11 +1,12 @@
 """The positive control: could an adversary's attacks have seen a leak in this model at all?"""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from cia_cli.base.arrays import Floats
-from cia_cli.base.errors import WorkerError
+from cia_cli.base.errors import InputError, WorkerError
 from cia_cli.kinds.audit import rehearsal
 from cia_cli.kinds.audit.assessment import Assessment
 from cia_cli.kinds.audit.real_size import at_real_size, rounds_of_a_client
@@ -56,18 +57,24 @@ def control_of_rounds(assessment: Assessment) -> PositiveControl:
         reason = f"no membership attack with the view '{view}' was run on stored rounds"
         return PositiveControl(outcome="not run", reason=reason)
     control = _of_one_round(case, specs, _CLIENTS, size)
-    highest = max(
-        (t.rates[0].tpr.value for t in assessment.trials.values() if t.rates[0].tpr), default=1
-    )
-    if control.outcome != "found" or highest >= LITTLE:
+    strongest = next((spec for spec in specs if spec.carries_gate), None)
+    if not (strongest and control.outcome == "found"):
         return control
-    # Almost any attack finds so few records. An undefended simulation is its own rehearsal.
-    tpr: float | None = highest
-    if not case.plan or case.recipe.defences.uses:
-        spec = next(spec for spec in specs if spec.name == control.method)
-        expected = at_real_size(case, spec, Defences(), rounds=rounds_of_a_client(case))
-        tpr = expected.tpr if expected else None
-    return control.model_copy(update={"at_real_size": tpr})
+    return control.model_copy(update={"at_real_size": _undefended(assessment, strongest)})
+
+
+def _undefended(assessment: Assessment, spec: Spec) -> float | None:
+    """Almost any attack finds the control's few records, so a low figure asks for more."""
+    case, tprs = assessment.case, (trial.rates[0].tpr for trial in assessment.trials.values())
+    if (highest := max((tpr.value for tpr in tprs if tpr), default=1)) >= LITTLE:
+        return None
+    if case.plan and not case.recipe.defences.uses:
+        return highest  # It is its own rehearsal.
+    # This one may be too large for the memory, and no figure rests on it.
+    with suppress(InputError):
+        if expected := at_real_size(case, spec, Defences(), rounds=rounds_of_a_client(case)):
+            return expected.tpr
+    return None
 
 
 def _of_one_round(

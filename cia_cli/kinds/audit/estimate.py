@@ -20,7 +20,6 @@ _WORTH_SAYING = 120
 _OWN_SCORED, _OWN_FOR_OUTPUTS, _REHEARSED = 2000, 10_000, 650
 # What the attacks on gradients usually read: views, a share of the entries, and further metrics.
 _VIEWS, _SHARE, _FURTHER_METRICS = 8, 0.9, 4
-_MOST_PASSES = 32
 # An adapter's pass serves so many rounds, and a fine-tune's checkpoints share so many passes.
 _ROUNDS_SERVED = _GRADIENT_POINTS = 3
 # A step of training, with its optimiser, beside a pass that only reads gradients.
@@ -118,8 +117,7 @@ class _Work:
         points = math.ceil(rounds / _ROUNDS_SERVED) if case.scorer.is_adapted else rounds
         # Where the first metric finds little, the gradients are taken again, halfway.
         points *= 1 + (metrics > 1 and views == 1 and not case.scorer.is_adapted)
-        # Of many crops, each takes only a part of a pass.
-        total = (points * records + _REHEARSED) * min(views, _MOST_PASSES) * costs.gradient
+        total = (points * records + _REHEARSED) * views * costs.gradient
         clients = math.ceil(sum(len(round.updates) for round in case.rounds) / rounds)
         if any(spec.cost == "high" for spec in attacks):
             total += rounds * records * costs.match(self.survey.matrices, clients, 0)
