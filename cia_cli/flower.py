@@ -1,7 +1,8 @@
 """Records a Flower federation as a run. It needs the `flower` extra."""
 
 try:
-    from cia_cli.recording.flower import RecordedStrategy, RecordedWorkflow
+    from cia_cli.recording.flower import RecordedStrategy
+    from cia_cli.recording.flower_workflow import RecordedWorkflow
 except ModuleNotFoundError as error:
     if error.name != "flwr":
         raise

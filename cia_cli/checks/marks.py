@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cia_cli.checks.base import Inspection, check
+from cia_cli.core.stream import effective
 from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
 from cia_cli.schema.registry import installed
 from cia_cli.schema.specs import Defence, Mark
@@ -32,11 +33,11 @@ class Marks:
     @classmethod
     def of(cls, case: RunCase) -> "Marks":
         """In a few updates of the middle round, or in its result if it has no updates."""
-        rounds = [round for round in case.rounds if round.updates] or list(case.rounds)
+        rounds = [round for round in case.rounds if round.updates] or effective(case.rounds)
         round = rounds[len(rounds) // 2]
         start, found = round.start(), []
         sent = [(update.load, update.kind) for update in round.updates[:_UPDATES_READ]]
-        for load, kind in sent or [(round.result, "weights")]:
+        for load, kind in sent or [(round.mean or round.result, "weights")]:
             # In the model's order, since the last layer is read apart and files have any order.
             whole = load()
             tensors = {n: whole[n] for n in case.layout.trained if n in whole and whole[n].ndim > 1}
@@ -72,8 +73,8 @@ def _read(matrices: Sequence[tuple[Tensor, Tensor]]) -> tuple[frozenset[Mark], f
     entries = torch.cat([change.flatten() for change in changes]).abs()
     zeros, sent = float((entries == 0).float().mean()), entries[entries > 0]
     # Dead units and unused inputs leave zeros too, but no gap below the smallest entry, and in the
-    # last layer only whole columns.
-    last = changes[-1][:, changes[-1].any(dim=0)]
+    # last layer only whole columns. A lower rank leaves whole rows there.
+    last = changes[-1][changes[-1].any(dim=1)][:, changes[-1].any(dim=0)]
     holes = float((last == 0).float().mean())
     start, end = max(pairs, key=lambda pair: pair[0].numel())
     few_values = _levels(start, end) <= min(_MOST_LEVELS, (start != end).sum().item() / 20)

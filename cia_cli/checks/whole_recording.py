@@ -6,9 +6,10 @@ from itertools import pairwise
 import torch
 
 from cia_cli.checks.base import Inspection, check
+from cia_cli.core.stream import Round, effective
 from cia_cli.core.weights import Weights
 from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
-from cia_cli.sources.rounds.sample import Reading, samples_of
+from cia_cli.sources.rounds.sample import Reading, Sample
 from cia_cli.sources.run_case import RunCase
 
 _LEVEL = 0.001
@@ -25,33 +26,35 @@ def whole_recording(inspection: Inspection) -> Iterator[Premise]:
     case = inspection.case
     if not any(each.name in ON_ROUNDS for each in inspection.tested):
         return
-    adds_noise, first = case.recipe.defences.act_in("release"), case.rounds[0]
-    has_mean = case.run.has_all_updates and all(round.updates for round in case.rounds)
-    if not has_mean and (adds_noise or _moves_by_signs(case)):
+    recording, adds_noise = case.run.manifest.recording, case.recipe.defences.act_in("release")
+    at_server = bool(recording and recording.at_server)
+    has_mean = case.run.has_all_updates and all(
+        r.updates or r.mean or r.discarded for r in case.rounds
+    )
+    if not has_mean and (adds_noise or _moves_by_signs(case) or (recording and case.received)):
         cause = "the server changes the mean of the updates, and the run lacks the mean that it got"
         remedy = (
             "Keep every update. If the server sees only their mean, record that as each round's "
             "one update."
         )
         yield Premise.of("view", "open", cause, remedy, adversaries=("aggregate",))
-    if not (case.run.manifest.recording and case.run.has_all_rounds):
+    if not (recording and case.run.has_all_rounds):
         return
-    if _knows_members(case, first.start()):
+    if _knows_members(case, case.rounds[0].start()):
         cause = "the first recorded model already knows the members, so earlier rounds are missing"
         remedy = "Record the training from its first round."
         yield Premise.of("view", "open", cause, remedy, adversaries=ON_ROUNDS)
-    for before, after in pairwise(case.rounds):
-        start, result = before.start(), before.result()
-        if _change(case, result, after.start()).norm() > _GAP * _change(case, start, result).norm():
-            cause = f"round {after.number} does not start from the result of the one before"
-            remedy = "Record every round, with the model that the clients get next as its result."
-            yield Premise.of("view", "open", cause, remedy, adversaries=ON_ROUNDS)
-            break
-    if not (adds_noise or case.profile.records.site) and _contradicts_updates(case):
-        cause = "the first round's result holds more than its recorded updates"
+    if at_server:
+        return
+    if number := _first_gap(case):
+        cause = f"round {number} does not start from the result of the one before"
+        remedy = "Record every round, with the model that the clients get next as its result."
+        yield Premise.of("view", "open", cause, remedy, adversaries=ON_ROUNDS)
+    if not (adds_noise or case.profile.records.site) and (number := _lacking_updates(case)):
+        cause = f"the result of round {number} holds more than its recorded updates"
         remedy = (
-            "Record every client, from the first round on. If one site recorded alone, name it "
-            "with --site. If the server adds noise, declare that with --defence."
+            "Record every client in every round. If one site recorded alone, name it with --site. "
+            "If the server adds noise, declare that with --defence."
         )
         yield Premise.of("view", "open", cause, remedy, adversaries=("server",))
 
@@ -62,7 +65,8 @@ def _change(case: RunCase, start: Weights, end: Weights) -> torch.Tensor:
 
 def _moves_by_signs(case: RunCase) -> bool:
     """As the first step of FedAdam does. The sum of several clients' changes does not."""
-    sizes = _change(case, case.rounds[0].start(), case.rounds[0].result()).abs()
+    first = effective(case.rounds)[0]
+    sizes = _change(case, first.start(), first.result()).abs()
     return bool((sizes := sizes[sizes > 0]).median() > _LIKE_SIGNS * sizes.square().mean().sqrt())
 
 
@@ -71,13 +75,52 @@ def _knows_members(case: RunCase, model: Weights) -> bool:
     return case.chance_of(-case.signals.losses(model, case.dataset.records[rows]), rows) < _LEVEL
 
 
-def _contradicts_updates(case: RunCase) -> bool:
-    """In the first round, where a server's momentum has no part yet."""
-    if len((first := case.rounds[0]).updates) < len(first.participants) or not first.updates:
-        return False
-    (sample,) = samples_of([first], case.layout)
-    if len(sample.clients) < len(first.updates) or first.updates[0].kind != "weights":
-        return False
+def _first_gap(case: RunCase) -> int | None:
+    """A server may also go back to an earlier model, which is no gap."""
+    usual = effective(case.rounds)[0]
+    for place, (before, after) in enumerate(pairwise(case.rounds)):
+        usual, start = usual if before.discarded else before, after.start()
+        most = _GAP * _change(case, usual.start(), usual.result()).norm()
+        earlier = before.result, *(round.start for round in case.rounds[place::-1])
+        if all(_change(case, load(), start).norm() > most for load in earlier):
+            return after.number
+    return None
+
+
+def _lacking_updates(case: RunCase) -> int | None:
+    """The number of a round whose result shows a client that was not recorded."""
+    rounds = effective(case.rounds)
+    if not any(round.updates for round in rounds):
+        return None
+    if unnamed := [round.number for round in rounds if not round.participants]:
+        return unnamed[0]
+    # In the first round, a server's momentum has no part yet.
+    if (first := _sample(case, rounds[0])) and _contradicts(first):
+        return rounds[0].number
+    if not first or first.shares_in_result(Reading.LOCAL) is None:
+        return None
+    # This server adds updates up. Its momentum would be a sum of what the round before holds.
+    for before, round in pairwise(rounds):
+        if len(round.participants) == len(case.truth.clients):
+            continue
+        now = _sample(case, round)
+        last = _sample(case, before) if now and _contradicts(now) else None
+        if now and last and now.start.shape == last.start.shape:
+            remembered = last.moved, last.changes(Reading.LOCAL), now.start
+            if now.shares_in_result(Reading.LOCAL, *remembered) is None:
+                return round.number
+    return None
+
+
+def _sample(case: RunCase, round: Round) -> Sample | None:
+    """None unless it has the local models of all who took part."""
+    if not (round.updates and round.updates[0].kind == "weights"):
+        return None
+    sample = Sample.of(round, case.layout)
+    return sample if len(sample.clients) == len(round.participants) else None
+
+
+def _contradicts(sample: Sample) -> bool:
     signs = sample.changes(Reading.LOCAL).sign()
     along = (sample.moved * signs[0])[(signs == signs[0]).all(dim=0)]
     return bool(-along.clamp_max(0).sum() > _CONTRARY * along.abs().sum())

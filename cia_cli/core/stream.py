@@ -1,7 +1,7 @@
 """A federation as a stream of rounds. A reader cannot tell who made it, or where it is held."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from cia_cli.core.weights import Weights
 from cia_cli.schema.manifest import UpdateKind, UpdateStage
@@ -38,11 +38,20 @@ class Round:
     """The names of those who trained, as far as the reader may know them."""
     updates: tuple[Update, ...]
     """Those that were kept and that the reader may see: some or none of the participants'."""
+    mean: Loader | None = field(default=None, kw_only=True)
+    """The mean of the clients' models, where secure aggregation showed the server only that."""
+    discarded: bool = field(default=False, kw_only=True)
+    """Whether the result owes nothing to the round's clients. The server still saw the updates."""
 
 
 def held(weights: Weights) -> Loader:
     """The loader for tensors that are already in memory."""
     return lambda: weights
+
+
+def effective(rounds: Sequence[Round]) -> list[Round]:
+    """Those that were not discarded, or all if none is left."""
+    return [round for round in rounds if not round.discarded] or list(rounds)
 
 
 def clients_of(rounds: tuple[Round, ...]) -> tuple[str, ...]:

@@ -23,6 +23,28 @@ def unchanged(before: Weights, after: Weights) -> Weights:
     return {name: before[name] for name in alike if before[name].equal(after[name])}
 
 
+def are_equal(one: Weights, other: Weights) -> bool:
+    return len(unchanged(one, other)) == len(one) == len(other)
+
+
+def is_within(part: torch.Tensor, whole: torch.Tensor) -> bool:
+    """Whether the `part` has the same axes, and is no longer along any."""
+    return part.ndim == whole.ndim and all(map(int.__le__, part.shape, whole.shape))
+
+
+def leading(whole: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    """A view of its first rows and columns, in the shape of the `part`."""
+    return whole[tuple(map(slice, part.shape))]
+
+
+def widened(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """The `whole`, with the `part` in place of its first rows and columns."""
+    if part.shape == whole.shape:
+        return part
+    leading(copy := whole.clone(), part).copy_(part)
+    return copy
+
+
 def half_type(tensor: torch.Tensor) -> torch.dtype | None:
     """The 16-bit type to which the `tensor` was rounded, even if it was widened again."""
     for half in (torch.bfloat16, torch.float16) if tensor.is_floating_point() else ():

@@ -12,9 +12,9 @@ import torch
 from cia_cli.base.errors import InputError, listed
 from cia_cli.base.hub import Parts
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.stream import Round, Update
+from cia_cli.core.stream import Loader, Round, Update
 from cia_cli.core.task import Task
-from cia_cli.core.weights import Weights, half_type, unchanged
+from cia_cli.core.weights import Weights, half_type, leading, unchanged, widened
 from cia_cli.data.labels import classes_of, plain_label
 from cia_cli.data.table import Table
 from cia_cli.models.adapters import as_loaded, outputs_in
@@ -106,7 +106,8 @@ class Conformed:
 
     An update or a result gets what it lacks from its round's start, and that from the first.
     What the first lacks too is `unsent`, and comes from the user's `base` or from the model.
-    Gradients and differences stay as partial as they are.
+    So does a site with a lower rank or width, for the rows and columns that it lacks. Gradients
+    and differences have zeros there, and keep to the tensors that they have.
     """
 
     def __init__(self, rounds: Sequence[Round], architecture: Architecture, base: Weights) -> None:
@@ -129,14 +130,15 @@ class Conformed:
 
     def _round(self, round: Round) -> Round:
         updates = tuple(replace(u, load=partial(self._update, round, u)) for u in round.updates)
-        start, result = partial(self._start, round), partial(self._result, round)
-        return replace(round, start=start, result=result, updates=updates)
+        start, result = partial(self._start, round), partial(self._result, round, round.result)
+        mean = partial(self._result, round, round.mean) if round.mean else None
+        return replace(round, start=start, result=result, updates=updates, mean=mean)
 
     def _start(self, round: Round) -> Weights:
         return self._first | self._named(round.start())
 
-    def _result(self, round: Round) -> Weights:
-        return self._filled(round, self._named(round.result()))
+    def _result(self, round: Round, load: Loader) -> Weights:
+        return self._filled(round, self._named(load()))
 
     def _update(self, round: Round, update: Update) -> Weights:
         sent = update.load()
@@ -144,12 +146,16 @@ class Conformed:
         by_place = all(name.isdecimal() for name in sent) and is_list(sent)
         sent = self._named(sent, self._names_in(round) if by_place else None)
         if update.kind != "weights":
-            return sent
+            return {
+                n: widened(t, t.new_zeros(()).expand_as(self._first[n])) for n, t in sent.items()
+            }
         for name, tensor in sent.items():
             if half := half_type(tensor):
                 # Against an exact start, the start's own rounding would pass for a change.
-                start = self._latest_start(round)[name]
+                start = leading(self._latest_start(round)[name], tensor)
                 sent[name] = tensor + (start - start.to(half).to(start.dtype)).nan_to_num()
+            if tensor.shape != self._first[name].shape:
+                sent[name] = widened(sent[name], self._latest_start(round)[name])
         return self._filled(round, sent)
 
     def _filled(self, round: Round, weights: Weights) -> Weights:

@@ -1,23 +1,33 @@
-"""Recording in Flower. Both wrappers only look on: they change no message and draw no number."""
+"""Recording through Flower's Message API. It changes no message and draws no number."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+from weakref import WeakValueDictionary
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord
-from flwr.server.workflow.constant import MAIN_PARAMS_RECORD
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from cia_cli.recording.flower_strategy import NAME_KEYS, NOT_OUTERMOST, RecordedFitStrategy, Wrapper
-from cia_cli.recording.recorder import Recorder, looking_on
+from cia_cli.recording.flower_strategy import (
+    NAME_KEYS,
+    NOT_OUTERMOST,
+    RecordedFitStrategy,
+    Wrapper,
+    note_accuracy,
+)
+from cia_cli.recording.recorder import looking_on
+from cia_cli.recording.server import ServerRecorder
 from cia_cli.recording.weights import Decoded
 
 _WATCHED = ("configure_train", "aggregate_train", "aggregate_evaluate")
+_OWN_LOOP = "its `start` has the clients train without `configure_train` and `aggregate_train`"
+_decoded = partial(Decoded, Array.numpy)
 
 
 class RecordedStrategy(Wrapper, Strategy):
@@ -47,45 +57,45 @@ class RecordedStrategy(Wrapper, Strategy):
         return super().__new__(cls)
 
     def __init__(self, strategy: Any, out: str | Path | None = None, **options: Any) -> None:
-        super().__init__(strategy, Strategy, partial(Recorder, out, **options))
-        self._count_key = getattr(self._layers[-1], "weighted_by_key", "num-examples")
-        self._own = {name: getattr(strategy, name) for name in _WATCHED}
-        self._arrays, self._started = ArrayRecord(), False
+        super().__init__(strategy, Strategy, partial(ServerRecorder, out, **options))
+        keys = (getattr(each, "weighted_by_key", None) for each in reversed(self._layers))
+        self._count_key = next(filter(None, keys), "num-examples")
+        self._arrays, self._record_keys, self._is_inside = ArrayRecord(), set[str](), False
+        self._asked: dict[int, int] = {}
+        """For each node, the last round that it was sent."""
+        self._answered: set[int] = set()
+        self._heard: WeakValueDictionary[int, Message] = WeakValueDictionary()
 
     def start(self, *arguments: Any, **named: Any) -> Result:
         """Takes what the strategy's own `start` takes, with its defaults."""
+        if self._refusal:
+            with self.recorder:
+                return self.strategy.start(*arguments, **named)
         call = inspect.signature(self.strategy.start).bind(*arguments, **named)
         given = call.arguments if "evaluate_fn" in call.arguments else named
         if evaluate := given.get("evaluate_fn"):
-            given["evaluate_fn"] = lambda *each: self._noting_accuracy(evaluate(*each))
-        self._started = True
-        with self.recorder, self._in_the_strategys_place():
-            if given is named:
-                return self.strategy.start(*arguments, **named)
-            return self.strategy.start(*call.args, **call.kwargs)
+            given["evaluate_fn"] = partial(self._aggregate_evaluate, evaluate)
+        if given is not named:
+            arguments, named = call.args, call.kwargs
+        planned = call.arguments.get("num_rounds", named.get("num_rounds"))
+        self.recorder.expect(self.recorder.number + planned if isinstance(planned, int) else None)
+        with self.recorder, self._in_place([*arguments, *named.values()]):
+            result = self.strategy.start(*arguments, **named)
+            if final := getattr(result, "arrays", None):
+                self.recorder.release(_decoded(final))
+            return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if not self._started:
-            self.recorder.note_problem(NOT_OUTERMOST)
-        self._arrays = arrays
-        self.recorder.start_round(Decoded(Array.numpy, arrays))
-        configure: Callable[..., Iterable[Message]] = self._own["configure_train"]
-        return configure(server_round, arrays, config, grid)
+        self.recorder.note_problem(NOT_OUTERMOST)
+        own = self.strategy.configure_train
+        return self._configure_train(own, server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        replies = list(replies)
-        # Now, since clipping at the server overwrites the replies.
-        with looking_on(self.recorder):
-            answered = [reply for reply in replies if not reply.has_error()]
-            for reply in sorted(answered, key=self._name):
-                self._add(reply)
-        arrays, metrics = self._own["aggregate_train"](server_round, replies)
-        self.recorder.end_round(Decoded(Array.numpy, self._arrays if arrays is None else arrays))
-        return arrays, metrics
+        return self._aggregate_train(self.strategy.aggregate_train, server_round, replies)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -95,33 +105,96 @@ class RecordedStrategy(Wrapper, Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        return self._noting_accuracy(self._own["aggregate_evaluate"](server_round, replies))
+        return self._aggregate_evaluate(self.strategy.aggregate_evaluate, server_round, replies)
 
     def summary(self) -> None:
         self.strategy.summary()
 
-    @contextmanager
-    def _in_the_strategys_place(self) -> Iterator[None]:
-        """A strategy may have a `start` of its own, which calls its own methods and not ours."""
-        own = vars(self.strategy)
-        before = {name: own[name] for name in _WATCHED if name in own}
-        own.update({name: getattr(self, name) for name in _WATCHED})
-        try:
-            yield
-        finally:
+    def _in_place(self, arguments: Iterable[Any]) -> ExitStack:
+        """A `start` calls its own strategy's methods, or an inner one's, or only the grid's."""
+        patches = ExitStack()
+        for layer in self._layers:
             for name in _WATCHED:
-                del own[name]
-            own.update(before)
+                ours = partial(self._outermost, getattr(self, f"_{name}"), getattr(layer, name))
+                patches.enter_context(patch.object(layer, name, ours))
+        for grid in (each for each in arguments if hasattr(each, "send_and_receive")):
+            listening = partial(self._exchange, grid.send_and_receive)
+            patches.enter_context(patch.object(grid, "send_and_receive", listening))
+        return patches
+
+    def _outermost(self, ours: Any, own: Any, *arguments: Any, **named: Any) -> Any:
+        if self._is_inside:
+            return own(*arguments, **named)
+        self._is_inside = True
+        try:
+            return ours(own, *arguments, **named)
+        finally:
+            self._is_inside = False
+
+    def _configure_train(
+        self, own: Any, server_round: int, arrays: ArrayRecord, *rest: Any, **named: Any
+    ) -> list[Message]:
+        # Only afterwards, since it may end the training, as when the privacy budget is spent.
+        messages = list(own(server_round, arrays, *rest, **named))
+        with looking_on(self.recorder):
+            if self.recorder.is_open:
+                self.recorder.end_round(_decoded(arrays))
+            self._arrays, self._answered = arrays, set()
+            records = (pair for each in messages for pair in each.content.array_records.items())
+            self._record_keys = {key for key, record in records if record == arrays}
+            self._start_round(dict(arrays), filter(None, map(self._model_in, messages)), _decoded)
+            nodes = (message.metadata.dst_node_id for message in messages)
+            self._asked |= dict.fromkeys(nodes, self.recorder.number)
+        return messages
+
+    def _exchange(self, own: Any, *arguments: Any, **named: Any) -> list[Message]:
+        """A strategy may leave replies out before it aggregates, and has seen them all the same."""
+        replies = list(own(*arguments, **named))
+        with looking_on(self.recorder):
+            for reply in replies:
+                is_training = reply.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+                if is_training and not reply.has_error() and reply.content.array_records:
+                    self._add(reply)
+        return replies
+
+    def _aggregate_train(
+        self, own: Any, server_round: int, replies: Iterable[Message], *rest: Any, **named: Any
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        replies = list(replies)
+        # Now, since clipping at the server overwrites the replies.
+        with looking_on(self.recorder):
+            for reply in replies:
+                is_known = id(reply) in self._heard or reply.metadata.src_node_id in self._answered
+                if not (is_known or reply.has_error()):
+                    self._add(reply)
+        arrays, metrics = own(server_round, replies, *rest, **named)
+        self.recorder.end_round(_decoded(self._arrays if arrays is None else arrays))
+        return arrays, metrics
+
+    def _aggregate_evaluate(
+        self, own: Callable[..., MetricRecord | None], *arguments: Any, **named: Any
+    ) -> MetricRecord | None:
+        note_accuracy(self.recorder, metrics := own(*arguments, **named))
+        return metrics
 
     def _add(self, reply: Message) -> None:
+        if (number := self._asked.get(node := reply.metadata.src_node_id)) is None:
+            self.recorder.refuse(_OWN_LOOP)
+            return
+        self._heard[id(reply)] = reply
+        self._answered.add(node)
         counts = (each.get(self._count_key) for each in reply.content.metric_records.values())
         count = next((each for each in counts if isinstance(each, int | float)), 1)
-        records = list(reply.content.array_records.values())
-        # Beside the model or a part of it, a reply may hold others, such as control variates.
-        known = [each for each in records if each.keys() <= self._arrays.keys()]
-        model = max(known or records, key=len, default=None)
-        tensors = None if model is None else Decoded(Array.numpy, model)
-        self.recorder.add_update(self._name(reply), tensors, count=count, stage=self._stage)
+        tensors = _decoded(model) if (model := self._model_in(reply)) else None
+        self.recorder.add_reply(number, self._name(reply), tensors, count, stage=self._stage)
+
+    def _model_in(self, message: Message) -> Mapping[str, Array]:
+        """Beside the model, in one record or in several, there may be such as control variates."""
+        records = dict(message.content.array_records)
+        ranked = sorted(records, key=lambda key: (key not in self._record_keys, -len(records[key])))
+        known = [records[key] for key in ranked if records[key].keys() <= self._arrays.keys()]
+        chosen = known or [records[key] for key in ranked[:1]]
+        return dict(ChainMap(*chosen))
 
     @staticmethod
     def _name(reply: Message) -> str:
@@ -129,45 +202,3 @@ class RecordedStrategy(Wrapper, Strategy):
         records: list[Mapping[str, Any]] = [*configs.values(), *metrics.values()]
         names = (record[key] for key in NAME_KEYS for record in records if key in record)
         return str(next(names, reply.metadata.src_node_id))
-
-
-class RecordedWorkflow(AbstractContextManager["RecordedWorkflow"]):
-    """Wraps a fit `workflow` such as `SecAggPlusWorkflow`, and records the global models alone.
-
-    Flower runs SecAgg+ only as a workflow. It hands the strategy the aggregate as if each client
-    had sent it, so there is no update to record. Use it in a `with` block. `out`, `model`,
-    `preprocess` and `budget_gb` are as for `Recorder`.
-    """
-
-    def __init__(
-        self,
-        workflow: Callable[[Grid, Context], None],
-        out: str | Path | None = None,
-        *,
-        model: str | None = None,
-        preprocess: str | None = None,
-        budget_gb: float = 10,
-    ) -> None:
-        self.workflow, name = workflow, getattr(workflow, "__name__", type(workflow).__name__)
-        source = f"Flower {version('flwr')}, {name}"
-        self.recorder = Recorder(
-            out, model=model, preprocess=preprocess, budget_gb=budget_gb, source=source
-        )
-
-    def __call__(self, grid: Grid, context: Context) -> None:
-        with looking_on(self.recorder):
-            self.recorder.start_round(_parameters(context))
-        self.workflow(grid, context)
-        with looking_on(self.recorder):
-            self.recorder.end_round(_parameters(context))
-
-    def __exit__(self, *exception: object) -> None:
-        self.recorder.close()
-
-
-def _parameters(context: Context) -> list[Any]:
-    from flwr.common import parameters_to_ndarrays
-    from flwr.compat.common.recorddict_compat import arrayrecord_to_parameters
-
-    record = context.state.array_records[MAIN_PARAMS_RECORD]
-    return list(parameters_to_ndarrays(arrayrecord_to_parameters(record, keep_input=True)))

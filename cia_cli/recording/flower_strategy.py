@@ -1,14 +1,13 @@
 """Recording through Flower's `Strategy` API, whose models are lists of arrays without names."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from flwr.app import MetricRecord
 from flwr.common import FitIns, FitRes, Parameters, bytes_to_ndarray
 from flwr.server import ClientManager
 from flwr.server import strategy as fit_api
@@ -16,7 +15,9 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from flwr.serverapp import strategy as message_api
 
-from cia_cli.recording.recorder import OpenEndedRecorder, Recorder, looking_on
+from cia_cli.recording.recorder import Recorder, looking_on
+from cia_cli.recording.server import TREES, OpenEndedRecorder, ServerRecorder, reason_against
+from cia_cli.recording.weights import ModelLike
 from cia_cli.schema.manifest import UpdateStage
 
 NAME_KEYS = ("client-name", "partition-id")
@@ -24,12 +25,16 @@ NOT_OUTERMOST = (
     "RecordedStrategy was not the outermost strategy. If one around it clips or adds noise, the "
     "recording lacks the updates as sent and the models as released."
 )
-_CLIPPING_AT_THE_SERVER = (
+_CHANGING_THE_UPDATES = (
     fit_api.DifferentialPrivacyServerSideAdaptiveClipping,
     fit_api.DifferentialPrivacyServerSideFixedClipping,
+    fit_api.DPFedAvgFixed,
     message_api.DifferentialPrivacyServerSideAdaptiveClipping,
     message_api.DifferentialPrivacyServerSideFixedClipping,
 )
+_REFUSED = dict.fromkeys(("FedXgbBagging", "FedXgbCyclic", "FedXgbNnAvg"), TREES) | {
+    "FedAvgAndroid": "it sends bare bytes, which do not say what shapes the tensors have"
+}
 # Only words that say where it was measured. Others, as in top5_acc, make it another figure.
 _WHERE = (
     "test|eval|evaluate|evaluation|val|valid|validation|global|server|central|centralised|"
@@ -38,18 +43,33 @@ _WHERE = (
 _ACCURACY = re.compile(f"({_WHERE})*acc(uracy)?({_WHERE}|1)*")
 
 
+class Arrays:
+    """A list of arrays in Flower's bytes. They are decoded on use, inside the recorder's guard."""
+
+    def __init__(self, tensors: Sequence[bytes]) -> None:
+        self._tensors = tensors
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(bytes_to_ndarray, self._tensors)
+
+
 class Wrapper:
     """Reads and sets the attributes of its `strategy`, as if it were that."""
 
-    def __init__(self, strategy: Any, api: type, recorder: Callable[..., Recorder]) -> None:
+    def __init__(self, strategy: Any, api: type, recorder: Callable[..., ServerRecorder]) -> None:
         """`api` is the base class of the strategies that it may wrap in turn."""
         self.strategy, self._layers = strategy, [strategy]
-        while isinstance(inner := getattr(self._layers[-1], "strategy", None), api):
-            self._layers.append(inner)
+        for layer in self._layers:
+            held = (each for each in vars(layer).values() if isinstance(each, api))
+            self._layers += [each for each in held if each not in self._layers]
         names = " around ".join(type(each).__name__ for each in self._layers)
         self.recorder = recorder(source=f"Flower {version('flwr')}, {names}")
-        clips = any(isinstance(each, _CLIPPING_AT_THE_SERVER) for each in self._layers)
-        self._stage: UpdateStage = "before_defence" if clips else "after_defence"
+        self.recorder.serve(names)
+        self._refusal = reason_against(self._layers, _REFUSED, "flwr")
+        if self._refusal:
+            self.recorder.refuse(self._refusal)
+        changes = any(isinstance(each, _CHANGING_THE_UPDATES) for each in self._layers)
+        self._stage: UpdateStage = "before_defence" if changes else "after_defence"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "strategy"), name)
@@ -58,9 +78,15 @@ class Wrapper:
         ours = name in ("strategy", "recorder") or name.startswith("_")
         object.__setattr__(self if ours else self.strategy, name, value)
 
-    def _noting_accuracy(self, metrics: MetricRecord | None) -> MetricRecord | None:
-        note_accuracy(self.recorder, metrics)
-        return metrics
+    def _start_round(
+        self, model: Any, sent: Iterable[Any], read: Callable[[Any], ModelLike]
+    ) -> None:
+        """The global `model` and those that the clients are `sent` are in Flower's own form."""
+        distinct: list[Any] = []
+        for each in sent:
+            distinct += [] if each in distinct else [each]
+        others = [read(each) for each in distinct if each != model]
+        self.recorder.start_with(read(model), others, len(others) < len(distinct))
 
 
 class RecordedFitStrategy(Wrapper, Strategy):
@@ -80,29 +106,31 @@ class RecordedFitStrategy(Wrapper, Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self._require_released(parameters)
-        self._global = list(parameters.tensors)
         instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
-        with looking_on(self.recorder):
-            if any(each.parameters.tensors != self._global for _, each in instructions):
-                self.recorder.note_problem(
-                    "Clients were sent other arrays than the global model, which are not recorded."
-                )
-        if instructions:
-            self.recorder.start_round(map(bytes_to_ndarray, self._global))
+        if not self._refusal:
+            with looking_on(self.recorder):
+                self._global = list(parameters.tensors)
+                if sent := [list(each.parameters.tensors) for _, each in instructions]:
+                    self._start_round(self._global, sent, Arrays)
         return instructions
 
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
     ) -> tuple[Parameters | None, dict[str, Any]]:
+        if self._refusal:
+            return self.strategy.aggregate_fit(server_round, results, failures)
         # Now, since clipping at the server overwrites the results.
         with looking_on(self.recorder):
-            for client, result in sorted(results, key=lambda pair: _name(*pair)):
-                name = _name(client, result)
-                arrays = map(bytes_to_ndarray, result.parameters.tensors)
+            # A client that reports a failure may have sent its model all the same.
+            failed = (f for f in failures if isinstance(f, tuple) and f[1].parameters.tensors)
+            for client, result in (*results, *failed):
+                name, arrays = _name(client, result), Arrays(result.parameters.tensors)
                 self.recorder.add_update(name, arrays, count=result.num_examples, stage=self._stage)
-        parameters, metrics = self.strategy.aggregate_fit(server_round, results, failures)
-        self._global = list(parameters.tensors) if parameters else self._global
-        self.recorder.end_round(map(bytes_to_ndarray, self._global))
+        try:
+            parameters, metrics = self.strategy.aggregate_fit(server_round, results, failures)
+            self._global = list(parameters.tensors) if parameters else self._global
+        finally:
+            self.recorder.end_round(Arrays(self._global))
         return parameters, metrics
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:

@@ -1,20 +1,20 @@
 """Relates what a client or a server hands over to the round's starting model."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import torch
 
-from cia_cli.core.stream import Update
-from cia_cli.core.weights import Weights
+from cia_cli.core.weights import Weights, is_within, leading
 from cia_cli.models.names import is_list, matched
 from cia_cli.schema.manifest import UpdateKind
 
 # Of a value. A mean of equal numbers differs from them by less.
 _ROUNDING = 1e-5
+# The cosine that a trained part keeps with where it began. With other rows it has about none.
+_RELATED = 0.2
 
 
-def named_as(start: Weights, weights: Weights) -> Weights:
+def named_as(start: Weights, weights: Weights, may_be_smaller: bool = False) -> Weights:
     """All or some of the tensors of `start`, under its names as far as they can be told."""
     as_list = weights.keys() == set(map(str, range(len(weights))))
     if len(weights) < len(start) if as_list else is_list(start) and not is_list(weights):
@@ -25,10 +25,36 @@ def named_as(start: Weights, weights: Weights) -> Weights:
     names = matched(weights, start)
     if as_list and not is_list(start) and len(weights) == len(start):
         names = {str(place): name for place, name in enumerate(start)}
+    fits = is_within if may_be_smaller else torch.Tensor.is_same_size
     for own, name in names.items():
-        if name not in start or weights[own].shape != start[name].shape:
+        if name not in start or not fits(weights[own], start[name]):
             raise ValueError(f"its tensor '{own}' does not match the round's starting model")
     return {name: weights[own] for own, name in names.items()}
+
+
+def is_part(whole: Weights, weights: Weights) -> bool:
+    """Whether they are some of the `whole` model's tensors, or the leading parts of those."""
+    try:
+        named = named_as(whole, weights, may_be_smaller=True)
+    except ValueError:
+        return False
+    return all(name in whole and _is_as_in(whole[name], each) for name, each in named.items())
+
+
+def require_leading(start: Weights, local: Weights) -> None:
+    """A site with a lower rank or width must have trained the first rows and columns."""
+    smaller = [n for n, each in local.items() if n in start and each.shape != start[n].shape]
+    pairs = [(local[n].float(), leading(start[n], local[n]).float()) for n in smaller]
+    # Scales and variances lie near 1 in every row, and what began at zero cannot tell.
+    if telling := [(end, first) for end, first in pairs if end.ndim > 1 and first.any()]:
+        ends, firsts = (
+            torch.cat([t.flatten() for t in side]) for side in zip(*telling, strict=True)
+        )
+        if torch.cosine_similarity(ends, firsts, dim=0) < _RELATED:
+            raise ValueError(
+                "its smaller tensors are not the first rows and columns of the global model's. "
+                "Write them into a copy of that model, where they belong"
+            )
 
 
 def completed(earlier: Weights, weights: Weights) -> Weights:
@@ -36,8 +62,8 @@ def completed(earlier: Weights, weights: Weights) -> Weights:
     if len(weights) >= len(earlier) or is_list(weights):
         return weights
     named = {name: weights[own] for own, name in matched(weights, earlier).items()}
-    is_part = all(n in earlier and each.shape == earlier[n].shape for n, each in named.items())
-    return earlier | named if is_part else weights
+    fits = all(n in earlier and each.shape == earlier[n].shape for n, each in named.items())
+    return earlier | named if fits else weights
 
 
 def changes_only(start: Weights, sent: Weights, kind: UpdateKind) -> Weights:
@@ -45,19 +71,18 @@ def changes_only(start: Weights, sent: Weights, kind: UpdateKind) -> Weights:
 
     def changes(name: str, tensor: torch.Tensor) -> bool:
         if kind == "weights":
-            return not tensor.equal(start[name].to(tensor.dtype))
+            return not _is_as_in(start[name], tensor)
         return kind == "gradient" or bool(tensor.any())
 
     return {name: each for name, each in sent.items() if name not in start or changes(name, each)}
 
 
-def unmoved(steady: Weights, start: Weights, result: Weights, updates: Sequence[Update]) -> Weights:
-    """Those that no update changes and that only rounding moves, at their first values.
+def unmoved(steady: Weights, start: Weights, result: Weights, changed: set[str]) -> Weights:
+    """Those that no update has `changed` and that only rounding moves, at their first values.
 
     Averaging shifts the last digit of frozen tensors, which would have them stored every round.
     """
-    changed = {name for update in updates for name in update.load()}
-    if not updates or changed - start.keys():
+    if changed - start.keys():
         return {}
 
     def stays(name: str, first: torch.Tensor) -> bool:
@@ -67,6 +92,10 @@ def unmoved(steady: Weights, start: Weights, result: Weights, updates: Sequence[
 
     firsts = {name: steady.get(name, start[name]) for name in (start.keys() & result) - changed}
     return {name: first for name, first in firsts.items() if stays(name, first)}
+
+
+def _is_as_in(whole: torch.Tensor, part: torch.Tensor) -> bool:
+    return part.equal(leading(whole, part).to(part.dtype))
 
 
 def _shapes(weights: Weights) -> Counter[torch.Size]:

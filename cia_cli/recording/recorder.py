@@ -2,36 +2,35 @@
 
 import logging
 import math
-import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
+from typing import ClassVar, get_args
 
 from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
 from cia_cli.core.stream import Round, Update, held
-from cia_cli.core.weights import Weights, size_in_bytes
+from cia_cli.core.weights import Weights, are_equal
 from cia_cli.recording import parts
+from cia_cli.recording.budget import Budget
 from cia_cli.recording.weights import ModelLike, as_weights
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
-from cia_cli.runs.manifest import last_number, round_folder
+from cia_cli.runs.manifest import last_number
 from cia_cli.runs.writer import RunWriter, create_run, new_manifest, reopen_run
 from cia_cli.schema.manifest import Recording, UpdateKind, UpdateStage
 
 _log = logging.getLogger("cia")
 _MOST_PROBLEMS = 10
-# A file's header: each tensor's name, type and shape.
-_HEADER_BYTES = 200
 
 
 @dataclass
 class _OpenRound:
     start: Weights
-    participants: dict[str, None] = field(default_factory=dict)
-    updates: list[Update] = field(default_factory=list)
-    size: int = 0
+    participants: dict[str, bool] = field(default_factory=dict)
+    """For each, whether its update was seen."""
+    changed: set[str] = field(default_factory=set)
 
 
 class Recorder(AbstractContextManager["Recorder"]):
@@ -40,14 +39,18 @@ class Recorder(AbstractContextManager["Recorder"]):
     In each round, call `start_round`, then `add_update` for each client, and then `end_round`.
     Use it in a `with` block, or call `close` at the end.
 
-    It copies what it is given at once, draws no random number, and never raises. What it could not
+    It writes each update as it comes, draws no random number, and never raises. What it could not
     do is logged, listed in `problems`, and repeated by every audit of the run.
 
     `out` is the run's folder, and `source` the words by which a report names the training.
     `model` and `preprocess` name your code as `package.module:name` or `path.py:name`; they are
-    only written down. The run takes at most `budget_gb` of disk: past that, the oldest updates go
-    first, and then the oldest rounds.
+    only written down. The run takes at most `budget_gb` of disk: past that, it keeps each
+    client's first update and evenly spaced later ones, and logs what it drops.
     """
+
+    _at_server: ClassVar[bool] = False
+    _under = ""
+    """Names the strategy or the controller in what is logged."""
 
     def __init__(
         self,
@@ -66,10 +69,13 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._round: _OpenRound | None = None
         self._latest: Weights = {}
         self._steady: Weights = {}
+        self._budget = Budget()
         with looking_on(self, "Nothing is recorded"):
-            self._budget = int(budget_gb * 1e9)
+            self._budget.limit = int(budget_gb * 1e9)
             code = [each and anchored(each) for each in (model, preprocess)]
-            recording = Recording(source=source, model=code[0], preprocess=code[1])
+            recording = Recording(
+                source=source, model=code[0], preprocess=code[1], at_server=self._at_server
+            )
             manifest = new_manifest(recording=recording)
             folder = reserve_run_folder("recorded") if out is None else unused_name(user_path(out))
             self._writer = self._resources.enter_context(create_run(folder.absolute(), manifest))
@@ -79,14 +85,20 @@ class Recorder(AbstractContextManager["Recorder"]):
 
     def start_round(self, model: ModelLike) -> None:
         """`model` is the global model that the clients are about to get."""
-        self._number, self._round = self._number + 1, None
+        self._number += 1
         with looking_on(self, f"Round {self._number} is not recorded"):
+            left_open, self._round = self._round, None
             if self.folder and not self._writer:
                 # Training goes on after `close`, as when a strategy is started a second time.
                 self._writer = self._resources.enter_context(reopen_run(self.folder))
                 self._amend(rounds=None)
-            if self._writer:
-                self._round = _OpenRound(parts.completed(self._latest, as_weights(model)))
+            if not self._writer:
+                return
+            start = parts.completed(self._latest, as_weights(model))
+            if left_open:
+                self._store(left_open, start, ended=are_equal(left_open.start, start))
+            self._budget.begin(self._writer, self._number, start, are_equal(self._latest, start))
+            self._latest, self._round = start, _OpenRound(start)
 
     def add_update(
         self,
@@ -100,8 +112,9 @@ class Recorder(AbstractContextManager["Recorder"]):
         """What the server got from the `client`, whose weight in the mean is `count`.
 
         `model` is its local model, with `kind="difference"` that minus the global one, and with
-        `kind="gradient"` its gradients. It may hold only some of the tensors. Leave it out if the
-        server never sees it. `count` is mostly a number of records, and may be a fraction.
+        `kind="gradient"` its gradients. It may hold only some of the tensors, or only their first
+        rows and columns, as with a lower rank or width. Leave it out if the server never sees it.
+        `count` is mostly a number of records, and may be a fraction.
         `stage="before_defence"`: the server will clip it.
         """
         with looking_on(self, f"An update of round {self._number} is not recorded"):
@@ -109,27 +122,19 @@ class Recorder(AbstractContextManager["Recorder"]):
                 return
             if (name := str(client)) in round.participants:
                 raise ValueError(f"there are two from the client {name}")
-            round.participants[name] = None
-            if model is None:
-                return
-            if kind not in get_args(UpdateKind) or stage not in get_args(UpdateStage):
-                raise ValueError(f"kind={kind!r} or stage={stage!r} is not known")
-            if not 0 <= (count := float(count)) < math.inf:
-                raise ValueError(f"its count is {count}")
-            weights = parts.named_as(round.start, as_weights(model))
-            weights = parts.changes_only(round.start, weights, kind)
-            round.size += _file_size(weights)
-            # Past the budget it will not be stored, so it need not be held.
-            load = held(weights if round.size <= self._budget else {})
-            count = int(count) if count.is_integer() else count
-            round.updates.append(Update(name, count, load, kind, stage))
+            round.participants[name] = False
+            if model is not None:
+                update = read_update(round.start, name, model, count, kind, stage)
+                self._budget.add(self._number, update)
+                round.participants[name] = True
+                round.changed |= update.load().keys()
 
     def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
-        """`model` is the new global model, as the clients will get it. `accuracy` is reported."""
-        with looking_on(self, f"Round {self._number} is not recorded"):
-            if round := self._open_round():
-                self._round = None
-                self._store(round, as_weights(model))
+        """`model` is the new global model, as the clients will get it. `accuracy` is reported.
+
+        If the server discards the round, give the model that it keeps.
+        """
+        self._end(model)
         if accuracy is not None:
             self.report_accuracy(accuracy)
 
@@ -154,6 +159,10 @@ class Recorder(AbstractContextManager["Recorder"]):
             self._amend()
 
     def close(self) -> None:
+        """A round that an exception has cut short is kept, with the updates that it had got."""
+        if round := self._round:
+            with looking_on(self, f"Round {self._number} is not recorded"):
+                self._store(round, round.start, ended=self._was_cut_short(round))
         with looking_on(self, "The recording is not closed"), self._resources:
             if self._writer and (last := last_number(self._writer.markers)):
                 if last < self._number:
@@ -173,32 +182,32 @@ class Recorder(AbstractContextManager["Recorder"]):
             raise ValueError("start_round has not been called")
         return self._round
 
-    def _store(self, round: _OpenRound, result: Weights) -> None:
-        assert self._writer is not None
-        start = round.start
-        result = parts.completed(start, parts.named_as(start, result))
-        all_seen = len(round.updates) == len(round.participants) and round.size <= self._budget
-        seen = round.updates if all_seen else ()
-        steady = self._steady = parts.unmoved(self._steady, start, result, seen)
-        start, result = start | steady, result | steady
-        self._latest = result
-        if not any(update.count for update in round.updates):
-            round.updates = [replace(update, count=1) for update in round.updates]
-        models = _file_size(start) + _file_size(result)
-        if models > self._budget:
-            raise ValueError(f"two models take {models / 1e9:.2g} GB, more than budget_gb")
-        # A stored round's two models stay until the new round's are in place.
-        fits = 2 * models + round.size <= self._budget
-        self._writer.shrink(self._budget - models - fits * round.size)
-        names, updates = tuple(round.participants), tuple(round.updates)
-        stored = Round(self._number, held(start), held(result), names, updates)
-        try:
-            self._writer.append(stored, None, names if fits else ())
-        except OSError:
-            # On a full disk, the training needs that space more.
-            shutil.rmtree(self._writer.folder / round_folder(self._number), ignore_errors=True)
-            raise
-        self._writer.shrink(self._budget)
+    def _was_cut_short(self, round: _OpenRound) -> bool:
+        """Otherwise it may have had a result that the recorder was not given."""
+        named = self._writer and any(marker.participants for marker in self._writer.markers)
+        return sys.exception() is not None or bool(named and not round.participants)
+
+    def _end(self, model: ModelLike, mean: Weights | None = None) -> None:
+        with looking_on(self, f"Round {self._number} is not recorded"):
+            if round := self._open_round():
+                self._round = None
+                result = parts.completed(
+                    round.start, parts.named_as(round.start, as_weights(model))
+                )
+                self._store(round, result, mean=mean)
+
+    def _store(
+        self, round: _OpenRound, result: Weights, ended: bool = True, mean: Weights | None = None
+    ) -> None:
+        start, names = round.start, tuple(round.participants)
+        all_seen = all(round.participants.values()) if names else are_equal(start, result)
+        self._steady = parts.unmoved(self._steady, start, result, round.changed) if all_seen else {}
+        start, self._latest = start | self._steady, result | self._steady
+        # Replies come in any order, and who is the first client must not depend on chance.
+        names = tuple(sorted(names)) if self._at_server else names
+        models = held(start), held(self._latest)
+        stored = Round(self._budget.number, *models, names, (), mean=held(mean) if mean else None)
+        self._budget.end(stored, ended)
 
     def _amend(self, **changes: object) -> None:
         if self._writer and (recording := self._writer.manifest.recording):
@@ -206,28 +215,24 @@ class Recorder(AbstractContextManager["Recorder"]):
             self._writer.amend(recording=recording, **changes)
 
 
-class OpenEndedRecorder(Recorder):
-    """For a server that never says that it has ended. Between rounds, the run is complete."""
-
-    def start_round(self, model: ModelLike) -> None:
-        with looking_on(self, "The recording is not marked as under way"):
-            self._amend(rounds=None)
-        super().start_round(model)
-
-    def end_round(self, model: ModelLike, *, accuracy: float | None = None) -> None:
-        super().end_round(model, accuracy=accuracy)
-        with looking_on(self, "The recording is not closed"):
-            if self._writer and last_number(self._writer.markers) == self._number:
-                self._amend(rounds=self._number)
-
-
-class SortingRecorder(Recorder):
-    """For updates that come as they arrive. Who is the first client must not depend on chance."""
-
-    def _store(self, round: _OpenRound, result: Weights) -> None:
-        round.participants = dict.fromkeys(sorted(round.participants))
-        round.updates.sort(key=lambda update: update.client)
-        super()._store(round, result)
+def read_update(
+    start: Weights,
+    client: str,
+    model: ModelLike,
+    count: float,
+    kind: UpdateKind,
+    stage: UpdateStage,
+) -> Update:
+    """With the tensors that differ from the `start`, under its names."""
+    if kind not in get_args(UpdateKind) or stage not in get_args(UpdateStage):
+        raise ValueError(f"kind={kind!r} or stage={stage!r} is not known")
+    if not 0 <= (count := float(count)) < math.inf:
+        raise ValueError(f"its count is {count}")
+    weights = parts.named_as(start, as_weights(model), may_be_smaller=True)
+    if kind == "weights":
+        parts.require_leading(start, weights)
+    load = held(parts.changes_only(start, weights, kind))
+    return Update(client, int(count) if count.is_integer() else count, load, kind, stage)
 
 
 @contextmanager
@@ -237,8 +242,4 @@ def looking_on(recorder: Recorder, loss: str = "Part of a round is not recorded"
         yield
     except Exception as error:
         reason = repr(error) if isinstance(error, KeyError) else str(error).rstrip(".")
-        recorder.note_problem(f"{loss}: {reason or type(error).__name__}.")
-
-
-def _file_size(weights: Weights) -> int:
-    return size_in_bytes(weights) + _HEADER_BYTES * len(weights)
+        recorder.note_problem(f"{loss}{recorder._under}: {reason or type(error).__name__}.")

@@ -1,5 +1,6 @@
 """Reads and writes a run's manifest, round markers and mark of tampering. It needs no torch."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -53,11 +54,11 @@ def read_markers(folder: Path) -> list[RoundMarker]:
         except (FileNotFoundError, ValidationError):
             break
         previous = number - 1 if marker.previous is None else marker.previous
-        if marker.number != number or previous not in (0, last_number(markers)):
+        kept = bisect_right(markers, previous, key=lambda each: each.number)
+        if marker.number != number or previous != (markers[kept - 1].number if kept else 0):
             break
-        # A recorder that is short of disk cuts off the oldest rounds before it deletes them.
-        del markers[: 0 if previous else len(markers)]
-        markers.append(marker)
+        # A recorder that is short of disk takes a round out of the chain before it deletes it.
+        markers[kept:] = [marker]
     return markers
 
 

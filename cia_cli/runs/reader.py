@@ -112,7 +112,10 @@ def stored_round(folder: Path, marker: RoundMarker) -> Round:
         if update.file
     )
     start, result = partial(load, marker.start), partial(load, marker.result)
-    return Round(marker.number, start, result, marker.participants, updates)
+    mean, about = partial(load, marker.mean) if marker.mean else None, marker.participants
+    return Round(
+        marker.number, start, result, about, updates, mean=mean, discarded=marker.keeps_model
+    )
 
 
 def training_data(folder: Path, simulation: Simulation, profile: Profile) -> Dataset:

@@ -1,7 +1,7 @@
 """Stores a stream of rounds in a run folder."""
 
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,8 +13,9 @@ from typing import Any
 
 from cia_cli.base.files import UNFINISHED_PREFIX, make_private_folder, require_unused, sole_writer
 from cia_cli.base.version import __version__
-from cia_cli.core.stream import Round
+from cia_cli.core.stream import Round, Update
 from cia_cli.core.truth import Truth
+from cia_cli.core.weights import Weights
 from cia_cli.runs.manifest import (
     MANIFEST,
     MARKER,
@@ -28,7 +29,14 @@ from cia_cli.runs.manifest import (
 from cia_cli.runs.stored import is_intact, store
 from cia_cli.runs.tensor_files import base_for, store_weights
 from cia_cli.runs.truth_table import encode_truth
-from cia_cli.schema.manifest import FORMAT_VERSION, Manifest, Metrics, RoundMarker, StoredUpdate
+from cia_cli.schema.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    Metrics,
+    RoundMarker,
+    StoredFile,
+    StoredUpdate,
+)
 
 TAKEN_REMEDY = "Choose another --out. If it is an unfinished run, add --resume."
 _LIBRARIES = ("torch", "numpy", "safetensors", "pyarrow", "pillow")
@@ -50,37 +58,52 @@ class RunWriter:
     def attach_truth(self, truth: Truth) -> None:
         self.amend(records=store(self.folder, "records.parquet", encode_truth(truth)))
 
-    def append(self, round: Round, metrics: Metrics | None, keep: Container[str]) -> None:
-        """Stores the round, with the updates of the clients in `keep`."""
-        prefix = round_folder(round.number)
-        if (self.folder / prefix).exists():
-            shutil.rmtree(self.folder / prefix)
-        (self.folder / prefix).mkdir(parents=True)
+    def clear(self, number: int) -> None:
+        """Makes an empty folder for the round of that `number`."""
+        if (folder := self.folder / round_folder(number)).exists():
+            shutil.rmtree(folder)
+        folder.mkdir(parents=True)
 
-        start, result = round.start(), round.result()
+    def write_update(
+        self, number: int, place: int, weights: Weights, base: StoredFile | None = None
+    ) -> StoredFile:
+        """Files are named by place, since a client's name may be any text."""
+        stem = f"{round_folder(number)}/update-{place:04d}"
+        return store_weights(self.folder, stem, weights, base)
+
+    def append(
+        self,
+        round: Round,
+        metrics: Metrics | None,
+        keep: Container[str],
+        written: Sequence[StoredUpdate] = (),
+        ended: bool = True,
+    ) -> None:
+        """Stores the round, with the updates of the clients in `keep` or those `written`."""
+        if not written:
+            self.clear(round.number)
+        prefix, start, result = round_folder(round.number), round.start(), round.result()
         previous = self.markers[-1].result if self.markers else None
         base = base_for(self.folder, f"{prefix}/base.safetensors", start, result, previous)
-        put = partial(store_weights, self.folder, base=base, twin=None)
-
-        # Files are named by place, since a client's name may be any text.
-        updates = tuple(
-            StoredUpdate(
-                client=sent.client,
-                count=sent.count,
-                kind=sent.kind,
-                stage=sent.stage,
-                file=put(f"{prefix}/update-{n:04d}", sent.load()) if sent.client in keep else None,
-            )
-            for n, sent in enumerate(round.updates)
-        )
+        updates = written or [
+            described(sent, self.write_update(round.number, place, sent.load(), base))
+            if sent.client in keep
+            else described(sent, None)
+            for place, sent in enumerate(round.updates)
+        ]
+        put = partial(store_weights, self.folder)
+        first = put(f"{prefix}/start", start, base, previous)
+        last = put(f"{prefix}/result", result, base, first)
         marker = RoundMarker(
             number=round.number,
             previous=last_number(self.markers),
-            start=put(f"{prefix}/start", start, twin=previous),
-            result=put(f"{prefix}/result", result),
+            start=first,
+            result=last,
             participants=round.participants,
-            updates=updates,
+            updates=tuple(updates),
             metrics=metrics,
+            mean=put(f"{prefix}/mean", round.mean(), base, last) if round.mean else None,
+            ended=ended,
         )
         write_json(self.folder / prefix / MARKER, marker)
         self.markers.append(marker)
@@ -92,22 +115,20 @@ class RunWriter:
             if number > last_number(self.markers):
                 marker.unlink()
 
-    def shrink(self, limit: int) -> None:
-        """Brings the run within so many bytes. The oldest updates go first, then the oldest rounds.
+    def remove(self, place: int) -> None:
+        """Deletes a round that is not the latest, but for the files that others share.
 
-        The latest round's models stay. Markers change first, so a crash leaves a sound run.
+        Markers change first, so a crash leaves a sound run.
         """
-        excess = self._stored_bytes() - limit
-        for place, marker in enumerate(self.markers):
-            if excess > 0 and (files := [update.file for update in marker.updates if update.file]):
-                bare = tuple(update.model_copy(update={"file": None}) for update in marker.updates)
-                self.amend_marker(place, updates=bare)
-                for file in files:
-                    (self.folder / file.path).unlink()
-                    excess -= file.size
-        while len(self.markers) > 1 and self._stored_bytes() > limit:
-            self.amend_marker(1, previous=0)
-            self._remove(self.markers.pop(0))
+        self.amend_marker(place + 1, previous=last_number(self.markers[:place]))
+        marker = self.markers.pop(place)
+        (folder := self.folder / round_folder(marker.number)).joinpath(MARKER).unlink()
+        unshared = {*marker.files()} - {file for other in self.markers for file in other.files()}
+        for path in (paths := [self.folder / file.path for file in unshared]):
+            path.unlink()
+        for each in {folder, *(path.parent for path in paths)}:
+            if not any(each.iterdir()):
+                each.rmdir()
 
     def finish(self) -> None:
         self.amend(rounds=last_number(self.markers))
@@ -122,17 +143,14 @@ class RunWriter:
         write_json(self.folder / round_folder(marker.number) / MARKER, marker)
         self.markers[place] = marker
 
-    def _stored_bytes(self) -> int:
+    def stored_bytes(self) -> int:
         return sum({f.path: f.size for marker in self.markers for f in marker.files()}.values())
 
-    def _remove(self, marker: RoundMarker) -> None:
-        """Its result may be the next round's start, and then outlives it by one removal."""
-        (self.folder / round_folder(marker.number) / MARKER).unlink()
-        for file in {*marker.files()} - {file for later in self.markers for file in later.files()}:
-            path = self.folder / file.path
-            path.unlink()
-            if not any(path.parent.iterdir()):
-                shutil.rmtree(path.parent)
+
+def described(sent: Update, file: StoredFile | None) -> StoredUpdate:
+    return StoredUpdate(
+        client=sent.client, count=sent.count, kind=sent.kind, stage=sent.stage, file=file
+    )
 
 
 @contextmanager

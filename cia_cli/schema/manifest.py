@@ -99,6 +99,8 @@ class Recording(Part):
     predictions: StoredProfile | None = added(None)
     """Where a table of predictions stands in for the model: the settings that read it."""
     trained: Trained | None = added(None)
+    at_server: bool = added(False)
+    """Whether the recorder itself saw every model that the server sent, and every reply."""
 
 
 class Manifest(Part):
@@ -156,7 +158,16 @@ class RoundMarker(Part):
     """Null in a recorded run."""
     accuracy: float | None = None
     """That of the result on held-out records, as a recorded training reported it."""
+    mean: StoredFile | None = added(None)
+    """The mean of the clients' models, where secure aggregation showed the server only that."""
+    ended: bool = added(True)
+    """Whether the recorder was told the result. If not, it took the last model that it saw."""
+
+    @property
+    def keeps_model(self) -> bool:
+        return (self.start.sha256, self.start.base) == (self.result.sha256, self.result.base)
 
     def files(self) -> list[StoredFile]:
-        own = [self.start, self.result, *(update.file for update in self.updates if update.file)]
+        given = self.start, self.result, self.mean, *(update.file for update in self.updates)
+        own = [file for file in given if file]
         return [*own, *{file.base: None for file in own if file.base}]

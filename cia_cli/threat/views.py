@@ -6,7 +6,7 @@ from functools import partial
 
 from cia_cli.base.errors import CiaError
 from cia_cli.core.records import Records
-from cia_cli.core.stream import Loader, Round, Update, clients_of
+from cia_cli.core.stream import Loader, Round, Update, clients_of, effective
 from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
 from cia_cli.schema.specs import ViewName
@@ -73,10 +73,11 @@ def as_participant(round: Round, client: str | None) -> ParticipantRound:
 
 def seen_rounds(rounds: Sequence[Round], name: ViewName, client: str) -> Sequence[Round]:
     """Cut down before anything else is made of them, so that nothing refers to the rest."""
+    # Without the others' updates, a round that was discarded shows nothing.
     if name == "participant":
-        return [as_participant(round, client) for round in rounds]
+        return [as_participant(round, client) for round in effective(rounds)]
     if name == "aggregate":
-        return [replace(round, updates=()) for round in rounds]
+        return [replace(round, updates=()) for round in effective(rounds)]
     return rounds if name == "server" else ()
 
 

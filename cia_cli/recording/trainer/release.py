@@ -38,7 +38,7 @@ class ReleaseRecorder(Recorder):
         assert self.folder is not None
         assert self._writer is not None
         # The script has yet to save its own model.
-        self._budget = shutil.disk_usage(self.folder).free // 2
+        self._budget.limit = shutil.disk_usage(self.folder).free // 2
         start = None
         for folder in (*checkpoints, release):
             result = read_weights(folder)

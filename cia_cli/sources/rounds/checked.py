@@ -7,6 +7,7 @@ from cia_cli.models.recorded import Conformed, require_frozen
 from cia_cli.runs.reader import Run
 from cia_cli.schema.documents.premises import Caveat, Premise
 from cia_cli.schema.manifest import Architecture
+from cia_cli.sources.rounds.discarded import about_discarded, marked, unended
 from cia_cli.sources.rounds.diverged import without_diverged
 from cia_cli.sources.rounds.rounding import ROUNDED_AWAY, is_rounded_away
 from cia_cli.sources.rounds.updates import Checked, checked_updates
@@ -14,7 +15,8 @@ from cia_cli.sources.rounds.updates import Checked, checked_updates
 
 def checked_rounds(run: Run, architecture: Architecture, base: Weights) -> Checked:
     """`base` is from the user's file of the tensors that the recording lacks."""
-    whole = Conformed(run.rounds(), architecture, base)
+    at_server = bool(run.manifest.recording and run.manifest.recording.at_server)
+    whole = Conformed(marked(run.rounds(), at_server), architecture, base)
     layout, caveats, premises = Layout.of(architecture), [], []
     if whole.unsent:
         origin = "model.base and the model" if base else "the model"
@@ -36,6 +38,7 @@ def checked_rounds(run: Run, architecture: Architecture, base: Weights) -> Check
         premises.append(Premise.of("model", "failed", cause, remedy))
     rounds, left_out, lost = without_diverged(run, whole.rounds, layout)
     require_frozen(architecture, rounds)
-    rounds, corrections, faults = checked_updates(rounds, layout)
+    rounds, corrections, faults = checked_updates(rounds, layout, at_server)
     faults += [ROUNDED_AWAY] * is_rounded_away(run.rounds(), rounds, layout)
-    return rounds, [*caveats, *left_out, *corrections], [*premises, *lost, *faults]
+    caveats += [*left_out, *corrections, *about_discarded(rounds)]
+    return rounds, caveats, [*premises, *lost, *faults, *unended(run)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from cia_cli.core.stream import Loader, Round
+from cia_cli.core.stream import Loader, Round, effective
 from cia_cli.core.weights import half_type
 from cia_cli.models.layout import Layout
 from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
@@ -22,7 +22,7 @@ ROUNDED_AWAY = Premise(
 
 def is_rounded_away(stored: Sequence[Round], rounds: Sequence[Round], layout: Layout) -> bool:
     """In the middle round. `stored` has the tensors as recorded, and `rounds` as they are read."""
-    candidates = [round for round in rounds if round.updates] or rounds
+    candidates = [round for round in rounds if round.updates] or effective(rounds)
     round = candidates[len(candidates) // 2]
     as_stored = next(each for each in stored if each.number == round.number)
     client = round.updates[0].client if round.updates else None

@@ -7,13 +7,15 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from cia_cli.core.stream import Round
+from cia_cli.core.stream import Round, effective
 from cia_cli.core.weights import Weights
 from cia_cli.models.layout import Layout
 
 _CLIENTS, _ENTRIES = 50, 20_000
 # Rounding to 16 bits can leave this share of a result unexplained.
 _UNEXPLAINED, _ROUNDING = 0.02, 1e-4
+# Of an update's entries. Fewer zeros than this may come from rounding.
+_PADDED = 0.005
 
 
 class Reading(Enum):
@@ -74,20 +76,42 @@ class Sample:
         return self.sent * (reading.of_start * self.start + reading.of_update * self.updates)
 
     def agreement(self, reading: Reading) -> float:
-        mean = self.shares @ self.changes(reading)
-        return float(mean @ self.moved / (mean.norm() * self.moved.norm()).clamp_min(1e-300))
+        return self._cosine(self.shares @ self.changes(reading))
 
-    def shares_in_result(self, reading: Reading) -> Tensor | None:
-        """Each client's weight in the result. None if the result is no weighted sum of theirs."""
-        changes = self.changes(reading).T
+    def robust_agreement(self, reading: Reading) -> float:
+        """A median or Krum passes over an update that is far out, and would rule the mean."""
+        return self._cosine(self.changes(reading).median(dim=0).values)
+
+    def shares_in_result(self, reading: Reading, *others: Tensor) -> Tensor | None:
+        """Each client's weight in the result. None if the result is no weighted sum of theirs.
+
+        The rows of the `others` may have a part in that sum too.
+        """
+        changes = torch.vstack([self.changes(reading), *others]).T
         weights: Tensor = torch.linalg.lstsq(changes, self.moved[:, None], driver="gelsd")[0][:, 0]
         rest = (changes @ weights - self.moved).norm()
         return weights if rest <= _UNEXPLAINED * self.moved.norm() else None
 
+    @property
+    def are_models(self) -> bool:
+        """Whether most updates lie nearer to the start than to zero, as no difference does."""
+        unpadded = self.changes(Reading.LOCAL) * (self.updates != 0)
+        nearer = unpadded.norm(dim=1) < self.updates.norm(dim=1)
+        return bool(2 * nearer.sum() > len(nearer))
+
+    @property
+    def has_padding(self) -> bool:
+        """Training leaves no weight at exactly zero, but a site may pad a lower rank with it."""
+        zeros = (self.sent > 0) & (self.updates == 0) & (self.start != 0)
+        return bool(zeros.double().mean(dim=1).max() > _PADDED)
+
+    def _cosine(self, change: Tensor) -> float:
+        return float(change @ self.moved / (change.norm() * self.moved.norm()).clamp_min(1e-300))
+
 
 def samples_of(rounds: Sequence[Round], layout: Layout) -> list[Sample]:
-    """Of the first, the middle and the last round that have updates."""
-    stored = [round for round in rounds if round.updates]
+    """Of the first, the middle and the last round that made a model of its updates."""
+    stored = effective([round for round in rounds if round.updates])
     places = sorted({0, (len(stored) - 1) // 2, len(stored) - 1}) if stored else []
     return [Sample.of(stored[place], layout) for place in places]
 

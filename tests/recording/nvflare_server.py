@@ -1,0 +1,127 @@
+"""Runs NVFlare's own runner, communicator and controllers in this process, with stand-in sites."""
+
+import pydoc
+import tempfile
+import threading
+import time
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+from nvflare.apis.client import Client
+from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_component import FLComponent
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey, ReturnCode
+from nvflare.apis.fl_context import FLContextManager
+from nvflare.apis.impl.wf_comm_server import WFCommServer
+from nvflare.apis.server_engine_spec import ServerEngineSpec
+from nvflare.apis.shareable import make_reply
+from nvflare.app_common.abstract.learnable_persistor import LearnablePersistor
+from nvflare.app_common.abstract.model import make_model_learnable
+from nvflare.app_common.app_constant import AlgorithmConstants, AppConstants
+from nvflare.app_common.shareablegenerators import FullModelShareableGenerator
+from nvflare.private.event import fire_event
+from nvflare.private.fed.server.server_json_config import WorkFlow
+from nvflare.private.fed.server.server_runner import ServerRunner, ServerRunnerConfig
+
+from cia_cli.nvflare import RecordingFilter
+
+_PAUSE = 0.01
+
+
+class Persistor(LearnablePersistor):
+    def __init__(self, first):
+        super().__init__()
+        self.saved = first
+
+    def load(self, fl_ctx):
+        return make_model_learnable({name: each.copy() for name, each in self.saved.items()}, {})
+
+    def save(self, learnable, fl_ctx):
+        self.saved = {name: np.array(each) for name, each in learnable["weights"].items()}
+
+
+class Job:
+    """One controller, with the recorder and any further `components`."""
+
+    def __init__(
+        self, controller, sites, out="run", kind=DataKind.WEIGHTS, filters=(), **components
+    ):
+        self.controller, self.sites, self.kind = controller, sites, kind
+        self.clients = [Client(name, name) for name in sites.names]
+        self.persistor, communicator = Persistor(sites.first), WFCommServer()
+        usual = {"persistor": self.persistor, "shareable_generator": FullModelShareableGenerator()}
+        parts = usual | components | {"workflow": controller, "cia": RecordingFilter(out)}
+        self.engine = engine = MagicMock()
+        engine.__class__ = ServerEngineSpec
+        engine.new_context = FLContextManager(engine, "server", "job").new_context
+        engine.get_component, engine.get_clients = parts.get, lambda: self.clients
+        engine.build_component = lambda config: pydoc.locate(config["path"])(**config["args"])
+        engine.fire_event = lambda event, context: fire_event(event, handlers, context)
+        outgoing = {"train/out": list(filters)}
+        config = ServerRunnerConfig(60, _PAUSE, [WorkFlow("workflow", controller)], outgoing, {})
+        self.runner = ServerRunner(config, "job", engine)
+        handlers = [
+            each for each in (*parts.values(), self.runner) if isinstance(each, FLComponent)
+        ]
+        controller._task_check_period = _PAUSE
+        if hasattr(controller, "memory_gc_rounds") or hasattr(controller, "_memory_gc_rounds"):
+            controller.memory_gc_rounds = controller._memory_gc_rounds = 0
+        controller.set_communicator(communicator)
+
+    def fire(self, event):
+        with self.engine.new_context() as context:
+            context.set_prop(FLContextKey.WORKFLOW, "workflow")
+            context.set_prop(ReservedKey.RUN_ABORT_SIGNAL, self.runner.abort_signal)
+            meta = {"min_clients": 1, "mandatory_clients": []}
+            context.set_prop(FLContextKey.JOB_META, meta)
+            self.engine.fire_event(event, context)
+
+    def run(self, delay=lambda site, turn: 0):
+        """The arrays that were saved last. `delay` is how many other replies a site waits for."""
+        self.runner.status, held, turns, answered = "started", {}, [0] * self.sites.count, 0
+        with tempfile.TemporaryDirectory() as folder:
+            self.engine.get_workspace().get_run_dir.return_value = folder
+            self.fire(EventType.START_RUN)
+            (server := threading.Thread(target=self.runner._execute_run, daemon=True)).start()
+            while server.is_alive():
+                for place, client in enumerate(self.clients):
+                    if place not in held:
+                        task = self.runner.process_task_request(client, self._context(client))
+                        if task[1]:
+                            turns[place] += 1
+                            held[place] = task, answered + delay(place, turns[place])
+                for place in [place for place in sorted(held) if held[place][1] <= answered]:
+                    (name, identity, task), client = held.pop(place)[0], self.clients[place]
+                    (reply := self._reply(place, name, task)).set_cookie_jar(task.get_cookie_jar())
+                    self.runner.process_submission(
+                        client, name, identity, reply, self._context(client)
+                    )
+                    answered += 1
+                time.sleep(_PAUSE)
+            self.fire(EventType.END_RUN)
+        return list(self.persistor.saved.values())
+
+    def _context(self, client):
+        context = self.engine.new_context()
+        context.set_peer_context(
+            FLContextManager(SimpleNamespace(), client.name, "job").new_context()
+        )
+        return context
+
+    def _reply(self, place, name, task):
+        if name == AppConstants.TASK_VALIDATION:
+            return DXO(DataKind.METRICS, {"accuracy": 0.5}).to_shareable()
+        is_collection = (sent := from_shareable(task)).data_kind == DataKind.COLLECTION
+        got = (sent.data[AppConstants.MODEL_WEIGHTS] if is_collection else sent).data
+        if (made := self.sites.train(place, got)) is None:
+            return make_reply(ReturnCode.EXECUTION_EXCEPTION)
+        change = {key: each - np.asarray(got[key]) for key, each in made.items()}
+        controls = {AlgorithmConstants.SCAFFOLD_CTRL_DIFF: {k: -v for k, v in change.items()}}
+        meta = {MetaKey.NUM_STEPS_CURRENT_ROUND: 15}
+        dxo = DXO(self.kind, made if self.kind == DataKind.WEIGHTS else change, meta | controls)
+        if is_collection:
+            both = {key: DXO(DataKind.WEIGHT_DIFF, each, meta) for key, each in controls.items()}
+            dxo = DXO(DataKind.COLLECTION, both | {AppConstants.MODEL_WEIGHTS: dxo})
+        return dxo.to_shareable()
