@@ -39,7 +39,7 @@ from cia_cli.runs.manifest import read_manifest
 from cia_cli.runs.reader import Run
 from tests.recording import flower_servers as flower
 from tests.recording.nvflare_server import Job
-from tests.recording.sites import Sites, small
+from tests.recording.sites import Sites
 
 SITES = 4
 # Each strategy gets those that it takes. They are far from plain averaging, and still learn.
@@ -102,7 +102,6 @@ def under_controller(kind, sites):
         job.fire(EventType.START_WORKFLOW)
         return job.fire(EventType.END_RUN)
     options, sent, expected = TRAINING[kind.__name__]
-    (model := small()).load_state_dict(sites.model.state_dict())
     aggregator = InTimeAccumulateWeightedAggregator(expected_data_kind=expected or DIFF)
     controller = kind(num_rounds=3, **options)
     controller._ignore_result_error = controller.ignore_result_error = True
@@ -110,7 +109,7 @@ def under_controller(kind, sites):
     # These two end the job where a site fails.
     if "Cyclic" in kind.__name__:
         sites.failures = ((1, 3),)
-    return Job(controller, sites, kind=sent, model=model, aggregator=aggregator).run()
+    return Job(controller, sites, kind=sent, model=sites.as_module(), aggregator=aggregator).run()
 
 
 def controllers():

@@ -55,8 +55,9 @@ def wrong_model(inspection: Inspection) -> Iterator[Premise]:
         return
     records = case.records("evaluate", "fit", "select", member=True)[:_RECORDS]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
-    # A defence can leave the outputs far too large or too small, which a swap would mend.
-    scales = _SCALES if case.declared_defences else (1,)
+    # A defence can leave the outputs far too large or too small, which a swap would mend. So can
+    # BatchNorm's statistics, while they lag behind the weights.
+    scales = _SCALES if case.declared_defences or case.layout.has_statistics else (1,)
 
     def fit(swap: _Swap) -> tuple[float, float]:
         with swap:

@@ -9,7 +9,7 @@ from cia_cli.checks.base import Inspection, check
 from cia_cli.core.stream import Round, effective
 from cia_cli.core.weights import Weights
 from cia_cli.schema.documents.premises import ON_ROUNDS, Premise
-from cia_cli.sources.rounds.sample import Reading, Sample
+from cia_cli.sources.rounds.sample import UNEXPLAINED, Reading, Sample
 from cia_cli.sources.run_case import RunCase
 
 _LEVEL = 0.001
@@ -17,6 +17,8 @@ _LEVEL = 0.001
 _GAP = 0.3
 # Of the change where all clients agree. Means, medians and optimisers leave none against them.
 _CONTRARY = 0.005
+# What rounding left of the first result, it may leave so many times over as the weights grow.
+_ROUNDINGS = 4
 # The median entry over the root of the mean square: 1 for signs, and 0.67 for a normal change.
 _LIKE_SIGNS = 0.9
 
@@ -99,17 +101,26 @@ def _lacking_updates(case: RunCase) -> int | None:
         return rounds[0].number
     if not first or first.shares_in_result(Reading.LOCAL) is None:
         return None
-    # This server adds updates up. Its momentum would be a sum of what the round before holds.
-    for before, round in pairwise(rounds):
-        if len(round.participants) == len(case.truth.clients):
-            continue
-        now = _sample(case, round)
-        last = _sample(case, before) if now and _contradicts(now) else None
-        if now and last and now.start.shape == last.start.shape:
-            remembered = last.moved, last.changes(Reading.LOCAL), now.start
-            if now.shares_in_result(Reading.LOCAL, *remembered) is None:
-                return round.number
-    return None
+    fewer = (
+        pair for pair in pairwise(rounds) if len(pair[1].participants) < len(case.truth.clients)
+    )
+    return next((now.number for last, now in fewer if _is_no_sum(case, last, now, first)), None)
+
+
+def _is_no_sum(case: RunCase, before: Round, round: Round, first: Sample) -> bool:
+    """For a server that added up the `first` round. Momentum is a sum of what came `before`."""
+    if not (now := _sample(case, round)):
+        return False
+    # It may trim the mean of more clients than that, or weigh each entry by who has it.
+    is_alike = len(now.clients) <= len(first.clients) and not any(u.submodel for u in round.updates)
+    rounding = first.fitted(first.changes(Reading.LOCAL))[1] * first.moved.norm()
+    most = max(UNEXPLAINED, float(_ROUNDINGS * rounding / now.moved.norm()))
+    if now.fitted(changes := now.changes(Reading.LOCAL))[1] <= most:
+        return False
+    if not ((is_alike or _contradicts(now)) and (last := _sample(case, before))):
+        return False
+    remembered = last.moved, last.shares @ last.changes(Reading.LOCAL), now.start
+    return last.start.shape == now.start.shape and now.fitted(changes, *remembered)[1] > most
 
 
 def _sample(case: RunCase, round: Round) -> Sample | None:

@@ -11,6 +11,23 @@ Loader = Callable[[], Weights]
 
 
 @dataclass(frozen=True)
+class Submodel:
+    """The part of the global model that a client with a lower rank or width trains."""
+
+    key: str
+    """Clients with the same part have the same key."""
+    entries: Loader
+    """True for the entries that it has, in the tensors that it sent."""
+
+    @classmethod
+    def of(cls, key: str | None, sent: Loader, kind: UpdateKind) -> "Submodel | None":
+        def entries() -> Weights:
+            return {name: (each != 0) | (kind != "weights") for name, each in sent().items()}
+
+        return cls(key, entries) if key else None
+
+
+@dataclass(frozen=True)
 class Update:
     """What one client sent in one round."""
 
@@ -22,6 +39,8 @@ class Update:
     """`weights` is the client's whole local model; `gradient` is taken at the round's start."""
     stage: UpdateStage = "after_defence"
     """It is always what the server got. `before_defence`: the server then changed it."""
+    submodel: Submodel | None = field(default=None, kw_only=True)
+    """None if the client trained the whole model."""
 
 
 @dataclass(frozen=True)

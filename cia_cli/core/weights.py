@@ -37,12 +37,12 @@ def leading(whole: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
     return whole[tuple(map(slice, part.shape))]
 
 
-def widened(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """The `whole`, with the `part` in place of its first rows and columns."""
-    if part.shape == whole.shape:
+def padded(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """The `part` in the shape of the `whole`, with zeros in the rows and columns that it lacks."""
+    if part.numel() == whole.numel():
         return part
-    leading(copy := whole.clone(), part).copy_(part)
-    return copy
+    leading(wide := part.new_zeros(whole.shape), part).copy_(part)
+    return wide
 
 
 def half_type(tensor: torch.Tensor) -> torch.dtype | None:

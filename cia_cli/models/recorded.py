@@ -14,7 +14,7 @@ from cia_cli.base.hub import Parts
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.stream import Loader, Round, Update
 from cia_cli.core.task import Task
-from cia_cli.core.weights import Weights, half_type, leading, unchanged, widened
+from cia_cli.core.weights import Weights, half_type, padded, unchanged
 from cia_cli.data.labels import classes_of, plain_label
 from cia_cli.data.table import Table
 from cia_cli.models.adapters import as_loaded, outputs_in
@@ -129,7 +129,7 @@ class Conformed:
         self.rounds = tuple(map(self._round, rounds))
 
     def _round(self, round: Round) -> Round:
-        updates = tuple(replace(u, load=partial(self._update, round, u)) for u in round.updates)
+        updates = tuple(self._conformed(round, update) for update in round.updates)
         start, result = partial(self._start, round), partial(self._result, round, round.result)
         mean = partial(self._result, round, round.mean) if round.mean else None
         return replace(round, start=start, result=result, updates=updates, mean=mean)
@@ -140,23 +140,30 @@ class Conformed:
     def _result(self, round: Round, load: Loader) -> Weights:
         return self._filled(round, self._named(load()))
 
+    def _conformed(self, round: Round, update: Update) -> Update:
+        part = update.submodel
+        part = part and replace(part, entries=partial(self._padded, round, part.entries))
+        return replace(update, load=partial(self._update, round, update), submodel=part)
+
     def _update(self, round: Round, update: Update) -> Weights:
-        sent = update.load()
-        # The recorder keeps only the tensors that change, under the names that the start has.
-        by_place = all(name.isdecimal() for name in sent) and is_list(sent)
-        sent = self._named(sent, self._names_in(round) if by_place else None)
+        sent = self._padded(round, update.load)
         if update.kind != "weights":
-            return {
-                n: widened(t, t.new_zeros(()).expand_as(self._first[n])) for n, t in sent.items()
-            }
+            return sent
         for name, tensor in sent.items():
             if half := half_type(tensor):
                 # Against an exact start, the start's own rounding would pass for a change.
-                start = leading(self._latest_start(round)[name], tensor)
+                start = self._latest_start(round)[name]
                 sent[name] = tensor + (start - start.to(half).to(start.dtype)).nan_to_num()
-            if tensor.shape != self._first[name].shape:
-                sent[name] = widened(sent[name], self._latest_start(round)[name])
+            if update.submodel:
+                sent[name] = sent[name].where(tensor != 0, self._latest_start(round)[name])
         return self._filled(round, sent)
+
+    def _padded(self, round: Round, load: Loader) -> Weights:
+        sent = load()
+        # The recorder keeps only the tensors that change, under the names that the start has.
+        by_place = all(name.isdecimal() for name in sent) and is_list(sent)
+        sent = self._named(sent, self._names_in(round) if by_place else None)
+        return {name: padded(each, self._first[name]) for name, each in sent.items()}
 
     def _filled(self, round: Round, weights: Weights) -> Weights:
         return weights if len(weights) == len(self._types) else self._latest_start(round) | weights

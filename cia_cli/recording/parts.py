@@ -10,8 +10,6 @@ from cia_cli.schema.manifest import UpdateKind
 
 # Of a value. A mean of equal numbers differs from them by less.
 _ROUNDING = 1e-5
-# The cosine that a trained part keeps with where it began. With other rows it has about none.
-_RELATED = 0.2
 
 
 def named_as(start: Weights, weights: Weights, may_be_smaller: bool = False) -> Weights:
@@ -41,22 +39,6 @@ def is_part(whole: Weights, weights: Weights) -> bool:
     return all(name in whole and _is_as_in(whole[name], each) for name, each in named.items())
 
 
-def require_leading(start: Weights, local: Weights) -> None:
-    """A site with a lower rank or width must have trained the first rows and columns."""
-    smaller = [n for n, each in local.items() if n in start and each.shape != start[n].shape]
-    pairs = [(local[n].float(), leading(start[n], local[n]).float()) for n in smaller]
-    # Scales and variances lie near 1 in every row, and what began at zero cannot tell.
-    if telling := [(end, first) for end, first in pairs if end.ndim > 1 and first.any()]:
-        ends, firsts = (
-            torch.cat([t.flatten() for t in side]) for side in zip(*telling, strict=True)
-        )
-        if torch.cosine_similarity(ends, firsts, dim=0) < _RELATED:
-            raise ValueError(
-                "its smaller tensors are not the first rows and columns of the global model's. "
-                "Write them into a copy of that model, where they belong"
-            )
-
-
 def completed(earlier: Weights, weights: Weights) -> Weights:
     """With the tensors of the `earlier` model that they lack, if they are a part of that."""
     if len(weights) >= len(earlier) or is_list(weights):
@@ -70,6 +52,8 @@ def changes_only(start: Weights, sent: Weights, kind: UpdateKind) -> Weights:
     """Without the tensors that say no more than that they are as in `start`."""
 
     def changes(name: str, tensor: torch.Tensor) -> bool:
+        if tensor.shape != start[name].shape:
+            return True
         if kind == "weights":
             return not _is_as_in(start[name], tensor)
         return kind == "gradient" or bool(tensor.any())

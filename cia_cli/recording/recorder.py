@@ -11,9 +11,9 @@ from typing import ClassVar, get_args
 
 from cia_cli.base.files import user_path
 from cia_cli.base.references import anchored
-from cia_cli.core.stream import Round, Update, held
+from cia_cli.core.stream import Round, Submodel, Update, held
 from cia_cli.core.weights import Weights, are_equal
-from cia_cli.recording import parts
+from cia_cli.recording import parts, submodels
 from cia_cli.recording.budget import Budget
 from cia_cli.recording.weights import ModelLike, as_weights
 from cia_cli.runs.catalogue import reserve_run_folder, unused_name
@@ -229,10 +229,10 @@ def read_update(
     if not 0 <= (count := float(count)) < math.inf:
         raise ValueError(f"its count is {count}")
     weights = parts.named_as(start, as_weights(model), may_be_smaller=True)
-    if kind == "weights":
-        parts.require_leading(start, weights)
-    load = held(parts.changes_only(start, weights, kind))
-    return Update(client, int(count) if count.is_integer() else count, load, kind, stage)
+    weights = submodels.trimmed(start, parts.changes_only(start, weights, kind), kind)
+    key, load = submodels.submodel_of(start, weights, kind), held(weights)
+    count = int(count) if count.is_integer() else count
+    return Update(client, count, load, kind, stage, submodel=Submodel.of(key, load, kind))
 
 
 @contextmanager

@@ -100,7 +100,9 @@ class ServerRecorder(Recorder):
     def release(self, model: ModelLike) -> None:
         """The model that the training hands over need not be the last round's result."""
         with looking_on(self, "The final model is not recorded"):
-            if not self.is_open and self._latest:
+            if not self._latest:
+                return
+            if not self.is_open:
                 if _is_near(self._latest, parts.named_as(self._latest, as_weights(model))):
                     return
                 self.start_round(self._latest)

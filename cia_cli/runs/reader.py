@@ -8,7 +8,7 @@ from cia_cli.base.errors import InputError
 from cia_cli.base.files import is_writable
 from cia_cli.base.references import is_reference, load_reference
 from cia_cli.core.cache import Cache
-from cia_cli.core.stream import Round, Update, clients_of
+from cia_cli.core.stream import Loader, Round, Submodel, Update, clients_of
 from cia_cli.core.truth import Truth
 from cia_cli.data.dataset import Dataset
 from cia_cli.data.sources import load_dataset
@@ -17,7 +17,7 @@ from cia_cli.runs.manifest import last_number, read_manifest, read_markers, requ
 from cia_cli.runs.stored import damaged, fetch, require_all_rounds, require_readable, resume_command
 from cia_cli.runs.tensor_files import load_weights
 from cia_cli.runs.truth_table import decode_truth
-from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation
+from cia_cli.schema.manifest import Manifest, RoundMarker, Simulation, StoredUpdate
 from cia_cli.schema.profile import Profile
 from cia_cli.signals.scratch import Scratch
 from cia_cli.tasks.catalogue import task_named
@@ -106,11 +106,12 @@ class Run:
 
 def stored_round(folder: Path, marker: RoundMarker) -> Round:
     load = partial(load_weights, folder)
-    updates = tuple(
-        Update(update.client, update.count, partial(load, update.file), update.kind, update.stage)
-        for update in marker.updates
-        if update.file
-    )
+
+    def update(stored: StoredUpdate, sent: Loader) -> Update:
+        part = Submodel.of(stored.submodel, sent, stored.kind)
+        return Update(stored.client, stored.count, sent, stored.kind, stored.stage, submodel=part)
+
+    updates = tuple(update(each, partial(load, each.file)) for each in marker.updates if each.file)
     start, result = partial(load, marker.start), partial(load, marker.result)
     mean, about = partial(load, marker.mean) if marker.mean else None, marker.participants
     return Round(

@@ -149,7 +149,12 @@ class RunWriter:
 
 def described(sent: Update, file: StoredFile | None) -> StoredUpdate:
     return StoredUpdate(
-        client=sent.client, count=sent.count, kind=sent.kind, stage=sent.stage, file=file
+        client=sent.client,
+        count=sent.count,
+        kind=sent.kind,
+        stage=sent.stage,
+        file=file,
+        submodel=sent.submodel.key if sent.submodel else None,
     )
 
 

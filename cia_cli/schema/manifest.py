@@ -142,6 +142,8 @@ class StoredUpdate(Part):
     stage: UpdateStage
     file: StoredFile | None
     """None if the update was not kept."""
+    submodel: str | None = added(None)
+    """For a client with a lower rank or width: a digest of the rows and columns that it has."""
 
 
 class RoundMarker(Part):

@@ -25,6 +25,7 @@ from cia_cli.signals.checks import voids_privacy
 from cia_cli.signals.scorer import Scorer
 from cia_cli.sources.case import TrainingCase, reads_change
 from cia_cli.sources.rounds.received import as_received
+from cia_cli.sources.rounds.submodels import by_submodel
 from cia_cli.threat.adversary import Grants
 from cia_cli.threat.context import AttackContext
 from cia_cli.threat.views import View, as_weights, seen_rounds
@@ -209,6 +210,7 @@ class RunCase(TrainingCase):
         self.seen_by(name)
         count = sum(round.number <= last_round for round in self.rounds)
         rounds = ((name == "aggregate" and self.received) or self.rounds)[:count]
+        rounds = rounds if name == "participant" else by_submodel(rounds)
         known = self.recipe if self.plan and name != "model" else None
         seen = as_weights(seen_rounds(rounds, name, self.participant), self.layout, known)
         own = np.flatnonzero(self.held_by_participant) if name == "participant" else None

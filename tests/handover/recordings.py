@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import cia_cli
+from cia_cli.core.weights import leading, padded
 
 NAMES = np.array(["Ash", "Birch", "Cedar", "Elm"])
 MEMBERS = 450
@@ -72,6 +73,22 @@ class Recurrent(nn.Module):
         return self.head(self.rows(inputs.view(-1, 8, 8))[0].mean(dim=1))
 
 
+def of_width(width=96):
+    hidden = [nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(width, 10))
+
+
+class OfRank(nn.Module):
+    def __init__(self, rank=16):
+        super().__init__()
+        self.lora_A, self.lora_B = nn.Linear(64, rank, False), nn.Linear(rank, 64, False)
+        self.head = nn.Linear(64, 10)
+        nn.init.zeros_(self.lora_B.weight)
+
+    def forward(self, inputs):
+        return self.head((inputs + self.lora_B(self.lora_A(inputs))).relu())
+
+
 def noisy_digits(seed=0, noise=0.4):
     """Blurred, so that a model has to learn some by heart."""
     digits, rng = load_digits(), np.random.default_rng(seed)
@@ -94,12 +111,37 @@ def unchanged(start, local, client):
 
 def changing(change):
     """A step that works on the change of each tensor."""
-    return lambda start, local, client: {n: start[n] + change(local[n] - start[n]) for n in start}
+
+    def step(start, local, client):
+        trained = (n for n in start if start[n].is_floating_point() and "running" not in n)
+        return local | {name: start[name] + change(local[name] - start[name]) for name in trained}
+
+    return step
 
 
-def written(rounds, folder="run", kind="weights"):
+DEFENCES = {
+    "top-k": lambda change: change * (change.abs() >= change.abs().quantile(0.9)),
+    "random-k": lambda change: change * (torch.rand_like(change) < 0.3),
+    "quantisation": lambda c: (c / (step := c.abs().max() / 7)).round() * step,
+    "client-noise": lambda change: change + 0.1 * torch.randn_like(change),
+}
+
+
+def weighted(changes, shares):
+    return torch.tensordot(shares, changes, 1)
+
+
+def median(changes, shares):
+    return changes.median(dim=0).values
+
+
+def zero_padded(start, local, client):
+    return {name: padded(each, start[name]) for name, each in local.items()}
+
+
+def written(rounds, folder="run", kind="weights", **options):
     """Records what `Loop.play` gave."""
-    with cia_cli.Recorder(folder) as recorder:
+    with cia_cli.Recorder(folder, **options) as recorder:
         for start, updates, result in rounds:
             recorder.start_round(start)
             for client, (update, count) in updates.items():
@@ -123,6 +165,13 @@ class Loop:
     kind: str = "weights"
     server: object = lambda change: change
     """What the server makes of the mean change of a tensor."""
+    merge: object = weighted
+    momentum: float = 0
+    present: object = lambda number, places: places
+    """The places of the clients that answer in a round, counted from 1."""
+    discards: tuple = ()
+    sizes: tuple = ()
+    """For each client, the width or the rank that the factory is given."""
 
     def __post_init__(self):
         self.data = self.data or noisy_digits()
@@ -141,19 +190,42 @@ class Loop:
         torch.manual_seed(seed)
         model, sizes, rounds = self.factory(), np.bincount(self.owners), []
         inputs, labels = (torch.tensor(each[: len(self.owners)]) for each in self.data)
-        for _ in range(self.rounds):
-            start, updates = copy.deepcopy(model.state_dict()), {}
-            change = {name: 0 * each.double() for name, each in start.items()}
-            for place, size in enumerate(sizes):
+        speed = dict.fromkeys(model.state_dict(), 0)
+        for number in range(1, self.rounds + 1):
+            start, updates, changes = copy.deepcopy(model.state_dict()), {}, []
+            places = list(self.present(number, range(len(sizes))))
+            for place in places:
                 own = torch.tensor(self.owners == place)
-                local = self.train(copy.deepcopy(model).train(), inputs[own], labels[own])
+                local = self.train(self._copy(model, place).train(), inputs[own], labels[own])
                 local = self.sent(start, local, place)
-                updates[NAMES[place]] = self.recorded(start, local, place), size
-                for name in start:
-                    change[name] += size / sizes.sum() * (local[name] - start[name])
-            model.load_state_dict({n: start[n] + self.server(change[n]) for n in start})
+                updates[NAMES[place]] = self.recorded(start, local, place), sizes[place]
+                changes.append(
+                    {n: padded(t - leading(start[n], t), start[n]) for n, t in local.items()}
+                )
+            if places and number not in self.discards:
+                shares = torch.tensor(sizes[places] / sizes[places].sum())
+                for name, tensor in model.state_dict().items():
+                    mean = self.merge(
+                        torch.stack([each[name].double() for each in changes]), shares
+                    )
+                    is_gathered = "running" in name or not tensor.is_floating_point()
+                    step = self.momentum * speed[name] + self.server(mean)
+                    speed[name] = mean if is_gathered else step
+                    tensor.copy_(start[name] + speed[name])
             rounds.append((start, updates, copy.deepcopy(model.state_dict())))
         return rounds
+
+    def _copy(self, model, place):
+        if not self.sizes:
+            return copy.deepcopy(model)
+        local, whole = self.factory(self.sizes[place]), model.state_dict()
+        local.load_state_dict({n: leading(whole[n], t) for n, t in local.state_dict().items()})
+        return local
+
+    def accuracy_of(self, weights):
+        (model := self.factory().eval()).load_state_dict(weights)
+        inputs, labels = (torch.tensor(each[len(self.owners) :]) for each in self.data)
+        return float((model(inputs).argmax(dim=1) == labels).float().mean())
 
     def record(self, folder="run", seed=0):
         return written(self.play(seed), folder, self.kind)

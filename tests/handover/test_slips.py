@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.handover import recordings as made
-from tests.handover.recordings import MEMBERS, NAMES, Loop, changing
+from tests.handover.recordings import DEFENCES, MEMBERS, NAMES, Loop, changing
 
 LAX = {"server.tpr": 1}
 
@@ -136,14 +136,6 @@ def test_members_that_never_trained(plain):
 def test_a_model_that_is_not_the_one_that_trained(trained, named, words):
     loop = Loop(trained)
     assert words in refusal(loop.audit(loop.record(), {"model.tpr": 1}, model=named, only="loss"))
-
-
-DEFENCES = {
-    "top-k": lambda change: change * (change.abs() >= change.abs().quantile(0.9)),
-    "random-k": lambda change: change * (torch.rand_like(change) < 0.3),
-    "quantisation": lambda c: (c / (step := c.abs().max() / 7)).round() * step,
-    "client-noise": lambda change: change + 0.1 * torch.randn_like(change),
-}
 
 
 @pytest.mark.parametrize("name", DEFENCES)

@@ -66,39 +66,33 @@ class Job:
             each for each in (*parts.values(), self.runner) if isinstance(each, FLComponent)
         ]
         controller._task_check_period = _PAUSE
-        if hasattr(controller, "memory_gc_rounds") or hasattr(controller, "_memory_gc_rounds"):
-            controller.memory_gc_rounds = controller._memory_gc_rounds = 0
+        # Or it would collect garbage after every round.
+        controller._memory_gc_rounds = 0
         controller.set_communicator(communicator)
 
     def fire(self, event):
         with self.engine.new_context() as context:
             context.set_prop(FLContextKey.WORKFLOW, "workflow")
             context.set_prop(ReservedKey.RUN_ABORT_SIGNAL, self.runner.abort_signal)
-            meta = {"min_clients": 1, "mandatory_clients": []}
-            context.set_prop(FLContextKey.JOB_META, meta)
             self.engine.fire_event(event, context)
 
-    def run(self, delay=lambda site, turn: 0):
-        """The arrays that were saved last. `delay` is how many other replies a site waits for."""
-        self.runner.status, held, turns, answered = "started", {}, [0] * self.sites.count, 0
+    def run(self):
+        """Returns the arrays that were saved last."""
+        self.runner.status = "started"
         with tempfile.TemporaryDirectory() as folder:
             self.engine.get_workspace().get_run_dir.return_value = folder
             self.fire(EventType.START_RUN)
             (server := threading.Thread(target=self.runner._execute_run, daemon=True)).start()
             while server.is_alive():
-                for place, client in enumerate(self.clients):
-                    if place not in held:
-                        task = self.runner.process_task_request(client, self._context(client))
-                        if task[1]:
-                            turns[place] += 1
-                            held[place] = task, answered + delay(place, turns[place])
-                for place in [place for place in sorted(held) if held[place][1] <= answered]:
-                    (name, identity, task), client = held.pop(place)[0], self.clients[place]
-                    (reply := self._reply(place, name, task)).set_cookie_jar(task.get_cookie_jar())
-                    self.runner.process_submission(
-                        client, name, identity, reply, self._context(client)
-                    )
-                    answered += 1
+                asked = [
+                    self.runner.process_task_request(c, self._context(c)) for c in self.clients
+                ]
+                for place, (name, identity, task) in enumerate(asked):
+                    if identity:
+                        reply, client = self._reply(place, name, task), self.clients[place]
+                        reply.set_cookie_jar(task.get_cookie_jar())
+                        context = self._context(client)
+                        self.runner.process_submission(client, name, identity, reply, context)
                 time.sleep(_PAUSE)
             self.fire(EventType.END_RUN)
         return list(self.persistor.saved.values())

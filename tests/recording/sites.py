@@ -18,16 +18,19 @@ class Sites:
     failures: tuple = ()
     """Pairs of a site's place and the turn, counted from 1, in which it fails."""
     count: int = 3
-    seed: int = 0
+    epochs: int = 3
     replies: list = field(default_factory=list)
     """Each site's name, the model that it got and the one that it made of that."""
 
     def __post_init__(self):
-        self.loop = Loop(small, owners=np.arange(MEMBERS) % self.count, epochs=3)
+        self.loop = Loop(small, owners=np.arange(MEMBERS) % self.count, epochs=self.epochs)
         self.names, self._turns = NAMES[: self.count].tolist(), [0] * self.count
-        torch.manual_seed(self.seed)
-        self.model = small()
-        self.first = {name: each.numpy().copy() for name, each in self.model.state_dict().items()}
+        torch.manual_seed(0)
+        self._model = small()
+        self.first = {name: each.numpy().copy() for name, each in self._model.state_dict().items()}
+
+    def as_module(self):
+        return copy.deepcopy(self._model)
 
     def train(self, place, arrays):
         """The site's new arrays by name, or None if it fails. It is sent a dict or a list."""
@@ -36,9 +39,9 @@ class Sites:
             return None
         got = arrays if isinstance(arrays, dict) else dict(zip(self.first, arrays, strict=True))
         got = {name: torch.as_tensor(each).float().clone() for name, each in got.items()}
-        (local := copy.deepcopy(self.model)).load_state_dict(got)
+        (local := self.as_module()).load_state_dict(got)
         own = (torch.tensor(each[:MEMBERS][self.loop.owners == place]) for each in self.loop.data)
-        torch.manual_seed(100 * self.seed + 10 * self._turns[place] + place)
+        torch.manual_seed(10 * self._turns[place] + place)
         made = self.loop.train(local, *own)
         self.replies.append((self.names[place], got, copy.deepcopy(made)))
         return {name: each.numpy() for name, each in made.items()}

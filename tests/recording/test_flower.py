@@ -1,177 +1,184 @@
-"""Flower's own strategies, with a grid that answers in this process."""
+"""Flower's Message API: its own strategies, and such as users write."""
 
-import copy
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
-from flwr.client import NumPyClient
-from flwr.client.mod import secaggplus_mod
-from flwr.clientapp import ClientApp
-from flwr.common import ndarrays_to_parameters
-from flwr.server import LegacyContext, ServerConfig
-from flwr.server import strategy as legacy
-from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp import strategy as strategies
-from flwr.supercore.task_identity import TaskIdentity
+from torch.testing import assert_close
 
-from cia_cli import audit
-from cia_cli.flower import RecordedStrategy, RecordedWorkflow
+from cia_cli.base.errors import InputError
+from cia_cli.flower import RecordedStrategy
 from cia_cli.runs.reader import Run
-from tests.recording.loop import MEMBERS, SITES, accuracy, local_model, write
-from tests.user_models import reference, wide
+from tests.recording.flower_servers import Grid, as_record, in_a_server_app, started
+from tests.recording.sites import Sites
+
+TRAIN_ONLY = {"fraction_evaluate": 0}
 
 
-@pytest.fixture(autouse=True)
-def _as_in_a_server_app(monkeypatch):
-    for name in ("_run_id", "_node_id", "_task_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
+def clipping(inner, noise=0.001, clip=0.5):
+    return strategies.DifferentialPrivacyServerSideFixedClipping(inner, noise, clip, 3)
 
 
-def model_of(arrays):
-    model = wide()
-    model.load_state_dict(arrays.to_torch_state_dict())
-    return model
-
-
-class Grid:
-    """Nodes register anew in each round. One fails in round 2, and one stays away in round 3."""
-
-    def __init__(self, reliable=False):
-        self.round, self.reliable, self.sent = 0, reliable, {}
-
-    def get_node_ids(self):
-        return [10 * (self.round + 1) + place for place in range(3)]
-
-    def send_and_receive(self, messages, timeout=None):
-        messages = sorted(messages, key=lambda message: message.metadata.dst_node_id)
-        self.round += bool(messages)
-        for message, site in zip(messages, SITES, strict=False):
-            if not self.reliable and (self.round, site) == (2, "north"):
-                yield Message(Error(1, "out of memory"), reply_to=message)
-            elif self.reliable or (self.round, site) != (3, "south"):
-                state = local_model(model_of(message.content["arrays"]), site).state_dict()
-                self.sent[self.round, site] = state
-                content = {"arrays": ArrayRecord(state), "m": MetricRecord({"num-examples": 100})}
-                content["name"] = ConfigRecord({"client-name": site})
-                yield Message(RecordDict(content), reply_to=message)
-
-
-def trained(strategy, grid):
-    torch.manual_seed(0)
-    np.random.seed(0)
-
-    def evaluate(number, arrays):
-        return MetricRecord({"accuracy": accuracy(model_of(arrays)), "loss": 1.0})
-
-    result = strategy.start(grid, ArrayRecord(wide().state_dict()), 3, evaluate_fn=evaluate)
-    return result.arrays.to_torch_state_dict()
-
-
-def clipping(inner):
-    return strategies.DifferentialPrivacyServerSideFixedClipping(inner, 0.001, 0.5, 3)
+def scaled(arrays, factor):
+    return as_record({name: factor * each.numpy() for name, each in arrays.items()})
 
 
 class OwnStart(strategies.FedAvg):
     def start(self, grid, initial_arrays, num_rounds, **others):
         self.started = True
-        return super().start(grid, initial_arrays, num_rounds, **others)
+        result = super().start(grid, initial_arrays, num_rounds, **others)
+        result.arrays = scaled(result.arrays, 0.5)
+        return result
+
+
+class Around(strategies.FedAvg):
+    def __init__(self, **options):
+        super().__init__()
+        self.inner = clipping(strategies.FedAvg(**options))
+
+    def start(self, *arguments, **named):
+        return self.inner.start(*arguments, **named)
+
+
+class Shrinking(strategies.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        return super().configure_train(server_round, scaled(arrays, 0.9), config, grid)
+
+
+class Choosy(strategies.FedAvg):
+    def start(self, grid, arrays, rounds, evaluate_fn):
+        for number in range(rounds):
+            replies = grid.send_and_receive(
+                self.configure_train(number, arrays, ConfigRecord(), grid)
+            )
+            arrays = self.aggregate_train(number, [r for r in replies if r.has_content()][:1])[0]
+        evaluate_fn(rounds, arrays)
+        return strategies.Result(arrays)
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        strategies.FedAvg,
-        OwnStart,
+        *(strategies.FedAvg, OwnStart, Around, Shrinking, Choosy),
         lambda **options: strategies.FedAdam(eta=0.05, **options),
         lambda **options: clipping(strategies.FedAvg(**options)),
     ],
 )
 def test_recording_holds_what_was_sent_and_released_and_changes_nothing(make):
-    expected = trained(make(fraction_evaluate=0), Grid())
-    strategy, grid = RecordedStrategy(make(fraction_evaluate=0), "run"), Grid()
-    torch.testing.assert_close(trained(strategy, grid), expected, rtol=0, atol=0)
+    how = {"evaluate_fn": lambda number, _: MetricRecord({"accuracy": number / 10, "loss": 1.0})}
+    plain, sites = (Sites(((0, 2),), epochs=1) for _ in range(2))
+    expected, strategy = (
+        started(make(**TRAIN_ONLY), plain, **how),
+        RecordedStrategy(make(**TRAIN_ONLY), "run"),
+    )
+    assert_close(started(strategy, sites, **how), expected, rtol=0, atol=0)
     run = Run.open(Path("run"))
-    rounds = run.rounds()
-    assert [round.participants for round in rounds] == [
-        *(("=west", "north", "south"), ("=west", "south"), ("=west", "north"))
-    ]
-    torch.testing.assert_close(rounds[-1].result(), expected, rtol=0, atol=0)
-    for round in rounds:
-        for update in round.updates:
-            torch.testing.assert_close(update.load(), grid.sent[round.number, update.client])
+    rounds, everyone = run.rounds(), tuple(sites.names)
+    assert [round.participants for round in rounds[:3]] == [everyone, everyone[1:], everyone]
+    assert sites.differences_from(run) == []
+    assert_close(
+        [rounds[-1].result()[name].numpy() for name in sites.first], expected, rtol=0, atol=0
+    )
     clips = "DifferentialPrivacy" in run.manifest.recording.source
-    assert (rounds[0].updates[0].stage == "before_defence") == clips
-    assert run.markers[-1].accuracy == pytest.approx(accuracy(model_of(ArrayRecord(expected))))
-    assert (run.manifest.rounds, run.manifest.recording.problems) == (3, ())
+    assert (rounds[0].updates[0].stage == "before_defence", rounds[1].discarded) == (clips, clips)
+    assert run.markers[2].accuracy == 0.3
+    assert (run.manifest.rounds, run.manifest.recording.problems) == (3 + (make is OwnStart), ())
     assert "configure_train" not in vars(strategy.strategy)
     assert getattr(strategy, "started", False) == (make is OwnStart)
 
 
-def audited(run):
-    sets = {
-        "members": write("m.csv", range(MEMBERS)),
-        "non_members": write("n.csv", range(MEMBERS, 1200)),
-    }
-    only, settings = "loss,trajectory,trajectory-aggregate", {"data.client_column": "site"}
-    return audit(run, model=reference("wide"), **sets, settings=settings, only=only)
+def test_a_server_with_an_optimiser_and_noise_that_discards_rounds_is_judged():
+    sites, inner = Sites(((1, 1), (2, 4))), strategies.FedAdam(eta=0.05, **TRAIN_ONLY)
+    started(RecordedStrategy(clipping(inner, 0.05, 3), "run"), sites, 4)
+    audit = sites.loop.audit("run", {"server.source": 1})
+    assert (audit.gate[0].outcome, audit.unmet("aggregate", "view")) == ("within", [])
+    assert audit.server.source.accuracy.low > 0.7
+    assert "kept its model in round 1, 4" in str(audit.warnings)
 
 
-def test_run_with_a_server_optimiser_is_audited():
-    trained(RecordedStrategy(strategies.FedAdam(eta=0.05, fraction_evaluate=0), "run"), Grid())
-    assert audited("run").adversaries[3].source.accuracy.low > 0.7
+@pytest.mark.parametrize(("method", "rounds"), [("configure_train", 1), ("aggregate_train", 2)])
+def test_a_training_that_ends_in_an_exception_keeps_all_that_it_got(method, rounds):
+    def failing(self, number, *rest):
+        return getattr(strategies.FedAvg, method)(self, 1 // (2 - number), *rest)
+
+    strategy, sites = (
+        type("Failing", (strategies.FedAvg,), {method: failing})(**TRAIN_ONLY),
+        Sites(epochs=1),
+    )
+    with pytest.raises(ZeroDivisionError):
+        started(RecordedStrategy(strategy, "run"), sites)
+    run = Run.open(Path("run"))
+    assert (run.manifest.rounds, run.manifest.recording.problems) == (rounds, ())
+    assert (sites.differences_from(run), run.markers[-1].ended) == ([], True)
+    assert_close(run.rounds()[-1].result(), run.rounds()[0].result())
+
+
+class Personal(strategies.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        each = (
+            super(Personal, self).configure_train(1, scaled(arrays, f), config, grid)
+            for f in (1, 2)
+        )
+        return [
+            next(m for m in sent if m.metadata.dst_node_id == 10 + n) for n, sent in enumerate(each)
+        ]
+
+
+class OwnLoop(strategies.FedAvg):
+    def start(self, grid, arrays, rounds):
+        grid.send_and_receive(strategies.FedAvg().configure_train(1, arrays, ConfigRecord(), grid))
+        return strategies.Result(arrays)
+
+
+@pytest.mark.parametrize(("kind", "words"), [(Personal, "different models"), (OwnLoop, "`start`")])
+def test_a_strategy_of_which_no_rounds_can_be_made_is_named(kind, words):
+    started(strategy := RecordedStrategy(kind(**TRAIN_ONLY), "run"), Sites(epochs=1), 1)
+    (problem,) = strategy.recorder.problems
+    assert (problem.startswith(f"{kind.__name__} cannot be recorded"), words in problem) == (
+        True,
+        True,
+    )
+
+
+def test_trees_are_refused_before_the_training(caplog):
+    RecordedStrategy(clipping(type("Mine", (strategies.FedXgbBagging,), {})()), "run")
+    assert "around Mine cannot be recorded, since it trains trees" in caplog.text
+    with pytest.raises(InputError, match="Mine cannot be recorded"):
+        Run.open(Path("run"))
+
+
+def test_a_budget_that_will_not_do_is_named_after_the_first_round(caplog):
+    sites, said = Sites(epochs=1), []
+    budget = 8 * sum(each.nbytes for each in sites.first.values()) / 1e9
+    strategy = RecordedStrategy(strategies.FedAvg(**TRAIN_ONLY), "run", budget_gb=budget)
+    started(
+        strategy, sites, evaluate_fn=lambda *_: said.append("3 rounds take about" in caplog.text)
+    )
+    assert said == [False, True, True, True]
+
+
+def test_a_second_training_from_other_weights_may_leave_a_gap():
+    sites, strategy = Sites(epochs=1), RecordedStrategy(strategies.FedAvg(**TRAIN_ONLY), "run")
+    final = dict(zip(sites.first, started(strategy, sites, 1), strict=True))
+    for first, is_whole in ((final, True), (sites.first, False)):
+        with in_a_server_app():
+            strategy.start(Grid(sites), as_record(first), 1)
+        assert Run.open(Path("run")).manifest.recording.at_server == is_whole
 
 
 def test_wrapper_inside_the_clipping_says_so():
-    inner = RecordedStrategy(strategies.FedAvg(fraction_evaluate=0), "run")
-    trained(clipping(inner), Grid(reliable=True))
+    inner = RecordedStrategy(strategies.FedAvg(**TRAIN_ONLY), "run")
+    started(clipping(inner), Sites(epochs=1), 1)
     inner.recorder.close()
     assert "not the outermost" in Run.open(Path("run")).manifest.recording.problems[0]
 
 
 def test_recorder_that_fails_stops_nothing():
     Path("file").touch()
-    strategy = RecordedStrategy(strategies.FedAvg(fraction_evaluate=0), "file/run")
-    expected = trained(strategies.FedAvg(fraction_evaluate=0), Grid())
-    torch.testing.assert_close(trained(strategy, Grid()), expected, rtol=0, atol=0)
-
-
-class Client(NumPyClient):
-    def __init__(self, site):
-        self.site = site
-
-    def fit(self, parameters, config):
-        model = wide()
-        model.load_state_dict(
-            dict(zip(model.state_dict(), map(torch.tensor, parameters), strict=True))
-        )
-        return (
-            [each.numpy() for each in local_model(model, self.site).state_dict().values()],
-            100,
-            {},
-        )
-
-
-def test_under_secagg_plus_only_the_aggregate_is_recorded():
-    app = ClientApp(
-        lambda context: Client(SITES[context.node_id - 2]).to_client(), mods=[secaggplus_mod]
+    plain = strategies.FedAvg(**TRAIN_ONLY)
+    both = (
+        started(each, Sites(epochs=1), 2) for each in (plain, RecordedStrategy(plain, "file/run"))
     )
-    nodes = {node: Context(1, node, {}, RecordDict(), {}) for node in (2, 3, 4)}
-    grid = SimpleNamespace(
-        run=SimpleNamespace(run_id=1),
-        get_node_ids=lambda: list(nodes),
-        send_and_receive=lambda messages, timeout=None: [
-            app(copy.deepcopy(message), nodes[message.metadata.dst_node_id]) for message in messages
-        ],
-    )
-    first = ndarrays_to_parameters([each.numpy() for each in wide().state_dict().values()])
-    strategy = legacy.FedAvg(fraction_evaluate=0, min_available_clients=3, initial_parameters=first)
-    context = LegacyContext(Context(1, 1, {}, RecordDict(), {}), ServerConfig(4), strategy)
-    with RecordedWorkflow(SecAggPlusWorkflow(3, 2), "run") as workflow:
-        DefaultWorkflow(fit_workflow=workflow)(grid, context)
-    assert [round.updates for round in Run.open(Path("run")).rounds()] == [()] * 4
-    verdicts = [adversary.verdict for adversary in audited("run").adversaries]
-    assert verdicts == ["leak", "not tested", "leak", "not tested"]
+    assert all(map(np.array_equal, *both))

@@ -17,16 +17,19 @@ from flwr.common import (
 )
 from flwr.server import Server, SimpleClientManager
 from flwr.server import strategy as strategies
+from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
 from flwr.supercore.task_identity import TaskIdentity
 from peft import get_peft_model_state_dict
 from torch.testing import assert_close
 
 from cia_cli import Recorder, audit
-from cia_cli.flower import RecordedStrategy
+from cia_cli.flower import RecordedStrategy, RecordedWorkflow
 from cia_cli.recording.flower_strategy import note_accuracy
 from cia_cli.runs.reader import Run
 from tests.handover import parts
+from tests.recording.flower_servers import first_of, securely
+from tests.recording.sites import Sites
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flower_lora"
 OK = Status(Code.OK, "")
@@ -90,12 +93,41 @@ def test_a_wrapper_inside_the_noise_says_so():
     assert "not the outermost" in Run.open(Path("run")).manifest.recording.problems[0]
 
 
-def test_a_round_that_breaks_off_leaves_the_recording_open():
+def test_a_round_that_breaks_off_keeps_its_updates_and_the_model_before():
     shares = iter([{}])
     strategy = RecordedStrategy(made(fit_metrics_aggregation_fn=lambda _: next(shares)), "run")
     with pytest.raises(StopIteration):
         served(strategy, [stepping(1), stepping(3)])
+    run = Run.open(Path("run"))
+    assert (run.manifest.rounds, run.has_all_updates) == (2, True)
+    assert [round.discarded for round in run.rounds()] == [False, True]
+
+
+def test_a_server_that_never_aggregates_leaves_the_recording_open():
+    served(strategy := RecordedStrategy(made(), "run"), [stepping(1), stepping(3)], 1)
+    (clients := SimpleClientManager()).clients = {n: Proxy(n, None) for n in "ab"}
+    final = [each.numpy() for each in Run.open(Path("run")).rounds()[-1].result().values()]
+    strategy.configure_fit(2, ndarrays_to_parameters(final), clients)
     assert Run.open(Path("run")).manifest.rounds is None
+
+
+def test_under_secagg_plus_the_mean_is_recorded_before_its_noise_and_no_update():
+    sites = Sites(((0, 2),))
+    inner = strategies.FedAvg(
+        fraction_evaluate=0, min_available_clients=3, initial_parameters=first_of(sites)
+    )
+    noisy = strategies.DifferentialPrivacyClientSideFixedClipping(inner, 0.01, 3, 3)
+    with RecordedWorkflow(SecAggPlusWorkflow(3, 2), "run") as workflow:
+        securely(workflow, noisy, sites)
+    first, second, _ = rounds = Run.open(Path("run")).rounds()
+    assert ([round.updates for round in rounds], second.discarded) == ([()] * 3, True)
+    for round, replies in ((first, sites.replies[:3]), (second, sites.replies[3:5])):
+        mean = torch.stack([made["0.weight"] for _, _, made in replies]).mean(dim=0)
+        assert_close(round.mean()["0"].float(), mean, rtol=0, atol=2e-4)
+        assert not round.result()["0"].float().allclose(mean, atol=2e-3)
+    audit = sites.loop.audit("run", {"aggregate.auc": 1}, only="loss,trajectory-aggregate")
+    assert [each.verdict for each in audit.adversaries[1:]] == ["not tested", "leak", "not tested"]
+    assert audit.gate[0].outcome == "within"
 
 
 @pytest.mark.parametrize(("central", "recorded"), [({"accuracy": 0.7}, 0.7), ({}, 0.4)])

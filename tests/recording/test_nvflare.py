@@ -1,4 +1,4 @@
-"""NVFlare's messages and contexts, with the events in the order in which its server fires them."""
+"""NVFlare's own runner and controllers, and single events in the order in which it fires them."""
 
 import json
 from pathlib import Path
@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cia_cli.runs.manifest import read_manifest
 from cia_cli.runs.reader import Run
 
 pytest.importorskip("nvflare")
 
 from nvflare.apis.dxo import DXO, DataKind, MetaKey
+from nvflare.apis.dxo_filter import DXOFilter
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey, ReservedKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
@@ -18,33 +20,44 @@ from nvflare.apis.shareable import make_reply
 from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.ccwf import SwarmServerController
+from nvflare.app_common.workflows.cyclic_ctl import CyclicController
 from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.app_common.workflows.model_controller import ModelController
+from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 from nvflare.job_config.api import FedJob
 from nvflare.job_config.defs import FilterType
 
 from cia_cli.nvflare import RecordingFilter
+from tests.recording.nvflare_server import Job
+from tests.recording.sites import Sites
 
 
-def message(kind, value, number, **meta):
-    shareable = DXO(kind, {"w": np.full(3, value, "f")}, meta).to_shareable()
+def message(kind, value, number, size=3, **meta):
+    shareable = DXO(kind, {"w": np.full(size, value, "f")}, meta).to_shareable()
     shareable.add_cookie(AppConstants.CONTRIBUTION_ROUND, number)
     return shareable
 
 
 class Server:
     def __init__(self):
-        self.filter = RecordingFilter("run")
+        self.filter, self.model = RecordingFilter("run"), None
 
     def fire(self, event, key="none", value=None, site=None):
         context, peer = FLContext(), FLContext()
         context.set_prop(key, value, private=True, sticky=False)
+        context.set_prop(AppConstants.GLOBAL_MODEL, self.model, private=True, sticky=False)
         peer.set_prop(ReservedKey.IDENTITY_NAME, site, private=False, sticky=False)
         context.set_peer_context(peer)
         self.filter.handle_event(event, context)
 
-    def send(self, value, number):
-        task = message(DataKind.WEIGHTS, value, number)
-        self.fire(AppEventType.BEFORE_TRAIN_TASK, AppConstants.TRAIN_SHAREABLE, task)
+    def send(self, sites, value, number, size=3, filtered=None):
+        for site in sites:
+            task = message(DataKind.WEIGHTS, value, number, size)
+            self.fire(EventType.BEFORE_TASK_DATA_FILTER, FLContextKey.TASK_DATA, task, site)
+            self.fire(
+                EventType.AFTER_TASK_DATA_FILTER, FLContextKey.TASK_DATA, filtered or task, site
+            )
 
     def receive(self, site, reply, filtered=None):
         self.fire(EventType.BEFORE_TASK_RESULT_FILTER, FLContextKey.TASK_RESULT, reply, site)
@@ -56,8 +69,8 @@ class Server:
             array *= 100
 
     def aggregate(self, value):
-        model = make_model_learnable({"w": np.full(3, value, "f")}, {})
-        self.fire(AppEventType.AFTER_SHAREABLE_TO_LEARNABLE, AppConstants.GLOBAL_MODEL, model)
+        self.model = make_model_learnable({"w": np.full(3, value, "f")}, {})
+        self.fire(AppEventType.AFTER_SHAREABLE_TO_LEARNABLE)
 
     def end(self):
         self.fire(EventType.END_RUN)
@@ -71,17 +84,17 @@ def contents(round):
 
 def test_it_records_what_the_sites_sent_and_no_validation():
     server, steps = Server(), {MetaKey.NUM_STEPS_CURRENT_ROUND: 30}
-    server.send(1, 0)
+    server.send("a", 1, 0)
     server.receive("a", message(DataKind.WEIGHTS, 2, 0, **steps), message(DataKind.WEIGHTS, 9, 0))
-    server.send(1, 0)
-    server.receive("failed", make_reply(ReturnCode.EXECUTION_EXCEPTION))
+    server.send("f", 1, 0)
+    server.receive("f", make_reply(ReturnCode.EXECUTION_EXCEPTION))
     server.aggregate(2)
-    server.send(2, 1)
+    server.send("ab", 2, 1)
     quantised = message(DataKind.WEIGHT_DIFF, 77, 1, **{MetaKey.PROCESSED_ALGORITHM: "blockwise8"})
     server.receive("b", quantised, message(DataKind.WEIGHT_DIFF, 3, 1))
     server.receive("a", message(DataKind.WEIGHT_DIFF, 4, 1))
     server.aggregate(5)
-    server.send(5, 2)
+    server.send("a", 8, 2)
     server.receive("a", message(DataKind.METRICS, 0.5, 2))
     run = server.end()
     assert list(map(contents, run.rounds())) == [
@@ -91,15 +104,103 @@ def test_it_records_what_the_sites_sent_and_no_validation():
     assert (run.manifest.rounds, run.manifest.recording.problems) == (2, ())
 
 
-def test_a_reply_that_is_late_is_not_put_in_the_wrong_round():
+def test_a_late_reply_goes_to_the_round_that_it_was_trained_from():
     server = Server()
-    server.send(1, 1)
-    server.receive("late", message(DataKind.WEIGHTS, 7, 0))
-    server.receive("a", message(DataKind.WEIGHTS, 2, 1))
+    server.send("az", 1, 0)
+    server.receive("a", message(DataKind.WEIGHTS, 2, 0))
     server.aggregate(2)
+    server.send("a", 2, 1)
+    server.receive("a", message(DataKind.WEIGHTS, 3, 1))
+    server.receive("z", message(DataKind.WEIGHTS, 7, 0))
     run = server.end()
-    assert run.rounds()[0].participants == ("a",)
-    assert "after its round had ended" in run.manifest.recording.problems[0]
+    first, last = map(contents, run.rounds())
+    assert first == (1, [("a", 1, "weights", 2), ("z", 1, "weights", 7)], 2)
+    assert (last, run.markers[-1].ended) == ((2, [("a", 1, "weights", 3)], 2), False)
+    assert (run.has_all_updates, run.manifest.recording.problems) == (True, ())
+
+
+def test_sites_that_get_a_part_of_the_model_share_a_round():
+    server = Server()
+    server.aggregate(1)
+    for site, size in (("a", 1), ("b", 2)):
+        server.send(site, 1, 0, size)
+        server.receive(site, message(DataKind.WEIGHTS, 2, 0, size))
+    server.aggregate(2)
+    (round,) = server.end().rounds()
+    sizes = [len(each["w"]) for each in (round.start(), *(u.load() for u in round.updates))]
+    assert sizes == [3, 1, 2]
+
+
+def test_different_models_at_once_and_a_lossy_way_out_are_named():
+    server = Server()
+    server.send("a", 1, 0)
+    server.send("b", 2, 0)
+    for site in "ab":
+        server.receive(site, message(DataKind.WEIGHTS, 3, 0))
+    lossy = message(DataKind.WEIGHTS, 9, 1, **{MetaKey.PROCESSED_ALGORITHM: "float4"})
+    server.send("a", 3, 1, filtered=lossy)
+    server.receive("a", message(DataKind.WEIGHTS, 4, 1))
+    several, quantised = server.end().manifest.recording.problems
+    assert ("different models" in several, "send differences" in quantised) == (True, True)
+
+
+class Shrinking(FedAvg):
+    def update_model(self, model, aggr_result):
+        model = super().update_model(model, aggr_result)
+        model.params = {name: 0.9 * each for name, each in model.params.items()}
+        return model
+
+
+class KeepsTheFirst(ModelController):
+    def run(self):
+        model, models = self.load_model(), []
+        for model.current_round in range(2):
+            models.append(self.send_model_and_wait(data=model)[0])
+            self.send_model_and_wait("validate", data=models[-1])
+            model.params = models[-1].params
+            self.save_model(model)
+        self.save_model(models[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "rounds"),
+    [
+        (lambda model: FedOpt(num_rounds=2, source_model=model), DataKind.WEIGHT_DIFF, 2),
+        (lambda _: Shrinking(num_rounds=2), DataKind.WEIGHTS, 2),
+        (lambda _: KeepsTheFirst(), DataKind.WEIGHTS, 3),
+        (lambda _: CyclicController(2, order=["Cedar", "Ash"]), DataKind.WEIGHT_DIFF, 4),
+    ],
+)
+def test_a_job_is_recorded_up_to_the_model_that_it_saves(make, kind, rounds):
+    sites = Sites(epochs=1)
+    saved, run = Job(make(sites.as_module()), sites, kind=kind).run(), Run.open(Path("run"))
+    assert (run.manifest.rounds, run.manifest.recording.problems) == (rounds, ())
+    assert (sites.differences_from(run), all(m.ended for m in run.markers)) == ([], True)
+    final = run.rounds()[-1].result()
+    assert all(map(np.array_equal, (final[name] for name in sites.first), saved))
+
+
+class Shifting(DXOFilter):
+    def __init__(self):
+        super().__init__([DataKind.WEIGHTS], None)
+
+    def process_dxo(self, dxo, shareable, fl_ctx):
+        dxo.data = {name: each + 0.01 for name, each in dxo.data.items()}
+        return dxo
+
+
+def test_what_the_servers_own_filter_adds_is_no_part_of_an_update():
+    Job(FedAvg(num_rounds=1), sites := Sites(epochs=1), filters=[Shifting()]).run()
+    (round,) = Run.open(Path("run")).rounds()
+    changes = {name: made["2.bias"] - got["2.bias"] for name, got, made in sites.replies}
+    assert len(round.updates) == 3
+    assert all(u.load()["2.bias"].allclose(changes[u.client]) for u in round.updates)
+
+
+def test_a_controller_that_cannot_be_recorded_is_named_as_it_starts():
+    Job(SwarmServerController(num_rounds=1), Sites()).fire(EventType.START_WORKFLOW)
+    (problem,) = read_manifest(Path("run")).recording.problems
+    assert problem.startswith("SwarmServerController cannot be recorded")
 
 
 def test_the_job_names_the_recorder_and_holds_none_of_its_code():

@@ -3,12 +3,15 @@ import json
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 from cia_cli import Recorder
 from cia_cli.base import files
 from cia_cli.runs.reader import Run
+from cia_cli.runs.writer import reopen_run
 from tests.recording.loop import SITES, federate
+from tests.threat.walk import reachable
 from tests.user_models import wide
 
 MODEL_BYTES = sum(each.nbytes for each in wide().state_dict().values())
@@ -28,34 +31,86 @@ def test_it_stores_the_rounds_and_changes_nothing():
     assert Path("run").stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("models", [2.5, 4.5, 9.5, 14.5])
-def test_it_keeps_to_its_budget_and_keeps_the_final_model(monkeypatch, models):
-    budget, sizes, write = models * MODEL_BYTES, [], files.write_atomically
+def stored_bytes():
+    return sum(each.stat().st_size for each in Path("run").rglob("*.safetensors"))
 
-    def measuring(path, content):
-        write(path, content)
-        sizes.append(sum(each.stat().st_size for each in Path("run").rglob("*.safetensors")))
 
-    monkeypatch.setattr("cia_cli.runs.stored.write_atomically", measuring)
-    final = federate(Recorder("run", budget_gb=budget / 1e9), rounds=6)
-    run = Run.open(Path("run"))
-    torch.testing.assert_close(run.rounds()[-1].result(), final.state_dict())
+def wander(recorder, rounds, present=lambda number: SITES):
+    """Gives the final model of a federation that takes random steps."""
+    model = {"w": torch.randn(MODEL_BYTES // 4)}
+    with recorder:
+        for number in range(rounds):
+            recorder.start_round(model)
+            for site in present(number):
+                recorder.add_update(site, {"w": model["w"] + torch.randn(1)})
+            recorder.end_round(model := {"w": model["w"] + 1})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("models", "with_updates", "rounds"),
+    [
+        (2.5, {}, [9]),
+        (6.5, {1: 1}, [1, 8, 9]),
+        (9.5, {1: 3, 9: 1}, [1, 8, 9]),
+        (20.5, {1: 3, 3: 1, 5: 3, 9: 3}, range(1, 10)),
+    ],
+)
+def test_it_keeps_to_its_budget_with_the_final_model_and_updates_far_apart(
+    monkeypatch, caplog, models, with_updates, rounds
+):
+    budget, sizes = models * MODEL_BYTES, []
+
+    def measuring(draft, path):
+        files.put_in_place(draft, path)
+        sizes.append(stored_bytes())
+
+    monkeypatch.setattr("cia_cli.runs.tensor_files.put_in_place", measuring)
+    final, run = wander(Recorder("run", budget_gb=budget / 1e9), 9), Run.open(Path("run"))
+    torch.testing.assert_close(run.rounds()[-1].result(), final)
     assert max(sizes) <= budget or models < 3
-    assert sum(each.stat().st_size for each in Path("run").rglob("*.safetensors")) <= budget
-    assert (run.has_all_rounds, len(run.rounds()[-1].updates)) == (models > 14, 3 * (models > 9))
-    assert not run.has_all_updates
+    assert stored_bytes() == sum({f.path: f.size for m in run.markers for f in m.files()}.values())
+    assert stored_bytes() <= budget
+    assert {r.number: len(r.updates) for r in run.rounds() if r.updates} == with_updates
+    assert ([r.number for r in run.rounds()], run.has_all_updates) == (list(rounds), False)
+    assert caplog.text.count("each client's first update") == 1
+    assert caplog.text.count("drops whole rounds") == (not run.has_all_rounds)
+
+
+def test_sites_that_take_turns_each_keep_updates():
+    wander(Recorder("run", budget_gb=16.5 * MODEL_BYTES / 1e9), 32, lambda n: ["abcd"[n % 4]])
+    assert {u.client for round in Run.open(Path("run")).rounds() for u in round.updates} == {
+        *"abcd"
+    }
+
+
+def test_an_update_is_on_the_disk_and_out_of_memory_as_soon_as_it_is_added():
+    with Recorder("run") as recorder:
+        recorder.start_round(wide())
+        for place in range(1, 4):
+            recorder.add_update(place, wide())
+            assert stored_bytes() >= place * MODEL_BYTES
+            tensors = (each for each in reachable(recorder) if isinstance(each, torch.Tensor))
+            assert sum(each.nbytes for each in tensors) == MODEL_BYTES
+
+
+def test_a_crash_while_a_round_is_dropped_leaves_a_sound_run():
+    wander(Recorder("run"), 4)
+    with reopen_run(Path("run")) as writer:
+        writer.amend_marker(3, previous=1)
+    assert [round.number for round in Run.open(Path("run")).rounds()] == [1, 4]
 
 
 def test_full_disk_stops_no_training_and_is_written_down(monkeypatch, caplog):
-    write = files.write_atomically
+    save, calls = safetensors.torch.save_file, iter(range(100))
 
-    def full_in_round_2(path, content):
-        if path.parent.name == "0002" and path.stem == "result":
-            raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, content)
+    def full_in_round_2(tensors, path):
+        if path.parent.name == "0002" and next(calls) == len(SITES):
+            raise safetensors.SafetensorError(f"I/O error (os error {errno.ENOSPC})")
+        save(tensors, path)
 
-    monkeypatch.setattr("cia_cli.runs.stored.write_atomically", full_in_round_2)
-    federate(Recorder("run"), rounds=3)
+    monkeypatch.setattr(safetensors.torch, "save_file", full_in_round_2)
+    wander(Recorder("run"), 3)
     run = Run.open(Path("run"))
     assert [round.number for round in run.rounds()] == [1, 3]
     assert run.manifest.recording.problems[0].startswith("Round 2 is not recorded")
@@ -66,7 +121,7 @@ def test_full_disk_stops_no_training_and_is_written_down(monkeypatch, caplog):
 def test_misuse_and_an_unusable_folder_raise_nothing():
     Path("file").touch()
     nowhere = Recorder("file/run")
-    federate(nowhere, rounds=1)
+    wander(nowhere, 1)
     assert (nowhere.folder, len(nowhere.problems)) == (None, 1)
 
     with Recorder("run") as recorder:
@@ -88,14 +143,14 @@ def test_misuse_and_an_unusable_folder_raise_nothing():
 
 def test_rounds_after_closing_are_recorded_too():
     recorder = Recorder("run")
-    federate(recorder, rounds=1)
-    federate(recorder, rounds=2)
+    wander(recorder, 1)
+    wander(recorder, 2)
     assert (Run.open(Path("run")).manifest.rounds, recorder.problems) == (3, [])
 
 
 def test_taken_folder_is_left_alone(cia):
-    federate(Recorder("runs/mine"), rounds=1)
-    federate(second := Recorder("runs/mine"), rounds=2)
+    wander(Recorder("runs/mine"), 1)
+    wander(second := Recorder("runs/mine"), 2)
     assert second.folder == Path("runs/mine-2").absolute()
     assert [(e["data"], e["rounds"]) for e in cia.json("runs")["runs"]] == [
         ("recorded", 2),

@@ -19,14 +19,14 @@ def stored_bytes(run):
     return sum(file.stat().st_size for file in Path(run).glob("rounds/*/*.safetensors"))
 
 
-def head_only(rounds=6, **options):
+def head_only(rounds=6, outputs=2, **options):
     """Whole models are sent and averaged, which moves the last digit of the frozen tensors."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 2)).state_dict()
+    model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, outputs)).state_dict()
     with Recorder("run", **options) as recorder:
         for _ in range(rounds):
             recorder.start_round(model)
-            sent = [model | {"1.weight": torch.randn(2, 300)} for _ in range(3)]
+            sent = [model | {"1.weight": torch.randn(outputs, 300)} for _ in range(3)]
             for client, local in enumerate(sent):
                 recorder.add_update(client, local)
             model = {n: 0.2 * sent[0][n] + 0.7 * sent[1][n] + 0.1 * sent[2][n] for n in model}
@@ -42,7 +42,7 @@ def test_a_recording_stores_its_frozen_tensors_once_and_loaders_share_them():
 
 
 def test_the_base_outlives_the_round_that_wrote_it():
-    final = head_only(budget_gb=2.02 * 4 * 91_000 / 1e9)
+    final = head_only(outputs=900, budget_gb=2.02 * 4 * 362_000 / 1e9)
     run = Run.open(Path("run"))
     assert run.markers[0].number > 1
     assert_close(run.rounds()[-1].result(), final, rtol=1e-5, atol=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cia_cli.base.arrays import Ints
 from cia_cli.base.errors import InputError, NotApplicableError, listed, unknown_name
-from cia_cli.core.stream import Round, clients_of
+from cia_cli.core.stream import Round, clients_of, effective
 from cia_cli.schema.specs import ReconstructionAttack
 from cia_cli.sources.run_case import RunCase
 
@@ -48,7 +48,7 @@ class ChosenUpdate:
                 if rounds
                 else "For a recording, audit it once with --client-column or --site.",
             )
-        round = chosen[0]
+        round = chosen[0] if single else effective(chosen)[0]
         if single:
             return cls(case, round, name := present(round)[0], (name,))
         return cls(case, round, client, round.participants)

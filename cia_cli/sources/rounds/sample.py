@@ -13,9 +13,7 @@ from cia_cli.models.layout import Layout
 
 _CLIENTS, _ENTRIES = 50, 20_000
 # Rounding to 16 bits can leave this share of a result unexplained.
-_UNEXPLAINED, _ROUNDING = 0.02, 1e-4
-# Of an update's entries. Fewer zeros than this may come from rounding.
-_PADDED = 0.005
+UNEXPLAINED, _ROUNDING = 0.02, 1e-4
 
 
 class Reading(Enum):
@@ -82,28 +80,23 @@ class Sample:
         """A median or Krum passes over an update that is far out, and would rule the mean."""
         return self._cosine(self.changes(reading).median(dim=0).values)
 
-    def shares_in_result(self, reading: Reading, *others: Tensor) -> Tensor | None:
-        """Each client's weight in the result. None if the result is no weighted sum of theirs.
+    def shares_in_result(self, reading: Reading) -> Tensor | None:
+        """Each client's weight in the result. None if the result is no weighted sum of theirs."""
+        weights, rest = self.fitted(self.changes(reading))
+        return weights if rest <= UNEXPLAINED else None
 
-        The rows of the `others` may have a part in that sum too.
-        """
-        changes = torch.vstack([self.changes(reading), *others]).T
+    def fitted(self, *rows: Tensor) -> tuple[Tensor, float]:
+        """The weights of the sum of `rows` that is nearest to the move, and the share it leaves."""
+        changes = torch.vstack(rows).T
         weights: Tensor = torch.linalg.lstsq(changes, self.moved[:, None], driver="gelsd")[0][:, 0]
         rest = (changes @ weights - self.moved).norm()
-        return weights if rest <= _UNEXPLAINED * self.moved.norm() else None
+        return weights, float(rest / self.moved.norm().clamp_min(1e-300))
 
     @property
     def are_models(self) -> bool:
         """Whether most updates lie nearer to the start than to zero, as no difference does."""
-        unpadded = self.changes(Reading.LOCAL) * (self.updates != 0)
-        nearer = unpadded.norm(dim=1) < self.updates.norm(dim=1)
+        nearer = self.changes(Reading.LOCAL).norm(dim=1) < self.updates.norm(dim=1)
         return bool(2 * nearer.sum() > len(nearer))
-
-    @property
-    def has_padding(self) -> bool:
-        """Training leaves no weight at exactly zero, but a site may pad a lower rank with it."""
-        zeros = (self.sent > 0) & (self.updates == 0) & (self.start != 0)
-        return bool(zeros.double().mean(dim=1).max() > _PADDED)
 
     def _cosine(self, change: Tensor) -> float:
         return float(change @ self.moved / (change.norm() * self.moved.norm()).clamp_min(1e-300))

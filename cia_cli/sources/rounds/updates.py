@@ -1,7 +1,7 @@
 """Are the updates what their kind says? Their mean must point along the round's result."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -54,17 +54,13 @@ def checked_updates(rounds: tuple[Round, ...], layout: Layout, at_server: bool) 
         )
         sample = samples[0]
         ratio = float(sample.moved.norm() / (sample.shares @ sample.changes(best)).norm())
-        local = partial(_local, best, 1 if best.of_start else ratio)
-        corrected = _reread(rounds, get_args(UpdateKind), local)
+        corrected = _reread(rounds, get_args(UpdateKind), best, 1 if best.of_start else ratio)
         return corrected, [Caveat.of("updates-reread", note)], list(_problems(samples, best, 1))
     along = agreement[said] if best is said or agreement[said] > 2 * _ALONG else 0
     if np.median([sample.robust_agreement(said) for sample in samples]) > _ROBUSTLY:
         along = 1
-    are_models = said is Reading.LOCAL and samples[0].are_models
-    if are_models and any(sample.has_padding for sample in samples):
-        rounds = _reread(rounds, ("weights",), _unpadded)
-    rounds = _reread(rounds, ("difference",), partial(_local, Reading.DIFFERENCE, 1))
-    if at_server and (are_models or said is not Reading.LOCAL):
+    rounds = _reread(rounds, ("difference",), Reading.DIFFERENCE, 1)
+    if at_server and (said is not Reading.LOCAL or samples[0].are_models):
         return rounds, [], [_ALL_ALIKE] * _are_alike(samples)
     return rounds, [], list(_problems(samples, said, along))
 
@@ -102,9 +98,15 @@ def _subtracted(sample: Sample, reading: Reading) -> set[str]:
 
 
 def _reread(
-    rounds: tuple[Round, ...], kinds: Container[str], local: Callable[[Loader, Loader], Weights]
+    rounds: tuple[Round, ...], kinds: Container[str], reading: Reading, scale: float
 ) -> tuple[Round, ...]:
-    """With the updates of those `kinds` as the models that `local` makes of a start and each."""
+    """With the updates of those `kinds` as local models."""
+
+    def local(start: Loader, sent: Loader) -> Weights:
+        first, of_start, of_update = start(), reading.of_start, reading.of_update
+        floats = without_idle(first, sent())
+        changes = {name: of_start * first[name] + of_update * t for name, t in floats.items()}
+        return first | {name: first[name] + scale * change for name, change in changes.items()}
 
     def reread(round: Round, update: Update) -> Update:
         if update.kind not in kinds:
@@ -112,16 +114,3 @@ def _reread(
         return replace(update, load=partial(local, round.start, update.load), kind="weights")
 
     return tuple(replace(r, updates=tuple(reread(r, u) for u in r.updates)) for r in rounds)
-
-
-def _local(reading: Reading, scale: float, start: Loader, sent: Loader) -> Weights:
-    first, of_start, of_update = start(), reading.of_start, reading.of_update
-    floats = without_idle(first, sent())
-    changes = {name: of_start * first[name] + of_update * t for name, t in floats.items()}
-    return first | {name: first[name] + scale * change for name, change in changes.items()}
-
-
-def _unpadded(start: Loader, sent: Loader) -> Weights:
-    """Zeros would pass for a change as large as the start, which the server knows to ignore."""
-    first = start()
-    return {name: each.where(each != 0, first[name]) for name, each in sent().items()}
