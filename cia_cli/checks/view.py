@@ -14,6 +14,10 @@ def all_that_is_held(inspection: Inspection) -> Iterator[Premise]:
     of_records = [name for name in ON_ROUNDS if not inspection.is_about_property(name)]
     for each in unstored(case):
         yield each.model_copy(update={"adversaries": tuple({*each.adversaries} & {*of_records})})
+    if case.run.manifest.recording and not case.run.has_all_updates and "participant" in of_records:
+        cause = "the run lacks updates that a participant would take out of the results as its own"
+        remedy = "Record every update, with a budget_gb that holds them."
+        yield Premise.of("view", "open", cause, remedy, adversaries=("participant",))
     if tried := findings.adversary("participant").participants:
         cause = f"{len(tried)} of the {len(case.truth.clients)} clients played the participant"
         alone = case.profile.attack.participant or case.profile.data.property

@@ -21,7 +21,7 @@ _log = logging.getLogger("cia")
 _HEADER_BYTES = 200
 _KEEPS_UPDATES = (
     "It keeps each client's first update and evenly spaced later ones, and drops the others. "
-    "No gate on the server's view will pass."
+    "No gate on the server or a participant will pass."
 )
 _KEEPS_ROUNDS = (
     "It now drops whole rounds too, and keeps the earliest, those with updates, and the last. "
@@ -57,7 +57,7 @@ class Budget:
         writer.clear(number)
         # Tensors that are frozen are not written again.
         model = max((marker.result.size for marker in writer.markers), default=both // 2)
-        self.number, self._open, self._of_round = number, [], model
+        self.number, self._open, self._of_round = number, [], 0
         self._reserved = model if is_stored else 2 * model
 
     def add(self, number: int, update: Update) -> None:
@@ -91,9 +91,12 @@ class Budget:
             # On a full disk, the training needs that space more.
             self._abandon()
         self._of_models, self._reserved = self._writer.stored_bytes() - self._of_updates, 0
+        self._of_round += self._writer.markers[-1].result.size
+        whole = self._size + ((self.rounds_planned or 0) - self.number) * self._of_round
+        if whole > max(self.limit, self._size):
+            planned = f"{self.rounds_planned:,} rounds take about {whole / 1e9:.3g} GB, more than"
+            self._warn(_KEEPS_UPDATES, planned)
         self._make_room(0, _ABOVE_ALL)
-        if self._size + ((self.rounds_planned or 0) - self.number) * self._of_round > self.limit:
-            self._warn(_KEEPS_UPDATES)
 
     @property
     def _size(self) -> int:
@@ -158,16 +161,11 @@ class Budget:
             place, updates=tuple(updates), participants=(*dict.fromkeys(named),)
         )
 
-    def _warn(self, outcome: str) -> None:
-        if outcome in self._warned:
-            return
-        self._warned.add(outcome)
-        budget = f"budget_gb={self.limit / 1e9:.3g}"
-        cause = f"the recording has outgrown {budget} in round {self.number}"
-        if self._open is None and self.rounds_planned:
-            whole = self.rounds_planned * self._of_round / 1e9
-            cause = f"{self.rounds_planned:,} rounds take about {whole:.3g} GB, more than {budget}"
-        _log.warning("cia: %s. %s", cause, outcome)
+    def _warn(self, outcome: str, cause: str = "") -> None:
+        if outcome not in self._warned:
+            self._warned.add(outcome)
+            cause = cause or f"in round {self.number}, the recording has outgrown"
+            _log.warning("cia: %s budget_gb=%.3g. %s", cause, self.limit / 1e9, outcome)
 
 
 def _file_size(weights: Weights) -> int:

@@ -101,6 +101,8 @@ class Rounds:
         task = self._open
         if task and task.is_global and held and not parts.is_part(task.model, as_weights(held)):
             self.aggregated(held)
+        if not (self.recorder.number or self.recorder.problems):
+            self.recorder.refuse("no site answered it with a model")
         if was_aborted:
             self.recorder.discard_round()
         if self._saved and not self.recorder.is_open:

@@ -178,7 +178,8 @@ class Recorder(AbstractContextManager["Recorder"]):
         self.close()
 
     def _open_round(self) -> _OpenRound | None:
-        if self._writer and not self._number:
+        # After a failure, the round is known to be lost.
+        if self.folder and not (self._round or self.problems):
             raise ValueError("start_round has not been called")
         return self._round
 

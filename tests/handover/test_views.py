@@ -99,6 +99,13 @@ def test_a_recording_that_lacks_rounds_passes_no_gate(rounds, kept, words):
     assert words in Loop().audit(written(rounds[kept]), LAX).gate[0].reason
 
 
+def test_a_recording_past_its_budget_is_attacked_and_passes_no_gate_on_the_updates(rounds):
+    budget = 9.5 * sum(each.nbytes for each in rounds[0][0].values()) / 1e9
+    audit = Loop().audit(written(rounds, budget_gb=budget), LAX)
+    assert ("stores 5 of the 9" in audit.gate[0].reason, audit.server.verdict) == (True, "leak")
+    assert [bool(why_open(audit, n, "view")) for n in ("participant", "aggregate")] == [True, False]
+
+
 def test_a_recording_that_lacks_a_client_passes_no_gate(rounds):
     two = [(start, {c: sent[c] for c in NAMES[:2]}, result) for start, sent, result in rounds]
     audit = Loop().audit(written(two), LAX)

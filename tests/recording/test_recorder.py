@@ -141,6 +141,14 @@ def test_misuse_and_an_unusable_folder_raise_nothing():
     assert [update.client for update in Run.open(Path("run")).rounds()[0].updates] == ["c"]
 
 
+def test_an_update_between_two_rounds_is_not_lost_silently():
+    with Recorder("run") as recorder:
+        recorder.start_round(wide())
+        recorder.end_round(wide())
+        recorder.add_update("late", wide())
+    assert "start_round has not been called" in Run.open(Path("run")).manifest.recording.problems[0]
+
+
 def test_rounds_after_closing_are_recorded_too():
     recorder = Recorder("run")
     wander(recorder, 1)

@@ -60,7 +60,8 @@ def checked_updates(rounds: tuple[Round, ...], layout: Layout, at_server: bool) 
     if np.median([sample.robust_agreement(said) for sample in samples]) > _ROBUSTLY:
         along = 1
     rounds = _reread(rounds, ("difference",), Reading.DIFFERENCE, 1)
-    if at_server and (said is not Reading.LOCAL or samples[0].are_models):
+    is_as_said = said is not Reading.LOCAL or samples[0].are_models
+    if at_server and is_as_said and agreement[said] > -_ALONG:
         return rounds, [], [_ALL_ALIKE] * _are_alike(samples)
     return rounds, [], list(_problems(samples, said, along))
 
