@@ -19,6 +19,9 @@ from cia_cli.signals import outputs
 # With the right model, no swap lowers the loss by more than a few percent.
 _RECORDS, _CLEARLY_LOWER = 256, 0.88
 _SCALES = tuple(2 ** (power / 2) for power in range(-20, 9))
+_LARGER = tuple(scale for scale in _SCALES if 1 <= scale <= 4)
+# A loss near zero rests on a few records. It must fall by this much more, or else by half.
+_SLIGHT = 0.01
 _FAMILIES: tuple[dict[str, Callable[..., Tensor]], ...] = (
     {name: getattr(functional, name) for name in ("relu", "leaky_relu", "elu", "gelu", "silu")}
     | {"tanh": torch.tanh, "sigmoid": torch.sigmoid},
@@ -55,9 +58,8 @@ def wrong_model(inspection: Inspection) -> Iterator[Premise]:
         return
     records = case.records("evaluate", "fit", "select", member=True)[:_RECORDS]
     network = build(case.architecture, case.rounds[-1].result(), case.runtime)
-    # A defence can leave the outputs far too large or too small, which a swap would mend. So can
-    # BatchNorm's statistics, while they lag behind the weights.
-    scales = _SCALES if case.declared_defences or case.layout.has_statistics else (1,)
+    # A swap would also mend outputs that a defence or a short training has left at a wrong scale.
+    scales = _SCALES if case.declared_defences else _LARGER
 
     def fit(swap: _Swap) -> tuple[float, float]:
         with swap:
@@ -71,7 +73,7 @@ def wrong_model(inspection: Inspection) -> Iterator[Premise]:
         for old, new in product(sorted(plain.called & family.keys()), family):
             with suppress(RuntimeError, TypeError):
                 lower, other = (loss, quality) if old == new else fit(_Swap(old, family[new]))
-                if lower < _CLEARLY_LOWER * loss and other >= quality:
+                if lower < max(_CLEARLY_LOWER * loss - _SLIGHT, loss / 2) and other >= quality:
                     better.append((lower, old, new))
     if better:
         lower, old, new = min(better)
