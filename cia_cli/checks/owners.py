@@ -25,7 +25,10 @@ def mixed_up_clients(inspection: Inspection) -> Iterator[Premise]:
     server, case, clients = servers[0], inspection.case, inspection.case.truth.clients
     rows, outsiders = case.rows("evaluate", "select", member=True), case.rows("calibrate")
     owner = case.truth.owner[rows]
-    for attack, place in product(server.sources, np.unique(owner)):
+    # A narrow site's update may show less of its own records than a wider site's does.
+    narrow = {u.client for round in case.rounds for u in round.updates if u.submodel}
+    places = [place for place in np.unique(owner) if clients[place] not in narrow]
+    for attack, place in product(server.sources, places):
         guess = attack.answer[rows[owner == place]].argmax(axis=1)
         by_chance = attack.answer[outsiders].argmax(axis=1)
         if (other := int(np.bincount(guess).argmax())) == place:
