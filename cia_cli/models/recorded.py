@@ -12,9 +12,9 @@ import torch
 from cia_cli.base.errors import InputError, listed
 from cia_cli.base.hub import Parts
 from cia_cli.base.runtime import Runtime
-from cia_cli.core.stream import Round, Update
+from cia_cli.core.stream import Loader, Round, Update
 from cia_cli.core.task import Task
-from cia_cli.core.weights import Weights, half_type, unchanged
+from cia_cli.core.weights import Weights, half_type, padded, unchanged
 from cia_cli.data.labels import classes_of, plain_label
 from cia_cli.data.table import Table
 from cia_cli.models.adapters import as_loaded, outputs_in
@@ -106,7 +106,8 @@ class Conformed:
 
     An update or a result gets what it lacks from its round's start, and that from the first.
     What the first lacks too is `unsent`, and comes from the user's `base` or from the model.
-    Gradients and differences stay as partial as they are.
+    So does a site with a lower rank or width, for the rows and columns that it lacks. Gradients
+    and differences have zeros there, and keep to the tensors that they have.
     """
 
     def __init__(self, rounds: Sequence[Round], architecture: Architecture, base: Weights) -> None:
@@ -128,21 +129,24 @@ class Conformed:
         self.rounds = tuple(map(self._round, rounds))
 
     def _round(self, round: Round) -> Round:
-        updates = tuple(replace(u, load=partial(self._update, round, u)) for u in round.updates)
-        start, result = partial(self._start, round), partial(self._result, round)
-        return replace(round, start=start, result=result, updates=updates)
+        updates = tuple(self._conformed(round, update) for update in round.updates)
+        start, result = partial(self._start, round), partial(self._result, round, round.result)
+        mean = partial(self._result, round, round.mean) if round.mean else None
+        return replace(round, start=start, result=result, updates=updates, mean=mean)
 
     def _start(self, round: Round) -> Weights:
         return self._first | self._named(round.start())
 
-    def _result(self, round: Round) -> Weights:
-        return self._filled(round, self._named(round.result()))
+    def _result(self, round: Round, load: Loader) -> Weights:
+        return self._filled(round, self._named(load()))
+
+    def _conformed(self, round: Round, update: Update) -> Update:
+        part = update.submodel
+        part = part and replace(part, entries=partial(self._padded, round, part.entries))
+        return replace(update, load=partial(self._update, round, update), submodel=part)
 
     def _update(self, round: Round, update: Update) -> Weights:
-        sent = update.load()
-        # The recorder keeps only the tensors that change, under the names that the start has.
-        by_place = all(name.isdecimal() for name in sent) and is_list(sent)
-        sent = self._named(sent, self._names_in(round) if by_place else None)
+        sent = self._padded(round, update.load)
         if update.kind != "weights":
             return sent
         for name, tensor in sent.items():
@@ -150,7 +154,16 @@ class Conformed:
                 # Against an exact start, the start's own rounding would pass for a change.
                 start = self._latest_start(round)[name]
                 sent[name] = tensor + (start - start.to(half).to(start.dtype)).nan_to_num()
+            if update.submodel:
+                sent[name] = sent[name].where(tensor != 0, self._latest_start(round)[name])
         return self._filled(round, sent)
+
+    def _padded(self, round: Round, load: Loader) -> Weights:
+        sent = load()
+        # The recorder keeps only the tensors that change, under the names that the start has.
+        by_place = all(name.isdecimal() for name in sent) and is_list(sent)
+        sent = self._named(sent, self._names_in(round) if by_place else None)
+        return {name: padded(each, self._first[name]) for name, each in sent.items()}
 
     def _filled(self, round: Round, weights: Weights) -> Weights:
         return weights if len(weights) == len(self._types) else self._latest_start(round) | weights
