@@ -115,7 +115,7 @@ class Prompter:
         rows = {p: tree_map(lambda x, at=at: x[at], together) for at, p in enumerate(prompts)}
         size = sum(each[0].nbytes for each in tree_leaves(together))
         # The latest stay, since each is asked for again with every draw of noise.
-        most = max(int(_MOST_KEPT // size), len(rows))
+        most = max(int(_MOST_KEPT // max(size, 1)), len(rows))
         self._kept = dict(list((self._kept | rows).items())[-most:])
         return rows
 

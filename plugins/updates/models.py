@@ -36,7 +36,9 @@ def gradient_points(
     A record's gradient turns as the model fits it, so the `members`' loss must be about the same.
     """
     points = [halfway([round]) for round in rounds]
-    if not (context.signals.is_adapted and len(members)):
+    # Sites of different ranks have a round each, under one number, and each has its own model.
+    is_one_model = len({round.number for round in rounds}) == len(rounds)
+    if not (context.signals.is_adapted and len(members) and is_one_model):
         return points
 
     def loss(load: Loader) -> float:

@@ -1,5 +1,6 @@
 """Language models, from the text to the verdict."""
 
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from benchmarks.counting import counted
 from cia_cli.base.errors import InputError
 from cia_cli.base.runtime import Runtime
 from cia_cli.core.records import MASK
-from cia_cli.core.stream import held
+from cia_cli.core.stream import Round, held
 from cia_cli.data.sources import load_dataset
 from cia_cli.models.architecture import build
 from cia_cli.runs.reader import Run
@@ -142,7 +143,7 @@ def test_every_view_of_the_rounds_finds_an_adapters_members(adapted):
 
 def test_one_pass_serves_three_rounds_unless_the_members_are_being_fitted():
     losses = [{"loss": torch.tensor(each)} for each in (6, 5.8, 5.6, 5.4, 5.2, 3, 1, 0.5)]
-    rounds = [SimpleNamespace(start=held(a), result=held(b)) for a, b in pairwise(losses)]
+    rounds = [Round(n, held(a), held(b), (), ()) for n, (a, b) in enumerate(pairwise(losses))]
     signals = SimpleNamespace(is_adapted=True, losses=lambda model, records: model["loss"])
 
     def points(members):
@@ -150,7 +151,9 @@ def test_one_pass_serves_three_rounds_unless_the_members_are_being_fitted():
         return [float(point()["loss"]) for point in found]
 
     assert points(["member"]) == pytest.approx([5.7, 5.7, 5.7, 5.3, 4.1, 2, 0.75])
-    assert points([]) == pytest.approx([5.9, 5.7, 5.5, 5.3, 4.1, 2, 0.75])
+    assert (apart := points([])) == pytest.approx([5.9, 5.7, 5.5, 5.3, 4.1, 2, 0.75])
+    rounds[1] = replace(rounds[1], number=0)
+    assert points(["member"]) == apart
 
 
 def test_records_that_never_trained_are_at_chance(adapted):
