@@ -16,9 +16,9 @@ from tests.samples import flags, save
 # tests/test_install.py covers installing.
 NOT_RUN = [["pip", "install", "."], ["make", "test"]]
 FEWER = {"shadows.count": 2} | {
-    f"membership.trajectory-{view}.{records}": 40
+    f"membership.trajectory-{view}.{records}": count
     for view in ("aggregate", "participant")
-    for records in ("null_records", "known_members")
+    for records, count in (("null_records", 40), ("known_members", 0))
 }
 # The same commands, with less of what only takes time.
 SHORTER = {

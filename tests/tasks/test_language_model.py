@@ -142,7 +142,7 @@ def test_every_view_of_the_rounds_finds_an_adapters_members(adapted):
 
 
 def test_one_pass_serves_three_rounds_unless_the_members_are_being_fitted():
-    losses = [{"loss": torch.tensor(each)} for each in (6, 5.8, 5.6, 5.4, 5.2, 3, 1, 0.5)]
+    losses = [{"loss": torch.tensor(float(each))} for each in (6, 5.8, 5.6, 5.4, 5.2, 3, 1, 0.5)]
     rounds = [Round(n, held(a), held(b), (), ()) for n, (a, b) in enumerate(pairwise(losses))]
     signals = SimpleNamespace(is_adapted=True, losses=lambda model, records: model["loss"])
 
