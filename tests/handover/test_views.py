@@ -35,7 +35,7 @@ def why_open(audit, adversary, name):
 
 
 def test_every_client_is_tried_as_the_participant(lopsided):
-    how = {"limits": {"participant.tpr": 0.3}, "only": "trajectory-participant"}
+    how = {"limits": {"participant.tpr": 0.5}, "only": "trajectory-participant"}
     first = LOPSIDED.audit(lopsided, **how, settings={"attack.participant": "Ash"})
     assert first.gate[0].outcome == "not judged"
     assert "1 of the 3 clients" in why_open(first, "participant", "view")
