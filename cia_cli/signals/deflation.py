@@ -85,10 +85,10 @@ class ByPairs(Deflation):
         return normalize(white.built().flatten(1), eps=TINY).half()
 
     def filters(self, updates: Tensor) -> Tensor:
-        maps = self.metric.outputs, self.metric.inputs
-        white = on_both_axes(*maps, updates.to(self.runtime.device)).contiguous()
+        outputs, inputs = self.metric.outputs, self.metric.inputs
+        white = on_both_axes(outputs, inputs, updates.to(self.runtime.device)).contiguous()
         left = white - self._explained(self._own(), white)
-        return on_both_axes(*(each.transposed() for each in maps), left).contiguous()
+        return on_both_axes(outputs.transposed(), inputs.transposed(), left).contiguous()
 
     def _explained(self, own: Tensor, updates: Tensor) -> Tensor:
         weights = self._weights(gram(own.T), own @ updates.flatten(1).T)

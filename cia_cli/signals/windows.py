@@ -70,8 +70,10 @@ class Windows(Tensor):
     @staticmethod
     def __new__(cls: Any, cuts: Cuts) -> "Windows":
         maps = cuts.maps
-        shape, like = (len(cuts.corners), maps.shape[1], *cuts.size), {"dtype": maps.dtype}
-        made: Windows = Tensor._make_wrapper_subclass(cls, shape, device=maps.device, **like)
+        shape = len(cuts.corners), maps.shape[1], *cuts.size
+        made: Windows = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=maps.dtype, device=maps.device
+        )
         made.state = cuts
         return made
 

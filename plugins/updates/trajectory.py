@@ -73,7 +73,7 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
     search = RoundSearch(context, candidates, options, sightings, took_part.shape[1])
     # Clients that shared rounds share evidence, so none is discounted by the others.
     z = search.scores(evidence := _evidence(search))
-    return by_likelihood(z, evidence.traces, search.known)[0][search.candidates]
+    return np.asarray(by_likelihood(z, evidence.traces, search.known)[0][search.candidates])
 
 
 def _evidence(search: RoundSearch) -> ClientScores:
