@@ -9,7 +9,7 @@ from cia_cli.schema.documents.premises import Status
 from cia_cli.verdict.limits import is_on_quality
 from cia_cli.verdict.steps import trained_on_few
 
-HEADLINES = {"searched": "Chosen by a search.", "weak-attacks": "No guarantee."}
+HEADLINES = {"searched": "Chosen by a search.", "weak-attacks": "The attacks are weak here."}
 """The caveats that stand beside the verdict, by their codes."""
 
 

@@ -56,7 +56,9 @@ def test_finding_nothing_passes_once_the_control_is_found_and_a_gap_is_named(ins
     assert (audit.severity, audit.server.control.outcome) == ("none found", "found")
     assert audit.server.control.tpr.value > 0.5
     assert audit.adversaries[0].control.outcome == "found"
-    assert "<b>No guarantee.</b> With the server view" in Path(audit.report).read_text("utf-8")
+    assert "<b>The attacks are weak here.</b> With the server" in Path(audit.report).read_text(
+        "utf-8"
+    )
 
 
 def linear():
