@@ -26,6 +26,7 @@ ADAM = {"training.optimiser": "adam", "training.learning_rate": 0.001}
 FLOWER = ADAM | {"model.name": f"{NETWORKS}:flower_cnn", "federation.rounds": 20}
 TRANSFORMER = {"model.name": f"{NETWORKS}:vision_transformer", "training.optimiser": "adamw"}
 DP_SGD = {"training": {"local_epochs": 2, "batch_size": 200, "learning_rate": 0.2}}
+TWEETS = {"data.inputs": ["text"], "data.group_column": ""}
 ROWS = {
     "resnet": ("resnet", {}),
     "resnet-pretrained": ("resnet-pretrained", {}),
@@ -39,6 +40,8 @@ ROWS = {
     "dropout": ("defences", {"defence.dropout.rate": 0.5}),
     "dp-sgd": ("defences", DP_SGD | {"defence.dp-sgd.epsilon": 8}),
     "paper": ("cifar10", {}),
+    "language-model": ("language-model", TWEETS),
+    "minilm-lora": ("lora", TWEETS | {"data.label": "sentiment", "data.drop_repeats": True}),
 }
 COLUMNS = ["Row", "Attack", "Test accuracy", "TPR at 1%", "FPR", "TPR at 0.1%", "AUC", "Source"]
 COLUMNS += ["Empirical epsilon"]
