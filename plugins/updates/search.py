@@ -73,11 +73,8 @@ class RoundSearch:
 
     def evidence(self, look: Look, last_round: float = np.inf) -> ClientScores:
         """Each client's z-scores over its rounds, up to that one."""
-        context, first, (metrics, share, views, halfway, deflated) = (
-            self.context,
-            self.sightings[0],
-            look,
-        )
+        context, first = self.context, self.sightings[0]
+        metrics, share, views, halfway, deflated = look
         later = [context.uncut_view.final_model, *first.ends]
         sizes = context.signals.matrix_sizes(first.round.start(), later, self.own, share)
         squares = np.zeros((len(self.records), self.clients))

@@ -15,6 +15,8 @@ largest score is the owner. The signal is FedMIA's (Zhu et al., arXiv 2402.06289
 most of the strength.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from cia_cli.plugin import AttackContext, Floats, Records
@@ -78,8 +80,9 @@ def in_aggregate(context: AttackContext, candidates: Records, options: Trajector
 
 def _evidence(search: RoundSearch) -> ClientScores:
     """A plot by round has the looks that the whole training needed, and no others."""
-    looks, evidence = searched(search)
     if (view := search.context.view) is search.context.uncut_view:
-        return evidence
+        return searched(search)[1]
+    # The attacker's own records and known members choose the looks, so the candidates are spared.
+    looks, _ = searched(replace(search, sought=search.sought[:0]))
     first, *rest = (search.evidence(look, view.rounds[-1].number) for look in looks)
     return sum(rest, first)
